@@ -1,0 +1,110 @@
+//! Typed reading of a JSON object, with errors that name the key and its value.
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result, excerpt, invalid};
+use crate::files;
+
+/// A null value counts as absent, except in [`Fields::has`].
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Fields(pub(crate) Map<String, Value>);
+
+impl Fields {
+    /// Reads a file. Its keys may be in any letter case.
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        Self::from_json(files::read_json(path)?).map_err(|error| error.in_file(path))
+    }
+
+    pub(crate) fn read_if_present(path: &Path) -> Result<Self> {
+        if path.exists() { Self::read(path) } else { Ok(Self::default()) }
+    }
+
+    pub(crate) fn from_json(value: Value) -> Result<Self> {
+        let Value::Object(object) = value else {
+            return Err(invalid!("expected a JSON object, found {}", excerpt(value)));
+        };
+        let mut fields = Map::new();
+        for (key, value) in object {
+            if fields.insert(key.to_lowercase(), value).is_some() {
+                return Err(invalid!("the key {:?} appears twice, in different letter cases; keep one", excerpt(key)));
+            }
+        }
+        Ok(Self(fields))
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(crate) fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.0.insert(key.to_owned(), value.into());
+    }
+
+    /// An error that quotes the key and its value.
+    pub(crate) fn refuse(&self, key: &str, reason: &str) -> Error {
+        invalid!("{key:?} is {}: {reason}", excerpt(self.0.get(key).unwrap_or(&Value::Null)))
+    }
+
+    fn typed<'a, T>(&'a self, key: &str, kind: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+        self.get(key).map(|value| read(value).ok_or_else(|| self.refuse(key, &format!("expected {kind}")))).transpose()
+    }
+
+    pub(crate) fn count(&self, key: &str) -> Result<Option<usize>> {
+        self.typed(key, "a whole number", whole)
+    }
+
+    pub(crate) fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.typed(key, "a number", Value::as_f64)
+    }
+
+    pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub(crate) fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    pub(crate) fn numbers(&self, key: &str) -> Result<Option<Vec<f64>>> {
+        self.typed(key, "a list of numbers", |value| value.as_array()?.iter().map(Value::as_f64).collect())
+    }
+
+    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+        self.typed(key, "a list of strings", |value| value.as_array()?.iter().map(Value::as_str).collect())
+    }
+
+    /// One token id or a list of them.
+    pub(crate) fn ids(&self, key: &str) -> Result<Vec<u32>> {
+        let id = |value: &Value| u32::try_from(whole(value)?).ok();
+        let read = |value: &Value| {
+            value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(id).collect()
+        };
+        Ok(self.typed(key, "a token id or a list of them", read)?.unwrap_or_default())
+    }
+
+    /// Whether a key is set to anything but null, false, zero or an empty collection.
+    pub(crate) fn is_on(&self, key: &str) -> bool {
+        match self.get(key) {
+            None | Some(Value::Bool(false)) => false,
+            Some(Value::Array(list)) => !list.is_empty(),
+            Some(Value::Object(object)) => !object.is_empty(),
+            Some(value) => value.as_f64() != Some(0.0),
+        }
+    }
+}
+
+/// Python writes some whole numbers as `8192.0`.
+fn whole(value: &Value) -> Option<usize> {
+    value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..9e15).contains(number)).map(|number| number as usize)
+}
+
+/// Turns an absent value into an error.
+pub(super) fn required<T>(key: &str, read: impl FnOnce(&str) -> Result<Option<T>>) -> Result<T> {
+    read(key)?.ok_or_else(|| invalid!("{key:?} is missing"))
+}

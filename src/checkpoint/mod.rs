@@ -1,0 +1,132 @@
+//! Hugging Face model folders and PEFT adapters, on disk or on the hub. Their spellings stay in this module.
+
+mod adapter;
+mod config;
+mod family;
+mod fields;
+mod generation;
+#[cfg(feature = "hub")]
+mod hub;
+mod rope;
+mod source;
+mod tensors;
+
+use std::path::{Path, PathBuf};
+
+use burn::tensor::Device;
+
+pub use adapter::LoraConfig;
+pub(crate) use adapter::{Adapter, Base};
+pub(crate) use config::ModelFile;
+pub(crate) use fields::Fields;
+pub(crate) use generation::GenerationFile;
+pub use source::Source;
+pub(crate) use source::Wanted;
+use tensors::TensorFiles;
+
+use crate::error::{Error, Result};
+use crate::model::{Decoder, DecoderConfig, Holding, Role, Slot, Spec};
+use crate::ops::{FloatType, Stored, WeightType, has_kernels};
+use crate::watcher::Watcher;
+
+/// A model folder whose config has been read and whose tensors have been mapped and checked against it.
+///
+/// ```no_run
+/// use rotary_lm::{Backend, Checkpoint, Source, WeightType};
+///
+/// let checkpoint = Checkpoint::open(&Source::new("HuggingFaceTB/SmolLM2-135M"), &())?;
+/// let decoder = checkpoint.load(WeightType::Auto, &Backend::Auto.open()?.device)?;
+/// println!("{:?}", decoder.log_probs(&[504, 3426, 314])?);
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+pub struct Checkpoint {
+    pub(crate) folder: PathBuf,
+    pub(crate) file: ModelFile,
+    pub(crate) base: Base,
+    tensors: TensorFiles,
+}
+
+impl Checkpoint {
+    /// Finds the model, downloading it if need be. Every missing or misshapen tensor is reported in one error.
+    pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
+        let found = source.find(Wanted::Model, watcher)?;
+        let folder = found.folder;
+        tensors::check_present(&folder)?;
+        let mut file = ModelFile::read(&folder.join("config.json"))?;
+        let mut tensors = TensorFiles::open_model(&folder)?;
+        let [embedding, head] = [Slot::Embedding, Slot::Head].map(|slot| family::tensor_name(slot, Role::Matrix));
+        if file.decoder.tied && !tensors.merge_twins(&embedding, &head) {
+            watcher.note("the config ties the head to the embedding, but the file holds a different head: using it");
+            file.decoder.tied = false;
+        }
+        let needed: Vec<_> = file.decoder.specs().into_iter().map(|spec| (name(&spec), spec.shape)).collect();
+        tensors.check(&needed).map_err(|faults| Error::file(&folder, format!("does not match its config:{faults}")))?;
+        let unused: Vec<&str> = tensors.others(&needed).filter(|name| !name.ends_with("inv_freq")).collect();
+        if let [first, ..] = unused[..] {
+            watcher
+                .note(&format!("{} tensors are not part of this config and go unused, such as {first}", unused.len()));
+        }
+        let sample = file
+            .decoder
+            .specs()
+            .iter()
+            .rfind(|spec| matches!(spec.slot, Slot::Block(..)) && spec.role == Role::Matrix)
+            .map(name);
+        let sample = tensors.get(&sample.expect("a block has matrices")).head(adapter::SAMPLE);
+        Ok(Self { folder, file, base: Base { name: found.name, revision: found.commit, sample }, tensors })
+    }
+
+    /// The model's sizes and settings.
+    pub fn config(&self) -> &DecoderConfig {
+        &self.file.decoder
+    }
+
+    /// The model with frozen weights. On Flex and ndarray they are read in place from the mapped file, which must not
+    /// change while the model lives.
+    pub fn load(&self, held_as: WeightType, device: &Device) -> Result<Decoder> {
+        self.build(self.config(), Holding::Frozen(held_as), device)
+    }
+
+    /// The model with every weight as a trainable f32 parameter.
+    pub fn load_trainable(&self, device: &Device) -> Result<Decoder> {
+        self.build(self.config(), Holding::Trainable, device)
+    }
+
+    pub(crate) fn build(&self, config: &DecoderConfig, holding: Holding, device: &Device) -> Result<Decoder> {
+        config.build(holding, device, |spec| Ok(self.tensors.get(&name(spec))))
+    }
+
+    /// A few values of every tensor, for a fingerprint that does not read the whole file.
+    pub(crate) fn samples(&self) -> impl Iterator<Item = Vec<f32>> {
+        self.config().specs().into_iter().map(|spec| self.tensors.get(&name(&spec)).head(adapter::SAMPLE))
+    }
+
+    /// The type of the embedding in the file.
+    pub(crate) fn float_type(&self) -> FloatType {
+        self.tensors.get(&family::tensor_name(Slot::Embedding, Role::Matrix)).float
+    }
+
+    /// What to tell the user if this device cannot hold the weights as asked.
+    pub(crate) fn conversion(&self, held_as: WeightType, device: &Device) -> Option<String> {
+        let wanted = match held_as {
+            WeightType::Auto => self.float_type(),
+            WeightType::Float(float) => float,
+            WeightType::Q8 => return None,
+        };
+        let widened = wanted != FloatType::F32 && !has_kernels(device);
+        widened.then(|| format!("this backend has no {wanted} x f32 product, so the weights are held as f32"))
+    }
+}
+
+fn name(spec: &Spec) -> String {
+    family::tensor_name(spec.slot, spec.role)
+}
+
+/// Writes `model.safetensors`, with any LoRA merged in, one tensor at a time.
+pub(crate) fn write_weights(decoder: &Decoder, folder: &Path, float: FloatType) -> Result<()> {
+    let specs = decoder.config().specs();
+    let listing: Vec<_> = specs.iter().map(|spec| (name(spec), spec.shape.clone())).collect();
+    tensors::write(&folder.join("model.safetensors"), &listing, float, |index| {
+        Stored::from_f32(decoder.values(&specs[index]), specs[index].shape.clone())
+    })
+}

@@ -1,0 +1,174 @@
+//! Reading safetensors files through a memory map, and writing them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use bytes::Bytes;
+use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::error::{At, Error, Result, excerpt};
+use crate::files;
+use crate::ops::{FloatType, Stored};
+
+pub(super) const SINGLE: &str = "model.safetensors";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+/// How many faults one message lists.
+const LISTED: usize = 12;
+
+/// Tensor names and shapes.
+pub(super) type Listing = [(String, Vec<usize>)];
+
+#[derive(Default)]
+pub(super) struct TensorFiles(BTreeMap<String, Entry>);
+
+struct Entry {
+    bytes: Bytes,
+    dtype: Dtype,
+    shape: Vec<usize>,
+}
+
+const TYPES: [(FloatType, Dtype); 3] =
+    [(FloatType::F32, Dtype::F32), (FloatType::Bf16, Dtype::BF16), (FloatType::F16, Dtype::F16)];
+
+impl Entry {
+    fn float(&self) -> Option<FloatType> {
+        TYPES.iter().find(|(_, dtype)| *dtype == self.dtype).map(|(float, _)| *float)
+    }
+}
+
+/// Says what a folder holds, if that is not safetensors weights.
+pub(super) fn check_present(folder: &Path) -> Result<()> {
+    if folder.join(SINGLE).exists() || folder.join(INDEX).exists() {
+        return Ok(());
+    }
+    let names = files::list(folder)?;
+    let has = |ending: &str| names.iter().any(|name| name.ends_with(ending));
+    let cause = if has("adapter_config.json") {
+        "this is an adapter, not a model; pass it as --adapter"
+    } else if has(".gguf") {
+        "GGUF files are not supported; use the safetensors model that it was made from"
+    } else if has(".bin") || has(".pth") {
+        "PyTorch .bin and .pth weights are not supported; load them in transformers and call save_pretrained"
+    } else if has("run.json") {
+        "this training run has not exported a model yet; finish it with --resume"
+    } else {
+        "a model folder needs config.json and model.safetensors, or shards with model.safetensors.index.json"
+    };
+    Err(Error::file(folder, format!("no model.safetensors here: {cause}")))
+}
+
+/// The files that an index names.
+pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let names: BTreeSet<String> = files::read_json::<Index>(index)?.weight_map.into_values().collect();
+    match names.iter().find(|name| !files::stays_inside(name)) {
+        Some(name) => Err(Error::file(index, format!("the shard {:?} is outside the model's folder", excerpt(name)))),
+        None => Ok(names),
+    }
+}
+
+impl TensorFiles {
+    pub(super) fn open_model(folder: &Path) -> Result<Self> {
+        let names =
+            if folder.join(SINGLE).exists() { [SINGLE.to_owned()].into() } else { shard_names(&folder.join(INDEX))? };
+        let mut all = Self::default();
+        for path in names.iter().map(|name| folder.join(name)) {
+            for (name, entry) in Self::open(&path)?.0 {
+                if all.0.insert(name.clone(), entry).is_some() {
+                    return Err(Error::file(&path, format!("the tensor {name} is in another shard too")));
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).at(path)?;
+        // SAFETY: a mapped file must not change. We only ever replace files by renaming, as the hub's clients do, and
+        // `Checkpoint::load` states the rule for everyone else.
+        let bytes = Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }.at(path)?);
+        files::refuse_lfs_pointer(path, &bytes)?;
+        let (header, metadata) = SafeTensors::read_metadata(&bytes).map_err(|error| {
+            let size = bytes.len();
+            Error::file(
+                path,
+                format!("truncated or not safetensors ({size} bytes: {error}); copy or download it again"),
+            )
+        })?;
+        let data = bytes.slice(8 + header..);
+        let entries = metadata.tensors().into_iter().map(|(name, info)| {
+            let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
+            (name, Entry { bytes, dtype: info.dtype, shape: info.shape.clone() })
+        });
+        Ok(Self(entries.collect()))
+    }
+
+    /// Leaves a tied pair under its first name alone. Returns false, and keeps both, if they differ.
+    pub(super) fn merge_twins(&mut self, first: &str, second: &str) -> bool {
+        if self.0.get(first).zip(self.0.get(second)).is_some_and(|(a, b)| a.bytes != b.bytes) {
+            return false;
+        }
+        if let Some(twin) = self.0.remove(second) {
+            self.0.entry(first.to_owned()).or_insert(twin);
+        }
+        true
+    }
+
+    pub(super) fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    /// Lists what is wrong with the needed tensors, a line each.
+    pub(super) fn check(&self, needed: &Listing) -> Result<(), String> {
+        let fault = |(name, shape): &(String, Vec<usize>)| match self.0.get(name) {
+            None => Some(format!("{name} is missing")),
+            Some(entry) if entry.float().is_none() => Some(format!("{name} is {}, not F32, BF16 or F16", entry.dtype)),
+            Some(entry) => (entry.shape != *shape).then(|| format!("{name} is {:?}, expected {shape:?}", entry.shape)),
+        };
+        let faults: Vec<String> = needed.iter().filter_map(fault).collect();
+        if faults.is_empty() { Ok(()) } else { Err(lines(&faults)) }
+    }
+
+    /// The names that are not needed.
+    pub(super) fn others<'a>(&'a self, needed: &'a Listing) -> impl Iterator<Item = &'a str> {
+        let needed: BTreeSet<&str> = needed.iter().map(|(name, _)| name.as_str()).collect();
+        self.0.keys().map(String::as_str).filter(move |name| !needed.contains(name))
+    }
+
+    /// A tensor that has passed [`TensorFiles::check`].
+    pub(super) fn get(&self, name: &str) -> Stored {
+        let entry = &self.0[name];
+        Stored::new(entry.bytes.clone(), entry.float().expect("checked"), entry.shape.clone())
+    }
+}
+
+pub(super) fn lines(faults: &[String]) -> String {
+    let more = (faults.len() > LISTED).then(|| format!("and {} more", faults.len() - LISTED));
+    faults.iter().take(LISTED).chain(&more).flat_map(|fault| ["\n  ", fault]).collect()
+}
+
+/// Writes the listed tensors, asking for each only when its turn comes.
+pub(super) fn write(path: &Path, listing: &Listing, float: FloatType, tensor: impl Fn(usize) -> Stored) -> Result<()> {
+    let dtype = TYPES.iter().find(|(other, _)| *other == float).map(|(_, dtype)| dtype);
+    let (mut header, mut offset) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    for (name, shape) in listing {
+        let end = offset + shape.iter().product::<usize>() * float.bytes();
+        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, end]});
+        offset = end;
+    }
+    let mut header = header.to_string().into_bytes();
+    // Padding puts the data on a cache line, for whoever maps it.
+    header.resize((header.len() + 8).next_multiple_of(64) - 8, b' ');
+    files::write_with(path, |file| {
+        file.write_all(&(header.len() as u64).to_le_bytes())?;
+        file.write_all(&header)?;
+        (0..listing.len()).try_for_each(|i| file.write_all(tensor(i).convert(float).map_err(io::Error::other)?.bytes()))
+    })
+}

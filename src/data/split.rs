@@ -1,0 +1,52 @@
+//! Holding examples out for validation, and packing examples into rows.
+
+use std::collections::{BTreeSet, HashSet};
+
+use rand::SeedableRng;
+use rand::rngs::ChaCha8Rng;
+use rand::seq::SliceRandom;
+
+use super::corpus::Span;
+
+/// The examples that share one row of a batch.
+pub(crate) type Row = Vec<Span>;
+
+/// The examples for training and for validation. Records are drawn whole, at random; of plain text the end is taken.
+pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, Vec<Span>) {
+    // At least one, but never all.
+    let share = |count: usize| match fraction > 0.0 && count > 1 {
+        true => ((count as f64 * fraction).round() as usize).clamp(1, count - 1),
+        false => 0,
+    };
+    let mut records: Vec<u32> = spans.iter().map(|span| span.record).filter(|&record| record != 0).collect();
+    let windows = spans.len() - records.len();
+    records.dedup();
+    records.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
+    let held: HashSet<u32> = records[..share(records.len())].iter().copied().collect();
+    let mut seen = 0;
+    spans.iter().partition(|span| {
+        seen += usize::from(span.record == 0);
+        if span.record == 0 { seen <= windows - share(windows) } else { !held.contains(&span.record) }
+    })
+}
+
+/// Puts each example, in a shuffled order, into the fullest row of `capacity` inputs that has room for it.
+pub(crate) fn pack(mut spans: Vec<Span>, capacity: usize, seed: u64) -> Vec<Row> {
+    spans.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
+    let (mut rows, mut open): (Vec<Row>, BTreeSet<(usize, usize)>) = Default::default();
+    for span in spans {
+        // An example's last token is only a target, and takes no place in the row.
+        let inputs = span.len as usize - 1;
+        let (room, row) = open.range((inputs, 0)..).next().copied().unwrap_or((capacity, rows.len()));
+        open.remove(&(room, row));
+        if row == rows.len() {
+            rows.push(vec![span]);
+        } else {
+            rows[row].push(span);
+        }
+        if room > inputs {
+            open.insert((room - inputs, row));
+        }
+    }
+    rows
+}

@@ -1,0 +1,132 @@
+//! Starting the backends that can drive a GPU.
+
+use burn::tensor::Device;
+
+#[cfg(any(feature = "wgpu", feature = "tch", feature = "cuda", feature = "rocm"))]
+use {
+    super::{Backend, Opened, Placement},
+    crate::error::{Error, Result},
+};
+
+/// The most bytes that one tensor may hold. For wgpu this is the adapter's binding limit.
+pub(crate) fn tensor_limit(device: &Device) -> usize {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+        burn::backend::DispatchDevice::Cube(cube) => {
+            (cube.client().properties().memory.max_page_size as usize).min(i32::MAX as usize)
+        }
+        #[allow(unreachable_patterns)]
+        _ => usize::MAX,
+    }
+}
+
+/// Whether tensors on this device live in a card's memory and not in the host's.
+pub(crate) fn is_gpu(device: &Device) -> bool {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+        burn::backend::DispatchDevice::Cube(_) => device.identity().is_some_and(|found| found.physical.is_some()),
+        #[cfg(feature = "tch")]
+        #[allow(deprecated)]
+        burn::backend::DispatchDevice::LibTorch(torch) => {
+            matches!(torch, burn::backend::libtorch::LibTorchDevice::Cuda(_))
+        }
+        #[allow(unreachable_patterns)]
+        _ => false,
+    }
+}
+
+#[cfg(feature = "wgpu")]
+pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
+    use burn::tensor::DeviceKind::{Cpu, DefaultDevice, DiscreteGpu, IntegratedGpu};
+
+    let (kinds, wanted) = match placement {
+        Placement::Any(slot) => (vec![DiscreteGpu(*slot), DiscreteGpu(0), IntegratedGpu(0), DefaultDevice], "adapter"),
+        Placement::Named(name) => {
+            let (kind, number) = name.split_once(':').unwrap_or(("", name));
+            let kinds = match (kind, number.parse()) {
+                _ if name == "cpu" => vec![Cpu],
+                ("", Ok(number)) => vec![DiscreteGpu(number), IntegratedGpu(number)],
+                ("discrete", Ok(number)) => vec![DiscreteGpu(number)],
+                ("integrated", Ok(number)) => vec![IntegratedGpu(number)],
+                _ => {
+                    let hint = "use a number, discrete:N, integrated:N or cpu";
+                    return Err(Error::Device(format!("wgpu has no device called {name:?}; {hint}")));
+                }
+            };
+            (kinds, name.as_str())
+        }
+    };
+    let mut cause = String::new();
+    for kind in kinds {
+        match wgpu_adapter(kind) {
+            Ok(opened) => return Ok(opened),
+            Err(error) => cause = error,
+        }
+    }
+    let wanted = if wanted == "adapter" { wanted.to_owned() } else { format!("device {wanted:?}") };
+    let hint = "install a Vulkan, Metal or DirectX 12 driver (Debian: mesa-vulkan-drivers), or choose another backend";
+    Err(Error::Device(format!("wgpu found no {wanted} ({cause}); {hint}")))
+}
+
+/// wgpu starts each adapter once per process, so the answer is kept.
+#[cfg(feature = "wgpu")]
+fn wgpu_adapter(kind: burn::tensor::DeviceKind) -> Result<Opened, String> {
+    use std::collections::BTreeMap;
+    use std::sync::{Mutex, PoisonError};
+
+    use burn::tensor::wgpu::wgpu::DeviceType;
+
+    static STARTED: Mutex<BTreeMap<String, Result<Opened, String>>> = Mutex::new(BTreeMap::new());
+    let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let answer = started.entry(format!("{kind:?}")).or_insert_with(|| {
+        let (device, setup) = Device::wgpu_options().device_kind(kind).init_with_setup().map_err(|e| e.to_string())?;
+        let adapter = setup.adapter.get_info();
+        let is_gpu = adapter.device_type != DeviceType::Cpu;
+        let name = format!("{}, {}{}", adapter.name, adapter.backend, if is_gpu { "" } else { ", software adapter" });
+        Ok(Opened { device, backend: Backend::Wgpu, name, is_gpu })
+    });
+    answer.clone()
+}
+
+#[cfg(feature = "tch")]
+#[allow(deprecated)]
+pub(super) fn libtorch(placement: &Placement) -> Result<Opened> {
+    let cards = tch::Cuda::device_count() as usize;
+    let name = match placement {
+        Placement::Any(slot) if cards > 0 => format!("cuda:{}", slot % cards),
+        Placement::Any(_) if tch::utils::has_mps() => "mps".to_owned(),
+        Placement::Any(_) => "cpu".to_owned(),
+        Placement::Named(name) if name == "cuda" => "cuda:0".to_owned(),
+        Placement::Named(name) => name.clone(),
+    };
+    let device = match (name.as_str(), name.trim_start_matches("cuda:").parse::<usize>()) {
+        ("cpu", _) => Device::libtorch(),
+        ("mps", _) if tch::utils::has_mps() => Device::libtorch_mps(),
+        (_, Ok(card)) if card < cards => Device::libtorch_cuda(card),
+        _ => {
+            let mut found = vec!["cpu".to_owned()];
+            found.extend((0..cards).map(|card| format!("cuda:{card}")));
+            found.extend(tch::utils::has_mps().then(|| "mps".to_owned()));
+            return Err(Error::Device(format!("this libtorch has no device {name:?}; it has {}", found.join(", "))));
+        }
+    };
+    let is_gpu = name != "cpu";
+    Ok(Opened { device, backend: Backend::Tch, name: if is_gpu { name } else { "CPU".to_owned() }, is_gpu })
+}
+
+/// CubeCL's CUDA and ROCm runtimes report a missing driver or card only by panicking.
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+pub(super) fn numbered(backend: Backend, placement: &Placement, device: fn(usize) -> Device) -> Result<Opened> {
+    let numbers = match placement {
+        Placement::Any(slot) => vec![*slot, 0],
+        Placement::Named(name) => name.trim_start_matches(&format!("{backend}:")).parse().into_iter().collect(),
+    };
+    let start = |number| {
+        let device = device(number);
+        let name = device.identity()?.name;
+        Some(Opened { device, backend, name, is_gpu: true })
+    };
+    let found = numbers.into_iter().find_map(|number| std::panic::catch_unwind(|| start(number)).ok().flatten());
+    found
+        .ok_or_else(|| Error::Device(format!("{backend} cannot start that GPU; check the driver and the GPU's number")))
+}

@@ -1,0 +1,149 @@
+//! Choose a backend, check that it starts, and say what it is.
+//!
+//! Any Burn [`Device`] works with the rest of this crate. This module is for programs that let their user choose.
+
+mod gpu;
+mod machine;
+
+use std::fmt;
+use std::str::FromStr;
+
+use burn::tensor::Device;
+
+pub(crate) use gpu::{is_gpu, tensor_limit};
+pub(crate) use machine::{available_memory, threads};
+pub use machine::{cores, set_threads};
+
+use crate::error::{Error, Result, invalid};
+
+/// One of Burn's backends. Each is compiled in by the Cargo feature of its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// A real GPU if there is one, then the CPU backends from the fastest down, then a software adapter.
+    #[default]
+    Auto,
+    /// Pure Rust on the CPU, with this crate's kernels.
+    Flex,
+    /// Burn's ndarray backend, with this crate's kernels.
+    NdArray,
+    /// Vulkan, Metal or DirectX 12 through wgpu.
+    Wgpu,
+    /// libtorch.
+    Tch,
+    /// NVIDIA GPUs through CubeCL.
+    Cuda,
+    /// AMD GPUs through CubeCL.
+    Rocm,
+}
+
+/// Each backend, its feature and whether that is on, in the order that [`Backend::Auto`] tries them on the CPU.
+const BACKENDS: [(Backend, &str, bool); 6] = [
+    (Backend::Flex, "flex", cfg!(feature = "flex")),
+    (Backend::NdArray, "ndarray", cfg!(feature = "ndarray")),
+    (Backend::Tch, "tch", cfg!(feature = "tch")),
+    (Backend::Wgpu, "wgpu", cfg!(feature = "wgpu")),
+    (Backend::Cuda, "cuda", cfg!(feature = "cuda")),
+    (Backend::Rocm, "rocm", cfg!(feature = "rocm")),
+];
+
+impl Backend {
+    /// The backends in this build.
+    pub fn compiled() -> Vec<Self> {
+        BACKENDS.iter().filter(|(_, _, compiled)| *compiled).map(|(backend, ..)| *backend).collect()
+    }
+
+    /// Starts this backend on its default device.
+    pub fn open(self) -> Result<Opened> {
+        self.open_on(&Placement::Any(0))
+    }
+
+    /// Starts this backend on a chosen device.
+    pub fn open_on(self, placement: &Placement) -> Result<Opened> {
+        let cpu = |device: Device, name: &str| match placement {
+            Placement::Named(other) if other != "cpu" => Err(Error::Device(format!(
+                "the {self} backend runs on the CPU alone, so it has no device {other:?}; GPUs need wgpu, tch or cuda"
+            ))),
+            _ => Ok(Opened { device, backend: self, name: name.to_owned(), is_gpu: false }),
+        };
+        let _ = &cpu;
+        match self {
+            Self::Auto => best(placement),
+            #[cfg(feature = "flex")]
+            Self::Flex => cpu(Device::flex(), "CPU"),
+            #[cfg(feature = "ndarray")]
+            #[allow(deprecated)]
+            Self::NdArray => cpu(Device::ndarray(), "CPU"),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => gpu::wgpu(placement),
+            #[cfg(feature = "tch")]
+            Self::Tch => gpu::libtorch(placement),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => gpu::numbered(self, placement, Device::cuda),
+            #[cfg(feature = "rocm")]
+            Self::Rocm => gpu::numbered(self, placement, Device::rocm),
+            #[allow(unreachable_patterns)]
+            _ => Err(Error::Device(format!(
+                "the {self} backend is not in this build; rebuild with `cargo build --release --features {self}`"
+            ))),
+        }
+    }
+}
+
+fn best(placement: &Placement) -> Result<Opened> {
+    let compiled = Backend::compiled();
+    if let [only] = compiled[..] {
+        return only.open_on(placement);
+    }
+    let gpus = [Backend::Cuda, Backend::Rocm, Backend::Tch, Backend::Wgpu].into_iter().filter(|b| compiled.contains(b));
+    if let Some(gpu) = gpus.filter_map(|backend| backend.open_on(placement).ok()).find(|opened| opened.is_gpu) {
+        return Ok(gpu);
+    }
+    let mut refusals = Vec::new();
+    for backend in compiled {
+        match backend.open_on(placement) {
+            Ok(opened) => return Ok(opened),
+            Err(error) => refusals.push(format!("\n  {error}")),
+        }
+    }
+    Err(Error::Device(format!("no backend of this build can start:{}", refusals.concat())))
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(BACKENDS.iter().find(|(backend, ..)| backend == self).map_or("auto", |(_, name, _)| name))
+    }
+}
+
+impl FromStr for Backend {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = BACKENDS.iter().map(|(backend, ..)| *backend).chain([Self::Auto]).find(|b| b.to_string() == text);
+        found.ok_or_else(|| invalid!("unknown backend {text:?}; choose auto, flex, ndarray, wgpu, tch, cuda or rocm"))
+    }
+}
+
+/// Which of a backend's devices to use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// The best there is. Processes that share a machine pass 0, 1, 2 and so on to get a GPU each, where there are enough.
+    Any(usize),
+    /// `cpu`, or a GPU's number. libtorch also takes `cuda:N` and `mps`, and wgpu `discrete:N` and `integrated:N`.
+    Named(String),
+}
+
+/// A backend that has started.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Opened {
+    /// What to pass to `init` and `load`.
+    pub device: Device,
+    /// The backend, which is never [`Backend::Auto`].
+    pub backend: Backend,
+    /// The hardware, in words.
+    pub name: String,
+    /// False for the CPU and for software adapters.
+    pub is_gpu: bool,
+}

@@ -1,0 +1,104 @@
+//! The one error type.
+
+use std::path::{Path, PathBuf};
+
+/// The result of anything that depends on a user's files, flags or machine.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message names the cause and, where there is one, the way out.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The system refused to read or write a file.
+    #[error("{}: {source}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's reason.
+        source: std::io::Error,
+    },
+    /// A file holds something that cannot be used.
+    #[error("{}: {message}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// The line or key, the value and the way out.
+        message: String,
+    },
+    /// A setting or an argument is out of range.
+    #[error("{0}")]
+    Invalid(String),
+    /// A backend cannot start, or the job does not fit in its memory.
+    #[error("{0}")]
+    Device(String),
+    /// A download failed or was refused.
+    #[error("{0}")]
+    Hub(String),
+    /// The model produced an infinity or a NaN.
+    #[error("{0}")]
+    NonFinite(String),
+    /// The caller asked for the work to stop.
+    #[error("interrupted")]
+    Interrupted,
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, message: impl ToString) -> Self {
+        Self::File { path: path.to_owned(), message: message.to_string() }
+    }
+
+    /// Blames `path` for a bad value that was read from it.
+    pub(crate) fn in_file(self, path: &Path) -> Self {
+        match self {
+            Self::Invalid(message) => Self::file(path, message),
+            other => other,
+        }
+    }
+}
+
+/// Adds the path to an I/O error.
+pub(crate) trait At<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T> At<T> for std::io::Result<T> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|source| Error::Io { path: path.to_owned(), source })
+    }
+}
+
+/// Builds an [`Error::Invalid`] from a format string.
+macro_rules! invalid {
+    ($($message:tt)+) => { $crate::error::Error::Invalid(format!($($message)+)) };
+}
+
+/// Returns an [`Error::Invalid`] unless the condition holds. A comparison with NaN does not hold.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::invalid!($($message)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, invalid};
+
+/// The start of a value from a user's file, short enough to quote in a message.
+pub(crate) fn excerpt(value: impl ToString) -> String {
+    let text = value.to_string();
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text,
+    }
+}
+
+/// A byte count in the unit that a person would use.
+pub(crate) fn size(bytes: u64) -> String {
+    match bytes as f64 / (1 << 20) as f64 {
+        mib if mib >= 1024.0 => format!("{:.1} GiB", mib / 1024.0),
+        mib => format!("{mib:.1} MiB"),
+    }
+}

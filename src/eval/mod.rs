@@ -1,0 +1,18 @@
+//! Measuring a model: its sizes, perplexity, passkey retrieval, and the comparison of RoPE scalings.
+
+mod context;
+mod context_report;
+mod passkey;
+mod perplexity;
+mod summary;
+
+pub use context::{Candidate, ContextConfig, ContextReport, ContextRow};
+pub use passkey::{PasskeyConfig, PasskeyReport, PasskeyRow};
+pub use perplexity::{Perplexity, PerplexityConfig};
+pub use summary::Summary;
+
+/// The mean of the values that are not NaN.
+fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
+    let (sum, count) = values.into_iter().filter(|v| !v.is_nan()).fold((0.0, 0.0), |(sum, n), v| (sum + v, n + 1.0));
+    sum / count
+}

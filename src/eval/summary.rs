@@ -1,0 +1,133 @@
+//! A model's sizes and settings, without loading its weights.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::error::{Result, size};
+use crate::model::Role;
+use crate::ops::{FloatType, WeightType};
+use crate::pretrained::{LoadOptions, Resolved};
+use crate::rope::RopeScaling;
+use crate::text::Tokenizer;
+use crate::watcher::Watcher;
+
+/// What `rotary inspect` prints. Memory is for Flex and ndarray; other backends take 4 bytes a parameter.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The hub name, or the folder.
+    pub model: String,
+    /// The commit, for a model from the hub.
+    pub revision: Option<String>,
+    /// The family.
+    pub model_type: String,
+    /// The number of parameters, without the adapter's.
+    pub parameters: usize,
+    /// The number of blocks.
+    pub layers: usize,
+    /// The size of the residual stream.
+    pub width: usize,
+    /// The inner size of the SwiGLU network.
+    pub feed_forward_width: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub key_heads: usize,
+    /// The size of a head.
+    pub head_dim: usize,
+    /// The number of token ids.
+    pub vocab_size: usize,
+    /// Whether the head is the embedding.
+    pub tied: bool,
+    /// The sliding window, if any layer has one.
+    pub window: Option<usize>,
+    /// The longest sequence that the settings are meant for.
+    pub max_length: usize,
+    /// The base of RoPE.
+    pub rope_base: f64,
+    /// The scaling of RoPE.
+    pub rope_scaling: RopeScaling,
+    /// How many elements of a head turn.
+    pub rotary_dim: usize,
+    /// Whether the model has a chat template.
+    pub chat_template: bool,
+    /// The adapter's rank, if there is one.
+    pub lora_rank: Option<usize>,
+    /// The type of the weights in the file.
+    pub stored_dtype: FloatType,
+    /// The weights in memory, in the type asked for.
+    pub weight_bytes: u64,
+    /// What each token of context adds.
+    pub cache_bytes_per_token: u64,
+    /// Weights, gradients and AdamW's state for full training, before activations.
+    pub full_training_bytes: u64,
+}
+
+impl LoadOptions {
+    /// Describes what [`Pretrained::load`](crate::Pretrained::load) would load.
+    pub fn inspect(&self, watcher: &dyn Watcher) -> Result<Summary> {
+        let Resolved { checkpoint, adapter, config, .. } = self.resolve(watcher)?;
+        let tokenizer = Tokenizer::in_folder(&checkpoint.folder).inspect_err(|error| watcher.note(&error.to_string()));
+        let (attention, rope, stored_dtype) =
+            (&config.attention, config.attention.rope_config(), checkpoint.float_type());
+        let bytes = config.specs().into_iter().map(|spec| match (spec.role, self.weight_type) {
+            (Role::Matrix, WeightType::Auto) => spec.len() * stored_dtype.bytes(),
+            (Role::Matrix, WeightType::Float(float)) => spec.len() * float.bytes(),
+            (Role::Matrix, WeightType::Q8) => spec.shape[0] * spec.shape[1].div_ceil(64) * (64 + 4),
+            _ => spec.len() * 4,
+        });
+        Ok(Summary {
+            model_type: checkpoint.file.model_type().to_owned(),
+            model: checkpoint.base.name,
+            revision: checkpoint.base.revision,
+            parameters: config.parameters(),
+            layers: config.layers,
+            width: attention.width,
+            feed_forward_width: config.feed_forward_width,
+            heads: attention.heads,
+            key_heads: attention.key_head_count(),
+            head_dim: attention.head_size(),
+            vocab_size: config.vocab_size,
+            tied: config.tied,
+            window: attention.window,
+            max_length: config.max_length,
+            rope_base: rope.base,
+            rotary_dim: rope.turned(),
+            rope_scaling: rope.scaling,
+            chat_template: self.chat_template.is_some() || tokenizer.is_ok_and(|found| found.template().is_some()),
+            lora_rank: adapter.map(|adapter| adapter.lora.rank),
+            stored_dtype,
+            weight_bytes: bytes.sum::<usize>() as u64,
+            cache_bytes_per_token: config.cache_bytes_per_token() as u64,
+            full_training_bytes: 16 * config.parameters() as u64,
+        })
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { model, model_type, parameters, layers, width, heads, key_heads, head_dim, max_length, .. } = self;
+        let optional =
+            |value: Option<usize>, label: &str| value.map_or(String::new(), |value| format!(", {label} {value}"));
+        let cache = |tokens: usize| size(self.cache_bytes_per_token * tokens as u64);
+        writeln!(f, "model       {model} ({model_type}){}", optional(self.lora_rank, "LoRA of rank"))?;
+        writeln!(f, "parameters  {parameters}, stored as {}", self.stored_dtype)?;
+        writeln!(f, "blocks      {layers} of width {width}, feed-forward {}", self.feed_forward_width)?;
+        writeln!(
+            f,
+            "attention   {heads} heads of {head_dim}, {key_heads} key heads{}",
+            optional(self.window, "window")
+        )?;
+        writeln!(f, "vocabulary  {}, {} head", self.vocab_size, if self.tied { "tied" } else { "untied" })?;
+        writeln!(f, "length      {max_length} tokens")?;
+        writeln!(
+            f,
+            "RoPE        base {}, scaling {}, {} of {head_dim} turn",
+            self.rope_base, self.rope_scaling, self.rotary_dim
+        )?;
+        writeln!(f, "chat        {}", if self.chat_template { "has a template" } else { "no template" })?;
+        writeln!(f, "memory      weights {}; cache {} per 1,000 tokens", size(self.weight_bytes), cache(1000))?;
+        writeln!(f, "training    {} for --full, before activations", size(self.full_training_bytes))
+    }
+}

@@ -1,0 +1,249 @@
+//! Decoding text files, atomic writes and locks.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufWriter, Read, Write};
+use std::path::Path;
+
+use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{At, Error, Result, size};
+
+/// The largest config, index, template or tokenizer file. These are read whole; data files are not.
+const WHOLE_FILE_LIMIT: u64 = 256 << 20;
+/// Every temporary file starts with this, so that one left by a kill can be told from a user's file.
+pub(crate) const TEMPORARY_PREFIX: &str = ".rotary-tmp-";
+
+/// Streams a file as valid UTF-8 with `\n` line ends, whether it has a byte-order mark, UTF-16 or CRLF.
+pub(crate) struct TextReader<R = File> {
+    source: DecodeReaderBytes<R, Vec<u8>>,
+    /// The start of a character whose end has not been read yet.
+    partial: Vec<u8>,
+    ready: Vec<u8>,
+    taken: usize,
+    after_return: bool,
+    lines: usize,
+}
+
+impl TextReader {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        Ok(Self::new(File::open(path).at(path)?))
+    }
+}
+
+impl<R: Read> TextReader<R> {
+    pub(crate) fn new(source: R) -> Self {
+        let source = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
+        Self { source, partial: Vec::new(), ready: Vec::new(), taken: 0, after_return: false, lines: 0 }
+    }
+
+    /// The next few whole characters, or an empty string at the end.
+    pub(crate) fn next_piece(&mut self) -> io::Result<&str> {
+        self.fill_buf()?;
+        let start = std::mem::replace(&mut self.taken, self.ready.len());
+        std::str::from_utf8(&self.ready[start..]).map_err(io::Error::other)
+    }
+
+    /// Decodes one more block. Returns false at the end of the file.
+    fn refill(&mut self) -> io::Result<bool> {
+        let mut block = std::mem::take(&mut self.partial);
+        let read = (&mut self.source).take(1 << 16).read_to_end(&mut block)?;
+        let (valid, broken) = match std::str::from_utf8(&block) {
+            Ok(_) => (block.len(), false),
+            Err(error) => (error.valid_up_to(), error.error_len().is_some() || read == 0),
+        };
+        self.partial = block.split_off(valid);
+        self.ready.clear();
+        self.taken = 0;
+        for byte in block {
+            match byte {
+                0 => return Err(self.refuse("holds a NUL byte: it is binary, or UTF-16 without a byte-order mark")),
+                b'\n' if self.after_return => {}
+                b'\r' | b'\n' => {
+                    self.ready.push(b'\n');
+                    self.lines += 1;
+                }
+                _ => self.ready.push(byte),
+            }
+            self.after_return = byte == b'\r';
+        }
+        if broken {
+            return Err(self.refuse(&format!("is not UTF-8 (byte 0x{:02X})", self.partial[0])));
+        }
+        Ok(read > 0)
+    }
+
+    fn refuse(&self, cause: &str) -> io::Error {
+        io::Error::new(io::ErrorKind::InvalidData, format!("line {} {cause}; save it as UTF-8 text", self.lines + 1))
+    }
+}
+
+impl<R: Read> BufRead for TextReader<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.taken == self.ready.len() && self.refill()? {}
+        Ok(&self.ready[self.taken..])
+    }
+
+    fn consume(&mut self, amount: usize) {
+        self.taken += amount;
+    }
+}
+
+impl<R: Read> Read for TextReader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.fill_buf()?.read(buffer)?;
+        self.consume(count);
+        Ok(count)
+    }
+}
+
+/// Reads a small text file whole.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    TextReader::open(path)?.take(WHOLE_FILE_LIMIT + 1).read_to_string(&mut text).at(path)?;
+    if text.len() as u64 > WHOLE_FILE_LIMIT {
+        return Err(Error::file(path, format!("larger than {}, the limit for such a file", size(WHOLE_FILE_LIMIT))));
+    }
+    refuse_lfs_pointer(path, text.as_bytes())?;
+    Ok(text)
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, format!("cannot read the JSON: {error}")))
+}
+
+/// Reads a JSON file of our own, refusing a `version` that this release does not know.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Result<T> {
+    let value: serde_json::Value = read_json(path)?;
+    if value["version"] != known {
+        let found = &value["version"];
+        return Err(Error::file(path, format!("format version {found}, but this release reads {known}; upgrade it")));
+    }
+    serde_json::from_value(value).map_err(|error| Error::file(path, error))
+}
+
+pub(crate) fn refuse_lfs_pointer(path: &Path, content: &[u8]) -> Result<()> {
+    if content.starts_with(b"version https://git-lfs") {
+        return Err(Error::file(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));
+    }
+    Ok(())
+}
+
+/// Writes beside `path` and renames into place, so that a reader sees the old file or the whole new one.
+pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {
+    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(TEMPORARY_PREFIX);
+    // Temporary files are private by default. The result should follow the umask like any other file.
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    let temporary = builder.tempfile_in(folder).at(path)?;
+    let mut writer = BufWriter::with_capacity(1 << 18, temporary.as_file());
+    fill(&mut writer).and_then(|()| writer.flush()).at(path)?;
+    drop(writer);
+    temporary.as_file().sync_all().at(path)?;
+    temporary.persist(path).map_err(|error| error.error).at(path)?;
+    sync_folder(folder);
+    Ok(())
+}
+
+pub(crate) fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    write_with(path, |file| file.write_all(content.as_ref()))
+}
+
+pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_with(path, |file| {
+        serde_json::to_writer_pretty(&mut *file, value)?;
+        file.write_all(b"\n")
+    })
+}
+
+/// Makes a rename survive a power cut, on the systems that can sync a folder.
+fn sync_folder(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+}
+
+/// The names in a folder, sorted.
+pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(folder).at(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names = entries.collect::<io::Result<Vec<String>>>().at(folder)?;
+    names.sort();
+    Ok(names)
+}
+
+/// Removes a file or a folder, if it is there.
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path).at(path),
+        Ok(_) => fs::remove_file(path).at(path),
+        Err(_) => Ok(()),
+    }
+}
+
+/// Builds a new folder beside `path` and renames it into place. `path` must be absent or empty.
+pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    if path.exists() && !list(path)?.is_empty() {
+        return Err(Error::file(path, "this folder already holds files; choose a new or empty one"));
+    }
+    let path = &fs::canonicalize(path).or_else(|_| std::path::absolute(path)).at(path)?;
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent).at(parent)?;
+    let temporary = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).tempdir_in(parent).at(path)?;
+    fill(temporary.path())?;
+    let _ = fs::remove_dir(path);
+    fs::rename(temporary.path(), path).at(path)?;
+    sync_folder(parent);
+    Ok(())
+}
+
+/// Opens the file that a lock is held on. The system drops the lock when the process ends, however it ends.
+pub(crate) fn lock_file(path: &Path) -> Result<File> {
+    File::options().create(true).truncate(false).write(true).open(path).at(path)
+}
+
+/// Whether `name` is a relative path that stays inside the folder it is joined to.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    let plain = |part| matches!(part, std::path::Component::Normal(_));
+    !name.is_empty() && !name.contains('\\') && Path::new(name).components().all(plain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(bytes: &[u8]) -> io::Result<String> {
+        io::read_to_string(TextReader::new(bytes))
+    }
+
+    #[test]
+    fn every_encoding_gives_the_same_text_across_block_edges() {
+        let clean = "é🦀 line\n".repeat(20_000);
+        let windows = clean.replace('\n', "\r\n");
+        let utf16 = |order: fn(u16) -> [u8; 2]| -> Vec<u8> {
+            std::iter::once(0xFEFF).chain(windows.encode_utf16()).flat_map(order).collect()
+        };
+        let marked = format!("\u{FEFF}{windows}").into_bytes();
+        for bytes in [marked, utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), clean.replace('\n', "\r").into()] {
+            assert!(decode(&bytes).unwrap() == clean);
+        }
+    }
+
+    #[test]
+    fn bad_bytes_are_refused_with_their_line() {
+        assert!(decode(b"one\ncaf\xE9 x").unwrap_err().to_string().starts_with("line 2 is not UTF-8 (byte 0xE9)"));
+        assert!(decode(b"cut \xF0\x9F").unwrap_err().to_string().contains("not UTF-8"));
+        assert!(decode(b"a\0b\0").unwrap_err().to_string().contains("UTF-16"));
+    }
+
+    #[test]
+    fn a_failed_write_leaves_the_old_file_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        write(&path, "old").unwrap();
+        let failed = write_with(&path, |file| file.write_all(b"ne").and(Err(io::ErrorKind::StorageFull.into())));
+        assert!(failed.is_err());
+        assert_eq!(read_text(&path).unwrap(), "old");
+        assert_eq!(list(folder.path()).unwrap(), ["file"]);
+    }
+}

@@ -1,0 +1,200 @@
+//! The generation loop. Prompts are padded on the left, so that every row's next token goes in the same column.
+
+use std::time::Instant;
+
+use super::sampler::Sampler;
+use super::writer::Writer;
+use super::{Completion, FinishReason, GenerateConfig};
+use crate::device::available_memory;
+use crate::error::{Error, Result, ensure, size};
+use crate::model::{DecoderCache, PREFILL_CHUNK, TokenLayout};
+use crate::ops::AttentionMask;
+use crate::pretrained::Pretrained;
+use crate::rope::{Positions, RopeScaling};
+use crate::watcher::Watcher;
+
+/// Room for this many new tokens is made at the start. After that the cache doubles as it must.
+const ROOM: usize = 256;
+
+/// What a single sequence leaves for the next request that starts the same way.
+#[derive(Debug, Default)]
+pub(super) struct Memory {
+    cache: DecoderCache,
+    tokens: Vec<u32>,
+    /// Which frequencies the cached keys were turned with.
+    regime: usize,
+}
+
+struct Row<'a> {
+    index: usize,
+    /// The prompt, then the answer so far.
+    tokens: Vec<u32>,
+    padding: usize,
+    /// The prompt and the longest answer together.
+    planned: usize,
+    sampler: Sampler<'a>,
+    writer: Writer<'a>,
+}
+
+impl Row<'_> {
+    /// The length that sets the frequencies: the planned one, once the row has outgrown the usual frequencies.
+    fn rope_length(&self, scaling: &RopeScaling) -> usize {
+        if scaling.threshold().is_some_and(|limit| self.tokens.len() > limit) { self.planned } else { 0 }
+    }
+}
+
+pub(super) fn run(
+    model: &Pretrained,
+    prompts: &[Vec<u32>],
+    config: &GenerateConfig,
+    memory: &mut Memory,
+    on_text: &mut dyn FnMut(usize, &str),
+    watcher: &dyn Watcher,
+) -> Result<Vec<Completion>> {
+    config.check()?;
+    ensure!(prompts.iter().all(|prompt| !prompt.is_empty()), "the prompt is empty");
+    prompts.iter().try_for_each(|prompt| model.check_tokens(prompt))?;
+    let mut answers: Vec<Completion> = prompts.iter().map(|prompt| unanswered(prompt)).collect();
+    let Some(longest) = prompts.iter().map(Vec::len).max().filter(|_| config.max_tokens > 0) else {
+        return Ok(answers);
+    };
+    check_memory(model, prompts.len() * longest.saturating_sub(memory.tokens.len()))?;
+    let new_row = |(index, prompt): (usize, &Vec<u32>)| Row {
+        index,
+        tokens: prompt.clone(),
+        padding: longest - prompt.len(),
+        planned: prompt.len().saturating_add(config.max_tokens),
+        sampler: Sampler::new(config, prompt),
+        writer: Writer::new(&model.tokenizer, &config.stop),
+    };
+    let mut rows: Vec<Row> = prompts.iter().enumerate().map(new_row).collect();
+
+    let scaling = model.decoder.config().attention.rope_config().scaling;
+    let regimes = |rows: &[Row]| rows.iter().map(|row| scaling.regime(row.rope_length(&scaling))).collect::<Vec<_>>();
+    let Memory { mut cache, tokens: cached, regime } = std::mem::take(memory);
+    let mut cached_regimes = vec![regime];
+    cache.truncate(cached.iter().zip(&prompts[0]).take_while(|(a, b)| a == b).count().min(longest - 1));
+
+    let (mut clock, mut prefill_speed, mut decoded, mut warned) = (Instant::now(), None, 0, false);
+    while !rows.is_empty() {
+        if cached_regimes != regimes(&rows) {
+            cache.truncate(0);
+            cached_regimes = regimes(&rows);
+        }
+        if cache.is_empty() {
+            cache.reserve(rows[0].padding + rows[0].tokens.len() + config.max_tokens.min(ROOM));
+        }
+        warned = warned || model.warn_if_past(rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0), watcher);
+        let fed: usize = rows.iter().map(|row| row.tokens.len() - cache.len().saturating_sub(row.padding)).sum();
+        let logits = feed(model, &rows, &scaling, &mut cache, watcher)?;
+        if prefill_speed.is_none() {
+            prefill_speed = Some(fed as f64 / std::mem::replace(&mut clock, Instant::now()).elapsed().as_secs_f64());
+        } else {
+            decoded += rows.len();
+        }
+
+        let mut going = Vec::new();
+        for (place, row) in rows.iter_mut().enumerate() {
+            let answer = &mut answers[row.index];
+            let logits = logits
+                .as_ref()
+                .map(|all| &all[place * model.decoder.config().vocab_size..][..model.decoder.config().vocab_size]);
+            match advance(model, config, row, answer, logits)? {
+                Some(reason) => {
+                    answer.finish_reason = if row.writer.close()? { FinishReason::Stop } else { reason };
+                    answer.text.clone_from(&row.writer.text);
+                }
+                None => going.push(place),
+            }
+            match row.writer.take() {
+                "" => {}
+                piece => on_text(row.index, piece),
+            }
+        }
+        if going.is_empty() && prompts.len() == 1 {
+            *memory = Memory { tokens: rows[0].tokens[..cache.len()].to_vec(), cache, regime: cached_regimes[0] };
+            break;
+        }
+        if going.len() < rows.len() {
+            rows =
+                rows.into_iter().enumerate().filter(|(place, _)| going.contains(place)).map(|(_, row)| row).collect();
+            cached_regimes = going.iter().map(|&place| cached_regimes[place]).collect();
+            if !going.is_empty() {
+                cache.keep_rows(&going);
+            }
+        }
+    }
+    for answer in &mut answers {
+        answer.prefill_tokens_per_second = prefill_speed.unwrap_or(0.0);
+        answer.decode_tokens_per_second = decoded as f64 / clock.elapsed().as_secs_f64().max(1e-9);
+    }
+    Ok(answers)
+}
+
+fn unanswered(prompt: &[u32]) -> Completion {
+    Completion {
+        text: String::new(),
+        prompt_tokens: prompt.to_vec(),
+        tokens: Vec::new(),
+        logprobs: Vec::new(),
+        finish_reason: FinishReason::Length,
+        prefill_tokens_per_second: 0.0,
+        decode_tokens_per_second: 0.0,
+    }
+}
+
+fn check_memory(model: &Pretrained, tokens: usize) -> Result<()> {
+    let needed = (tokens * model.decoder.config().cache_bytes_per_token()) as u64;
+    // Asking the system takes a moment, which a short prompt need not spend.
+    if needed > 1 << 28 && needed > available_memory() {
+        let (needed, free) = (size(needed), size(available_memory()));
+        return Err(Error::Device(format!("{tokens} prompt tokens need a cache of {needed}, but {free} is free")));
+    }
+    Ok(())
+}
+
+/// Runs the columns that the cache lacks. Returns each row's next logits, or nothing if interrupted.
+fn feed(
+    model: &Pretrained,
+    rows: &[Row],
+    scaling: &RopeScaling,
+    cache: &mut DecoderCache,
+    watcher: &dyn Watcher,
+) -> Result<Option<Vec<f32>>> {
+    let end = rows[0].padding + rows[0].tokens.len();
+    let mask = AttentionMask::left_padded(&Vec::from_iter(rows.iter().map(|row| row.padding)));
+    while !watcher.interrupted() {
+        let columns = cache.len()..end.min(cache.len() + PREFILL_CHUNK.div_ceil(rows.len()));
+        // Padding repeats the row's first token at position 0. No real token sees it.
+        let places = |row: &Row| columns.clone().map(|column| column.saturating_sub(row.padding)).collect::<Vec<_>>();
+        let tokens: Vec<Vec<u32>> =
+            rows.iter().map(|row| places(row).iter().map(|&at| row.tokens[at]).collect()).collect();
+        let positions = Positions::per_token(rows.iter().map(places).collect())
+            .with_lengths(rows.iter().map(|row| row.rope_length(scaling)).collect());
+        let layout = TokenLayout::default().with_positions(positions).with_mask(mask.clone());
+        let hidden = model.decoder.hidden(&tokens, &layout, Some(cache))?;
+        if columns.end == end {
+            return Ok(Some(model.decoder.last_logits(hidden, rows.len())));
+        }
+    }
+    Ok(None)
+}
+
+/// Adds one token to a row. Returns why the row ends, if it does.
+fn advance(
+    model: &Pretrained,
+    config: &GenerateConfig,
+    row: &mut Row,
+    answer: &mut Completion,
+    logits: Option<&[f32]>,
+) -> Result<Option<FinishReason>> {
+    let Some(logits) = logits else { return Ok(Some(FinishReason::Interrupted)) };
+    let (token, log_prob) = row.sampler.pick(logits)?;
+    row.tokens.push(token);
+    answer.tokens.push(token);
+    answer.logprobs.push(log_prob);
+    if (!config.ignore_eos && model.generation.end_tokens.contains(&token)) || row.writer.push(token)? {
+        return Ok(Some(FinishReason::Stop));
+    }
+    Ok((answer.tokens.len() == config.max_tokens).then_some(FinishReason::Length))
+}

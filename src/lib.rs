@@ -1,0 +1,66 @@
+//! Train, fine-tune, extend and run small LLaMA-style models on [Burn](https://burn.dev).
+//!
+//! The layers work alone, in any Burn model and on any backend: [`RotaryEncoding`], [`MultiHeadAttention`] with its
+//! [`KvCache`], and [`Decoder`].
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+// A build of the layers alone leaves unused the crate's own helpers for files and training.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
+// The order is the order of imports: a module uses only those above it.
+mod error;
+
+mod files;
+mod watcher;
+
+pub mod device;
+
+mod ops;
+
+mod rope;
+
+mod model;
+
+mod checkpoint;
+
+#[cfg(feature = "text")]
+mod text;
+
+#[cfg(feature = "text")]
+mod pretrained;
+
+#[cfg(feature = "text")]
+mod data;
+
+#[cfg(feature = "text")]
+mod generate;
+
+#[cfg(feature = "text")]
+mod report;
+
+#[cfg(feature = "text")]
+pub mod eval;
+
+#[cfg(feature = "text")]
+mod train;
+
+pub use burn;
+pub use checkpoint::{Checkpoint, LoraConfig, Source};
+pub use device::Backend;
+pub use error::{Error, Result};
+pub use model::{
+    AttentionTensors, Decoder, DecoderCache, DecoderConfig, KvCache, MultiHeadAttention, MultiHeadAttentionConfig,
+    RopeOverride, ScalingKind, TokenLayout,
+};
+pub use ops::{AttentionMask, FloatType, WeightType, instruction_set, set_instruction_set};
+pub use rope::{Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig, Yarn};
+pub use watcher::{Task, Watcher};
+#[cfg(feature = "text")]
+pub use {
+    generate::{Chat, Completion, FinishReason, GenerateConfig},
+    pretrained::{LoadOptions, Pretrained},
+    text::{ChatTemplate, Message, Role, TextStream, Tokenizer},
+    train::{
+        DryRun, Ending, Export, ModelShape, Ranks, Schedule, Start, TokenizerChoice, TrainConfig, TrainJob,
+        TrainReport, Training,
+    },
+};

@@ -1,0 +1,37 @@
+//! One AdamW step on one parameter, and the size of a gradient.
+
+use burn::tensor::Tensor;
+
+use super::cpu::update;
+pub(crate) use super::cpu::update::AdamStep;
+use super::host::{Host, has_kernels, upload};
+
+/// Takes and returns the weight, the gradient's running mean and its running mean square, all outside the graph.
+pub(crate) fn adamw<const D: usize>(state: [Tensor<D>; 3], grad: Tensor<D>, step: AdamStep) -> [Tensor<D>; 3] {
+    if has_kernels(&grad.device()) { tuned(state, grad, step) } else { portable(state, grad, step) }
+}
+
+pub(super) fn portable<const D: usize>(state: [Tensor<D>; 3], grad: Tensor<D>, step: AdamStep) -> [Tensor<D>; 3] {
+    let [weight, mean, variance] = state;
+    let grad = grad * step.grad_scale;
+    let mean = mean * step.beta1 + grad.clone() * (1.0 - step.beta1);
+    let variance = variance * step.beta2 + grad.clone() * grad * (1.0 - step.beta2);
+    let direction = mean.clone() / (variance.clone().sqrt() * step.correction + step.epsilon);
+    [weight * step.keep - direction * step.step_size, mean, variance]
+}
+
+pub(super) fn tuned<const D: usize>(state: [Tensor<D>; 3], grad: Tensor<D>, step: AdamStep) -> [Tensor<D>; 3] {
+    let mut state = state.map(Host::take);
+    let [weight, mean, variance] = state.each_mut().map(Host::make_mut);
+    update::adamw(weight, mean, variance, &Host::take(grad), step);
+    state.map(Host::into_tensor)
+}
+
+/// Stays on the device, so that a global norm costs one read-back.
+pub(crate) fn sum_of_squares<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
+    if has_kernels(&x.device()) {
+        upload(vec![update::sum_of_squares(&Host::read(x))], [1], &x.device())
+    } else {
+        (x.clone() * x.clone()).sum()
+    }
+}

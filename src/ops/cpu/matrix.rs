@@ -1,0 +1,208 @@
+//! A borrowed matrix in any of the types that weights are held in, and reading it as f32.
+
+use half::{bf16, f16};
+
+use super::pool;
+use super::simd::{LANES, Simd, each_vector, prefetch, simd};
+
+/// How many 8-bit values share one scale.
+pub(crate) const Q8_BLOCK: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Values<'a> {
+    F32(&'a [f32]),
+    Bf16(&'a [bf16]),
+    F16(&'a [f16]),
+    Q8(Q8<'a>),
+}
+
+/// Value `i` is `quants[i] * scales[i / Q8_BLOCK]`. Rows are padded to whole blocks.
+#[derive(Clone, Copy)]
+pub(crate) struct Q8<'a> {
+    pub(crate) quants: &'a [i8],
+    pub(crate) scales: &'a [f32],
+}
+
+/// Row `r` is the `cols` values from `r * stride`. [`Matrix::strided`] checks that all of them exist.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    pub(super) values: Values<'a>,
+    pub(super) rows: usize,
+    pub(super) cols: usize,
+    pub(super) stride: usize,
+}
+
+/// Runs `body` with `source` bound to the matrix's values as a [`Source`], and `s` as in [`simd!`].
+macro_rules! with_source {
+    ($matrix:expr, $s:ident, $source:ident => $body:expr) => {
+        match $matrix.values {
+            $crate::ops::cpu::matrix::Values::F32($source) => $crate::ops::cpu::simd::simd!($s => $body),
+            $crate::ops::cpu::matrix::Values::Bf16($source) => $crate::ops::cpu::simd::simd!($s => $body),
+            $crate::ops::cpu::matrix::Values::F16($source) => $crate::ops::cpu::simd::simd!($s => $body),
+            $crate::ops::cpu::matrix::Values::Q8($source) => $crate::ops::cpu::simd::simd!($s => $body),
+        }
+    };
+}
+pub(super) use with_source;
+
+impl<'a> Matrix<'a> {
+    pub(crate) fn new(values: Values<'a>, rows: usize, cols: usize) -> Self {
+        let stride = if matches!(values, Values::Q8(_)) { cols.next_multiple_of(Q8_BLOCK) } else { cols };
+        Self::strided(values, rows, cols, stride)
+    }
+
+    pub(crate) fn f32(values: &'a [f32], cols: usize) -> Self {
+        Self::new(Values::F32(values), values.len() / cols, cols)
+    }
+
+    pub(super) fn strided(values: Values<'a>, rows: usize, cols: usize, stride: usize) -> Self {
+        let len = match values {
+            Values::F32(values) => values.len(),
+            Values::Bf16(values) => values.len(),
+            Values::F16(values) => values.len(),
+            Values::Q8(q8) => q8.quants.len().min(q8.scales.len() * Q8_BLOCK),
+        };
+        assert!(rows == 0 || (rows - 1) * stride + cols <= len, "the matrix is larger than its values");
+        Self { values, rows, cols, stride }
+    }
+
+    /// Copies the start of one row as f32.
+    pub(crate) fn read_row(self, row: usize, out: &mut [f32]) {
+        assert!(row < self.rows && out.len() <= self.cols);
+        with_source!(self, s, source => each_vector!(at in out.len() => {
+            // SAFETY: the row and its columns are inside the matrix.
+            let value = unsafe { source.load_some(s, row * self.stride + at().start, at().len()) };
+            s.store_some(&mut out[at()], value);
+        }));
+    }
+
+    /// Copies whole rows, from `first` on, as f32.
+    pub(crate) fn read_rows(self, first: usize, out: &mut [f32]) {
+        pool::for_blocks([out], self.cols, |range, [out]| {
+            for (i, row) in out.chunks_mut(self.cols).enumerate() {
+                self.read_row(first + range.start / self.cols + i, row);
+            }
+        });
+    }
+
+    /// The quants and scales of this matrix in 8 bits. Each block's largest magnitude becomes 127.
+    pub(crate) fn quantize(self) -> (Vec<i8>, Vec<f32>) {
+        let stride = self.cols.next_multiple_of(Q8_BLOCK);
+        // Four quants to an f32, so that the tasks can share the buffer as they share any other.
+        let mut words = vec![0.0_f32; self.rows * stride / 4];
+        let mut scales = vec![0.0; self.rows * stride / Q8_BLOCK];
+        let shared = pool::Shared::new(&mut scales);
+        pool::for_blocks([&mut words], stride / 4, |range, [words]| {
+            let quants: &mut [i8] = bytemuck::cast_slice_mut(words);
+            // SAFETY: these are the scales of this task's own quants.
+            let scales = unsafe { shared.slice(range.start * 4 / Q8_BLOCK, quants.len() / Q8_BLOCK) };
+            let mut row = vec![0.0; stride];
+            let rows = quants.chunks_mut(stride).zip(scales.chunks_mut(stride / Q8_BLOCK));
+            for (i, (quants, scales)) in rows.enumerate() {
+                self.read_row(range.start * 4 / stride + i, &mut row[..self.cols]);
+                simd!(_s => quantize_row(&row, quants, scales));
+            }
+        });
+        (bytemuck::cast_slice(&words).to_vec(), scales)
+    }
+}
+
+#[inline(always)]
+fn quantize_row(row: &[f32], quants: &mut [i8], scales: &mut [f32]) {
+    let blocks = row.as_chunks::<Q8_BLOCK>().0.iter().zip(quants.as_chunks_mut::<Q8_BLOCK>().0);
+    for ((values, quants), scale) in blocks.zip(scales) {
+        // Magnitudes order as their bits do, and a NaN wins, so it reaches the scale and is not hidden.
+        let mut largest = 0;
+        for value in values {
+            largest = value.abs().to_bits().max(largest);
+        }
+        *scale = f32::from_bits(largest) / 127.0;
+        let inverse = if *scale >= f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
+        for (quant, value) in quants.iter_mut().zip(values) {
+            // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+            *quant = (value * inverse + 12_582_912.0).to_bits() as i8;
+        }
+    }
+}
+
+/// Values that widen to f32 as they are loaded.
+pub(super) trait Source: Copy {
+    /// Bytes per value.
+    const SIZE: usize;
+
+    fn get(self, index: usize) -> f32;
+
+    fn prefetch(self, index: usize);
+
+    /// # Safety
+    /// Sixteen values from `index` must exist. For [`Q8`] they must lie in one block.
+    unsafe fn load<S: Simd>(self, s: S, index: usize) -> S::V;
+
+    /// Loads `count` values, at most sixteen, and zeros after them.
+    ///
+    /// # Safety
+    /// As for [`Source::load`], for `count` values.
+    #[inline(always)]
+    unsafe fn load_some<S: Simd>(self, s: S, index: usize, count: usize) -> S::V {
+        if count >= LANES {
+            // SAFETY: promised by the caller.
+            return unsafe { self.load(s, index) };
+        }
+        s.load(&self.gather(index, count))
+    }
+
+    #[cold]
+    fn gather(self, index: usize, count: usize) -> [f32; LANES] {
+        std::array::from_fn(|lane| if lane < count { self.get(index + lane) } else { 0.0 })
+    }
+}
+
+macro_rules! float_source {
+    ($float:ty, $load:ident) => {
+        impl Source for &[$float] {
+            const SIZE: usize = size_of::<$float>();
+
+            fn get(self, index: usize) -> f32 {
+                self[index].into()
+            }
+
+            #[inline(always)]
+            fn prefetch(self, index: usize) {
+                prefetch(self.as_ptr().wrapping_add(index));
+            }
+
+            #[inline(always)]
+            unsafe fn load<S: Simd>(self, s: S, index: usize) -> S::V {
+                debug_assert!(index + LANES <= self.len());
+                // SAFETY: the caller promises that sixteen values exist.
+                s.$load(unsafe { &*self.as_ptr().add(index).cast() })
+            }
+        }
+    };
+}
+
+float_source!(f32, load);
+float_source!(bf16, load_bf16);
+float_source!(f16, load_f16);
+
+impl Source for Q8<'_> {
+    const SIZE: usize = 1;
+
+    fn get(self, index: usize) -> f32 {
+        f32::from(self.quants[index]) * self.scales[index / Q8_BLOCK]
+    }
+
+    #[inline(always)]
+    fn prefetch(self, index: usize) {
+        prefetch(self.quants.as_ptr().wrapping_add(index));
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, index: usize) -> S::V {
+        debug_assert!(index + LANES <= self.quants.len() && index % Q8_BLOCK + LANES <= Q8_BLOCK);
+        // SAFETY: the caller promises that sixteen values exist, so their block's scale does too.
+        let (quants, scale) =
+            unsafe { (&*self.quants.as_ptr().add(index).cast(), *self.scales.get_unchecked(index / Q8_BLOCK)) };
+        s.mul(s.load_i8(quants), s.splat(scale))
+    }
+}

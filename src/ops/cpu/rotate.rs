@@ -1,0 +1,79 @@
+//! RoPE in one pass.
+
+use super::pool;
+use super::simd::{Simd, each_vector, simd};
+
+/// Which row of angles turns each head, and how.
+///
+/// Both pairings are `x * cos + partner(x) * sin`, with a value of `cos` and `sin` for each turned element and the
+/// minus sign already in `sin`.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn<'a> {
+    pub(crate) cos: &'a [f32],
+    pub(crate) sin: &'a [f32],
+    /// How many elements at the start of each head turn.
+    pub(crate) turned: usize,
+    pub(crate) interleaved: bool,
+    pub(crate) shape: [usize; 4],
+    /// Whether axis 1 is the heads and axis 2 the sequence, and not the other way round.
+    pub(crate) heads_first: bool,
+    /// Turns the other way, which is the gradient.
+    pub(crate) backward: bool,
+}
+
+impl Turn<'_> {
+    pub(crate) fn in_place(self, x: &mut [f32]) {
+        self.apply(None, x);
+    }
+
+    pub(crate) fn copy(self, x: &[f32]) -> Vec<f32> {
+        let mut out = vec![0.0; x.len()];
+        self.apply(Some(x), &mut out);
+        out
+    }
+
+    fn apply(self, source: Option<&[f32]>, out: &mut [f32]) {
+        let [_, outer, inner, dim] = self.shape;
+        let seq = if self.heads_first { inner } else { outer };
+        // One row of angles per position, or one per position of each batch row.
+        let per_batch = if self.cos.len() > seq * self.turned { seq } else { 0 };
+        pool::for_blocks([out], dim, |range, [out]| {
+            if let Some(source) = source {
+                out.copy_from_slice(&source[range.clone()]);
+            }
+            let first = range.start / dim;
+            let (mut batch, mut i, mut j) = (first / (outer * inner), first / inner % outer, first % inner);
+            simd!(s => for head in out.chunks_exact_mut(dim) {
+                let row = batch * per_batch + if self.heads_first { j } else { i };
+                self.turn_head(s, &mut head[..self.turned], row * self.turned);
+                j += 1;
+                if j == inner {
+                    (i, j) = (i + 1, 0);
+                    if i == outer {
+                        (batch, i) = (batch + 1, 0);
+                    }
+                }
+            });
+        });
+    }
+
+    #[inline(always)]
+    fn turn_head<S: Simd>(&self, s: S, head: &mut [f32], offset: usize) {
+        let (cos, sin) = (&self.cos[offset..][..head.len()], &self.sin[offset..][..head.len()]);
+        let sign = s.splat(if self.backward { -1.0 } else { 1.0 });
+        if self.interleaved {
+            each_vector!(at in head.len() => {
+                let (x, sin) = (s.load_some(&head[at()], 0.0), s.mul(s.load_some(&sin[at()], 0.0), sign));
+                s.store_some(&mut head[at()], s.fma(x, s.load_some(&cos[at()], 0.0), s.mul(s.swap_pairs(x), sin)));
+            });
+        } else {
+            let (first, second) = head.split_at_mut(head.len() / 2);
+            each_vector!(at in first.len() => {
+                let (a, b) = (s.load_some(&first[at()], 0.0), s.load_some(&second[at()], 0.0));
+                let (cos, minus_sin) = (s.load_some(&cos[at()], 0.0), s.mul(s.load_some(&sin[at()], 0.0), sign));
+                s.store_some(&mut first[at()], s.fma(a, cos, s.mul(b, minus_sin)));
+                s.store_some(&mut second[at()], s.sub(s.mul(b, cos), s.mul(a, minus_sin)));
+            });
+        }
+    }
+}

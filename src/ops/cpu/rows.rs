@@ -1,0 +1,116 @@
+//! Kernels that make one pass over rows of activations: RMS norm, SwiGLU and addition, with their gradients.
+
+use super::pool::{self, Shared};
+use super::simd::{Simd, each_vector, simd};
+
+#[inline(always)]
+pub(super) fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut sum = s.splat(0.0);
+    each_vector!(at in a.len() => sum = s.fma(s.load_some(&a[at()], 0.0), s.load_some(&b[at()], 0.0), sum));
+    s.sum(sum)
+}
+
+#[inline(always)]
+fn inverse_rms<S: Simd>(s: S, row: &[f32], epsilon: f32) -> f32 {
+    (dot(s, row, row) / row.len() as f32 + epsilon).sqrt().recip()
+}
+
+pub(crate) fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
+    let width = weight.len();
+    let mut out = vec![0.0; x.len()];
+    pool::for_blocks([&mut out], width, |range, [out]| {
+        simd!(s => for (x, out) in x[range].chunks_exact(width).zip(out.chunks_exact_mut(width)) {
+            let scale = s.splat(inverse_rms(s, x, epsilon));
+            each_vector!(at in width => {
+                let normed = s.mul(s.load_some(&x[at()], 0.0), scale);
+                s.store_some(&mut out[at()], s.mul(normed, s.load_some(&weight[at()], 0.0)));
+            });
+        });
+    });
+    out
+}
+
+/// The gradients of the input and of the weight.
+pub(crate) fn rms_norm_backward(x: &[f32], weight: &[f32], epsilon: f32, grad: &[f32]) -> (Vec<f32>, Vec<f32>) {
+    let width = weight.len();
+    let block = pool::rows_per_task(width) * width;
+    let mut grad_x = vec![0.0; x.len()];
+    let mut partial = vec![0.0; x.len().div_ceil(block) * width];
+    let shared = Shared::new(&mut partial);
+    pool::for_blocks([&mut grad_x], width, |range, [grad_x]| {
+        // SAFETY: each block has its own row of partial sums.
+        let grad_weight = unsafe { shared.slice(range.start / block * width, width) };
+        let rows = x[range.clone()].chunks_exact(width).zip(grad[range].chunks_exact(width));
+        simd!(s => for ((x, grad), grad_x) in rows.zip(grad_x.chunks_exact_mut(width)) {
+            let scale = s.splat(inverse_rms(s, x, epsilon));
+            let mut along = s.splat(0.0);
+            each_vector!(at in width => {
+                let product = s.mul(s.load_some(&grad[at()], 0.0), s.mul(s.load_some(&x[at()], 0.0), scale));
+                along = s.fma(product, s.load_some(&weight[at()], 0.0), along);
+                let sum = s.add(s.load_some(&grad_weight[at()], 0.0), product);
+                s.store_some(&mut grad_weight[at()], sum);
+            });
+            let pull = s.mul(s.splat(-s.sum(along) / width as f32), scale);
+            each_vector!(at in width => {
+                let direct = s.mul(s.load_some(&grad[at()], 0.0), s.load_some(&weight[at()], 0.0));
+                s.store_some(&mut grad_x[at()], s.mul(s.fma(s.load_some(&x[at()], 0.0), pull, direct), scale));
+            });
+        });
+    });
+    (grad_x, sum_rows(&partial, width))
+}
+
+/// Adds up rows of `width` values, in order.
+fn sum_rows(rows: &[f32], width: usize) -> Vec<f32> {
+    let mut total = vec![0.0; width];
+    for row in rows.chunks_exact(width) {
+        total.iter_mut().zip(row).for_each(|(total, value)| *total += value);
+    }
+    total
+}
+
+#[inline(always)]
+fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
+    let one = s.splat(1.0);
+    s.div(one, s.add(one, s.exp(s.sub(s.splat(0.0), x))))
+}
+
+pub(crate) fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
+    let mut out = vec![0.0; gate.len()];
+    pool::for_blocks([&mut out], 1, |range, [out]| {
+        let (gate, up) = (&gate[range.clone()], &up[range]);
+        simd!(s => each_vector!(at in out.len() => {
+            let gate = s.load_some(&gate[at()], 0.0);
+            s.store_some(&mut out[at()], s.mul(s.mul(gate, sigmoid(s, gate)), s.load_some(&up[at()], 0.0)));
+        }));
+    });
+    out
+}
+
+/// The gradients of `gate` and `up`.
+pub(crate) fn swiglu_backward(gate: &[f32], up: &[f32], grad: &[f32]) -> [Vec<f32>; 2] {
+    let (mut grad_gate, mut grad_up) = (vec![0.0; grad.len()], vec![0.0; grad.len()]);
+    pool::for_blocks([&mut grad_gate, &mut grad_up], 1, |range, [grad_gate, grad_up]| {
+        let (gate, up, grad) = (&gate[range.clone()], &up[range.clone()], &grad[range]);
+        simd!(s => each_vector!(at in grad.len() => {
+            let (gate, up) = (s.load_some(&gate[at()], 0.0), s.load_some(&up[at()], 0.0));
+            let (grad, sigmoid) = (s.load_some(&grad[at()], 0.0), sigmoid(s, gate));
+            let silu = s.mul(gate, sigmoid);
+            let slope = s.fma(silu, s.sub(s.splat(1.0), sigmoid), sigmoid);
+            s.store_some(&mut grad_gate[at()], s.mul(s.mul(grad, up), slope));
+            s.store_some(&mut grad_up[at()], s.mul(grad, silu));
+        }));
+    });
+    [grad_gate, grad_up]
+}
+
+/// `total += other`.
+pub(crate) fn add(total: &mut [f32], other: &[f32]) {
+    pool::for_blocks([total], 1, |range, [total]| {
+        let other = &other[range];
+        simd!(s => each_vector!(at in other.len() => {
+            let sum = s.add(s.load_some(&total[at()], 0.0), s.load_some(&other[at()], 0.0));
+            s.store_some(&mut total[at()], sum);
+        }));
+    });
+}

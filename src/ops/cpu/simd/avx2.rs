@@ -1,0 +1,117 @@
+//! Two 256-bit registers per vector.
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::{LANES, Simd, intrinsics};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+
+    /// Runs `body`, compiled for this instruction set.
+    #[inline(always)]
+    pub(crate) fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<T>(body: impl FnOnce() -> T) -> T {
+            body()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(body) }
+    }
+}
+
+type V = [__m256; 2];
+
+/// Evaluates an expression for the low half and for the high half.
+macro_rules! halves {
+    ($h:ident => $body:expr) => {
+        [
+            {
+                let $h = 0;
+                $body
+            },
+            {
+                let $h = 1;
+                $body
+            },
+        ]
+    };
+}
+
+impl Simd for Avx2 {
+    type V = V;
+    const WIDE: bool = false;
+
+    intrinsics! {
+        fn splat(value: f32) -> V { [_mm256_set1_ps(value); 2] }
+        fn load(from: &[f32; LANES]) -> V { halves!(h => _mm256_loadu_ps(from.as_ptr().add(8 * h))) }
+        fn load_bf16(from: &[bf16; LANES]) -> V {
+            halves!(h => {
+                let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.as_ptr().add(8 * h).cast()));
+                _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
+            })
+        }
+        fn load_f16(from: &[f16; LANES]) -> V {
+            halves!(h => _mm256_cvtph_ps(_mm_loadu_si128(from.as_ptr().add(8 * h).cast())))
+        }
+        fn load_i8(from: &[i8; LANES]) -> V {
+            halves!(h => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.as_ptr().add(8 * h).cast()))))
+        }
+        fn store(to: &mut [f32; LANES], value: V) -> () {
+            _mm256_storeu_ps(to.as_mut_ptr(), value[0]);
+            _mm256_storeu_ps(to.as_mut_ptr().add(8), value[1]);
+        }
+        fn add(a: V, b: V) -> V { halves!(h => _mm256_add_ps(a[h], b[h])) }
+        fn sub(a: V, b: V) -> V { halves!(h => _mm256_sub_ps(a[h], b[h])) }
+        fn mul(a: V, b: V) -> V { halves!(h => _mm256_mul_ps(a[h], b[h])) }
+        fn div(a: V, b: V) -> V { halves!(h => _mm256_div_ps(a[h], b[h])) }
+        fn max(a: V, b: V) -> V { halves!(h => _mm256_max_ps(a[h], b[h])) }
+        fn min(a: V, b: V) -> V { halves!(h => _mm256_min_ps(a[h], b[h])) }
+        fn sqrt(a: V) -> V { halves!(h => _mm256_sqrt_ps(a[h])) }
+        fn fma(a: V, b: V, c: V) -> V { halves!(h => _mm256_fmadd_ps(a[h], b[h], c[h])) }
+        fn if_less(a: V, b: V, then: V, otherwise: V) -> V {
+            halves!(h => _mm256_blendv_ps(otherwise[h], then[h], _mm256_cmp_ps::<_CMP_LT_OQ>(a[h], b[h])))
+        }
+        fn into_exponent(a: V) -> V {
+            halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h]))))
+        }
+        fn swap_pairs(a: V) -> V { halves!(h => _mm256_permute_ps::<0b10_11_00_01>(a[h])) }
+        fn sum(a: V) -> f32 {
+            let eight = _mm256_add_ps(a[0], a[1]);
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn transpose(rows: &mut [V; LANES]) -> () {
+            // Four 8 x 8 blocks. Each is two 4 x 4 transposes within 128-bit halves, then an exchange of halves.
+            let before = *rows;
+            for (top, h) in [(0, 0), (0, 1), (8, 0), (8, 1)] {
+                let mut quads = [[_mm256_setzero_ps(); 4]; 2];
+                for (q, quad) in quads.iter_mut().enumerate() {
+                    let r = top + 4 * q;
+                    let (a, b, c, d) = (before[r][h], before[r + 1][h], before[r + 2][h], before[r + 3][h]);
+                    let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+                    let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                    *quad = [
+                        _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
+                        _mm256_shuffle_ps::<0xEE>(ab_low, cd_low),
+                        _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+                        _mm256_shuffle_ps::<0xEE>(ab_high, cd_high),
+                    ];
+                }
+                for i in 0..4 {
+                    rows[8 * h + i][top / 8] = _mm256_permute2f128_ps::<0x20>(quads[0][i], quads[1][i]);
+                    rows[8 * h + i + 4][top / 8] = _mm256_permute2f128_ps::<0x31>(quads[0][i], quads[1][i]);
+                }
+            }
+        }
+    }
+}

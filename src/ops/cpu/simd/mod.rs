@@ -1,0 +1,211 @@
+//! Sixteen f32 lanes on every processor, with the instruction set chosen at run time.
+//!
+//! A kernel is written once against [`Simd`] and run through [`simd!`]. The width is the same everywhere (AVX2 uses
+//! two registers, NEON four), so no data layout depends on the processor. `pulp` has the same shape but no widening
+//! loads from bf16, f16 or i8, which are most of what a projection does.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use half::{bf16, f16};
+
+pub(crate) const LANES: usize = 16;
+
+/// Proof that an instruction set is present, and the operations on its vectors.
+pub(crate) trait Simd: Copy {
+    type V: Copy;
+    /// Whether the register file holds 32 vectors. It holds 8 otherwise.
+    const WIDE: bool;
+
+    fn splat(self, value: f32) -> Self::V;
+    fn load(self, from: &[f32; LANES]) -> Self::V;
+    fn load_bf16(self, from: &[bf16; LANES]) -> Self::V;
+    fn load_f16(self, from: &[f16; LANES]) -> Self::V;
+    fn load_i8(self, from: &[i8; LANES]) -> Self::V;
+    fn store(self, to: &mut [f32; LANES], value: Self::V);
+    fn add(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sub(self, a: Self::V, b: Self::V) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
+    fn div(self, a: Self::V, b: Self::V) -> Self::V;
+    /// The larger value, or `b` when either is NaN.
+    fn max(self, a: Self::V, b: Self::V) -> Self::V;
+    /// The smaller value, or `b` when either is NaN.
+    fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    fn sqrt(self, a: Self::V) -> Self::V;
+    /// `a * b + c`.
+    fn fma(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// `then` where `a < b`, else `otherwise`.
+    fn if_less(self, a: Self::V, b: Self::V, then: Self::V, otherwise: Self::V) -> Self::V;
+    /// Shifts each lane's low bits into its exponent field.
+    fn into_exponent(self, a: Self::V) -> Self::V;
+    /// Swaps lanes 0 and 1, 2 and 3, and so on.
+    fn swap_pairs(self, a: Self::V) -> Self::V;
+    fn sum(self, a: Self::V) -> f32;
+    fn transpose(self, rows: &mut [Self::V; LANES]);
+
+    /// Loads up to sixteen values. The missing lanes hold `fill`.
+    #[inline(always)]
+    fn load_some(self, from: &[f32], fill: f32) -> Self::V {
+        if let Some(whole) = from.first_chunk() {
+            return self.load(whole);
+        }
+        let mut lanes = [fill; LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        self.load(&lanes)
+    }
+
+    /// Stores as many lanes as fit.
+    #[inline(always)]
+    fn store_some(self, to: &mut [f32], value: Self::V) {
+        match to.first_chunk_mut() {
+            Some(whole) => self.store(whole, value),
+            None => to.copy_from_slice(&self.lanes(value)[..to.len()]),
+        }
+    }
+
+    #[inline(always)]
+    fn lanes(self, value: Self::V) -> [f32; LANES] {
+        let mut lanes = [0.0; LANES];
+        self.store(&mut lanes, value);
+        lanes
+    }
+
+    /// `e^x` to about 2e-7, and exactly 0 below -60 so that no later product is denormal. NaN stays NaN.
+    #[inline(always)]
+    fn exp(self, x: Self::V) -> Self::V {
+        // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+        const ROUND: f32 = 12_582_912.0 + 127.0;
+        const LN2_HIGH: f32 = 355.0 / 512.0;
+        const LN2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
+        let floor = self.splat(-60.0);
+        let clamped = self.min(self.splat(88.0), self.max(floor, x));
+        let shifted = self.fma(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(ROUND));
+        let n = self.sub(shifted, self.splat(ROUND));
+        let r = self.fma(n, self.splat(-LN2_LOW), self.fma(n, self.splat(-LN2_HIGH), clamped));
+        let mut series = self.splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.fma(series, r, self.splat(coefficient));
+        }
+        self.if_less(x, floor, self.splat(0.0), self.mul(series, self.into_exponent(shifted)))
+    }
+}
+
+/// Asks for a cache line. Any address is allowed.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+/// An index into [`Level::available`].
+static CHOSEN: AtomicUsize = AtomicUsize::new(0);
+
+impl Level {
+    /// What this processor can run, best first.
+    pub(crate) fn available() -> &'static [Level] {
+        static LEVELS: std::sync::LazyLock<Vec<Level>> = std::sync::LazyLock::new(|| {
+            let levels = [
+                #[cfg(target_arch = "x86_64")]
+                avx512::Avx512::detect().map(Level::Avx512),
+                #[cfg(target_arch = "x86_64")]
+                avx2::Avx2::detect().map(Level::Avx2),
+                Some(Level::Portable(portable::Portable)),
+            ];
+            levels.into_iter().flatten().collect()
+        });
+        &LEVELS
+    }
+
+    pub(crate) fn current() -> Level {
+        Self::available()[CHOSEN.load(Ordering::Relaxed)]
+    }
+
+    /// Switches every kernel to the named level. Returns false if this processor lacks it.
+    pub(crate) fn choose(name: &str) -> bool {
+        let found = Self::available().iter().position(|level| level.name() == name);
+        found.inspect(|&index| CHOSEN.store(index, Ordering::Relaxed)).is_some()
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable(_) => "portable",
+        }
+    }
+}
+
+/// Runs `body` with `s` bound to the current instruction set. Whatever it calls with `s` must be `#[inline(always)]`.
+macro_rules! simd {
+    ($s:ident => $body:expr) => {
+        match $crate::ops::cpu::simd::Level::current() {
+            #[cfg(target_arch = "x86_64")]
+            $crate::ops::cpu::simd::Level::Avx512($s) => $s.enable(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::ops::cpu::simd::Level::Avx2($s) => $s.enable(
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::ops::cpu::simd::Level::Portable($s) => $body,
+        }
+    };
+}
+
+/// Runs `body` with `at` bound to each range of sixteen below `len`, and then to the remainder.
+/// The body is compiled twice, so the main loop has no test for a short range.
+macro_rules! each_vector {
+    ($at:ident in $len:expr => $body:expr) => {{
+        let len: usize = $len;
+        let lanes = $crate::ops::cpu::simd::LANES;
+        for index in 0..len / lanes {
+            let $at = || index * lanes..index * lanes + lanes;
+            $body;
+        }
+        if len % lanes != 0 {
+            let $at = || len - len % lanes..len;
+            $body;
+        }
+    }};
+}
+
+pub(crate) use {each_vector, simd};
+
+/// Implements [`Simd`] methods whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $output {
+            // SAFETY: `self` exists only after its features were detected, and each pointer comes from a reference
+            // to an array of the size that the intrinsic reads or writes.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

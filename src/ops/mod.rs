@@ -1,0 +1,47 @@
+//! The few hot operations. Each is defined once in plain `Tensor` code, in a function called `portable`, which runs
+//! and differentiates on every backend. On Flex and ndarray its `tuned` twin runs the kernels in [`cpu`] instead,
+//! forward and backward. The choice is made here, so the model never asks which backend it is on.
+
+mod adamw;
+mod attend;
+mod autodiff;
+mod cpu;
+mod elementwise;
+mod head;
+mod host;
+mod mask;
+mod project;
+mod rotate;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod weight;
+
+pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
+pub(crate) use attend::{Keys, append, attend, attention_weights};
+pub(crate) use cpu::softmax::{exponentiate, largest};
+pub(crate) use elementwise::{add, rms_norm, swiglu};
+pub(crate) use head::{cross_entropy, log_probs, logits};
+pub(crate) use host::{Host, has_kernels, indices, upload};
+pub use mask::AttentionMask;
+pub(crate) use mask::Reach;
+pub(crate) use project::{LowRank, embed, project};
+pub(crate) use rotate::{Angles, rotate};
+pub(crate) use stored::Stored;
+pub use stored::{FloatType, WeightType};
+pub(crate) use weight::Weight;
+
+use crate::error::{Result, ensure};
+use cpu::simd::Level;
+
+/// The instruction set that the CPU kernels use: `avx512`, `avx2` or `portable` (which compiles to NEON on AArch64).
+pub fn instruction_set() -> &'static str {
+    Level::current().name()
+}
+
+/// Makes the CPU kernels use another instruction set than the best, to compare speeds or to match another machine.
+pub fn set_instruction_set(name: &str) -> Result<()> {
+    let available: Vec<&str> = Level::available().iter().map(|level| level.name()).collect();
+    ensure!(Level::choose(name), "this processor has no instruction set {name:?}; it has {}", available.join(", "));
+    Ok(())
+}

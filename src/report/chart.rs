@@ -1,0 +1,122 @@
+//! Line charts as SVG.
+
+use plotters::prelude::*;
+
+use crate::error::{Result, invalid};
+
+/// Okabe and Ito's colours, which stay apart under colour blindness, then a few more.
+const COLOURS: [RGBColor; 10] = [
+    RGBColor(0, 114, 178),
+    RGBColor(213, 94, 0),
+    RGBColor(0, 158, 115),
+    RGBColor(204, 121, 167),
+    RGBColor(230, 159, 0),
+    RGBColor(40, 40, 40),
+    RGBColor(86, 180, 233),
+    RGBColor(117, 76, 184),
+    RGBColor(140, 109, 49),
+    RGBColor(130, 130, 130),
+];
+const PLOT: (u32, u32) = (700, 380);
+const LEGEND: u32 = 190;
+
+pub(crate) struct Series {
+    pub(crate) name: String,
+    /// The same number gives the same colour in every chart.
+    pub(crate) colour: usize,
+    pub(crate) points: Vec<(f64, f64)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Chart<'a> {
+    pub(crate) x_label: &'a str,
+    pub(crate) y_label: &'a str,
+    pub(crate) log_y: bool,
+    pub(crate) series: Vec<Series>,
+    /// A named dashed line across the chart, at this x or at this y.
+    pub(crate) x_mark: Option<(f64, &'a str)>,
+    pub(crate) y_mark: Option<(f64, &'a str)>,
+}
+
+impl Chart<'_> {
+    pub(crate) fn svg(&self) -> Result<String> {
+        let mut svg = String::new();
+        self.draw(&mut svg).map_err(|error| invalid!("cannot draw the chart: {error}"))?;
+        Ok(svg)
+    }
+
+    fn draw(&self, svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {
+        let scale = |y: f64| if self.log_y { y.log10() } else { y };
+        let shown = |series: &Series| -> Vec<(f64, f64)> {
+            series.points.iter().map(|&(x, y)| (x, scale(y))).filter(|(_, y)| y.is_finite()).collect()
+        };
+        let (xs, ys): (Vec<f64>, Vec<f64>) = self.series.iter().flat_map(shown).unzip();
+        let (x_range, y_range) = (0.0..xs.into_iter().fold(1.0, f64::max), padded(&ys));
+
+        let root = SVGBackend::with_string(svg, (PLOT.0 + LEGEND, PLOT.1)).into_drawing_area();
+        root.fill(&WHITE)?;
+        let (plot, legend) = root.split_horizontally(PLOT.0);
+        let mut chart = ChartBuilder::on(&plot)
+            .margin(14)
+            .x_label_area_size(46)
+            .y_label_area_size(78)
+            .build_cartesian_2d(x_range.clone(), y_range.clone())?;
+        let font = ("sans-serif", 17);
+        let y_text = |y: &f64| match self.log_y {
+            true if y.fract().abs() > 1e-9 => String::new(),
+            true => short(10_f64.powf(*y)),
+            false => short(*y),
+        };
+        chart
+            .configure_mesh()
+            .x_desc(self.x_label)
+            .y_desc(self.y_label)
+            .label_style(font)
+            .x_labels(9)
+            .y_labels(8)
+            .x_label_formatter(&|x| short(*x))
+            .y_label_formatter(&y_text)
+            .light_line_style(TRANSPARENT)
+            .bold_line_style(BLACK.mix(0.08))
+            .draw()?;
+
+        let vertical = self.x_mark.map(|(x, name)| ([(x, y_range.start), (x, y_range.end)], name));
+        let horizontal = self.y_mark.map(|(y, name)| ([(x_range.start, scale(y)), (x_range.end, scale(y))], name));
+        let mut line = 0;
+        let mut key = |name: &str| {
+            line += 1;
+            let y = 6 + 22 * line;
+            legend.draw_text(name, &font.into_text_style(&legend), (38, y - 6)).map(|()| [(6, y), (30, y)])
+        };
+        for series in &self.series {
+            let style = COLOURS[series.colour % COLOURS.len()].stroke_width(2);
+            chart.draw_series(LineSeries::new(shown(series), style))?;
+            if series.points.len() <= 12 {
+                chart.draw_series(shown(series).into_iter().map(|point| Circle::new(point, 3, style.filled())))?;
+            }
+            legend.draw(&PathElement::new(key(&series.name)?, style.stroke_width(3)))?;
+        }
+        for (ends, name) in vertical.into_iter().chain(horizontal) {
+            chart.draw_series(DashedLineSeries::new(ends, 5, 4, BLACK.mix(0.6).into()))?;
+            legend.draw(&plotters::element::DashedPathElement::new(key(name)?, 5, 4, BLACK.mix(0.6)))?;
+        }
+        Ok(root.present()?)
+    }
+}
+
+fn padded(values: &[f64]) -> std::ops::Range<f64> {
+    let low = values.iter().copied().reduce(f64::min).unwrap_or(0.0);
+    let high = values.iter().copied().reduce(f64::max).unwrap_or(1.0);
+    let margin = ((high - low) * 0.05).max(1e-3 * high.abs().max(1.0));
+    low - margin..high + margin
+}
+
+fn short(value: f64) -> String {
+    let (value, unit) = match value.abs() {
+        1e6.. => (value / 1e6, "M"),
+        1e5.. => (value / 1e3, "k"),
+        _ => (value, ""),
+    };
+    // Adding zero turns minus zero into zero.
+    format!("{}{unit}", (value * 1e4).round() / 1e4 + 0.0)
+}

@@ -1,0 +1,68 @@
+//! The settings of a rotary encoding.
+
+use burn::config::Config;
+use burn::tensor::Tensor;
+
+use super::{Pairing, RopeScaling, RotaryEncoding};
+use crate::error::ensure;
+use crate::ops::indices;
+
+/// Settings for a [`RotaryEncoding`].
+#[derive(Config, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct RotaryEncodingConfig {
+    /// The size of one attention head.
+    pub head_dim: usize,
+    /// Pair `i` of `d` turning elements has the frequency `base^(-2i/d)`.
+    #[config(default = 10_000.0)]
+    pub base: f64,
+    /// Which elements turn together.
+    #[config(default = "Pairing::HalfSplit")]
+    pub pairing: Pairing,
+    /// How many elements at the start of each head turn, if not all.
+    pub rotary_dim: Option<usize>,
+    /// How the frequencies are changed for a longer context.
+    #[config(default = "RopeScaling::None")]
+    pub scaling: RopeScaling,
+}
+
+impl RotaryEncodingConfig {
+    /// Checks the settings and makes the encoding.
+    pub fn init(&self) -> crate::Result<RotaryEncoding> {
+        self.check()?;
+        Ok(RotaryEncoding { config: self.clone(), table: Default::default() })
+    }
+
+    /// Reorders the rows of a query or key weight made for the pairing `from`, so that it gives the same attention
+    /// under this config's pairing. Meta's checkpoints are interleaved, and Hugging Face's are half-split.
+    ///
+    /// # Shapes
+    /// A weight `[heads * head_dim, width]`, a bias `[heads * head_dim]` or a norm's gain `[head_dim]`.
+    ///
+    /// # Panics
+    /// If the first axis is not a whole number of heads.
+    pub fn convert_weight<const D: usize>(&self, weight: Tensor<D>, from: Pairing) -> Tensor<D> {
+        let (rows, half, device) = (weight.dims()[0], self.turned() / 2, weight.device());
+        assert!(rows.is_multiple_of(self.head_dim), "{rows} rows are not whole heads of {}", self.head_dim);
+        let source = |i: usize| match self.pairing {
+            _ if from == self.pairing || i >= 2 * half => i,
+            Pairing::HalfSplit => 2 * (i % half) + i / half,
+            Pairing::Interleaved => i / 2 + i % 2 * half,
+        };
+        weight.select(0, indices((0..rows).map(|row| row - row % self.head_dim + source(row % self.head_dim)), &device))
+    }
+
+    pub(crate) fn turned(&self) -> usize {
+        self.rotary_dim.unwrap_or(self.head_dim)
+    }
+
+    pub(crate) fn check(&self) -> crate::Result<()> {
+        let (turned, head_dim, base) = (self.turned(), self.head_dim, self.base);
+        ensure!(
+            turned > 0 && turned.is_multiple_of(2) && turned <= head_dim,
+            "RoPE turns pairs, so it needs an even number of elements from 2 to the head size ({head_dim}), not {turned}"
+        );
+        ensure!(base > 1.0 && base.is_finite(), "the RoPE base must be a finite number above 1, not {base}");
+        self.scaling.check(turned)
+    }
+}

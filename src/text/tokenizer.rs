@@ -1,0 +1,162 @@
+//! A model's `tokenizer.json`, with the special tokens and the template that come with it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::ChatTemplate;
+use crate::checkpoint::{Fields, Source, Wanted};
+use crate::error::{At, Error, Result, invalid};
+use crate::files;
+use crate::watcher::Watcher;
+
+const VOCABULARY: &str = "tokenizer.json";
+const SETTINGS: &str = "tokenizer_config.json";
+/// Files that we do not read but other tools may, and so are copied with a saved model.
+const COMPANIONS: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"];
+
+/// Turns text into token ids and back.
+#[derive(Clone)]
+pub struct Tokenizer {
+    pub(super) inner: Arc<tokenizers::Tokenizer>,
+    /// `tokenizer.json` as it was read.
+    json: Arc<str>,
+    settings: Fields,
+    folder: Option<PathBuf>,
+    pub(super) template: Option<ChatTemplate>,
+}
+
+impl Tokenizer {
+    /// Reads the tokenizer of a model, without its weights.
+    pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
+        let folder = source.find(Wanted::Tokenizer, watcher)?.folder;
+        // A tokenizer may be kept under any name, outside a model's folder.
+        let own_name = source.name.is_file() && !folder.join(VOCABULARY).exists();
+        Self::read(&folder, &if own_name { source.name.clone() } else { folder.join(VOCABULARY) })
+    }
+
+    pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
+        Self::read(folder, &folder.join(VOCABULARY))
+    }
+
+    fn read(folder: &Path, path: &Path) -> Result<Self> {
+        if !path.exists() {
+            let hint = "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained(...)";
+            return Err(Error::file(folder, format!("no {VOCABULARY} here; {hint}")));
+        }
+        let mut settings = Fields::read_if_present(&folder.join(SETTINGS))?;
+        for (name, token) in Fields::read_if_present(&folder.join("special_tokens_map.json"))?.0 {
+            if name.ends_with("_token") && settings.get(&name).is_none() {
+                settings.set(&name, token.get("content").cloned().unwrap_or(token));
+            }
+        }
+        let template =
+            ChatTemplate::of_model(folder, &settings).map_err(|error| error.in_file(&folder.join(SETTINGS)))?;
+        let tokenizer = Self::from_json(&files::read_text(path)?, settings).map_err(|error| error.in_file(path))?;
+        Ok(Self { folder: Some(folder.to_owned()), template, ..tokenizer })
+    }
+
+    pub(super) fn from_json(json: &str, settings: Fields) -> Result<Self> {
+        // The library panics on some damaged files where it should return an error.
+        let parsed = std::panic::catch_unwind(|| json.parse::<tokenizers::Tokenizer>());
+        let parsed = parsed.unwrap_or_else(|_| Err("its parts contradict each other".into()));
+        let mut inner = parsed.map_err(|error| invalid!("not a usable tokenizer: {error}"))?;
+        inner.with_padding(None).with_truncation(None).map_err(failed)?;
+        Ok(Self { inner: Arc::new(inner), json: json.into(), settings, folder: None, template: None })
+    }
+
+    /// The ids of `text`, with the special tokens that the tokenizer itself adds, such as a start token.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, true).map_err(failed)?.get_ids().to_vec())
+    }
+
+    /// The ids of `text` and nothing else.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+    }
+
+    /// The text of `ids`, without special tokens. Ids that the tokenizer lacks are skipped, and bad bytes become U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, true).map_err(failed)
+    }
+
+    pub(crate) fn decode_all(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(failed)
+    }
+
+    /// One more than the largest id.
+    pub fn vocab_size(&self) -> usize {
+        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    }
+
+    /// The model's chat template, if it has one.
+    pub fn template(&self) -> Option<&ChatTemplate> {
+        self.template.as_ref()
+    }
+
+    /// The same tokenizer with another chat template.
+    pub fn with_template(self, template: ChatTemplate) -> Self {
+        Self { template: Some(template), ..self }
+    }
+
+    /// The names and texts of the special tokens, such as `eos_token`, which templates refer to.
+    pub(super) fn special_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
+        let named = self.settings.0.iter().filter(|(name, _)| name.ends_with("_token"));
+        named.filter_map(|(name, token)| Some((name.as_str(), token.get("content").unwrap_or(token).as_str()?)))
+    }
+
+    pub(crate) fn special_id(&self, name: &str) -> Option<u32> {
+        self.special_tokens().find(|(other, _)| *other == name).and_then(|(_, text)| self.inner.token_to_id(text))
+    }
+
+    /// Names the end token, where only the model's config knows it.
+    pub(crate) fn default_end_token(&mut self, id: Option<u32>) {
+        if let Some(text) =
+            id.filter(|_| self.special_id("eos_token").is_none()).and_then(|id| self.inner.id_to_token(id))
+        {
+            self.settings.set("eos_token", text);
+        }
+    }
+
+    /// The ids that [`Tokenizer::encode`] puts before and after any text.
+    pub(crate) fn wrapping(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        let encoding = self.inner.encode("a", true).map_err(failed)?;
+        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let before = added.iter().take_while(|&&flag| flag == 1).count();
+        let after = added[before..].iter().rev().take_while(|&&flag| flag == 1).count();
+        Ok((ids[..before].to_vec(), ids[ids.len() - after..].to_vec()))
+    }
+
+    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
+        files::write(&folder.join(VOCABULARY), &*self.json)?;
+        let mut settings = self.settings.clone();
+        if settings.get("tokenizer_class").is_none() {
+            settings.set("tokenizer_class", "PreTrainedTokenizerFast");
+        }
+        if let Some(template) = &self.template {
+            template.write(folder)?;
+            // Older tools read the template only from here. A list of named templates stays as it is.
+            if !matches!(settings.get("chat_template"), Some(Value::Array(_))) {
+                settings.set("chat_template", template.source());
+            }
+        }
+        files::write_json(&folder.join(SETTINGS), &settings.0)?;
+        for name in COMPANIONS {
+            if let Some(path) = self.folder.as_ref().map(|original| original.join(name)).filter(|path| path.exists()) {
+                files::write(&folder.join(name), std::fs::read(&path).at(&path)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Tokenizer").field("folder", &self.folder).finish_non_exhaustive()
+    }
+}
+
+pub(super) fn failed(error: tokenizers::Error) -> Error {
+    invalid!("the tokenizer failed: {error}")
+}

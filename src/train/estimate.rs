@@ -1,0 +1,227 @@
+//! What a run will need: memory, disk and time.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Instant;
+
+use burn::module::Module;
+use burn::tensor::Device;
+use serde::Serialize;
+
+use super::gradients::GradientSum;
+use super::optimizer::{self, Optimizer};
+use super::prepare::{Data, Prepared, inputs};
+use super::{Ranks, TrainJob, Training, parameters};
+use crate::data::{TARGET, id};
+use crate::device::{available_memory, is_gpu};
+use crate::error::{Error, Result, size};
+use crate::model::DecoderConfig;
+use crate::ops::has_kernels;
+use crate::pretrained::Pretrained;
+
+/// The program, the tokenizer and the kernels' scratch memory.
+const OVERHEAD: f64 = 100e6;
+/// The head's chunk of logits and its transpose, in values.
+const HEAD_CHUNK: f64 = (2 << 24) as f64;
+
+/// The sizes that decide a run's memory and disk.
+#[derive(Clone)]
+pub(super) struct Workload {
+    config: DecoderConfig,
+    pub(super) trainable: usize,
+    frozen_bytes: usize,
+    token_bytes: usize,
+    kernels: bool,
+    batch_size: usize,
+    /// The rows of a step, over all ranks and on this one.
+    rows_per_step: usize,
+    own_rows: usize,
+    seq: usize,
+    recompute: bool,
+}
+
+impl Workload {
+    pub(super) fn new(model: &Pretrained, data: &Data, settings: &Training, ranks: usize) -> Self {
+        let rows_per_step = settings.batch_size * settings.grad_accum;
+        Self {
+            config: model.decoder.config().clone(),
+            trainable: parameters::values(&model.decoder).iter().map(|value| value.dims()[0]).sum(),
+            frozen_bytes: if model.lora.is_some() { model.decoder.weight_bytes() } else { 0 },
+            token_bytes: data.bytes(),
+            kernels: has_kernels(&model.decoder.device()),
+            batch_size: settings.batch_size,
+            rows_per_step,
+            own_rows: rows_per_step.div_ceil(ranks),
+            seq: data.train.iter().map(inputs).max().unwrap_or(0),
+            recompute: settings.recompute,
+        }
+    }
+
+    fn memory(&self) -> u64 {
+        let (config, attention) = (&self.config, &self.config.attention);
+        let [layers, width, inner, vocab] =
+            [config.layers, attention.width, config.feed_forward_width, config.vocab_size].map(|n| n as f64);
+        let tokens = (self.batch_size.min(self.own_rows) * self.seq) as f64;
+        // Values that one block keeps per token for its backward pass. Composed ops keep more, and all their scores.
+        let heads = ((attention.heads + attention.key_head_count()) * attention.head_size()) as f64;
+        let kept = 4.0 * width + 3.0 * heads + 3.0 * inner;
+        let block = if self.kernels { kept } else { 2.5 * kept + 3.0 * (attention.heads * self.seq) as f64 };
+        let blocks = if self.recompute { layers * width + 2.5 * block } else { (layers + 1.0) * block };
+        let head = if self.kernels { HEAD_CHUNK.min(2.0 * tokens * vocab) } else { 4.0 * tokens * vocab };
+        // Weights, two moments and the gradient, and a second gradient while the first is being added to.
+        let copies = if self.own_rows > self.batch_size && !self.recompute { 5.0 } else { 4.0 };
+        (OVERHEAD + self.frozen_bytes as f64 + 4.0 * (copies * self.trainable as f64 + tokens * blocks + head)) as u64
+    }
+
+    /// The bytes of one saved state.
+    pub(super) fn state_bytes(&self) -> u64 {
+        12 * self.trainable as u64
+    }
+
+    /// The last two states, the best, one being written, the result and the tokens.
+    fn disk(&self) -> u64 {
+        4 * self.state_bytes() + (4 * self.trainable + self.token_bytes) as u64
+    }
+
+    /// A warning if the folder's disk may fill up.
+    pub(super) fn disk_warning(&self, folder: &Path) -> Option<String> {
+        let free = fs4::available_space(folder).ok().filter(|&free| free < self.disk())?;
+        Some(format!(
+            "the run may need {} of disk, but {} is free in {}",
+            size(self.disk()),
+            size(free),
+            folder.display()
+        ))
+    }
+}
+
+/// The memory that a run may use, measured before it takes any. A GPU's is not known.
+pub(super) struct Memory(Option<u64>);
+
+impl Memory {
+    pub(super) fn of(settings: &Training, device: &Device) -> Self {
+        Self(settings.max_memory.or((!is_gpu(device)).then(available_memory)))
+    }
+
+    fn refuse(needed: u64, budget: u64, way_out: &str) -> Error {
+        Error::Device(format!("this run needs about {} of memory, but has {}; {way_out}", size(needed), size(budget)))
+    }
+
+    /// Refuses before the weights are allocated, if they and their optimizer state cannot fit.
+    pub(super) fn check_full_training(&self, config: &DecoderConfig, way_out: &str) -> Result<()> {
+        let needed = (config.parameters() as u64).saturating_mul(16);
+        self.0.filter(|&budget| needed > budget).map_or(Ok(()), |budget| Err(Self::refuse(needed, budget, way_out)))
+    }
+
+    /// Refuses a run that does not fit, with the mildest flags under which it would.
+    pub(super) fn check(&self, workload: &Workload) -> Result<()> {
+        let Some(budget) = self.0.filter(|&budget| workload.memory() > budget) else { return Ok(()) };
+        let (rows, seq) = (workload.rows_per_step, workload.seq);
+        let sizes = || (1..=workload.batch_size).rev().filter(|size| rows.is_multiple_of(*size));
+        let same_length =
+            [workload.recompute, true].into_iter().flat_map(|again| sizes().map(move |size| (size, again, seq)));
+        let shorter =
+            (4..usize::BITS).rev().map(|bits| 1 << bits).filter(|&length| length < seq).map(|length| (1, true, length));
+        let mut options = same_length.chain(shorter).map(|(batch_size, recompute, seq)| Workload {
+            batch_size,
+            recompute,
+            seq,
+            ..workload.clone()
+        });
+        let way_out = match options.find(|option| option.memory() <= budget) {
+            Some(fit) => {
+                let recompute = if fit.recompute { " --recompute" } else { "" };
+                let length = if fit.seq < seq { format!(" --seq-len {}", fit.seq) } else { String::new() };
+                format!(
+                    "it would fit with --batch-size {} --grad-accum {}{recompute}{length}",
+                    fit.batch_size,
+                    rows / fit.batch_size
+                )
+            }
+            None if workload.frozen_bytes > 0 => "hold the base with --dtype q8, or use a smaller model".to_owned(),
+            None => "train a LoRA adapter, or use a smaller model".to_owned(),
+        };
+        Err(Self::refuse(workload.memory(), budget, &way_out))
+    }
+}
+
+/// What a run would do and need.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DryRun {
+    /// The data's first example, with its targets between `«` and `»`.
+    pub example: String,
+    /// Optimizer steps.
+    pub steps: usize,
+    /// Rows of training data.
+    pub rows: usize,
+    /// The parameters that would change.
+    pub trainable_parameters: usize,
+    /// The time of the steps and validations, from timing one batch.
+    pub seconds: f64,
+    /// An estimate of the peak memory.
+    pub memory_bytes: u64,
+    /// The most that the run's folder would hold.
+    pub disk_bytes: u64,
+}
+
+pub(super) fn dry_run(job: &TrainJob, Prepared { model, data, mut plan, workload, .. }: Prepared) -> Result<DryRun> {
+    let settings = &job.config.training;
+    let marked: Vec<(bool, u32)> =
+        data.example().iter().enumerate().map(|(i, &token)| (i > 0 && token & TARGET != 0, id(token))).collect();
+    let mut example = String::new();
+    for run in marked.chunk_by(|a, b| a.0 == b.0) {
+        let text = model.tokenizer.decode_all(&Vec::from_iter(run.iter().map(|(_, id)| *id)))?;
+        example += &if run[0].0 { format!("«{text}»") } else { text };
+    }
+
+    let batch = data.training_batch(plan.rows(0).into_iter().take(settings.batch_size).map(|row| &data.train[row]));
+    let (mut optimizer, mut decoder) = (Optimizer::new(&model.decoder), model.decoder);
+    let (began, mut batch_time, mut update_time) = (Instant::now(), 0.0, 0.0);
+    // The first pass also faults memory in and compiles kernels, so a quick one is repeated.
+    for _ in (0..4).take_while(|&pass| pass == 0 || began.elapsed().as_secs() < 10) {
+        let (clock, mut sum) = (Instant::now(), GradientSum::default());
+        sum.add(&decoder, &batch, settings.recompute)?;
+        batch_time = clock.elapsed().as_secs_f64();
+        let grads = sum.total(&decoder, &Ranks::alone());
+        let scale = optimizer::clip(optimizer::norm(&grads), 1.0);
+        decoder = optimizer.step(decoder, (grads, scale), 1, 0.0, settings);
+        update_time = clock.elapsed().as_secs_f64() - batch_time;
+    }
+    let clock = Instant::now();
+    decoder.valid().loss(&batch.inputs, &batch.targets, &batch.layout)?.into_data();
+    let validations = 2 + plan.steps.saturating_sub(1).checked_div(plan.eval_every).unwrap_or(0);
+    let valid_batches = (validations * data.valid.iter().map(inputs).sum::<usize>()) as f64 / batch.token_count as f64;
+    let steps_time = plan.steps as f64 * (settings.grad_accum as f64 * batch_time + update_time);
+    Ok(DryRun {
+        example,
+        steps: plan.steps,
+        rows: data.train.len(),
+        trainable_parameters: workload.trainable,
+        seconds: steps_time + valid_batches * clock.elapsed().as_secs_f64(),
+        memory_bytes: workload.memory(),
+        disk_bytes: workload.disk(),
+    })
+}
+
+impl fmt::Display for DryRun {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let time = match self.seconds {
+            ..120.0 => format!("{:.0} s", self.seconds.ceil()),
+            ..7200.0 => format!("{:.0} min", self.seconds / 60.0),
+            _ => format!("{:.1} h", self.seconds / 3600.0),
+        };
+        writeln!(f, "The first example, with its targets in « »:\n\n{}\n", self.example)?;
+        writeln!(
+            f,
+            "steps   {} over {} rows, training {} parameters",
+            self.steps, self.rows, self.trainable_parameters
+        )?;
+        writeln!(
+            f,
+            "time    about {time}\nmemory  about {}\ndisk    up to {}",
+            size(self.memory_bytes),
+            size(self.disk_bytes)
+        )
+    }
+}

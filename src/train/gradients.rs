@@ -1,0 +1,96 @@
+//! The gradient of the summed loss, accumulated over batches and ranks.
+
+use burn::module::Module;
+use burn::tensor::{Gradients, Tensor};
+
+use super::parameters;
+use super::ranks::Ranks;
+use crate::data::Batch;
+use crate::error::Result;
+use crate::model::Decoder;
+use crate::ops::{self, Host};
+
+/// Values per message between ranks: 32 MiB, where latency no longer counts.
+const BUCKET: usize = 8 << 20;
+
+/// One entry per trainable parameter.
+#[derive(Default)]
+pub(super) struct GradientSum(Vec<Option<Tensor<1>>>);
+
+impl GradientSum {
+    /// Adds a batch's gradient, and returns its summed loss.
+    pub(super) fn add(&mut self, model: &Decoder, batch: &Batch, recompute: bool) -> Result<f64> {
+        let loss = if recompute {
+            self.add_block_by_block(model, batch)?
+        } else {
+            let loss = model.loss(&batch.inputs, &batch.targets, &batch.layout)?;
+            self.absorb(model, &mut loss.backward());
+            loss
+        };
+        Ok(f64::from(Host::take(loss)[0]))
+    }
+
+    /// Keeps only each block's input on the way forward. On the way back, each block is run again with a graph.
+    fn add_block_by_block(&mut self, model: &Decoder, batch: &Batch) -> Result<Tensor<1>> {
+        let plain = model.valid();
+        let (mut x, pass) = plain.embed(&batch.inputs, &batch.layout, 0)?;
+        let mut inputs = Vec::new();
+        for block in &plain.blocks {
+            inputs.push(x.clone());
+            x = block.forward(x, &pass, None);
+        }
+        let last = x.autodiff().require_grad();
+        let loss = model.loss_of(last.clone(), &batch.targets)?;
+        let mut upstream = self.back_to(model, &loss, last);
+        for (block, input) in model.blocks.iter().zip(inputs).rev() {
+            let input = input.autodiff().require_grad();
+            upstream = self.back_to(model, &(block.forward(input.clone(), &pass, None) * upstream).sum(), input);
+        }
+        let (embedded, _) = model.embed(&batch.inputs, &batch.layout, 0)?;
+        if embedded.is_tracked() {
+            self.absorb(model, &mut (embedded * upstream).sum().backward());
+        }
+        Ok(loss)
+    }
+
+    /// Differentiates `output`, keeps the parameters' gradients, and returns that of `input`.
+    fn back_to(&mut self, model: &Decoder, output: &Tensor<1>, input: Tensor<2>) -> Tensor<2> {
+        let mut grads = output.backward();
+        self.absorb(model, &mut grads);
+        input.grad_remove(&mut grads).expect("the output depends on the input")
+    }
+
+    fn absorb(&mut self, model: &Decoder, grads: &mut Gradients) {
+        let new = parameters::gradients(model, grads);
+        self.0.resize(new.len(), None);
+        for (sum, new) in self.0.iter_mut().zip(new) {
+            *sum = sum.take().into_iter().chain(new).reduce(ops::add);
+        }
+    }
+
+    /// The sums over all ranks. A parameter that nothing reached gets zeros.
+    pub(super) fn total(mut self, model: &Decoder, ranks: &Ranks) -> Vec<Tensor<1>> {
+        let values = parameters::values(model);
+        self.0.resize(values.len(), None);
+        let mut own =
+            self.0.into_iter().zip(values).map(|(sum, value)| sum.unwrap_or_else(|| value.zeros_like())).peekable();
+        if ranks.size() == 1 {
+            return own.collect();
+        }
+        let mut totals = Vec::new();
+        while own.peek().is_some() {
+            let (mut buffer, mut lengths) = (Vec::new(), Vec::new());
+            while let Some(grad) = own.next_if(|_| buffer.len() < BUCKET) {
+                lengths.push(grad.dims()[0]);
+                buffer.extend_from_slice(&Host::take(grad));
+            }
+            let summed = ranks.sum(&buffer);
+            let mut rest = &summed[..];
+            for len in lengths {
+                let part = rest.split_off(..len).expect("the buffer holds every part");
+                totals.push(ops::upload(part.to_vec(), [len], &model.device()));
+            }
+        }
+        totals
+    }
+}

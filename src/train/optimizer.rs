@@ -1,0 +1,66 @@
+//! AdamW as PyTorch computes it, with clipping by the norm of all gradients together.
+
+use burn::tensor::Tensor;
+
+use super::{Training, parameters};
+use crate::model::Decoder;
+use crate::ops::{self, AdamStep, Host};
+
+const EPSILON: f32 = 1e-8;
+
+pub(super) struct Optimizer {
+    pub(super) means: Vec<Tensor<1>>,
+    pub(super) variances: Vec<Tensor<1>>,
+}
+
+pub(super) fn norm(grads: &[Tensor<1>]) -> f64 {
+    let squares = Host::take(Tensor::cat(grads.iter().map(ops::sum_of_squares).collect(), 0));
+    squares.iter().copied().map(f64::from).sum::<f64>().sqrt()
+}
+
+/// What to multiply gradients of this norm by. A limit of 0 is no limit.
+pub(super) fn clip(norm: f64, limit: f64) -> f64 {
+    if limit > 0.0 { (limit / (norm + 1e-6)).min(1.0) } else { 1.0 }
+}
+
+impl Optimizer {
+    pub(super) fn new(model: &Decoder) -> Self {
+        let zeros = || {
+            parameters::values(model)
+                .iter()
+                .map(|value| ops::upload(vec![0.0; value.dims()[0]], value.dims(), &value.device()))
+                .collect()
+        };
+        Self { means: zeros(), variances: zeros() }
+    }
+
+    /// Takes step number `count`, from 1, on `grads * scale`.
+    pub(super) fn step(
+        &mut self,
+        model: Decoder,
+        (grads, scale): (Vec<Tensor<1>>, f64),
+        count: usize,
+        rate: f64,
+        settings: &Training,
+    ) -> Decoder {
+        let Training { beta1, beta2, weight_decay, .. } = *settings;
+        let step = AdamStep {
+            grad_scale: scale as f32,
+            beta1,
+            beta2,
+            epsilon: EPSILON,
+            keep: (1.0 - rate * weight_decay) as f32,
+            step_size: (rate / (1.0 - beta1.powf(count as f64))) as f32,
+            correction: (1.0 - beta2.powf(count as f64)).sqrt().recip() as f32,
+        };
+        let mut old = std::mem::take(&mut self.means).into_iter().zip(std::mem::take(&mut self.variances)).zip(grads);
+        parameters::update(model, |weight, is_matrix| {
+            let ((mean, variance), grad) = old.next().expect("one entry per parameter");
+            let step = if is_matrix { step } else { AdamStep { keep: 1.0, ..step } };
+            let [weight, mean, variance] = ops::adamw([weight, mean, variance], grad, step);
+            self.means.push(mean);
+            self.variances.push(variance);
+            weight
+        })
+    }
+}

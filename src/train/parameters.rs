@@ -1,0 +1,54 @@
+//! A model's trainable parameters as one list of flat tensors. Their order is that of the saved state.
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
+use burn::tensor::{Gradients, Tensor};
+
+use crate::model::Decoder;
+
+fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+    let len = tensor.shape().num_elements();
+    tensor.reshape([len])
+}
+
+/// The values, outside the graph.
+pub(super) fn values(model: &Decoder) -> Vec<Tensor<1>> {
+    struct Collect(Vec<Tensor<1>>);
+    impl ModuleVisitor for Collect {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.extend(param.is_require_grad().then(|| flat(param.val().without_autodiff())));
+        }
+    }
+    let mut collect = Collect(Vec::new());
+    model.visit(&mut collect);
+    collect.0
+}
+
+/// Each parameter's gradient, where this backward pass reached it.
+pub(super) fn gradients(model: &Decoder, grads: &mut Gradients) -> Vec<Option<Tensor<1>>> {
+    struct Collect<'a>(&'a mut Gradients, Vec<Option<Tensor<1>>>);
+    impl ModuleVisitor for Collect<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.1.extend(param.is_require_grad().then(|| param.val().grad_remove(self.0).map(flat)));
+        }
+    }
+    let mut collect = Collect(grads, Vec::new());
+    model.visit(&mut collect);
+    collect.1
+}
+
+/// Replaces each parameter. `change` is given its only handle, so it can work in place, and whether it is a matrix.
+pub(super) fn update(model: Decoder, change: impl FnMut(Tensor<1>, bool) -> Tensor<1>) -> Decoder {
+    struct Change<F>(F);
+    impl<F: FnMut(Tensor<1>, bool) -> Tensor<1>> ModuleMapper for Change<F> {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            if !param.is_require_grad() {
+                return param;
+            }
+            param.map(|tensor| {
+                let shape = tensor.dims();
+                (self.0)(flat(tensor.without_autodiff()), D > 1).reshape(shape).autodiff().require_grad()
+            })
+        }
+    }
+    model.map(&mut Change(change))
+}

@@ -1,0 +1,169 @@
+//! The `[training]` settings.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::de::IntoDeserializer;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result, ensure, invalid};
+use crate::ops::FloatType;
+
+/// How the learning rate falls after the warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Schedule {
+    /// Along half a cosine, to zero.
+    Cosine,
+    /// In a straight line, to zero.
+    Linear,
+    /// Not at all.
+    Constant,
+}
+
+/// Which weights go to the top of the run's folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Export {
+    /// Those of the last step.
+    Last,
+    /// Those with the lowest validation loss.
+    Best,
+}
+
+macro_rules! as_words {
+    ($($kind:ty),*) => {$(
+        impl FromStr for $kind {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                Self::deserialize(text.into_deserializer()).map_err(|error: serde::de::value::Error| invalid!("{error}"))
+            }
+        }
+
+        impl fmt::Display for $kind {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+
+as_words!(Schedule, Export);
+
+/// The loop's settings. Each has the name of its flag. Those left as `None` are chosen from the model and the data.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Training {
+    /// Optimizer steps, through as many epochs as they need.
+    pub steps: Option<usize>,
+    /// Passes over the data. With neither this nor `steps`: 2, or up to 10 where 2 would be under 30 steps.
+    pub epochs: Option<usize>,
+    /// Rows that go through the model at once.
+    pub batch_size: usize,
+    /// Batches per step. A step is `batch_size * grad_accum` rows, over all ranks.
+    pub grad_accum: usize,
+    /// Tokens per row. The default is the new length under a RoPE scaling, and otherwise 512 or the model's length.
+    pub seq_len: Option<usize>,
+    /// The peak learning rate. The default is 1e-3 from scratch, 5e-4 for LoRA and 5e-5 for a full fine-tune.
+    pub lr: Option<f64>,
+    /// How the rate falls.
+    pub schedule: Schedule,
+    /// Steps over which the rate rises. The default is a tenth of the run, up to 100.
+    pub warmup_steps: Option<usize>,
+    /// AdamW's decay, on matrices and not on norms or biases.
+    pub weight_decay: f64,
+    /// The decay of AdamW's mean.
+    pub beta1: f64,
+    /// The decay of AdamW's mean square.
+    pub beta2: f64,
+    /// The largest norm of all gradients together. 0 turns clipping off.
+    pub clip_norm: f64,
+    /// The share of the data held out, unless it has its own `valid.*`. The default is 0.05, up to 250,000 tokens.
+    pub valid_fraction: Option<f64>,
+    /// Steps between validations. The default is a tenth of the run, and at least 10. 0 validates only at the end.
+    pub eval_every: Option<usize>,
+    /// Steps between saves, beside those by the clock and at each best validation. 0 is never.
+    pub save_every: usize,
+    /// Seconds between saves.
+    pub save_interval: f64,
+    /// Whether short examples share rows.
+    pub pack: bool,
+    /// Keeps only each block's input and computes the rest again: far less memory for about a third more time.
+    pub recompute: bool,
+    /// Decides the random weights, the validation split and the order of the data.
+    pub seed: u64,
+    /// The type of the exported weights.
+    pub save_dtype: FloatType,
+    /// Which weights are exported.
+    pub export: Export,
+    /// Seconds after which the run must have ended, with its result saved.
+    pub max_time: Option<f64>,
+    /// Bytes of memory that the run may need. The default is what is free.
+    pub max_memory: Option<u64>,
+}
+
+impl Default for Training {
+    fn default() -> Self {
+        Self {
+            steps: None,
+            epochs: None,
+            batch_size: 2,
+            grad_accum: 1,
+            seq_len: None,
+            lr: None,
+            schedule: Schedule::Cosine,
+            warmup_steps: None,
+            weight_decay: 0.0,
+            beta1: 0.9,
+            beta2: 0.999,
+            clip_norm: 1.0,
+            valid_fraction: None,
+            eval_every: None,
+            save_every: 0,
+            save_interval: 600.0,
+            pack: true,
+            recompute: false,
+            seed: 0,
+            save_dtype: FloatType::F32,
+            export: Export::Last,
+            max_time: None,
+            max_memory: None,
+        }
+    }
+}
+
+impl Training {
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(self.steps.is_none() || self.epochs.is_none(), "give steps or epochs, not both");
+        let counts = [
+            ("steps", self.steps, 1, 1 << 30),
+            ("epochs", self.epochs, 1, 1 << 20),
+            ("batch_size", Some(self.batch_size), 1, 1 << 16),
+            ("grad_accum", Some(self.grad_accum), 1, 1 << 12),
+            ("seq_len", self.seq_len, 2, 1 << 24),
+        ];
+        for (name, value, low, high) in counts {
+            let value = value.unwrap_or(low);
+            ensure!((low..=high).contains(&value), "{name} must be from {low} to {high}, not {value}");
+        }
+        let numbers = [
+            ("lr", self.lr, f64::INFINITY),
+            ("weight_decay", Some(self.weight_decay), f64::INFINITY),
+            ("clip_norm", Some(self.clip_norm), f64::INFINITY),
+            ("save_interval", Some(self.save_interval), f64::INFINITY),
+            ("max_time", self.max_time, f64::INFINITY),
+            ("beta1", Some(self.beta1), 1.0),
+            ("beta2", Some(self.beta2), 1.0),
+            ("valid_fraction", self.valid_fraction, 1.0),
+        ];
+        for (name, value, above) in numbers {
+            let (value, limit) = (value.unwrap_or(0.0), if above == 1.0 { "below 1" } else { "finite" });
+            ensure!((0.0..above).contains(&value), "{name} must be at least 0 and {limit}, not {value}");
+        }
+        Ok(())
+    }
+}
