@@ -1,0 +1,63 @@
+//! `rotary context`
+
+use std::path::PathBuf;
+
+use rotary_lm::eval::{Candidate, ContextConfig, ContextReport};
+use rotary_lm::{Result, Watcher};
+
+use crate::model_flags::ModelFlags;
+use crate::process;
+use crate::terminal::Terminal;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A text of at least --seq-len tokens.
+    #[arg(long, value_name = "FILE")]
+    data: PathBuf,
+    /// The length to reach. Each scaling's factor is this over the trained length.
+    #[arg(long, value_name = "TOKENS")]
+    seq_len: usize,
+    /// Any of none, linear, ntk, dynamic, yarn, llama3, restart, own, base=N, and base for a search
+    /// [default: none,restart,ntk,yarn,dynamic,linear,base].
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    compare: Option<Vec<Candidate>>,
+    /// How many bases the search may score. Each costs as much as a row.
+    #[arg(long, value_name = "N", default_value_t = ContextConfig::new(0).search_budget)]
+    search_budget: usize,
+    /// Average over up to this many windows of the text.
+    #[arg(long, value_name = "N", default_value_t = ContextConfig::new(0).windows)]
+    max_windows: usize,
+    /// How many bands of positions to show.
+    #[arg(long, value_name = "N", default_value_t = ContextConfig::new(0).bands)]
+    bands: usize,
+    /// Write context.csv, context.html and context.svg here, again after each row.
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Flags {
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let model = self.model.load(terminal)?;
+        let config = ContextConfig::new(self.seq_len)
+            .with_compare(self.compare)
+            .with_search_budget(self.search_budget)
+            .with_windows(self.max_windows)
+            .with_bands(self.bands);
+        let mut keep = |report: &ContextReport| {
+            if let Some(row) = report.rows.last().filter(|_| !report.complete) {
+                terminal.note(&format!("{}: loss {:.4}  {}", row.scaling, row.loss, row.flags));
+            }
+            self.out.as_deref().map_or(Ok(()), |folder| report.write(folder))
+        };
+        terminal.report(
+            &process::gracefully(|| model.compare_scalings(&self.data, &config, &mut keep, terminal))?,
+            self.json,
+        );
+        Ok(())
+    }
+}

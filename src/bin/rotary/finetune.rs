@@ -1,0 +1,49 @@
+//! `rotary finetune`
+
+use std::path::PathBuf;
+
+use rotary_lm::{Result, Start, TrainConfig};
+
+use crate::model_flags::ModelFlags;
+use crate::terminal::Terminal;
+use crate::training_flags::TrainingFlags;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A TOML file, or a stock config: lora or long-context. Flags override it.
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Train every weight and write a model, not an adapter.
+    #[arg(long, conflicts_with_all = ["lora_rank", "lora_alpha", "lora_targets", "rslora"])]
+    full: bool,
+    /// The adapter's rank [default: 8].
+    #[arg(long, value_name = "R")]
+    lora_rank: Option<usize>,
+    /// The update is scaled by alpha / rank [default: twice the rank].
+    #[arg(long, value_name = "A")]
+    lora_alpha: Option<f64>,
+    /// Projections such as q_proj,v_proj [default: every projection of the blocks].
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    lora_targets: Option<Vec<String>>,
+    /// Scale by alpha / sqrt(rank).
+    #[arg(long)]
+    rslora: bool,
+    #[command(flatten)]
+    training: TrainingFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Flags {
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let mut config = self.config.map(TrainConfig::open).transpose()?.unwrap_or_default();
+        let lora = &mut config.lora;
+        lora.rank = self.lora_rank.unwrap_or(lora.rank);
+        lora.alpha = self.lora_alpha.or(lora.alpha);
+        lora.targets = self.lora_targets.unwrap_or(std::mem::take(&mut lora.targets));
+        lora.rank_stabilized |= self.rslora;
+        let options = self.model.options()?;
+        let start = if self.full { Start::Full(options) } else { Start::Lora(options) };
+        self.training.run(start, config, &self.model.machine, terminal)
+    }
+}

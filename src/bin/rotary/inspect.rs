@@ -1,0 +1,23 @@
+//! `rotary inspect`
+
+use rotary_lm::Result;
+
+use crate::model_flags::ModelFlags;
+use crate::terminal::Terminal;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Flags {
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        self.model.machine.open(&rotary_lm::Ranks::alone(), terminal)?;
+        terminal.report(&self.model.options()?.inspect(terminal)?, self.json);
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! The `rotary` program. Each verb is one small file: flags in, a library call, output.
+
+mod chat;
+mod context;
+mod finetune;
+mod generate;
+mod inspect;
+mod merge;
+mod model_flags;
+mod passkey;
+mod perplexity;
+mod process;
+mod sampling_flags;
+mod terminal;
+mod train;
+mod training_flags;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use rotary_lm::{Error, Result};
+use terminal::Terminal;
+
+/// Train, fine-tune, extend and run small LLaMA-style models.
+#[derive(Parser)]
+#[command(name = "rotary", version, max_term_width = 110)]
+enum Verb {
+    /// Answer a prompt, or a file of prompts.
+    #[command(
+        after_help = "Example:\n  rotary generate -m HuggingFaceTB/SmolLM2-135M-Instruct -p \"Why is the sea salty?\""
+    )]
+    Generate(generate::Flags),
+    /// Talk with a model, a line at a time.
+    #[command(
+        after_help = "Example:\n  rotary chat -m HuggingFaceTB/SmolLM2-135M-Instruct --system \"Answer briefly.\""
+    )]
+    Chat(chat::Flags),
+    /// Score a text or a set of records.
+    #[command(
+        after_help = "Example:\n  rotary perplexity -m HuggingFaceTB/SmolLM2-135M --data book.txt --seq-len 1024"
+    )]
+    Perplexity(perplexity::Flags),
+    /// Train a new model from random weights.
+    #[command(after_help = "Example:\n  rotary train --config tiny --data book.txt --out runs/tiny")]
+    Train(train::Flags),
+    /// Fine-tune a model, with LoRA or fully.
+    #[command(
+        after_help = "Example:\n  rotary finetune -m HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/mine"
+    )]
+    Finetune(finetune::Flags),
+    /// Write a full model with an adapter merged in, or with other RoPE settings.
+    #[command(after_help = "Example:\n  rotary merge --adapter runs/mine --out models/mine --save-dtype bf16")]
+    Merge(merge::Flags),
+    /// Compare RoPE scalings on a long text, and recommend one.
+    #[command(
+        after_help = "Example:\n  rotary context -m HuggingFaceTB/SmolLM2-135M --data book.txt --seq-len 16384 --out report"
+    )]
+    Context(context::Flags),
+    /// Test whether a model finds a number buried in a long prompt.
+    #[command(
+        after_help = "Example:\n  rotary passkey -m HuggingFaceTB/SmolLM2-135M --lengths 1024,4096 --depths 0.1,0.9"
+    )]
+    Passkey(passkey::Flags),
+    /// Show a model's sizes, RoPE settings and memory.
+    #[command(after_help = "Example:\n  rotary inspect -m HuggingFaceTB/SmolLM2-135M --dtype q8")]
+    Inspect(inspect::Flags),
+    /// Print a completion script for a shell.
+    #[command(after_help = "Example:\n  rotary completions bash > ~/.local/share/bash-completion/completions/rotary")]
+    Completions {
+        /// The shell.
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Verb {
+    fn run(self, terminal: &Terminal) -> Result<()> {
+        match self {
+            Self::Generate(flags) => flags.run(terminal),
+            Self::Chat(flags) => flags.run(terminal),
+            Self::Perplexity(flags) => flags.run(terminal),
+            Self::Train(flags) => flags.run(terminal),
+            Self::Finetune(flags) => flags.run(terminal),
+            Self::Merge(flags) => flags.run(terminal),
+            Self::Context(flags) => flags.run(terminal),
+            Self::Passkey(flags) => flags.run(terminal),
+            Self::Inspect(flags) => flags.run(terminal),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "rotary", &mut script);
+                terminal.print(String::from_utf8_lossy(&script));
+                Ok(())
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let (verb, terminal) = (Verb::parse(), Terminal::default());
+    process::set_up();
+    let result = process::without_panics(|| verb.run(&terminal));
+    terminal.clear_progress();
+    match result.and(terminal.output_result()) {
+        Ok(()) | Err(Error::Interrupted) => ExitCode::from(process::signal().map_or(0, |number| 128 + number)),
+        Err(error) => {
+            terminal.error(&error);
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The flags that say which model to load, and on what.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use rotary_lm::burn::tensor::Device;
+use rotary_lm::device::{self, Placement};
+use rotary_lm::{
+    Backend, ChatTemplate, LoadOptions, Pretrained, Ranks, Result, RopeOverride, ScalingKind, Source, Watcher,
+    WeightType,
+};
+
+use crate::terminal::Terminal;
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    /// A Hugging Face folder, hub name or address. With --adapter it defaults to the adapter's base.
+    #[arg(short, long, required_unless_present = "adapter")]
+    model: Option<PathBuf>,
+    /// A PEFT LoRA adapter: a folder or a hub name.
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
+    /// Apply the adapter even if it was trained on other weights.
+    #[arg(long, requires = "adapter")]
+    any_base: bool,
+    /// A branch, tag or commit of the model on the hub.
+    #[arg(long, requires = "model")]
+    revision: Option<String>,
+    /// Use only the hub's cache, as HF_HUB_OFFLINE=1 does.
+    #[arg(long)]
+    offline: bool,
+    /// Ask the hub for a newer commit than the cached one.
+    #[arg(long, conflicts_with = "offline")]
+    refresh: bool,
+    /// How frozen weights are held: auto (as in the file), f32, bf16, f16 or q8.
+    #[arg(long, default_value_t)]
+    pub dtype: WeightType,
+    /// Replace the chat template: plain, chatml or a Jinja file.
+    #[arg(long, value_name = "TEMPLATE")]
+    chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    rope: RopeFlags,
+    #[command(flatten)]
+    pub machine: MachineFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "RoPE")]
+pub struct RopeFlags {
+    /// Replace the base.
+    #[arg(long, alias = "rope-freq-base", value_name = "N")]
+    rope_base: Option<f64>,
+    /// Replace the scaling: none, linear, ntk, dynamic, yarn or llama3.
+    #[arg(long, value_name = "KIND")]
+    rope_scaling: Option<ScalingKind>,
+    /// The scaling's factor: how many times the trained length to reach.
+    #[arg(long, value_name = "F")]
+    rope_scale: Option<f64>,
+    /// Replace the model's maximum length, which --rope-base alone leaves as it is.
+    #[arg(long, value_name = "TOKENS")]
+    max_length: Option<usize>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Machine")]
+pub struct MachineFlags {
+    /// auto, flex, ndarray, wgpu, tch, cuda or rocm, if it is in this build.
+    #[arg(long, default_value_t)]
+    backend: Backend,
+    /// cpu or a GPU's number; for tch also cuda:N or mps; for wgpu also discrete:N or integrated:N.
+    #[arg(long)]
+    device: Option<String>,
+    /// CPU threads [default: the physical cores].
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// The CPU kernels' instruction set: avx512, avx2 or portable [default: the best available].
+    #[arg(long, value_name = "SET")]
+    simd: Option<String>,
+}
+
+impl RopeFlags {
+    pub fn changes(&self) -> RopeOverride {
+        let mut rope = RopeOverride::default();
+        (rope.base, rope.scaling, rope.scale, rope.max_length) =
+            (self.rope_base, self.rope_scaling, self.rope_scale, self.max_length);
+        rope
+    }
+}
+
+impl MachineFlags {
+    /// Starts the backend and says what it is.
+    pub fn open(&self, ranks: &Ranks, terminal: &Terminal) -> Result<Device> {
+        let threads = self.threads.map_or_else(|| ranks.cores(), usize::from);
+        device::set_threads(threads)?;
+        self.simd.as_deref().map(rotary_lm::set_instruction_set).transpose()?;
+        let opened =
+            self.backend.open_on(&self.device.clone().map_or(Placement::Any(ranks.local_rank()), Placement::Named))?;
+        let threads = format!(", {threads} thread{}", if threads == 1 { "" } else { "s" });
+        let detail = match opened.backend {
+            Backend::Flex | Backend::NdArray => format!("{threads}, {}", rotary_lm::instruction_set()),
+            Backend::Tch if !opened.is_gpu => threads,
+            _ => String::new(),
+        };
+        let others = if ranks.size() > 1 { format!(", as one of {} ranks", ranks.size()) } else { String::new() };
+        terminal.note(&format!("running on {} ({}{detail}){others}", opened.backend, opened.name));
+        Ok(opened.device)
+    }
+}
+
+impl ModelFlags {
+    pub fn options(&self) -> Result<LoadOptions> {
+        let source = |name: &PathBuf, revision: &Option<String>| {
+            let mut source = Source::new(name);
+            (source.revision, source.offline, source.refresh) = (revision.clone(), self.offline, self.refresh);
+            source
+        };
+        let mut options = LoadOptions::default().with_rope(self.rope.changes());
+        options.model = self.model.as_ref().map(|name| source(name, &self.revision));
+        options.adapter = self.adapter.as_ref().map(|name| source(name, &None));
+        options.chat_template = self.chat_template.as_deref().map(ChatTemplate::named).transpose()?;
+        (options.any_base, options.weight_type) = (self.any_base, self.dtype);
+        Ok(options)
+    }
+
+    pub fn load(&self, terminal: &Terminal) -> Result<Pretrained> {
+        Pretrained::load(&self.options()?, &self.machine.open(&Ranks::alone(), terminal)?, terminal)
+    }
+}

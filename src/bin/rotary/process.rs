@@ -1,0 +1,83 @@
+//! What belongs to the process as a whole: signals, panics and the allocator.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+
+use rotary_lm::{Error, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::low_level;
+
+static SIGNAL: AtomicU8 = AtomicU8::new(0);
+static GRACEFUL: AtomicBool = AtomicBool::new(false);
+static FIRST_PANIC: Mutex<Option<String>> = Mutex::new(None);
+
+pub fn set_up() {
+    let mut signals = vec![SIGINT, SIGTERM];
+    #[cfg(unix)]
+    // SAFETY: these calls only choose between the system's own two reactions to a signal.
+    unsafe {
+        // A file-size limit becomes a write error like any other, and `nohup` keeps its meaning.
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        if libc::signal(libc::SIGHUP, libc::SIG_IGN) != libc::SIG_IGN {
+            signals.push(libc::SIGHUP);
+        }
+    }
+    for number in signals {
+        let react = move || {
+            let again = SIGNAL.swap(number as u8, SeqCst) != 0;
+            if !GRACEFUL.load(SeqCst) || (again && number == SIGINT) {
+                low_level::exit(128 + number);
+            }
+        };
+        // SAFETY: the handler uses only atomics and `_exit`, which are safe in a signal.
+        let _ = unsafe { low_level::register(number, react) };
+    }
+
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` only sets the allocator's limits. Every layer frees and takes buffers of the same sizes, and
+    // with these limits glibc reuses them, where it would return each to the kernel and fault it in again.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_MAX, 0);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
+    }
+
+    panic::set_hook(Box::new(|info| {
+        if let Ok(mut first) = FIRST_PANIC.lock() {
+            first.get_or_insert_with(|| info.to_string().replace("panicked at ", "").replace('\n', " "));
+        }
+    }));
+}
+
+/// The signal that asked the process to stop, if one has.
+pub fn signal() -> Option<u8> {
+    Some(SIGNAL.load(SeqCst)).filter(|&number| number != 0)
+}
+
+/// Forgets a Ctrl-C that has been dealt with.
+pub fn forget_interrupt() {
+    let _ = SIGNAL.compare_exchange(SIGINT as u8, 0, SeqCst, SeqCst);
+}
+
+/// Runs work that watches for signals and has something to keep. At any other time a signal ends the process at once,
+/// and so does a second Ctrl-C.
+pub fn gracefully<T>(work: impl FnOnce() -> T) -> T {
+    GRACEFUL.store(true, SeqCst);
+    let result = work();
+    GRACEFUL.store(false, SeqCst);
+    result
+}
+
+/// Burn's backends report a full or lost device by panicking. This turns that into an error.
+pub fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
+        let cause = FIRST_PANIC.lock().ok().and_then(|mut first| first.take()).unwrap_or_default();
+        let lower = cause.to_lowercase();
+        Err(Error::Device(if ["memory", "allocat", "too big", "toobig"].iter().any(|word| lower.contains(word)) {
+            format!("the device ran out of memory; try a smaller --batch-size or --seq-len, --recompute, or --backend flex ({cause})")
+        } else {
+            format!("an internal check failed; please report this: {cause}")
+        }))
+    })
+}

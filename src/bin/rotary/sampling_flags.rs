@@ -1,0 +1,64 @@
+//! The flags that `generate` and `chat` share.
+
+use std::hash::BuildHasher;
+
+use clap::Args;
+use rotary_lm::{GenerateConfig, Pretrained};
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling (the defaults are the model's own, and otherwise greedy)")]
+pub struct SamplingFlags {
+    /// The most new tokens [default: 256].
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 is greedy. It is 1 if only --top-k, --top-p or --min-p is given.
+    #[arg(long, value_name = "T")]
+    temperature: Option<f64>,
+    /// Keep the K likeliest tokens; 0 keeps all.
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens that have probability P together.
+    #[arg(long, value_name = "P")]
+    top_p: Option<f64>,
+    /// Drop tokens less likely than P times the likeliest.
+    #[arg(long, value_name = "P")]
+    min_p: Option<f64>,
+    /// Above 1, make tokens that have appeared less likely.
+    #[arg(long, value_name = "F")]
+    repeat_penalty: Option<f64>,
+    /// Make sampling repeatable [default: a new seed each time].
+    #[arg(long)]
+    seed: Option<u64>,
+    /// End before this text. May be repeated.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Go on past the model's end token.
+    #[arg(long)]
+    ignore_eos: bool,
+    /// A system message for the chat template.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+}
+
+impl SamplingFlags {
+    pub fn config(&self, model: &Pretrained) -> GenerateConfig {
+        let own = model.generation_defaults();
+        let wants_sampling = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
+        // 32 bits survive a trip through any JSON reader.
+        let random_seed = || std::hash::RandomState::new().hash_one(0) >> 32;
+        GenerateConfig::new()
+            .with_max_tokens(self.max_tokens.unwrap_or(own.max_tokens))
+            .with_temperature(self.temperature.unwrap_or(if wants_sampling && own.temperature == 0.0 {
+                1.0
+            } else {
+                own.temperature
+            }))
+            .with_top_k(self.top_k.unwrap_or(own.top_k))
+            .with_top_p(self.top_p.unwrap_or(own.top_p))
+            .with_min_p(self.min_p.unwrap_or(own.min_p))
+            .with_repeat_penalty(self.repeat_penalty.unwrap_or(own.repeat_penalty))
+            .with_seed(self.seed.unwrap_or_else(random_seed))
+            .with_stop(self.stop.clone())
+            .with_ignore_eos(self.ignore_eos)
+    }
+}

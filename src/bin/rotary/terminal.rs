@@ -1,0 +1,121 @@
+//! Results go to stdout; notes and progress go to stderr. Neither may panic when its reader has gone.
+
+use std::cell::{Cell, RefCell};
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use rotary_lm::{Error, Result, Task, Watcher};
+use serde::Serialize;
+
+use crate::process;
+
+/// How often progress is written where stderr is a file or a pipe.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Terminal {
+    /// Set on every rank but the first.
+    pub quiet: Cell<bool>,
+    progress: RefCell<Option<Progress>>,
+    output_error: RefCell<Option<io::Error>>,
+}
+
+struct Progress {
+    task: (Task, u64),
+    bar: ProgressBar,
+    /// When this task was first seen, and how much was done by then.
+    first: (Instant, u64),
+    logged: Instant,
+}
+
+impl Terminal {
+    /// Writes to stdout at once. A failure is kept for [`Terminal::output_result`], and stops the work in hand.
+    pub fn print(&self, text: impl Display) {
+        let mut out = io::stdout().lock();
+        if let Err(error) = self.beside_bar(|| write!(out, "{text}").and_then(|()| out.flush())) {
+            self.output_error.borrow_mut().get_or_insert(error);
+        }
+    }
+
+    pub fn print_json(&self, value: &impl Serialize) {
+        self.print(serde_json::to_string(value).expect("results have only string keys") + "\n");
+    }
+
+    pub fn report(&self, value: &(impl Serialize + Display), json: bool) {
+        self.clear_progress();
+        if json { self.print_json(value) } else { self.print(value) }
+    }
+
+    /// A reader that has seen enough, such as `head`, is no failure.
+    pub fn output_result(&self) -> Result<()> {
+        match self.output_error.take().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            Some(error) => Err(Error::Invalid(format!("cannot write the output: {error}"))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn error(&self, error: &dyn Display) {
+        self.clear_progress();
+        let _ = io::stderr().write_all(format!("error: {error}\n").as_bytes());
+    }
+
+    pub fn clear_progress(&self) {
+        self.progress.take().inspect(|progress| progress.bar.finish_and_clear());
+    }
+
+    fn beside_bar<T>(&self, write: impl FnOnce() -> T) -> T {
+        match &*self.progress.borrow() {
+            Some(progress) => progress.bar.suspend(write),
+            None => write(),
+        }
+    }
+}
+
+impl Watcher for Terminal {
+    fn note(&self, message: &str) {
+        if !self.quiet.get() {
+            let _ = self.beside_bar(|| writeln!(io::stderr(), "{message}"));
+        }
+    }
+
+    fn advance(&self, task: Task, done: u64, total: u64, detail: &str) {
+        if done >= total || self.quiet.get() {
+            return self.clear_progress();
+        }
+        if self.progress.borrow().as_ref().is_none_or(|progress| progress.task != (task, total)) {
+            self.clear_progress();
+        }
+        let mut current = self.progress.borrow_mut();
+        let progress = current.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template("{bar:24} {wide_msg}").expect("a valid template");
+            let (bar, now) = (ProgressBar::new(total).with_style(style), Instant::now());
+            Progress { task: (task, total), bar, first: (now, done), logged: now }
+        });
+        let mebibytes = |verb: &str| format!("{verb} {}/{} MiB", done >> 20, total.div_ceil(1 << 20));
+        let mut parts = vec![match task {
+            Task::Download => mebibytes("downloading"),
+            Task::Tokenize => mebibytes("tokenizing"),
+            Task::Train => format!("step {done}/{total}"),
+            Task::Generate => format!("prompt {done}/{total}"),
+            _ => format!("token {done}/{total}"),
+        }];
+        parts.extend((!detail.is_empty()).then(|| detail.to_owned()));
+        if done > progress.first.1 {
+            let left = progress.first.0.elapsed().mul_f64((total - done) as f64 / (done - progress.first.1) as f64);
+            parts.push(format!("{} left", HumanDuration(left)));
+        }
+        if io::stderr().is_terminal() {
+            progress.bar.set_message(parts.join(", "));
+            progress.bar.set_position(done);
+        } else if progress.logged.elapsed() > LOG_INTERVAL {
+            progress.logged = Instant::now();
+            let _ = writeln!(io::stderr(), "{}", parts.join(", "));
+        }
+    }
+
+    fn interrupted(&self) -> bool {
+        process::signal().is_some() || self.output_error.borrow().is_some()
+    }
+}

@@ -1,0 +1,172 @@
+//! The flags that `train` and `finetune` share, and running the job that they describe.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rotary_lm::{Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob, Training};
+
+use crate::model_flags::MachineFlags;
+use crate::process;
+use crate::terminal::Terminal;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Training")]
+pub struct TrainingFlags {
+    /// Plain text, JSON Lines, JSON or CSV; or a folder of them, perhaps with train.* and valid.*.
+    #[arg(long, value_name = "PATH")]
+    data: PathBuf,
+    /// The run's folder. The result ends up at its top level.
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Go on from --out if it holds a run, and start one if not.
+    #[arg(long)]
+    resume: bool,
+    /// Show an example with its targets, and the time, memory and disk needed, without training.
+    #[arg(long)]
+    dry_run: bool,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+    /// Optimizer steps, through as many epochs as they need.
+    #[arg(long, value_name = "N", conflicts_with = "epochs")]
+    steps: Option<usize>,
+    /// Passes over the data [default: 2, or up to 10 for little data].
+    #[arg(long, value_name = "N")]
+    epochs: Option<usize>,
+    /// Rows that go through the model at once [default: 2].
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// Batches per step [default: 1].
+    #[arg(long, value_name = "N")]
+    grad_accum: Option<usize>,
+    /// Tokens per row [default: 512, or the new length under --rope-scaling].
+    #[arg(long, value_name = "TOKENS")]
+    seq_len: Option<usize>,
+    /// The peak learning rate [default: 5e-4 for LoRA, 5e-5 for --full, 1e-3 from scratch].
+    #[arg(long, value_name = "RATE")]
+    lr: Option<f64>,
+    /// cosine (the default), linear or constant.
+    #[arg(long)]
+    schedule: Option<Schedule>,
+    /// Steps over which the rate rises [default: a tenth of the run, up to 100].
+    #[arg(long, value_name = "N")]
+    warmup_steps: Option<usize>,
+    /// AdamW's decay, on matrices only [default: 0].
+    #[arg(long, value_name = "F")]
+    weight_decay: Option<f64>,
+    /// The largest norm of all gradients together; 0 for no clipping [default: 1].
+    #[arg(long, value_name = "F")]
+    clip_norm: Option<f64>,
+    /// The share of the data to hold out; 0 for no validation [default: 0.05].
+    #[arg(long, value_name = "F")]
+    valid_fraction: Option<f64>,
+    /// Steps between validations; 0 for only at the end [default: a tenth of the run].
+    #[arg(long, value_name = "N")]
+    eval_every: Option<usize>,
+    /// Steps between saves, beside those by the clock.
+    #[arg(long, value_name = "N")]
+    save_every: Option<usize>,
+    /// Time between saves [default: 10m].
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    save_interval: Option<f64>,
+    /// Give each example a row of its own.
+    #[arg(long)]
+    no_pack: bool,
+    /// Compute each block again in the backward pass: far less memory, a third more time.
+    #[arg(long)]
+    recompute: bool,
+    /// Decides the random weights, the validation split and the data's order [default: 0].
+    #[arg(long)]
+    seed: Option<u64>,
+    /// The result's type: f32 (the default), bf16 or f16.
+    #[arg(long, value_name = "DTYPE")]
+    save_dtype: Option<FloatType>,
+    /// Which weights become the result: last (the default), or best by validation loss.
+    #[arg(long, value_name = "WHICH")]
+    export: Option<Export>,
+    /// End within this time, with the result saved: seconds, or as in 45m or 7h30m.
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    max_time: Option<f64>,
+    /// Refuse a run that needs more than this, as in 800M or 6G [default: the free memory].
+    #[arg(long, value_name = "SIZE", value_parser = bytes)]
+    max_memory: Option<u64>,
+}
+
+fn seconds(text: &str) -> Result<f64, String> {
+    let with_units = || text.parse().map(|duration: jiff::SignedDuration| duration.as_secs_f64()).ok();
+    let parsed = text.parse().ok().or_else(with_units).filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
+    parsed.ok_or("expected seconds, or a time such as 90s, 45m or 7h30m".into())
+}
+
+fn bytes(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power =
+        ["", "K", "M", "G", "T"].iter().position(|&name| name == unit.to_uppercase().trim_end_matches(['I', 'B']));
+    let parsed = number.trim().parse::<f64>().ok().filter(|&number| number > 0.0).zip(power);
+    parsed
+        .map(|(number, power)| (number * 1024_f64.powi(power as i32)) as u64)
+        .ok_or("expected a size such as 800M or 6G".into())
+}
+
+impl TrainingFlags {
+    fn apply(&self, settings: &mut Training) {
+        if self.steps.is_some() || self.epochs.is_some() {
+            (settings.steps, settings.epochs) = (self.steps, self.epochs);
+            // A file's warm-up was meant for the file's number of steps.
+            settings.warmup_steps =
+                settings.warmup_steps.filter(|&warmup| self.steps.is_some_and(|steps| warmup <= steps / 10));
+        }
+        macro_rules! override_with_flags {
+            ($($name:ident),*) => { $(if let Some(value) = self.$name { settings.$name = value.into(); })* };
+        }
+        override_with_flags!(
+            batch_size,
+            grad_accum,
+            seq_len,
+            lr,
+            schedule,
+            warmup_steps,
+            weight_decay,
+            clip_norm,
+            seed
+        );
+        override_with_flags!(
+            valid_fraction,
+            eval_every,
+            save_every,
+            save_interval,
+            save_dtype,
+            export,
+            max_time,
+            max_memory
+        );
+        settings.pack &= !self.no_pack;
+        settings.recompute |= self.recompute;
+    }
+
+    pub fn run(&self, start: Start, config: TrainConfig, machine: &MachineFlags, terminal: &Terminal) -> Result<()> {
+        let mut job = TrainJob::new(start, &self.data, &self.out);
+        (job.config, job.resume) = (config, self.resume);
+        self.apply(&mut job.config.training);
+        let ranks = Ranks::join()?;
+        let first = ranks.rank() == 0;
+        terminal.quiet.set(!first);
+        let result = process::without_panics(|| {
+            let device = machine.open(&ranks, terminal)?;
+            if self.dry_run && first {
+                terminal.report(&job.dry_run(&device, terminal)?, self.json);
+            } else if !self.dry_run {
+                let report = process::gracefully(|| job.run_among(&ranks, &device, terminal))?;
+                first.then(|| terminal.report(&report, self.json));
+            }
+            Ok(())
+        });
+        if let Some(error) = result.as_ref().err().filter(|_| ranks.size() > 1) {
+            // Where every rank fails alike, the first speaks for all and ends the job during this wait.
+            std::thread::sleep(Duration::from_millis(if first { 0 } else { 1500 }));
+            terminal.error(&format_args!("rank {}: {error}", ranks.rank()));
+            ranks.abort(1);
+        }
+        result
+    }
+}
