@@ -18,6 +18,8 @@ use crate::watcher::Watcher;
 pub struct Summary {
     /// The hub name, or the folder.
     pub model: String,
+    /// Where its files are.
+    pub folder: String,
     /// The commit, for a model from the hub.
     pub revision: Option<String>,
     /// The family.
@@ -79,6 +81,7 @@ impl LoadOptions {
         });
         Ok(Summary {
             model_type: checkpoint.file.model_type().to_owned(),
+            folder: checkpoint.folder.display().to_string(),
             model: checkpoint.base.name,
             revision: checkpoint.base.revision,
             parameters: config.parameters(),

@@ -1,0 +1,172 @@
+"""Measures rotary beside llama.cpp, PyTorch, Burn and candle, and prints a Markdown table of ratios.
+
+Each measurement is a process of its own. Ours are the program's real verbs. The sides take turns, each setting's
+figure is its median over the rounds, and a row shows the peer's best setting.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+WORDS = ["the", "sea", "and", "a", "small", "boat", "on", "it", "with", "two", "old", "men", "who", "fish"]
+
+
+class Reading(NamedTuple):
+    value: float
+    mebibytes: float
+
+
+Side = Callable[[], Reading]
+
+
+@dataclass
+class Job:
+    ours: Side
+    peers: dict[str, Side]
+    unit: str = "tok/s"
+    memory: bool = False
+
+
+def run(*command: object) -> tuple[Any, float]:
+    """The command's JSON and its peak memory in MiB."""
+    with tempfile.TemporaryFile() as errors:
+        child = subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, stderr=errors, cwd=ROOT)
+        output = child.stdout.read() if child.stdout else b""
+        _, status, usage = os.wait4(child.pid, 0)
+        if status != 0:
+            errors.seek(0)
+            sys.exit(f"{command} failed:\n{errors.read().decode()[-2000:]}")
+    return json.loads(output.splitlines()[-1]), usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def field(name: str, *command: object) -> Reading:
+    result, memory = run(*command)
+    return Reading(result[name], memory)
+
+
+def words(count: int) -> str:
+    """Text of one token per word."""
+    return " ".join(random.Random(0).choices(WORDS, k=count))
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.scratch = options, scratch
+        found, _ = run(options.rotary, "inspect", "-m", options.model, "--json")
+        self.folder = Path(found["folder"])
+
+    def rotary(self, verb: str, *flags: object) -> tuple[Any, float]:
+        common = ["-m", self.folder, "--threads", self.options.threads, "--json", *self.options.flags.split()]
+        return run(self.options.rotary, verb, *common, *flags)
+
+    def generate(self, speed: str, prompts: list[str], new: int, *flags: object) -> Reading:
+        path = self.scratch / "prompts.jsonl"
+        path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+        result, memory = self.rotary("generate", "--raw", "--ignore-eos", "--prompts", path, "-n", new, *flags)
+        return Reading(result["results"][-1][f"{speed}_tokens_per_second"], memory)
+
+    def decode(self, *flags: object, rows: int = 1) -> Reading:
+        return self.generate("decode", [words(4 + row) for row in range(rows)], 257, *flags)
+
+    def prefill(self, tokens: int) -> Reading:
+        return self.generate("prefill", [words(32), words(tokens)], 1, "--batch-size", 1)
+
+    def start(self) -> Reading:
+        began = time.perf_counter()
+        _, memory = self.rotary("generate", "--raw", "-p", words(4), "-n", 1)
+        return Reading(1000 * (time.perf_counter() - began), memory)
+
+    def train(self, *flags: object) -> Reading:
+        (self.scratch / "text.txt").write_text(words(256 * 12 + 1))
+        with tempfile.TemporaryDirectory(dir=self.scratch) as out:
+            shape = ["--batch-size", 2, "--seq-len", 256, "--steps", 6, "--valid-fraction", 0]
+            _, memory = self.rotary("finetune", "--data", self.scratch / "text.txt", "--out", out, *shape, *flags)
+            steps = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
+        return Reading(statistics.median(step["tokens_per_second"] for step in steps[2:]), memory)
+
+    def llama_once(self, job: str, kind: str, attention: str, tokens: int) -> Reading:
+        script, path = HERE / "llama_peer.py", self.scratch / f"{kind}.gguf"
+        if not path.exists():
+            subprocess.run([sys.executable, HERE / "to_gguf.py", self.folder, path, kind], check=True)
+        value, memory = field("value", sys.executable, script, job, path, attention, tokens, self.options.threads)
+        return Reading(1000 * value if job == "start" else value, memory)
+
+    def llama(self, job: str, tokens: int, kinds: tuple[str, ...] = ("F16", "BF16")) -> dict[str, Side]:
+        settings = [(kind, attention) for kind in kinds for attention in ("flash", "plain")]
+        return {f"llama.cpp {k}, {a}": partial(self.llama_once, job, k, a, tokens) for k, a in settings}
+
+    def torch(self, job: str, tokens: int, dtype: str = "float32") -> dict[str, Side]:
+        command = [sys.executable, HERE / "torch_peer.py", job, self.folder, dtype, tokens, self.options.threads]
+        return {f"{'PEFT' if job == 'lora' else 'PyTorch'} {dtype}": partial(field, "value", *command)}
+
+    def jobs(self) -> dict[str, Job]:
+        rope = ["cargo", "bench", "--quiet", "--bench", "rope"]
+        candle = ["cargo", "run", "--quiet", "--release", "--manifest-path", "benches/candle/Cargo.toml"]
+        jobs = {
+            "decode": Job(self.decode, self.llama("decode", 256), memory=True),
+            "decode-q8": Job(partial(self.decode, "--dtype", "q8"), self.llama("decode", 256, ("Q8_0",))),
+            "decode-torch": Job(self.decode, self.torch("decode", 256)),
+            "decode-8-prompts": Job(partial(self.decode, rows=8), {"rotary, 1 prompt": self.decode}),
+            "decode-top-p": Job(partial(self.decode, "--top-p", 0.9, "--seed", 1), {"rotary, greedy": self.decode}),
+            "first-token": Job(self.start, self.llama("start", 256), "ms"),
+        }
+        for tokens in (512, 4096):
+            ours = partial(self.prefill, tokens)
+            jobs[f"prefill-{tokens}"] = Job(ours, self.llama("prefill", tokens) | self.torch("prefill", tokens))
+            jobs[f"prefill-{tokens}-bf16"] = Job(ours, self.torch("prefill", tokens, "bfloat16"))
+        jobs["full"] = Job(partial(self.train, "--full"), self.torch("full", 256), memory=True)
+        jobs["lora"] = Job(self.train, self.torch("lora", 256), memory=True)
+        for name in ("interleaved", "half_split"):
+            peer: dict[str, Side] = {"candle-nn": partial(field, name, *candle)}
+            jobs[f"rope-{name}".replace("_", "-")] = Job(partial(field, name, *rope), peer, "ms")
+        jobs["rope-burn"] = Job(partial(field, "interleaved", *rope), {"Burn": partial(field, "burn", *rope)}, "ms")
+        return jobs
+
+
+def row(name: str, job: Job, rounds: int) -> str:
+    sides = {"rotary": job.ours} | job.peers
+    readings = [{side: measure() for side, measure in sides.items()} for _ in range(rounds)]
+    medians = {side: Reading(*map(statistics.median, zip(*(r[side] for r in readings), strict=True))) for side in sides}
+    print(name, {side: round(reading.value, 1) for side, reading in medians.items()}, file=sys.stderr)
+    ours, power = medians["rotary"], -1 if job.unit == "ms" else 1
+    best = max(job.peers, key=lambda side: medians[side].value ** power)
+    peer = medians[best]
+    memory = f"{ours.mebibytes:.0f} / {peer.mebibytes:.0f} MiB = {ours.mebibytes / peer.mebibytes:.2f}x"
+    cells = [name, f"{ours.value:.1f} {job.unit}", f"{peer.value:.1f} ({best})"]
+    return "| " + " | ".join([*cells, f"{(ours.value / peer.value) ** power:.2f}x", memory if job.memory else ""]) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", help="rows to measure (default: all)")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rotary", type=lambda path: Path(path).resolve(), default=ROOT / "target/release/rotary")
+    parser.add_argument("--flags", default="", help="more flags for rotary, as in --flags='--simd avx2'")
+    options = parser.parse_args()
+    os.environ["RAYON_NUM_THREADS"] = str(options.threads)
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs = Bench(options, Path(scratch)).jobs()
+        if unknown := set(options.jobs) - set(jobs):
+            parser.error(f"no job {', '.join(unknown)}; there are {', '.join(jobs)}")
+        print("| Job | rotary | Best peer setting | Speed ratio | Peak memory |\n|---|---|---|---|---|")
+        for name in options.jobs or jobs:
+            print(row(name, jobs[name], options.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

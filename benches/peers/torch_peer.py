@@ -1,0 +1,58 @@
+"""One transformers or PEFT measurement in tokens per second, printed as JSON. It uses SDPA and fused AdamW."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+def median_seconds(work: Callable[[], object], count: int) -> float:
+    seconds = []
+    for _ in range(count):
+        began = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)
+
+
+def infer(model: Any, job: str, tokens: int) -> float:
+    ids = torch.arange(100, 100 + tokens)[None]
+    with torch.inference_mode():
+        model(ids[:, :32], logits_to_keep=1)
+        if job == "prefill":
+            return tokens / median_seconds(lambda: model(ids, logits_to_keep=1), 3 if tokens <= 1024 else 1)
+        cache = model(ids[:, :4], logits_to_keep=1).past_key_values
+        steps = [ids[:, i : i + 1] for i in range(tokens)]
+        return tokens / median_seconds(lambda: [model(step, past_key_values=cache) for step in steps], 1)
+
+
+def train(model: Any, job: str, tokens: int) -> float:
+    if job == "lora":
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    model.train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=1e-5, fused=True)
+    ids = torch.randint(100, 10_000, (2, tokens))
+
+    def step() -> None:
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    median_seconds(step, 2)
+    return 2 * tokens / median_seconds(step, 4)
+
+
+if __name__ == "__main__":
+    job, folder, dtype, tokens, threads = sys.argv[1:]
+    torch.set_num_threads(int(threads))
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype), attn_implementation="sdpa")
+    print(json.dumps({"value": (train if job in ("full", "lora") else infer)(loaded, job, int(tokens))}))
