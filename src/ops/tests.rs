@@ -1,1 +1,259 @@
+//! Each tuned op against its portable twin: values and gradients, at every instruction set, at awkward sizes.
 
+use std::sync::{Mutex, PoisonError};
+
+use burn::tensor::{Device, Gradients, Tensor};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use super::cpu::simd::Level;
+use super::*;
+use crate::Backend;
+
+const HELD_AS: [Option<WeightType>; 5] = [
+    None,
+    Some(WeightType::Auto),
+    Some(WeightType::Float(FloatType::Bf16)),
+    Some(WeightType::Float(FloatType::F16)),
+    Some(WeightType::Q8),
+];
+
+type ReadGradient = Box<dyn Fn(&Gradients) -> Vec<f32>>;
+
+/// The same random inputs for both twins.
+struct Inputs {
+    tuned: bool,
+    generator: ChaCha8Rng,
+    device: Device,
+    leaves: Vec<ReadGradient>,
+}
+
+impl Inputs {
+    fn twin<F>(&self, tuned: F, portable: F) -> F {
+        if self.tuned { tuned } else { portable }
+    }
+
+    fn plain<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
+        let values = (0..shape.iter().product()).map(|_| self.generator.random_range(-1.5..1.5)).collect();
+        upload(values, shape, &self.device)
+    }
+
+    fn track<const D: usize>(&mut self, leaf: Tensor<D>) {
+        self.leaves.push(Box::new(move |grads| Host::take(leaf.grad(grads).unwrap()).to_vec()));
+    }
+
+    fn tensor<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
+        let leaf = self.plain(shape).autodiff().require_grad();
+        self.track(leaf.clone());
+        leaf
+    }
+
+    /// Trainable, or frozen in the given type.
+    fn weight(&mut self, shape: [usize; 2], held_as: Option<WeightType>) -> Weight {
+        let stored = Stored::from_f32(Host::take(self.plain(shape)).to_vec(), shape.to_vec());
+        let Some(held_as) = held_as else {
+            let weight = Weight::trainable(&stored, &self.device.clone().autodiff());
+            self.track(weight.shards().remove(0));
+            return weight;
+        };
+        Weight::frozen(stored, held_as, &self.device).unwrap()
+    }
+
+    fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
+        (0..count).map(|_| self.generator.random_range(0..below as u32)).collect()
+    }
+}
+
+fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
+    // The instruction set is chosen for the whole process.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let run = |tuned: bool, device: &Device| {
+        let generator = ChaCha8Rng::seed_from_u64(1);
+        let mut inputs = Inputs { tuned, generator, device: device.clone(), leaves: Vec::new() };
+        let out = op(&mut inputs);
+        let mut results = vec![Host::read(&out).to_vec()];
+        if !inputs.leaves.is_empty() {
+            let grads = (inputs.plain(out.dims()) * out).sum().backward();
+            results.extend(inputs.leaves.iter().map(|read| read(&grads)));
+        }
+        results
+    };
+    let backends =
+        Backend::compiled().into_iter().filter(|backend| matches!(backend, Backend::Flex | Backend::NdArray));
+    for (index, backend) in backends.enumerate() {
+        let device = backend.open().unwrap().device;
+        let expected = run(false, &device);
+        for level in Level::available().iter().take(if index == 0 { usize::MAX } else { 1 }) {
+            assert!(Level::choose(level.name()));
+            for (part, (found, expected)) in run(true, &device).iter().zip(&expected).enumerate() {
+                assert_eq!(found.len(), expected.len());
+                let scale = expected.iter().fold(1.0, |top, value| value.abs().max(top));
+                for (i, (a, b)) in found.iter().zip(expected).enumerate() {
+                    assert!((a - b).abs() < 3e-5 * scale, "{backend}, {level:?}, result {part}, [{i}]: {a} is not {b}");
+                }
+            }
+        }
+    }
+}
+
+fn check_projection([tokens, inputs, outputs, rank]: [usize; 4], held_as: Option<WeightType>) {
+    twins_agree(|with| {
+        let (x, weight) = (with.tensor([tokens, inputs]), with.weight([outputs, inputs], held_as));
+        let lora = (rank > 0).then(|| LowRank {
+            down: with.tensor([rank, inputs]),
+            up: with.tensor([outputs, rank]),
+            scale: 0.3,
+        });
+        with.twin::<fn(_, &_, _) -> _>(project::tuned, project::portable)(x, &weight, lora)
+    });
+}
+
+/// `[batch, seq, key_heads, group, dim]`, after `cached` keys.
+fn check_attention([batch, seq, key_heads, group, dim]: [usize; 5], cached: usize, reach: Reach, cut: usize) {
+    let mask = AttentionMask::segments((0..batch).map(|row| vec![row * cut]).collect());
+    let visible = mask.visible(reach, batch, seq, cached + seq);
+    twins_agree(|with| {
+        let queries = with.tensor([batch, seq, key_heads * group, dim]);
+        let shape = if cached > 0 { [batch, key_heads, cached + seq + 3, dim] } else { [batch, seq, key_heads, dim] };
+        let keys = Keys { keys: with.tensor(shape), values: with.tensor(shape), heads_first: cached > 0 };
+        match with.tuned {
+            true => attend::tuned(queries, keys, visible.clone()),
+            false => attend::portable(queries, keys, &visible, 20_000),
+        }
+    });
+}
+
+#[test]
+fn projection_across_every_block_edge() {
+    for held_as in HELD_AS {
+        check_projection([1, 200, 403, 0], held_as);
+        check_projection([13, 801, 17, 0], held_as);
+    }
+    check_projection([1030, 5, 66, 2], None);
+    check_projection([14, 3, 790, 0], HELD_AS[2]);
+}
+
+#[test]
+fn attention_across_every_block_edge() {
+    let causal = Reach { causal: true, window: None };
+    check_attention([1, 130, 1, 1, 16], 0, causal, 0);
+    check_attention([2, 1, 2, 3, 32], 300, causal, 270);
+    check_attention([1, 2, 1, 2, 80], 40, causal, 0);
+    check_attention([1, 23, 1, 3, 70], 100, Reach { causal: true, window: Some(99) }, 0);
+}
+
+#[test]
+fn scores_beyond_the_range_of_f16_stay_finite() {
+    for seq in [1, 20] {
+        twins_agree(|with| {
+            let forty = upload(vec![40.0; seq * 64], [1, seq, 1, 64], &with.device);
+            let keys = Keys { keys: forty.clone(), values: with.plain([1, seq, 1, 64]), heads_first: false };
+            let visible = Vec::from_iter((1..=seq).map(|end| 0..end));
+            if with.tuned { attend::tuned(forty, keys, visible) } else { attend::portable(forty, keys, &visible, 999) }
+        });
+    }
+}
+
+#[test]
+fn row_kernels_share_large_inputs_between_threads() {
+    twins_agree(|with| {
+        let norm = with.twin::<fn(_, _, _) -> _>(elementwise::tuned_rms_norm, elementwise::portable_rms_norm);
+        norm(with.tensor([350, 50]), with.tensor([50]), 1e-5)
+    });
+    twins_agree(|with| {
+        let x = with.plain([17_001]);
+        let sum = if with.tuned { add(x, with.plain([17_001])) } else { x + with.plain([17_001]) };
+        if with.tuned { sum_of_squares(&sum) } else { (sum.clone() * sum).sum() }
+    });
+}
+
+#[test]
+fn quantizing_moves_a_value_by_half_a_step_at_most() {
+    let Ok(opened) = Backend::Flex.open().or(Backend::NdArray.open()) else { return };
+    let values: Vec<f32> = (0..300).map(|i| (i as f32 * 0.7).sin() * (1 + i / 100) as f32).collect();
+    let weight = Weight::frozen(Stored::from_f32(values.clone(), vec![3, 100]), WeightType::Q8, &opened.device);
+    for (i, (found, value)) in weight.unwrap().to_f32().into_iter().zip(values).enumerate() {
+        assert!((found - value).abs() <= (1 + i / 100) as f32 / 254.0 + 1e-6);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 20,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn projection(tokens in 1..22_usize, inputs in 1..140_usize, outputs in 1..80_usize, rank in 0..3_usize, kind in 0..5_usize) {
+        check_projection([tokens, inputs, outputs, rank * 5], HELD_AS[kind]);
+    }
+
+    #[test]
+    fn attention(
+        sizes in [1..3_usize, 1..25_usize, 1..3_usize, 1..4_usize, 1..5_usize],
+        cached in prop_oneof![Just(0), 1..30_usize],
+        causal in any::<bool>(),
+        window in proptest::option::of(1..12_usize),
+        cut in 0..9_usize,
+    ) {
+        let [batch, seq, key_heads, group, dim] = sizes;
+        check_attention([batch, seq, key_heads, group, [6, 16, 18, 32][dim - 1]], cached, Reach { causal, window }, cut);
+    }
+
+    #[test]
+    fn rotation(outer in 1..5_usize, inner in 1..5_usize, pairs in 1..20_usize, rest in 0..3_usize, flags in any::<[bool; 3]>()) {
+        let [interleaved, heads_first, per_row] = flags;
+        let shape = [1 + usize::from(per_row), if heads_first { inner } else { outer }, pairs];
+        twins_agree(|with| {
+            let angles = Angles::new(shape, interleaved, |token, cos, sin| {
+                for (pair, (cos, sin)) in cos.iter_mut().zip(sin).enumerate() {
+                    (*sin, *cos) = (token as f32 + pair as f32 * 0.37).sin_cos();
+                }
+            });
+            let x = with.tensor([2, outer, inner, 2 * pairs + rest]);
+            with.twin::<fn(_, &_, _) -> _>(rotate::tuned, rotate::portable)(x, &angles, heads_first)
+        });
+    }
+
+    #[test]
+    fn norm_and_swiglu(tokens in 1..6_usize, width in 1..70_usize) {
+        twins_agree(|with| {
+            let norm = with.twin::<fn(_, _, _) -> _>(elementwise::tuned_rms_norm, elementwise::portable_rms_norm);
+            let gate = norm(with.tensor([tokens, width]), with.tensor([width]), 0.01) * 8.0;
+            let swiglu = with.twin::<fn(_, _) -> _>(elementwise::tuned_swiglu, elementwise::portable_swiglu);
+            swiglu(gate, with.tensor([tokens, width]))
+        });
+    }
+
+    #[test]
+    fn embedding_and_tied_loss(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize) {
+        twins_agree(|with| {
+            let weight = with.weight([vocab, width], HELD_AS[kind]);
+            let embed = with.twin::<fn(&_, &_) -> _>(project::tuned_embed, project::portable_embed);
+            let x = with.tensor([tokens, width]) + embed(&weight, &with.ids(tokens, vocab));
+            with.twin::<fn(_, &_, &_, _) -> _>(head::tuned, head::portable)(x, &weight, &with.ids(tokens, vocab), 600)
+        });
+    }
+
+    #[test]
+    fn cache_append(seq in 1..5_usize, at in 0..4_usize) {
+        twins_agree(|with| {
+            let append = with.twin::<fn(_, _, _) -> _>(attend::tuned_append, attend::portable_append);
+            append(with.plain([2, 3, 8, 5]), with.plain([2, seq, 3, 5]), at)
+        });
+    }
+
+    #[test]
+    fn adamw_step(len in 1..70_usize) {
+        let step = AdamStep { grad_scale: 0.7, beta1: 0.9, beta2: 0.99, epsilon: 1e-8, keep: 0.9, step_size: 0.1, correction: 3.0 };
+        twins_agree(|with| {
+            let state = [with.plain([len]), with.plain([len]), with.plain([len]).abs()];
+            Tensor::cat(with.twin::<fn(_, _, _) -> _>(adamw::tuned, adamw::portable)(state, with.plain([len]), step).into(), 0)
+        });
+    }
+}

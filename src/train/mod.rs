@@ -13,8 +13,6 @@ mod ranks;
 mod run;
 mod settings;
 mod state;
-#[cfg(test)]
-mod tests;
 
 use std::path::PathBuf;
 use std::time::Instant;

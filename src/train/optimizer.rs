@@ -64,3 +64,16 @@ impl Optimizer {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clipping_uses_the_norm_of_all_gradients_together() {
+        let device = crate::Backend::Auto.open().unwrap().device;
+        let length = norm(&[3.0, 4.0].map(|value| ops::upload(vec![value], [1], &device)));
+        assert!((3.0 * clip(length, 1.0) - 0.6).abs() < 1e-6 && (4.0 * clip(length, 1.0) - 0.8).abs() < 1e-6);
+        assert_eq!([clip(length, 6.0), clip(length, 0.0)], [1.0, 1.0]);
+    }
+}

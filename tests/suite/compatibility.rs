@@ -1,0 +1,47 @@
+//! What the first release saved must open, whole, in every later one. The files in `saved-v1` never change.
+//!
+//! `model` was trained from `config.toml` for 4 steps. `run` is a LoRA run on it under YaRN, stopped after step 3 of
+//! 6, with its adapter at the top level. `expected.json` holds what that release computed from them.
+
+use crate::support::*;
+use crate::training::metric;
+
+fn saved() -> (Scratch, serde_json::Value) {
+    let scratch = Scratch::new();
+    copy_folder(&fixture("saved-v1"), &scratch.path(""));
+    (scratch, read_json(fixture("saved-v1/expected.json")))
+}
+
+#[test]
+fn the_model_and_the_adapter_give_the_same_scores() {
+    let (scratch, expected) = saved();
+    for (name, flags) in [("model", ""), ("adapter", "--adapter run")] {
+        let found = scratch.run(&format!("perplexity -m model {flags} --data data.txt --per-token --json")).json();
+        assert_close(&list(&found["logprobs"]), &list(&expected[name]), PARITY, name);
+    }
+}
+
+#[test]
+fn the_config_trains_the_same_model() {
+    let (scratch, _) = saved();
+    scratch.run("train --config config.toml --data data.txt --out again").ok();
+    assert_same_tensors(&folder_tensors(&scratch.path("again")), &folder_tensors(&scratch.path("model")), 1e-3);
+}
+
+#[test]
+fn the_run_resumes_to_the_same_end() {
+    let (scratch, expected) = saved();
+    let report = scratch.run(&format!("{} --resume --json", text(&expected["command"]))).json();
+    assert!(report["resumed_from_step"] == 3 && report["steps"] == 6);
+    assert_close(&metric(&scratch.path("run"), "train_loss"), &list(&expected["losses"]), PARITY, "losses");
+}
+
+#[test]
+fn files_from_a_later_version_are_refused() {
+    let (scratch, expected) = saved();
+    for file in ["run/run.json", "run/rotary_adapter.json"] {
+        edit_json(&scratch.path(file), &serde_json::json!({"version": 99}));
+    }
+    scratch.run("inspect -m model --adapter run").refused(&["rotary_adapter.json", "version 99"]);
+    scratch.run(&format!("{} --resume", text(&expected["command"]))).refused(&["run.json", "version 99"]);
+}

@@ -1,0 +1,22 @@
+//! The tests that use the crate as its users do. They are one program, so Burn is linked once and wgpu starts once.
+//!
+//! Expected values come from f64 maths in the test itself, or from transformers, PEFT and PyTorch through the files
+//! that `tests/fixtures/make` wrote.
+
+mod attention;
+mod checkpoints;
+mod cli;
+mod compatibility;
+mod conformance;
+mod data;
+mod generation;
+mod hub;
+mod long_context;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod program;
+mod resume;
+mod rope;
+mod support;
+mod text;
+mod training;

@@ -1,0 +1,97 @@
+//! However a run is stopped, `--resume` ends with the weights of an unbroken run.
+#![cfg(unix)]
+
+use std::fs;
+use std::process::Child;
+
+use crate::program::*;
+use crate::support::*;
+use crate::training::metric;
+
+/// Three rows and two to a step, so that steps cross epochs.
+pub const RUN: &str = "finetune -m chat --data chats.jsonl --no-pack --valid-fraction 0 --lr 0.01 --steps 24 --json";
+
+pub fn workshop() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    fs::copy(fixture("chats.jsonl"), scratch.path("chats.jsonl")).unwrap();
+    scratch
+}
+
+pub fn wait_for_step(scratch: &Scratch, step: usize) {
+    wait_until(|| fs::read_to_string(scratch.path("out/metrics.jsonl")).is_ok_and(|all| all.lines().count() >= step));
+}
+
+fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
+    let child = scratch.command(&format!("{line} --out out --resume")).spawn().unwrap();
+    wait_for_step(scratch, step);
+    child
+}
+
+fn assert_resumes_exactly(scratch: &Scratch, line: &str) {
+    let report = scratch.run(&format!("{line} --out out --resume --threads 1")).json();
+    assert!(report["resumed_from_step"].as_u64() > Some(0) && report["steps"] == 24, "{report}");
+    scratch.run(&format!("{line} --out unbroken")).ok();
+    let [resumed, unbroken] = ["out", "unbroken"].map(|name| scratch.path(name));
+    assert_same_tensors(&folder_tensors(&resumed), &folder_tensors(&unbroken), 0.0);
+    assert_eq!(metric(&resumed, "train_loss"), metric(&unbroken, "train_loss"));
+}
+
+#[test]
+fn each_signal_saves_and_exits() {
+    let scratch = workshop();
+    let mut reached = 0;
+    for (name, status) in [("INT", 130), ("TERM", 143), ("HUP", 129)] {
+        let child = started(&scratch, RUN, reached + 1);
+        signal(child.id(), name);
+        let outcome = Outcome::of(child);
+        assert_eq!(outcome.status, Some(status), "{}", outcome.stderr);
+        reached = metric(&scratch.path("out"), "train_loss").len();
+        assert_eq!(read_json(scratch.path("out/state/latest.json"))["step"], reached);
+    }
+    assert_resumes_exactly(&scratch, RUN);
+}
+
+#[test]
+fn kills_in_the_middle_of_saves_lose_nothing() {
+    let (scratch, line) = (workshop(), format!("{RUN} --full --save-every 1"));
+    for (round, step) in [2, 5, 8, 11, 14].into_iter().enumerate() {
+        let mut child = started(&scratch, &line, step);
+        std::thread::sleep(std::time::Duration::from_millis(3 * round as u64));
+        child.kill().and(child.wait()).unwrap();
+    }
+    assert_resumes_exactly(&scratch, &line);
+    assert_eq!(fs::read_dir(scratch.path("out/state")).unwrap().count(), 3, "two states and their pointer");
+}
+
+#[test]
+fn a_write_that_runs_out_of_room_loses_nothing() {
+    let (scratch, line) = (workshop(), format!("{RUN} --full --save-interval 0"));
+    let mut child = started(&scratch, &line, 3);
+    child.kill().and(child.wait()).unwrap();
+    let mut limited = scratch.launcher("sh");
+    limited.args(["-c", "ulimit -f 60; exec \"$@\"", "sh", ROTARY]).args(words(&format!("{line} --out out --resume")));
+    Outcome::of(limited.spawn().unwrap()).refused(&["weights.f32", "too large"]);
+    assert_resumes_exactly(&scratch, &line);
+}
+
+#[test]
+fn a_folder_is_used_only_by_its_own_run() {
+    let scratch = workshop();
+    let mut child = started(&scratch, &RUN.replace("24", "99999"), 1);
+    let second = scratch.run(&format!("{RUN} --out out --resume"));
+    child.kill().and(child.wait()).unwrap();
+    second.refused(&["another run is using"]);
+    scratch.run(&format!("{RUN} --out out")).refused(&["--resume"]);
+    scratch.write("chats.jsonl", r#"{"text": "other data"}"#);
+    scratch.run(&format!("{RUN} --out out --resume --seed 5")).refused(&[
+        "data (tokens)",
+        "seed: 0 then, 5 now",
+        "steps",
+    ]);
+
+    scratch.run(&format!("{RUN} --out chat --resume")).refused(&["being read"]);
+    scratch.write("mine/thesis.txt", "precious");
+    scratch.run(&format!("{RUN} --out mine --resume")).refused(&["thesis.txt"]);
+    assert_eq!(fs::read_dir(scratch.path("mine")).unwrap().count(), 1);
+}

@@ -1,0 +1,155 @@
+//! Whole runs against PyTorch's and PEFT's, and the loop's guards.
+
+use std::path::Path;
+
+use burn::tensor::Device;
+use rotary_lm::eval::PerplexityConfig;
+use rotary_lm::{Ending, Export, LoadOptions, ModelShape, Start, TrainJob, Training};
+use serde_json::json;
+
+use crate::support::*;
+
+/// The settings of `fixtures/make/training.py`. Each step takes all three chats.
+fn reference_job(scratch: &Scratch, kind: &str, out: &str) -> TrainJob {
+    let options = LoadOptions::new(scratch.model("chat"));
+    let start = if kind == "full" {
+        Start::Full(options)
+    } else {
+        Start::Lora(options.with_adapter(fixture("adapters/chat-lora")))
+    };
+    let mut job = TrainJob::new(start, fixture("chats.jsonl"), scratch.path(out));
+    let settings = &mut job.config.training;
+    (settings.steps, settings.warmup_steps, settings.lr) = (Some(5), Some(2), Some(0.003));
+    (settings.weight_decay, settings.clip_norm, settings.valid_fraction) = (0.1, 0.5, Some(0.0));
+    (settings.batch_size, settings.pack) = (3, false);
+    job
+}
+
+pub fn metric(run: &Path, name: &str) -> Vec<f32> {
+    read_lines(run.join("metrics.jsonl")).iter().filter_map(|line| Some(line[name].as_f64()? as f32)).collect()
+}
+
+fn assert_matches_pytorch(device: &Device, change: impl Fn(&mut Training)) {
+    for case in cases("runs.jsonl") {
+        let (scratch, kind) = (Scratch::new(), text(&case["name"]));
+        let mut job = reference_job(&scratch, kind, "out");
+        change(&mut job.config.training);
+        assert_eq!(job.run(device, &()).unwrap().steps, 5);
+        assert_close(&metric(&job.out, "train_loss"), &list(&case["losses"]), PARITY, "losses");
+        assert_close(&metric(&job.out, "grad_norm"), &list(&case["norms"]), 1e-3, "norms");
+        let expected = read_tensors(fixture(&format!("trained/{kind}.safetensors")));
+        assert_same_tensors(&folder_tensors(&job.out), &expected, 1e-4);
+    }
+}
+
+pub fn training_steps(device: &Device) {
+    assert_matches_pytorch(device, |_| {});
+    assert_matches_pytorch(device, |settings| settings.recompute = true);
+}
+
+#[test]
+fn accumulation_is_weighted_by_targets() {
+    assert_matches_pytorch(&device(), |settings| (settings.batch_size, settings.grad_accum) = (1, 3));
+}
+
+#[test]
+fn packed_examples_train_as_if_alone() {
+    assert_matches_pytorch(&device(), |settings| {
+        (settings.batch_size, settings.pack, settings.seq_len) = (1, true, Some(128));
+    });
+}
+
+#[test]
+fn small_steps_on_a_bf16_model_reach_the_saved_file() {
+    let scratch = Scratch::new();
+    let mut job = reference_job(&scratch, "full", "out");
+    (job.config.training.lr, job.config.training.weight_decay) = (Some(1e-5), 0.0);
+    job.run(&device(), &()).unwrap();
+    let [before, after] =
+        ["chat", "out"].map(|name| folder_tensors(&scratch.path(name))["model.norm.weight"].1.clone());
+    assert!(before.iter().zip(&after).all(|(a, b)| a != b && (a - b).abs() < 1e-4));
+}
+
+#[test]
+fn a_new_adapter_starts_from_the_base_and_remembers_it() {
+    let scratch = Scratch::new();
+    let mut job = reference_job(&scratch, "full", "out");
+    job.start = Start::Lora(LoadOptions::new(scratch.path("chat")));
+    job.config.lora.targets = vec!["lm_head".into()];
+    assert_refused(job.run(&device(), &()), &["lm_head", "q_proj", "--full"]);
+    assert!(!job.out.exists());
+    job.config.lora.targets = vec!["v_proj".into(), "down_proj".into()];
+    job.run(&device(), &()).unwrap();
+    let (losses, base) = (metric(&job.out, "train_loss"), list::<f32>(&cases("runs.jsonl")[0]["losses"])[0]);
+    assert!((losses[0] - base).abs() < PARITY && losses[4] < base - 0.05, "{losses:?}");
+    assert_eq!(folder_tensors(&job.out).len(), 2 * 2 * 2);
+
+    scratch.run("generate --adapter out -p hi -n 2").ok();
+    reference_job(&scratch, "full", "other").run(&device(), &()).unwrap();
+    scratch.run("generate -m other --adapter out -p hi -n 2").refused(&["another base", "--any-base"]);
+    scratch.run("generate -m other --adapter out -p hi -n 2 --any-base").ok();
+}
+
+#[test]
+fn a_model_from_scratch_learns_and_reloads_with_its_validation_loss() {
+    let scratch = Scratch::new();
+    scratch.write("data/train.txt", "abcd".repeat(99));
+    scratch.write("data/valid.txt", "cdab".repeat(4));
+    let mut job = TrainJob::new(Start::Scratch, scratch.path("data"), scratch.path("out"));
+    job.config.model = Some(ModelShape::new(1, 16, 2));
+    let settings = &mut job.config.training;
+    (settings.steps, settings.seq_len, settings.lr) = (Some(30), Some(16), Some(0.03));
+    let loss = job.run(&device(), &()).unwrap().valid_loss.unwrap();
+    assert!((metric(&job.out, "valid_loss")[0] - 257_f32.ln()).abs() < 0.2 && loss < 0.5, "{loss}");
+    let again = load(&LoadOptions::new(&job.out)).perplexity(&job.data, &PerplexityConfig::new(), &()).unwrap();
+    assert!((again.loss - loss).abs() < 1e-5);
+    assert_says(&std::fs::read_to_string(job.out.join("loss.svg")).unwrap(), &["<svg", "validation"]);
+}
+
+#[test]
+fn the_best_state_can_be_exported() {
+    let scratch = Scratch::new();
+    let mut job = reference_job(&scratch, "full", "out");
+    scratch.write("data/train.jsonl", json!({"text": "aaaaaaaa"}).to_string());
+    scratch.write("data/valid.jsonl", json!({"text": "abcdefgh"}).to_string());
+    job.data = scratch.path("data");
+    let settings = &mut job.config.training;
+    (settings.steps, settings.eval_every, settings.valid_fraction) = (Some(8), Some(1), None);
+    (settings.lr, settings.export) = (Some(0.1), Export::Best);
+    let report = job.run(&device(), &()).unwrap();
+    let lowest = metric(&job.out, "valid_loss")[1..].iter().copied().fold(f32::MAX, f32::min);
+    let exported = load(&LoadOptions::new(&job.out)).perplexity(&job.data, &PerplexityConfig::new(), &()).unwrap();
+    assert!(report.exported_step < 8 && (exported.loss as f32 - lowest).abs() < 1e-4, "{report:?}");
+}
+
+#[test]
+fn a_loss_that_is_not_finite_stops_the_run_with_a_good_save() {
+    let scratch = Scratch::new();
+    let mut job = reference_job(&scratch, "full", "out");
+    (job.config.training.lr, job.config.training.save_every) = (Some(1e30), 1);
+    assert_refused(job.run(&device(), &()), &["not finite", "--lr"]);
+    let step = &read_json(job.out.join("state/latest.json"))["step"];
+    let saved = std::fs::read(job.out.join(format!("state/step-{step}/weights.f32"))).unwrap();
+    assert!(bytemuck::pod_collect_to_vec::<_, f32>(&saved).iter().all(|value| value.is_finite()));
+}
+
+#[test]
+fn a_time_limit_ends_the_run_with_a_result() {
+    let scratch = Scratch::new();
+    let mut job = reference_job(&scratch, "full", "out");
+    (job.config.training.steps, job.config.training.max_time) = (Some(1_000_000), Some(1.0));
+    assert_eq!(job.run(&device(), &()).unwrap().ending, Ending::TimeLimit);
+    assert_eq!(load(&LoadOptions::new(&job.out)).decoder().config().vocab_size, 290);
+}
+
+#[test]
+fn a_run_too_large_for_memory_is_given_flags_that_fit() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    scratch.write("a.txt", prose(2000));
+    let line = "finetune -m chat --data a.txt --out out --seq-len 128 --max-memory 97M";
+    let refusal = scratch.run(&format!("{line} --batch-size 64"));
+    let flags = refusal.stderr.split_once("would fit with").expect(&refusal.stderr).1.to_owned();
+    refusal.refused(&["of memory"]);
+    assert!(scratch.run(&format!("{line} {flags} --dry-run --json")).json()["memory_bytes"].as_u64() <= Some(97 << 20));
+}
