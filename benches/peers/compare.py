@@ -146,7 +146,9 @@ def row(name: str, job: Job, rounds: int) -> str:
     peer = medians[best]
     memory = f"{ours.mebibytes:.0f} / {peer.mebibytes:.0f} MiB = {ours.mebibytes / peer.mebibytes:.2f}x"
     cells = [name, f"{ours.value:.1f} {job.unit}", f"{peer.value:.1f} ({best})"]
-    return "| " + " | ".join([*cells, f"{(ours.value / peer.value) ** power:.2f}x", memory if job.memory else ""]) + " |"
+    return (
+        "| " + " | ".join([*cells, f"{(ours.value / peer.value) ** power:.2f}x", memory if job.memory else ""]) + " |"
+    )
 
 
 def main() -> None:
