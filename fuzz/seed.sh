@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Starts the fuzzer's corpus from the test fixtures.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+mkdir -p fuzz/corpus/readers
+count=0
+seed() { { echo "$1"; cat; } > "fuzz/corpus/readers/seed-$((count += 1))-$RANDOM"; }
+
+for file in tests/fixtures/{models,adapters,tokenizers}/*/*config.json tests/fixtures/saved-v1/*/{*.jinja,rotary*,*config.json}; do
+    seed "$(basename "$file")" < "$file"
+done
+for file in configs/*.toml; do seed a.toml < "$file"; done
+seed a.jsonl < tests/fixtures/chats.jsonl
+seed a.jsonl <<< '[{"instruction": "a", "input": [{"text": "b"}], "output": 1}, {"conversations": [{"from": "human", "value": "é"}]}]'
+seed a.csv <<< $'Title\nid;prompt;completion\n1;"a\n""b""";c'
+seed a.csv <<< $'messages,system\n"[{""role"": ""user"", ""content"": ""a""}]",b'
+for scaling in '"yarn", "factor": 4, "mscale": 1, "beta_fast": 9' '"dynamic", "factor": 2'; do
+    seed config.json < <(sed "s/^{/{\"rope_scaling\": {\"type\": $scaling},/" tests/fixtures/models/chat/config.json)
+done
