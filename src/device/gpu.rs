@@ -20,6 +20,13 @@ pub(crate) fn tensor_limit(device: &Device) -> usize {
     }
 }
 
+/// The most rows that one matrix of `width` f32 columns may have.
+pub(crate) fn row_limit(device: &Device, width: usize) -> usize {
+    // Mesa's software adapter ends any loop after 65,535 turns, with no error, and a sum may walk all the rows.
+    let loops = if tensor_limit(device) < usize::MAX && !is_gpu(device) { 1 << 15 } else { usize::MAX };
+    (tensor_limit(device) / (4 * width)).clamp(1, loops)
+}
+
 /// Whether tensors on this device live in a card's memory and not in the host's.
 pub(crate) fn is_gpu(device: &Device) -> bool {
     match device.clone().without_autodiff().as_dispatch() {

@@ -10,7 +10,7 @@ use std::str::FromStr;
 
 use burn::tensor::Device;
 
-pub(crate) use gpu::{is_gpu, tensor_limit};
+pub(crate) use gpu::{is_gpu, row_limit, tensor_limit};
 pub(crate) use machine::{available_memory, threads};
 pub use machine::{cores, set_threads};
 

@@ -28,10 +28,19 @@ pub(super) fn tuned<const D: usize>(state: [Tensor<D>; 3], grad: Tensor<D>, step
 }
 
 /// Stays on the device, so that a global norm costs one read-back.
-pub(crate) fn sum_of_squares<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
+pub(crate) fn sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
     if has_kernels(&x.device()) {
         upload(vec![update::sum_of_squares(&Host::read(x))], [1], &x.device())
     } else {
-        (x.clone() * x.clone()).sum()
+        portable_sum_of_squares(x)
     }
+}
+
+/// Sums in two stages, so that no loop on the device is long enough to lose precision or to be cut short.
+pub(super) fn portable_sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
+    const ROW: usize = 1024;
+    let (len, squares) = (x.dims()[0], x.clone() * x.clone());
+    let rows = (len - 1) / ROW;
+    let rest = squares.clone().narrow(0, rows * ROW, len - rows * ROW).sum();
+    if rows == 0 { rest } else { rest + squares.narrow(0, 0, rows * ROW).reshape([rows, ROW]).sum_dim(1).sum() }
 }

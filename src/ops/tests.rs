@@ -166,7 +166,7 @@ fn row_kernels_share_large_inputs_between_threads() {
     twins_agree(|with| {
         let x = with.plain([17_001]);
         let sum = if with.tuned { add(x, with.plain([17_001])) } else { x + with.plain([17_001]) };
-        if with.tuned { sum_of_squares(&sum) } else { (sum.clone() * sum).sum() }
+        if with.tuned { sum_of_squares(&sum) } else { adamw::portable_sum_of_squares(&sum) }
     });
 }
 

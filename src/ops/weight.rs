@@ -11,7 +11,7 @@ use super::autodiff::Link;
 use super::cpu::matrix::{Matrix, Q8, Q8_BLOCK, Values};
 use super::host::{Host, has_kernels, to_f32, upload};
 use super::stored::{Stored, WeightType};
-use crate::device::tensor_limit;
+use crate::device::row_limit;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -94,7 +94,7 @@ impl Weight {
     }
 
     fn dense(matrix: Matrix, [rows, cols]: [usize; 2], device: &Device, trainable: bool) -> Self {
-        let per_shard = (tensor_limit(device) / (4 * cols)).clamp(1, rows);
+        let per_shard = row_limit(device, cols).min(rows);
         let shard = |first: usize| {
             let count = per_shard.min(rows - first);
             let mut values = vec![0.0; count * cols];

@@ -160,32 +160,41 @@ fn adapters(device: &Device) {
     }
 }
 
-/// lavapipe binds 128 MiB at most. This embedding is 132 MiB, and the tokens come from both sides of its cut.
+/// lavapipe binds 128 MiB at most, which the first embedding exceeds, and loops 65,535 times, which the second does.
 #[cfg(all(feature = "wgpu", feature = "flex"))]
 #[test]
-fn wgpu_splits_a_vocabulary_above_its_binding_limit() {
-    let (scratch, vocab, width) = (Scratch::new(), 1_440_000, 24);
-    let folder = scratch.model_with("llama", &serde_json::json!({ "vocab_size": vocab }));
-    edit_tensors(&folder.join("model.safetensors"), |tensors| {
-        let (shape, rows) = tensors.get_mut("model.embed_tokens.weight").unwrap();
-        // The first 67 rows stay, and come again at the end, with zeros between.
-        let mut all = vec![0.0; vocab * width];
-        all[..rows.len()].copy_from_slice(rows);
-        all[vocab * width - rows.len()..].copy_from_slice(rows);
-        (shape[0], *rows) = (vocab, all);
-    });
-    let device = Backend::Wgpu.open().unwrap().device;
-    let (small, large) =
-        (decoder(&fixture("models/llama"), &self::device()).unwrap(), decoder(&folder, &device).unwrap());
-    let ids = &tokens()[..4];
-    let moved: Vec<u32> = ids.iter().zip([0, 1, 1, 0]).map(|(id, far)| id + far * (vocab as u32 - 67)).collect();
-    let logits = values(small.forward(&[ids], &TokenLayout::default(), None).unwrap());
-    let log_prob = |(row, &id): (&[f32], &u32)| {
-        let total = 2.0 * row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>() + (vocab - 2 * 67) as f64;
-        row[id as usize] - total.ln() as f32
-    };
-    let expected: Vec<f32> = logits.chunks(67).zip(&ids[1..]).map(log_prob).collect();
-    assert_close(&large.log_probs(&moved).unwrap(), &expected, 2e-3, "split");
-    let wide = values(large.forward(&[&moved[..2]], &TokenLayout::default(), None).unwrap());
-    assert_close(&wide[2 * vocab - 67..], &logits[67..2 * 67], PARITY, "logits");
+fn wgpu_splits_a_vocabulary_above_its_limits() {
+    for (vocab, width) in [(22_000, 1536), (70_000, 24)] {
+        let scratch = Scratch::new();
+        let folder = scratch.model_with("llama", &serde_json::json!({ "hidden_size": width }));
+        edit_tensors(&folder.join("model.safetensors"), |tensors| {
+            for (shape, all) in tensors.values_mut() {
+                shape.iter_mut().filter(|size| **size == 24).for_each(|size| *size = width);
+                let shrink = if shape.len() == 2 { (24.0 / width as f32).sqrt() } else { 1.0 };
+                *all = values(noise([shape.iter().product()], all.len(), &device()) * 0.4 * shrink);
+            }
+        });
+        let ids = &tokens()[..4];
+        let logits =
+            values(decoder(&folder, &device()).unwrap().forward(&[ids], &TokenLayout::default(), None).unwrap());
+
+        // The 67 rows of that model come first and again last, with zeros between. The tokens use both copies.
+        let large = scratch.path("large");
+        copy_folder(&folder, &large);
+        edit_json(&large.join("config.json"), &serde_json::json!({ "vocab_size": vocab }));
+        edit_tensors(&large.join("model.safetensors"), |tensors| {
+            let (shape, rows) = tensors.get_mut("model.embed_tokens.weight").unwrap();
+            (shape[0], *rows) = (vocab, [&rows[..], &vec![0.0; (vocab - 2 * 67) * width], rows].concat());
+        });
+        let large = decoder(&large, &Backend::Wgpu.open().unwrap().device).unwrap();
+        let moved: Vec<u32> = ids.iter().zip([0, 1, 1, 0]).map(|(id, far)| id + far * (vocab as u32 - 67)).collect();
+        let log_prob = |(row, &id): (&[f32], &u32)| {
+            let total = 2.0 * row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>() + (vocab - 2 * 67) as f64;
+            row[id as usize] - total.ln() as f32
+        };
+        let expected: Vec<f32> = logits.chunks(67).zip(&ids[1..]).map(log_prob).collect();
+        assert_close(&large.log_probs(&moved).unwrap(), &expected, 2e-3, "split");
+        let wide = values(large.forward(&[&moved[..2]], &TokenLayout::default(), None).unwrap());
+        assert_close(&wide[2 * vocab - 67..], &logits[67..2 * 67], PARITY, "logits");
+    }
 }

@@ -97,8 +97,9 @@ fn per_token_positions_in_both_layouts() {
     let second = rope.forward_qk(queries.clone().swap_dims(1, 2), keys.clone().swap_dims(1, 2), at(), Axes::SeqFirst);
     for (x, first, second) in [(queries, first.0, second.0), (keys, first.1, second.1)] {
         let (per_row, x) = (x.dims()[1] * 3, values(x));
-        let turned =
-            |(i, head)| three_statements(head, 1e4, positions[i / per_row][i % 3], Pairing::HalfSplit)[0].clone();
+        let turned = |(i, head): (usize, _)| {
+            three_statements(head, 1e4, positions[i / per_row][i % 3], Pairing::HalfSplit)[0].clone()
+        };
         let expected: Vec<f32> = x.chunks(6).enumerate().flat_map(turned).collect();
         assert_close(&values(first), &expected, 1e-6, "heads first");
         assert_close(&values(second.swap_dims(1, 2)), &expected, 1e-6, "sequence first");

@@ -96,9 +96,9 @@ fn a_model_from_scratch_learns_and_reloads_with_its_validation_loss() {
     scratch.write("data/train.txt", "abcd".repeat(99));
     scratch.write("data/valid.txt", "cdab".repeat(4));
     let mut job = TrainJob::new(Start::Scratch, scratch.path("data"), scratch.path("out"));
-    job.config.model = Some(ModelShape::new(1, 16, 2));
+    job.config.model.insert(ModelShape::new(1, 16, 2)).tied = Some(false);
     let settings = &mut job.config.training;
-    (settings.steps, settings.seq_len, settings.lr) = (Some(30), Some(16), Some(0.03));
+    (settings.steps, settings.seq_len, settings.lr) = (Some(40), Some(16), Some(0.02));
     let loss = job.run(&device(), &()).unwrap().valid_loss.unwrap();
     assert!((metric(&job.out, "valid_loss")[0] - 257_f32.ln()).abs() < 0.2 && loss < 0.5, "{loss}");
     let again = load(&LoadOptions::new(&job.out)).perplexity(&job.data, &PerplexityConfig::new(), &()).unwrap();
