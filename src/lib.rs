@@ -1,7 +1,10 @@
 //! Train, fine-tune, extend and run small LLaMA-style models on [Burn](https://burn.dev).
 //!
 //! The layers work alone, in any Burn model and on any backend: [`RotaryEncoding`], [`MultiHeadAttention`] with its
-//! [`KvCache`], and [`Decoder`].
+//! [`KvCache`], and [`Decoder`]. [`Checkpoint`] fills a decoder from Hugging Face's files.
+//!
+//! With the `text` feature, which is on by default, `Pretrained` adds the tokenizer, generation and scoring, and
+//! `TrainJob` trains from a data file. The `hub` feature lets both take a model by its name on the hub.
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 // A build of the layers alone leaves unused the crate's own helpers for files and training.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
@@ -64,3 +67,9 @@ pub use {
         TrainReport, Training,
     },
 };
+
+/// The manual's Rust examples run as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/rope.md")]
+struct Manual;
