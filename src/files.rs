@@ -54,19 +54,22 @@ impl<R: Read> TextReader<R> {
             Err(error) => (error.valid_up_to(), error.error_len().is_some() || read == 0),
         };
         self.partial = block.split_off(valid);
-        self.ready.clear();
-        self.taken = 0;
-        for byte in block {
-            match byte {
-                0 => return Err(self.refuse("holds a NUL byte: it is binary, or UTF-16 without a byte-order mark")),
-                b'\n' if self.after_return => {}
-                b'\r' | b'\n' => {
-                    self.ready.push(b'\n');
-                    self.lines += 1;
-                }
-                _ => self.ready.push(byte),
-            }
-            self.after_return = byte == b'\r';
+        let nul = block.contains(&0);
+        if nul {
+            block.truncate(block.iter().take_while(|&&byte| byte != 0).count());
+        }
+        if self.after_return || block.contains(&b'\r') {
+            block.retain_mut(|byte| {
+                let after_return = std::mem::replace(&mut self.after_return, *byte == b'\r');
+                let second_half = after_return && *byte == b'\n';
+                *byte = if self.after_return { b'\n' } else { *byte };
+                !second_half
+            });
+        }
+        self.lines += block.iter().filter(|&&byte| byte == b'\n').count();
+        (self.ready, self.taken) = (block, 0);
+        if nul {
+            return Err(self.refuse("holds a NUL byte: it is binary, or UTF-16 without a byte-order mark"));
         }
         if broken {
             return Err(self.refuse(&format!("is not UTF-8 (byte 0x{:02X})", self.partial[0])));

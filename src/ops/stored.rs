@@ -119,6 +119,12 @@ impl Stored {
         &self.bytes
     }
 
+    /// Faults a memory map's pages in now, while the tokenizer loads on another thread, and not in the first pass.
+    pub(super) fn touch(self) -> Self {
+        std::hint::black_box(self.bytes.iter().step_by(1 << 16).fold(0, |all, byte| all | byte));
+        self
+    }
+
     /// The tensor as rows of its last axis.
     pub(super) fn matrix(&self) -> Matrix<'_> {
         let values = match self.float {

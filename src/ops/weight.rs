@@ -83,7 +83,7 @@ impl Weight {
                 return Err(Error::Device("q8 weights need the flex or ndarray backend; this one holds f32".into()));
             }
             (_, false) => return Ok(Self::dense(stored.matrix(), shape, device, false)),
-            (WeightType::Auto, true) => Packed::Float(stored),
+            (WeightType::Auto, true) => Packed::Float(stored.touch()),
             (WeightType::Float(float), true) => Packed::Float(stored.convert(float)?),
             (WeightType::Q8, true) => {
                 let (quants, scales) = stored.matrix().quantize();

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::Value;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
 
 use super::ChatTemplate;
 use crate::checkpoint::{Fields, Source, Wanted};
@@ -15,6 +17,9 @@ const VOCABULARY: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
 /// Files that we do not read but other tools may, and so are copied with a saved model.
 const COMPANIONS: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"];
+
+/// Nearly every model's tokenizer. Parsing it as such skips the copies that the library makes to tell the kinds apart.
+type Bpe = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 /// Turns text into token ids and back.
 #[derive(Clone)]
@@ -59,9 +64,9 @@ impl Tokenizer {
 
     pub(super) fn from_json(json: &str, settings: Fields) -> Result<Self> {
         // The library panics on some damaged files where it should return an error.
-        let parsed = std::panic::catch_unwind(|| json.parse::<tokenizers::Tokenizer>());
+        let parsed = std::panic::catch_unwind(|| json.parse::<Bpe>().map(Into::into).or_else(|_| json.parse()));
         let parsed = parsed.unwrap_or_else(|_| Err("its parts contradict each other".into()));
-        let mut inner = parsed.map_err(|error| invalid!("not a usable tokenizer: {error}"))?;
+        let mut inner: tokenizers::Tokenizer = parsed.map_err(|error| invalid!("not a usable tokenizer: {error}"))?;
         inner.with_padding(None).with_truncation(None).map_err(failed)?;
         Ok(Self { inner: Arc::new(inner), json: json.into(), settings, folder: None, template: None })
     }

@@ -9,6 +9,11 @@ use rotary_lm::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::low_level;
 
+/// Every layer frees and takes buffers of the same sizes. The system's allocator returns each to the kernel and faults
+/// it in again, where this one reuses them, and keeps them in huge pages.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 static SIGNAL: AtomicU8 = AtomicU8::new(0);
 static GRACEFUL: AtomicBool = AtomicBool::new(false);
 static FIRST_PANIC: Mutex<Option<String>> = Mutex::new(None);
@@ -33,14 +38,6 @@ pub fn set_up() {
         };
         // SAFETY: the handler uses only atomics and `_exit`, which are safe in a signal.
         let _ = unsafe { low_level::register(number, react) };
-    }
-
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `mallopt` only sets the allocator's limits. Every layer frees and takes buffers of the same sizes, and
-    // with these limits glibc reuses them, where it would return each to the kernel and fault it in again.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_MAX, 0);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
     }
 
     panic::set_hook(Box::new(|info| {
