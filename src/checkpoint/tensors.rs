@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use serde_json::json;
@@ -25,8 +28,28 @@ pub(super) type Listing = [(String, Vec<usize>)];
 #[derive(Default)]
 pub(super) struct TensorFiles(BTreeMap<String, Entry>);
 
+/// One tensor's part of a mapped file.
+struct Mapped(Arc<Mmap>, Range<usize>);
+
+impl AsRef<[u8]> for Mapped {
+    fn as_ref(&self) -> &[u8] {
+        &self.0[self.1.clone()]
+    }
+}
+
+/// A tensor that has been widened or quantized gives its pages back, so that loading never holds the model twice.
+#[cfg(unix)]
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: the map is of a file and is never written, so a page that is read again holds the same bytes.
+        let _ =
+            unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.1.start, self.1.len()) };
+    }
+}
+
 struct Entry {
-    bytes: Bytes,
+    map: Arc<Mmap>,
+    range: Range<usize>,
     dtype: Dtype,
     shape: Vec<usize>,
 }
@@ -35,6 +58,10 @@ const TYPES: [(FloatType, Dtype); 3] =
     [(FloatType::F32, Dtype::F32), (FloatType::Bf16, Dtype::BF16), (FloatType::F16, Dtype::F16)];
 
 impl Entry {
+    fn bytes(&self) -> Bytes {
+        Bytes::from_owner(Mapped(self.map.clone(), self.range.clone()))
+    }
+
     fn float(&self) -> Option<FloatType> {
         TYPES.iter().find(|(_, dtype)| *dtype == self.dtype).map(|(float, _)| *float)
     }
@@ -93,26 +120,25 @@ impl TensorFiles {
         let file = File::open(path).at(path)?;
         // SAFETY: a mapped file must not change. We only ever replace files by renaming, as the hub's clients do, and
         // `Checkpoint::load` states the rule for everyone else.
-        let bytes = Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }.at(path)?);
-        files::refuse_lfs_pointer(path, &bytes)?;
-        let (header, metadata) = SafeTensors::read_metadata(&bytes).map_err(|error| {
-            let size = bytes.len();
+        let map = Arc::new(unsafe { Mmap::map(&file) }.at(path)?);
+        files::refuse_lfs_pointer(path, &map)?;
+        let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|error| {
+            let size = map.len();
             Error::file(
                 path,
                 format!("truncated or not safetensors ({size} bytes: {error}); copy or download it again"),
             )
         })?;
-        let data = bytes.slice(8 + header..);
         let entries = metadata.tensors().into_iter().map(|(name, info)| {
-            let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
-            (name, Entry { bytes, dtype: info.dtype, shape: info.shape.clone() })
+            let range = 8 + header + info.data_offsets.0..8 + header + info.data_offsets.1;
+            (name, Entry { map: map.clone(), range, dtype: info.dtype, shape: info.shape.clone() })
         });
         Ok(Self(entries.collect()))
     }
 
     /// Leaves a tied pair under its first name alone. Returns false, and keeps both, if they differ.
     pub(super) fn merge_twins(&mut self, first: &str, second: &str) -> bool {
-        if self.0.get(first).zip(self.0.get(second)).is_some_and(|(a, b)| a.bytes != b.bytes) {
+        if self.0.get(first).zip(self.0.get(second)).is_some_and(|(a, b)| a.bytes() != b.bytes()) {
             return false;
         }
         if let Some(twin) = self.0.remove(second) {
@@ -145,7 +171,7 @@ impl TensorFiles {
     /// A tensor that has passed [`TensorFiles::check`].
     pub(super) fn get(&self, name: &str) -> Stored {
         let entry = &self.0[name];
-        Stored::new(entry.bytes.clone(), entry.float().expect("checked"), entry.shape.clone())
+        Stored::new(entry.bytes(), entry.float().expect("checked"), entry.shape.clone())
     }
 }
 

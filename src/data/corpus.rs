@@ -40,6 +40,7 @@ struct Counts {
     records: usize,
     cut: usize,
     without_target: usize,
+    with_empty_turn: usize,
     keys: Vec<String>,
 }
 
@@ -119,13 +120,14 @@ impl Corpus {
 
     /// What was read, in words.
     pub(crate) fn summary(&self) -> String {
-        let Counts { texts, records, cut, without_target, keys } = &self.counts;
+        let Counts { texts, records, cut, without_target, with_empty_turn, keys } = &self.counts;
         let seq_len = self.seq_len;
         let texts = (*texts > 0).then(|| format!("{texts} text file{}", if *texts == 1 { "" } else { "s" }));
         let records = (*records > 0 || texts.is_none()).then(|| {
             let keys = if keys.is_empty() { String::new() } else { format!(" ({})", keys.join("; ")) };
+            let empty = if *with_empty_turn > 0 { format!(", {with_empty_turn} with an empty prompt or answer") } else { String::new() };
             format!(
-                "{records} records{keys}, {cut} cut short at {seq_len} tokens, {without_target} skipped with no target"
+                "{records} records{keys}{empty}, {cut} cut short at {seq_len} tokens, {without_target} skipped with no target"
             )
         });
         format!(
@@ -160,6 +162,7 @@ impl Builder<'_> {
             let (example, start, keys) = (encoder.encode(&record)?, self.written, keys.join(" + "));
             self.counts.records += 1;
             self.counts.cut += usize::from(example.cut);
+            self.counts.with_empty_turn += usize::from(record.has_empty_turn());
             if !self.counts.keys.contains(&keys) {
                 self.counts.keys.push(keys);
             }

@@ -86,6 +86,11 @@ impl Record {
         Ok((if chat { Self::Chat(messages) } else { Self::Pair(messages) }, keys))
     }
 
+    pub(super) fn has_empty_turn(&self) -> bool {
+        let empty = |turn: &Message| turn.role != Role::System && turn.content.is_empty();
+        matches!(self, Self::Pair(turns) | Self::Chat(turns) if turns.iter().any(empty))
+    }
+
     pub(super) fn plain_text(self) -> String {
         match self {
             Self::Text(text) => text,

@@ -20,21 +20,29 @@ fn reader<R: Read>(source: R, delimiter: u8) -> csv::Reader<R> {
     ReaderBuilder::new().has_headers(false).flexible(true).delimiter(delimiter).from_reader(source)
 }
 
-/// The delimiter and the column names, if this line names the columns of some kind of record.
-fn header(line: &str, tabs_first: bool) -> Option<(u8, Vec<String>)> {
+struct Header {
+    delimiter: u8,
+    names: Vec<String>,
+    /// Whether a space follows each delimiter, as in `prompt, completion`. It is then no part of a cell.
+    spaced: bool,
+}
+
+/// The header, if this line names the columns of some kind of record.
+fn header(line: &str, tabs_first: bool) -> Option<Header> {
     let delimiters = if tabs_first { *b"\t,;|" } else { *b",;\t|" };
     delimiters.into_iter().find_map(|delimiter| {
         let cells = reader(line.as_bytes(), delimiter).into_records().next()?.ok()?;
         let names: Vec<String> = cells.iter().map(|name| name.trim().trim_matches('"').to_lowercase()).collect();
         let fields = Fields(names.iter().map(|name| (name.clone(), Value::from(""))).collect());
-        record::keys(&fields, Answer::Optional).map(|_| (delimiter, names))
+        let spaced = cells.iter().skip(1).all(|name| name.starts_with(' '));
+        record::keys(&fields, Answer::Optional).map(|_| Header { delimiter, names, spaced })
     })
 }
 
 pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> Result<()> {
     let tabs_first = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("tsv"));
     let (mut above, mut first) = (0, String::new());
-    let (delimiter, names) = loop {
+    let Header { delimiter, names, spaced } = loop {
         let mut line = String::new();
         let ended = (&mut source).take(1 << 20).read_line(&mut line).at(path)? == 0;
         above += 1;
@@ -70,6 +78,8 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
             return Err(at_line(invalid!("a quote in this row is never closed"), path, line + 1));
         } else if row.as_slice().trim().is_empty() {
             continue;
+        } else if spaced && row.iter().skip(1).any(|cell| cell.starts_with(" \"")) {
+            return refuse("a space stands before an opening quote, which makes the quote text; remove it".into());
         }
         let lacks_a_key = names.iter().skip(row.len()).any(|name| record::is_key(name));
         if lacks_a_key || row.iter().skip(names.len()).any(|cell| !cell.is_empty()) {
@@ -78,7 +88,9 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
                 "{found} cells under {expected} columns; quote each cell that holds a {delimiter:?}"
             ));
         }
-        let fields = Fields(names.iter().cloned().zip(row.iter().map(Value::from)).collect());
+        let cells =
+            row.iter().enumerate().map(|(i, cell)| cell.strip_prefix(' ').filter(|_| spaced && i > 0).unwrap_or(cell));
+        let fields = Fields(names.iter().cloned().zip(cells.map(Value::from)).collect());
         if visit(fields, rows.position().byte()).map_err(|error| at_line(error, path, line))?.is_break() {
             return Ok(());
         }

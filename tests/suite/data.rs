@@ -51,11 +51,21 @@ fn every_spelling_of_a_record_scores_the_same() {
 }
 
 #[test]
+fn spaces_after_a_csv_delimiter_are_text_unless_the_header_has_them_too() {
+    let scratch = Scratch::new();
+    let options = LoadOptions::new(scratch.base_model());
+    let read = |content: &str| dry_run(options.clone(), &scratch.write("a.csv", content), 60);
+    assert_eq!(read("prompt, completion\nsay, yes").0, "<s>say«yes</s>»");
+    assert_eq!(read("prompt,completion\nsay, yes").0, "<s>say« yes</s>»");
+    assert_says(&read("prompt,completion\nsay,\nsay,yes").1, &["1 with an empty prompt or answer"]);
+}
+
+#[test]
 fn broken_data_names_its_file_line_and_cause() {
     let scratch = Scratch::new();
     let model = load(&LoadOptions::new(scratch.model("chat")));
     let nested = format!("{{\"text\": {}", "[".repeat(9999));
-    let cases: [(&str, &[u8], &[&str]); 12] = [
+    let cases: [(&str, &[u8], &[&str]); 13] = [
         ("a.jsonl", b"{\"text\": \"ab\"}\n\n{\"text\": oops}", &["line 3", "not valid JSON"]),
         ("a.jsonl", b"{\"title\": \"a\"}", &["line 1", "title", "prompt + completion"]),
         ("a.jsonl", br#"{"messages": [{"role": "wizard", "content": "a"}]}"#, &["wizard", "rename it"]),
@@ -65,6 +75,7 @@ fn broken_data_names_its_file_line_and_cause() {
         ("a.csv", b"prompt,completion\na,b\nc,d,e\n", &["line 3", "3 cells under 2 columns"]),
         ("a.csv", b"prompt,completion\na,\"b\nc,d\n", &["line 2", "never closed"]),
         ("a.csv", b"x,y\n1,2\n", &["no header row"]),
+        ("a.csv", b"prompt, completion\na, \"b\"\n", &["line 2", "space stands before"]),
         ("a.txt", b"ok\ncaf\xE9 x", &["line 2", "not UTF-8"]),
         ("a.txt", b"", &["empty"]),
         ("a.parquet", b"PAR1", &["JSON Lines"]),
