@@ -56,7 +56,7 @@ impl Fields {
     }
 
     pub(crate) fn count(&self, key: &str) -> Result<Option<usize>> {
-        self.typed(key, "a whole number", whole)
+        self.typed(key, "a whole number, from 0 to 10^15", whole)
     }
 
     pub(crate) fn number(&self, key: &str) -> Result<Option<f64>> {
@@ -101,7 +101,7 @@ impl Fields {
 
 /// Python writes some whole numbers as `8192.0`.
 fn whole(value: &Value) -> Option<usize> {
-    value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..9e15).contains(number)).map(|number| number as usize)
+    value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..=1e15).contains(number)).map(|number| number as usize)
 }
 
 /// Turns an absent value into an error.

@@ -36,7 +36,7 @@ impl<'a> Encoder<'a> {
             let end = self
                 .end
                 .ok_or_else(|| invalid!("records need an end token; set eos_token in tokenizer_config.json"))?;
-            Ok(self.tokenizer.encode_plain(text)?.into_iter().chain([end]).map(|id| id | TARGET).collect())
+            Ok(self.tokenizer.encode_long(text)?.into_iter().chain([end]).map(|id| id | TARGET).collect())
         };
         let mut tokens = match record {
             Record::Text(text) if text.is_empty() => Vec::new(),
@@ -45,8 +45,7 @@ impl<'a> Encoder<'a> {
                 return Ok(Example { tokens: start.chain(ended(text)?).collect(), cut: false });
             }
             Record::Pair(turns) if self.tokenizer.template().is_none() && turns.len() == 2 => {
-                [self.start.clone(), self.tokenizer.encode_plain(&turns[0].content)?, ended(&turns[1].content)?]
-                    .concat()
+                [self.start.clone(), self.tokenizer.encode_long(&turns[0].content)?, ended(&turns[1].content)?].concat()
             }
             Record::Pair(turns) | Record::Chat(turns) if turns.iter().any(|turn| turn.role == Role::Assistant) => {
                 let (mut ids, answers) = self.tokenizer.encode_turns(turns)?;

@@ -27,7 +27,7 @@ use crate::pretrained::Pretrained;
 use crate::text::{Message, Role};
 
 /// The largest single record, in bytes.
-const RECORD_LIMIT: u64 = 64 << 20;
+const RECORD_LIMIT: u64 = 16 << 20;
 
 /// Takes a record's fields and the bytes read so far. An error is reported with the record's file and line.
 type Visit<'a> = dyn FnMut(Fields, u64) -> Result<ControlFlow<()>> + 'a;

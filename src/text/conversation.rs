@@ -5,10 +5,13 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::tokenizer::{Tokenizer, failed};
-use crate::error::{Result, invalid};
+use crate::error::{Result, ensure, invalid, size};
 
 /// Stands in for a turn's content, to find where the template puts it. It is a private-use character.
 const PROBE: &str = "\u{F8FE}";
+
+/// The most text in one conversation: a million tokens or so, which the tokenizer takes in one piece.
+const CHAT_LIMIT: u64 = 4 << 20;
 
 /// Who speaks in a turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -47,6 +50,13 @@ impl Tokenizer {
             let hint = "use its instruct version, or give one with --chat-template plain, chatml or FILE.jinja";
             invalid!("this model has no chat template; {hint}")
         })?;
+        let bytes = messages.iter().map(|message| message.content.len() as u64).sum();
+        ensure!(
+            bytes <= CHAT_LIMIT,
+            "a conversation of {} is over the limit of {}; split it",
+            size(bytes),
+            size(CHAT_LIMIT)
+        );
         template.render(messages, prompt_reply, self.special_tokens())
     }
 

@@ -8,12 +8,12 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use super::Tokenizer;
-use crate::error::{At, Error, Result};
+use crate::error::{At, Error, Result, ensure};
 use crate::files::TextReader;
 
 const BLOCK: usize = 128 << 10;
 const OVERLAP: usize = 4 << 10;
-const LARGEST_BLOCK: usize = 16 << 20;
+const LARGEST_BLOCK: usize = 4 << 20;
 
 impl Tokenizer {
     /// Hands `emit` the ids that [`Tokenizer::encode`] would give for the whole text, and the bytes read so far.
@@ -24,45 +24,78 @@ impl Tokenizer {
         emit: &mut impl FnMut(&[u32], u64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let (before, after) = self.wrapping()?;
-        let (mut text, mut read, mut target) = (String::new(), 0, BLOCK);
-        // How many of the block's first tokens the block before it has already covered.
-        let mut covered = 0;
+        let (mut blocks, mut read) = (Blocks::new(self), 0);
         let mut flow = emit(&before, 0)?;
         while flow.is_continue() {
             let piece = reader.next_piece().at(path)?;
-            let ended = piece.is_empty();
+            if piece.is_empty() {
+                return emit(&[blocks.finish()?, after].concat(), read).map(drop);
+            }
             read += piece.len() as u64;
-            text.push_str(piece);
-            if text.len() < target && !ended {
-                continue;
-            }
-            let ids = self.encode_plain(&text)?;
-            if ended {
-                return emit(&[&ids[covered.min(ids.len())..], &after].concat(), read).map(drop);
-            }
-            match self.handover(&text, &ids[covered.min(ids.len())..])? {
-                Some((restart, tail, held)) => {
-                    flow = emit(&ids[covered..ids.len() - held], read)?;
-                    text.drain(..restart);
-                    (covered, target) = (tail - held, BLOCK);
-                }
-                None if target < LARGEST_BLOCK => target *= 2,
-                None => {
-                    return Err(Error::file(
-                        path,
-                        format!("near byte {read}, megabytes pass with no break between words"),
-                    ));
-                }
-            }
+            flow = emit(
+                &blocks.push(piece).map_err(|error| Error::file(path, format!("near byte {read}: {error}")))?,
+                read,
+            )?;
         }
         Ok(())
     }
 
+    /// [`Tokenizer::encode_plain`] without the library's 200 bytes of working memory for every token.
+    pub(crate) fn encode_long(&self, mut text: &str) -> Result<Vec<u32>> {
+        let (mut blocks, mut ids) = (Blocks::new(self), Vec::new());
+        while !text.is_empty() {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(BLOCK));
+            ids.extend(blocks.push(piece)?);
+            text = rest;
+        }
+        ids.extend(blocks.finish()?);
+        Ok(ids)
+    }
+}
+
+struct Blocks<'a> {
+    tokenizer: &'a Tokenizer,
+    text: String,
+    /// The length at which the block is next tried.
+    target: usize,
+    /// How many of the block's first tokens the block before it has already covered.
+    covered: usize,
+}
+
+impl<'a> Blocks<'a> {
+    fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, text: String::new(), target: BLOCK, covered: 0 }
+    }
+
+    /// Adds text, and returns the ids that no later text can change.
+    fn push(&mut self, piece: &str) -> Result<Vec<u32>> {
+        self.text.push_str(piece);
+        if self.text.len() < self.target {
+            return Ok(Vec::new());
+        }
+        let mut ids = self.finish()?;
+        let Some((restart, tail, held)) = self.handover(&ids)? else {
+            ensure!(self.target < LARGEST_BLOCK, "megabytes pass with no break between words");
+            self.target *= 2;
+            return Ok(Vec::new());
+        };
+        ids.truncate(ids.len() - held);
+        self.text.drain(..restart);
+        (self.covered, self.target) = (tail - held, BLOCK);
+        Ok(ids)
+    }
+
+    /// The remaining ids, if the text ends here.
+    fn finish(&self) -> Result<Vec<u32>> {
+        Ok(self.tokenizer.encode_plain(&self.text)?.into_iter().skip(self.covered).collect())
+    }
+
     /// Where the next block starts, how many tokens the overlap has, and how many of those are left to the next block.
-    fn handover(&self, text: &str, ids: &[u32]) -> Result<Option<(usize, usize, usize)>> {
+    fn handover(&self, ids: &[u32]) -> Result<Option<(usize, usize, usize)>> {
+        let text = &self.text;
         // In a run of one character, only a start that is in step with the run's tokens agrees.
         for restart in (text.len() - OVERLAP..).filter(|&at| text.is_char_boundary(at)).take(256) {
-            let tail = self.encode_plain(&text[restart..])?;
+            let tail = self.tokenizer.encode_plain(&text[restart..])?;
             let agreed = tail.iter().rev().zip(ids.iter().rev()).take_while(|(a, b)| a == b).count();
             if agreed >= 8 && agreed >= tail.len() / 2 {
                 return Ok(Some((restart, tail.len(), agreed / 2)));

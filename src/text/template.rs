@@ -17,8 +17,8 @@ use crate::files;
 const FILE: &str = "chat_template.jinja";
 /// A template may run this many instructions, and as many again for every hundred messages.
 const FUEL: u64 = 1_000_000;
-/// A template may write this much beyond four times the length of its messages.
-const OUTPUT: usize = 16 << 20;
+/// A template may write this much.
+const OUTPUT: usize = 8 << 20;
 
 const CHATML: &str = "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}\
     {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
@@ -91,8 +91,7 @@ impl ChatTemplate {
         context.extend(["tools", "documents"].map(|name| (name, Value::from(()))));
         let context = Value::from(context);
 
-        let limit = OUTPUT + 4 * messages.iter().map(|message| message.content.len()).sum::<usize>();
-        let mut out = Bounded { text: Vec::new(), limit };
+        let mut out = Bounded(Vec::new());
         let rendered = environment.get_template(FILE).and_then(|t| t.render_captured_to(context, &mut out).map(drop));
         rendered.map_err(|error| match error.kind() {
             ErrorKind::OutOfFuel | ErrorKind::WriteFailure => {
@@ -100,7 +99,7 @@ impl ChatTemplate {
             }
             _ => invalid!("the chat template failed: {error}"),
         })?;
-        Ok(String::from_utf8_lossy(&out.text).into_owned())
+        Ok(String::from_utf8_lossy(&out.0).into_owned())
     }
 }
 
@@ -132,18 +131,11 @@ fn without_generation_tags(source: &str) -> String {
     tags.collect::<Vec<_>>().join("{%")
 }
 
-struct Bounded {
-    text: Vec<u8>,
-    limit: usize,
-}
+struct Bounded(Vec<u8>);
 
 impl io::Write for Bounded {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.text.len() + bytes.len() > self.limit {
-            Err(io::ErrorKind::FileTooLarge.into())
-        } else {
-            self.text.write(bytes)
-        }
+        if self.0.len() + bytes.len() > OUTPUT { Err(io::ErrorKind::FileTooLarge.into()) } else { self.0.write(bytes) }
     }
 
     fn flush(&mut self) -> io::Result<()> {

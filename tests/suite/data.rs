@@ -65,7 +65,9 @@ fn broken_data_names_its_file_line_and_cause() {
     let scratch = Scratch::new();
     let model = load(&LoadOptions::new(scratch.model("chat")));
     let nested = format!("{{\"text\": {}", "[".repeat(9999));
-    let cases: [(&str, &[u8], &[&str]); 13] = [
+    let talkative = json!({"prompt": "a", "completion": "ab ".repeat(1_400_000)}).to_string();
+    let cases: [(&str, &[u8], &[&str]); 14] = [
+        ("a.jsonl", talkative.as_bytes(), &["line 1", "over the limit of 4.0 MiB"]),
         ("a.jsonl", b"{\"text\": \"ab\"}\n\n{\"text\": oops}", &["line 3", "not valid JSON"]),
         ("a.jsonl", b"{\"title\": \"a\"}", &["line 1", "title", "prompt + completion"]),
         ("a.jsonl", br#"{"messages": [{"role": "wizard", "content": "a"}]}"#, &["wizard", "rename it"]),
@@ -102,8 +104,11 @@ fn a_long_text_read_in_blocks_has_the_tokens_of_the_whole() {
         copy_folder(&fixture("tokenizers").join(name), &folder);
         let content = prose(36_000).replace('\n', "   ");
         let whole = load(&LoadOptions::new(&folder)).tokenizer().encode(&content).unwrap().len();
-        let (_, notes) = dry_run(LoadOptions::new(folder), &scratch.write("a.txt", content), 4);
+        let (_, notes) = dry_run(LoadOptions::new(&folder), &scratch.write("a.txt", &content), 4);
         assert_says(&notes, &[&format!("1 text file: {whole} tokens")]);
+        let record = scratch.write("a.jsonl", json!({"text": content}).to_string());
+        let with_end = whole + 1;
+        assert_says(&dry_run(LoadOptions::new(folder), &record, 4).1, &[&format!("no target: {with_end} tokens")]);
     }
 }
 
