@@ -2,6 +2,7 @@
 #![cfg(unix)]
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::process::Child;
 
 use crate::program::*;
@@ -23,7 +24,16 @@ pub fn wait_for_step(scratch: &Scratch, step: usize) {
 }
 
 fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
-    let child = scratch.command(&format!("{line} --out out --resume")).spawn().unwrap();
+    let mut command = scratch.command(&format!("{line} --out out --resume"));
+    // If the tests run under `nohup`, the program would rightly go on ignoring SIGHUP.
+    // SAFETY: `signal` is safe to call between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGHUP, libc::SIG_DFL);
+            Ok(())
+        })
+    };
+    let child = command.spawn().unwrap();
     wait_for_step(scratch, step);
     child
 }
