@@ -157,9 +157,16 @@ impl ContextReport {
             "Pairs above the dashed line made less than one turn in training, so a longer text brings them new angles.";
         page.chart("Wavelength of each pair, before and after", caption, &chart)?;
 
+        let trained = waves(&self.unscaled);
+        let slowing = |rope: &RotaryEncoding| -> Vec<(f64, f64)> {
+            waves(rope).into_iter().zip(&trained).map(|((pair, now), (_, then))| (pair, now / then)).collect()
+        };
+        let chart = Chart { x_label: "pair", y_label: "times slower", series: changed(&slowing), ..Chart::default() };
+        page.chart("How much each pair is slowed", "The same wavelengths, divided by those as trained.", &chart)?;
+
         let decay = |rope: &RotaryEncoding| {
             let (frequencies, gain) = (rope.frequencies(*seq_len), rope.config().scaling.magnitude().powi(2));
-            self.smoothed(48, |distance| gain * mean(frequencies.iter().map(|f| (distance as f64 * f).cos())))
+            self.smoothed(16, |distance| gain * mean(frequencies.iter().map(|f| (distance as f64 * f).cos())))
         };
         let caption = "A query and a key whose elements are all equal. The score is 1 at distance 0 without scaling, and is averaged over each stretch of distances.";
         page.chart(
