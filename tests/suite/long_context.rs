@@ -70,7 +70,7 @@ fn context_scores_each_row_as_perplexity_does_under_its_flags() {
     assert_eq!(report["recommendation"], best["flags"]);
     let page = fs::read_to_string(scratch.path("out/context.html")).unwrap();
     assert_says(&page, &["&lt;b&gt;&amp;", "&lt;i&gt;.txt"]);
-    assert!(page.matches("<svg").count() == 4 && !page.contains("<b>") && !page.contains("<i>"));
+    assert!(page.matches("<svg").count() == 5 && !page.contains("<b>") && !page.contains("<i>"));
     assert_eq!(fs::read_to_string(scratch.path("out/context.csv")).unwrap().lines().count(), 9);
 }
 
