@@ -92,13 +92,13 @@ fn passkey_trials_are_seeded_and_fill_their_length() {
     let (scratch, notes) = (Scratch::new(), Notes::default());
     let model = load(&LoadOptions::new(scratch.model("chat")));
     let config =
-        PasskeyConfig::new().with_lengths(Some(vec![170])).with_depths(vec![0.0, 1.0]).with_trials(1).with_raw(true);
+        PasskeyConfig::new().with_lengths(Some(vec![200])).with_depths(vec![0.0, 1.0]).with_trials(1).with_raw(true);
     let [first, again, other] = [1, 1, 2].map(|seed| model.passkey(&config.clone().with_seed(seed), &notes).unwrap());
     assert_eq!(notes.take().matches("going past").count(), 3);
     assert_eq!(json!(first), json!(again));
     assert_ne!(first.rows[0].keys, other.rows[0].keys);
     let sentence = Tokenizer::bytes().unwrap().encode(" The river runs to the sea.").unwrap().len();
-    assert!(first.rows.iter().all(|row| row.correct == 0 && (162 - sentence..=162).contains(&row.prompt_tokens)));
+    assert!(first.rows.iter().all(|row| row.correct == 0 && (192 - sentence..=192).contains(&row.prompt_tokens)));
     first.write(&scratch.path("out")).unwrap();
     assert_says(&fs::read_to_string(scratch.path("out/passkey.html")).unwrap(), &["0/1", "depth 1"]);
 }
