@@ -15,8 +15,9 @@ use crate::pretrained::Pretrained;
 use crate::report::{self, Page};
 use crate::watcher::{Task, Watcher};
 
-/// It avoids the words that cue the answer, or a base model would go on from them with this sentence and not the key.
 const OPENING: &str = "This text holds a secret number. Keep it in mind.";
+/// What comes before the key. Without the `#`, a base model goes on to say what a pass key is, and not which.
+const CUE: &str = " The pass key is #";
 const FILLER: [&str; 4] =
     [" The river runs to the sea.", " The mill wheel turns.", " Clouds pass over the hill.", " The day goes on."];
 const QUESTION: &str = "\nWhat is the pass key?";
@@ -140,9 +141,8 @@ impl Pretrained {
     fn passkey_prompt(&self, key: &str, sentences: usize, depth: f64, chat: bool) -> crate::Result<Vec<u32>> {
         let filler = |range: std::ops::Range<usize>| range.map(|i| FILLER[i % FILLER.len()]).collect::<String>();
         let at = (sentences as f64 * depth).round() as usize;
-        let needle = format!(" The pass key is {key}. Yes, the pass key is {key}.");
-        let text = format!("{OPENING}{}{needle}{}{QUESTION}", filler(0..at), filler(at..sentences));
-        if chat { self.prompt(&text, None) } else { self.tokenizer.encode(&format!("{text} The pass key is")) }
+        let text = format!("{OPENING}{}{CUE}{key}.{}{QUESTION}", filler(0..at), filler(at..sentences));
+        if chat { self.prompt(&text, None) } else { self.tokenizer.encode(&format!("{text}{CUE}")) }
     }
 
     /// The prompt with the most filler that fits in `limit` tokens.
