@@ -4,11 +4,13 @@
 //! broadcast, so it is read where it lies, in either orientation.
 
 use super::pool::Shared;
-use super::simd::{LANES, Simd, prefetch, simd};
+use super::simd::{LANES, Simd, prefetch, prefetch_near, simd};
 
 /// The widest panel.
 pub(super) const PANEL: usize = 64;
 pub(super) const TILE_ROWS: usize = 6;
+/// How many rows of the panel ahead are asked for. A deep panel is larger than the first-level cache.
+const AHEAD: usize = 8;
 
 /// Element `(r, k)` is `values[r * row_stride + k * depth_stride]`.
 #[derive(Clone, Copy)]
@@ -116,19 +118,32 @@ impl Product<'_> {
         }
         // SAFETY: `write_shared` checked the whole product, and the callers keep this tile inside it.
         unsafe {
-            for _ in 0..self.depth {
-                let mut right = [s.splat(0.0); W];
-                for w in 0..W {
-                    right[w] = s.load(&*panel.add(w * LANES).cast());
-                }
-                for r in 0..R {
-                    let factor = s.splat(*left.add(r * row_stride));
+            macro_rules! step {
+                () => {
+                    let mut right = [s.splat(0.0); W];
                     for w in 0..W {
-                        sums[r][w] = s.fma(factor, right[w], sums[r][w]);
+                        prefetch_near(panel.wrapping_add(AHEAD * PANEL + w * LANES));
+                        right[w] = s.load(&*panel.add(w * LANES).cast());
                     }
-                }
-                left = left.wrapping_add(depth_stride);
-                panel = panel.wrapping_add(self.panel_stride);
+                    for r in 0..R {
+                        let factor = s.splat(*left.add(r * row_stride));
+                        for w in 0..W {
+                            sums[r][w] = s.fma(factor, right[w], sums[r][w]);
+                        }
+                    }
+                    left = left.wrapping_add(depth_stride);
+                    panel = panel.wrapping_add(self.panel_stride);
+                };
+            }
+            // With AVX2 a step is so short that the loop's own instructions would hold the multipliers up.
+            for _ in 0..self.depth / 4 {
+                step!();
+                step!();
+                step!();
+                step!();
+            }
+            for _ in 0..self.depth % 4 {
+                step!();
             }
             if col + W * LANES <= self.width {
                 for r in 0..R {

@@ -95,16 +95,31 @@ pub(crate) trait Simd: Copy {
     }
 }
 
-/// Asks for a line in the second-level cache, which can wait for more of them at once than the first. Any address is allowed.
-#[inline(always)]
-pub(crate) fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+macro_rules! prefetcher {
+    ($(#[$doc:meta])* $name:ident, $hint:ident) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub(crate) fn $name<T>(address: *const T) {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::$hint }>(address.cast());
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            let _ = address;
+        }
+    };
+}
+
+prefetcher! {
+    /// Asks for a line in the second-level cache, which can wait for more of them at once than the first.
+    /// Any address is allowed.
+    prefetch, _MM_HINT_T1
+}
+
+prefetcher! {
+    /// Asks for a line in the first-level cache.
+    prefetch_near, _MM_HINT_T0
 }
 
 #[derive(Clone, Copy, Debug)]
