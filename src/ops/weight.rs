@@ -84,7 +84,7 @@ impl Weight {
             }
             (_, false) => return Ok(Self::dense(stored.matrix(), shape, device, false)),
             (WeightType::Auto, true) => Packed::Float(stored.touch()),
-            (WeightType::Float(float), true) => Packed::Float(stored.convert(float)?),
+            (WeightType::Float(float), true) => Packed::Float(stored.convert(float)?.touch()),
             (WeightType::Q8, true) => {
                 let (quants, scales) = stored.matrix().quantize();
                 Packed::Q8(quants, scales)

@@ -3,11 +3,14 @@
 //! A task widens one panel of 64 weight columns into scratch memory, where it stays in cache while hundreds of
 //! tokens pass over it. No second copy of a whole weight is ever made.
 
+use std::iter::{from_fn, once};
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::dot::Dots;
 use super::matrix::{Matrix, Source, with_source};
 use super::pool::{self, Shared};
+use super::read_ahead;
 use super::scratch::with_scratch;
 use super::simd::{LANES, Simd};
 use super::tile::{Left, PANEL, Product, TILE_ROWS};
@@ -20,6 +23,8 @@ const DEPTH: usize = 768;
 const TOKENS: usize = 1026;
 /// Multiply-adds that are not worth a second thread.
 const SMALL: usize = 1 << 16;
+/// Weights that a thread takes at a time when there are few tokens: some microseconds of reading.
+const RUN: usize = 1 << 14;
 
 /// Whether a product replaces the output or adds to it.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,19 +44,39 @@ pub(crate) fn times_transposed(x: &[f32], w: Matrix, out: &mut [f32], write: Wri
     if tokens == 0 {
         return;
     }
-    // One long run of memory per thread, and more of them where the matrix is large enough to need balancing.
-    let size = w.rows * w.cols;
-    let tasks = if size * tokens < SMALL { 1 } else { pool::threads() * (size >> 21).clamp(1, 8) };
-    let share = w.rows.div_ceil(tasks).next_multiple_of(4);
     let out = Shared::new(out);
-    pool::run(w.rows.div_ceil(share), |task| {
+    let multiply = |runs: &mut dyn Iterator<Item = Range<usize>>| {
         with_scratch([x.len()], |[aligned]| {
             aligned.copy_from_slice(x);
-            let rows = task * share..w.rows.min((task + 1) * share);
-            let dots = Dots { x: aligned, matrix: w, rows, out, stride: w.rows, accumulate: write == Write::Add };
-            // SAFETY: each task has its own rows.
-            unsafe { dots.write() };
+            for rows in runs {
+                let dots = Dots { x: aligned, matrix: w, rows, out, stride: w.rows, accumulate: write == Write::Add };
+                // SAFETY: each row is in one run.
+                unsafe { dots.write() };
+            }
         });
+    };
+    if tokens * w.rows * w.cols < SMALL { multiply(&mut once(0..w.rows)) } else { share_rows(w, &multiply) }
+}
+
+/// Hands each thread runs of rows: first its own part of the matrix in order, which is one stream from memory, and then
+/// whatever slower threads have left of theirs.
+fn share_rows(w: Matrix, body: &(dyn Fn(&mut dyn Iterator<Item = Range<usize>>) + Sync)) {
+    #[derive(Default)]
+    #[repr(align(128))]
+    struct Taken(AtomicUsize);
+
+    let threads = pool::threads();
+    let (share, run) = (w.rows.div_ceil(threads).next_multiple_of(4), RUN.div_ceil(w.cols).next_multiple_of(4));
+    let part = |index: usize| w.rows.min(index * share)..w.rows.min((index + 1) * share);
+    let taken: Vec<Taken> = (0..threads).map(|_| Taken::default()).collect();
+    let take = |index: usize| {
+        let (Range { start, end }, offset) = (part(index), taken[index].0.fetch_add(run, Relaxed));
+        (start + offset < end).then(|| start + offset..end.min(start + offset + run))
+    };
+    pool::run(threads, |_| {
+        let own = pool::thread_index();
+        read_ahead::note(w.addresses(part(own)));
+        body(&mut (own..threads).chain(0..own).flat_map(|index| from_fn(move || take(index))));
     });
 }
 
@@ -152,7 +177,8 @@ fn pack_transposed(matrix: Matrix, rows: Range<usize>, cols: Range<usize>, out: 
                     if height == LANES && width == LANES {
                         turn_block(s, source, (from, matrix.stride), [LANES; 3], to, stride);
                     } else {
-                        turn_block(s, source, (from, matrix.stride), [height, width, LANES.min(stride - r)], to, stride);
+                        let keep = LANES.min(stride - r);
+                        turn_block(s, source, (from, matrix.stride), [height, width, keep], to, stride);
                     }
                 }
             }

@@ -1,5 +1,7 @@
 //! A borrowed matrix in any of the types that weights are held in, and reading it as f32.
 
+use std::ops::Range;
+
 use half::{bf16, f16};
 
 use super::pool;
@@ -64,6 +66,17 @@ impl<'a> Matrix<'a> {
         };
         assert!(rows == 0 || (rows - 1) * stride + cols <= len, "the matrix is larger than its values");
         Self { values, rows, cols, stride }
+    }
+
+    /// Where some rows lie in memory.
+    pub(super) fn addresses(self, rows: Range<usize>) -> Range<usize> {
+        let (start, size) = match self.values {
+            Values::F32(values) => (values.as_ptr().addr(), 4),
+            Values::Bf16(values) => (values.as_ptr().addr(), 2),
+            Values::F16(values) => (values.as_ptr().addr(), 2),
+            Values::Q8(q8) => (q8.quants.as_ptr().addr(), 1),
+        };
+        start + rows.start * self.stride * size..start + rows.end * self.stride * size
     }
 
     /// Copies the start of one row as f32.

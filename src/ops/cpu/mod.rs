@@ -8,6 +8,7 @@ mod dot;
 pub(super) mod matmul;
 pub(super) mod matrix;
 pub(super) mod pool;
+mod read_ahead;
 pub(super) mod rotate;
 pub(super) mod rows;
 mod scratch;

@@ -4,6 +4,7 @@
 //! one of them. So a worker spins briefly, then yields, and sleeps only when no work has come for a while. Tasks are
 //! claimed one at a time and the caller claims them too, so a worker that has lost its core holds nobody up.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,6 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use super::read_ahead;
 pub(crate) use crate::device::threads;
 
 const SPINS: usize = 256;
@@ -28,9 +30,18 @@ static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 static PANICKED: AtomicBool = AtomicBool::new(false);
 static WORKERS: LazyLock<Vec<Thread>> = LazyLock::new(|| {
     // A worker that cannot start only leaves more tasks to the others.
-    let start = |_| thread::Builder::new().name("rotary-kernel".into()).spawn(work).ok();
+    let start = |index| thread::Builder::new().name("rotary-kernel".into()).spawn(move || work(index)).ok();
     (1..threads()).filter_map(start).map(|handle| handle.thread().clone()).collect()
 });
+
+thread_local! {
+    static INDEX: Cell<usize> = const { Cell::new(0) };
+}
+
+/// A worker's number, from 1 and below [`threads`]. Any other thread has 0.
+pub(super) fn thread_index() -> usize {
+    INDEX.get()
+}
 
 struct Job<'a> {
     tasks: usize,
@@ -79,12 +90,15 @@ fn run_one_task() -> bool {
 
 fn spin_until(done: impl Fn() -> bool) -> bool {
     (0..SPINS).any(|_| {
-        std::hint::spin_loop();
+        if !read_ahead::step() {
+            std::hint::spin_loop();
+        }
         done()
     })
 }
 
-fn work() {
+fn work(index: usize) {
+    INDEX.set(index);
     loop {
         while run_one_task() {}
         let idle = Instant::now();
@@ -108,7 +122,7 @@ pub(crate) fn rows_per_task(width: usize) -> usize {
     GRAIN.div_ceil(width.max(1))
 }
 
-/// Splits `N` equally long buffers into the same blocks of whole rows, and hands each block's range and parts to `body`.
+/// Splits `N` equally long buffers into the same blocks of whole rows, and gives `body` each block's range and parts.
 pub(crate) fn for_blocks<const N: usize>(
     buffers: [&mut [f32]; N],
     width: usize,
