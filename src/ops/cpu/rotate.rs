@@ -1,6 +1,7 @@
 //! RoPE in one pass.
 
 use super::pool;
+use super::scratch::large_zeros;
 use super::simd::{Simd, each_vector, simd};
 
 /// Which row of angles turns each head, and how.
@@ -27,7 +28,7 @@ impl Turn<'_> {
     }
 
     pub(crate) fn copy(self, x: &[f32]) -> Vec<f32> {
-        let mut out = vec![0.0; x.len()];
+        let mut out = large_zeros(x.len());
         self.apply(Some(x), &mut out);
         out
     }
