@@ -1,7 +1,7 @@
 """Measures rotary beside llama.cpp, PyTorch, Burn and candle, and prints a Markdown table of ratios.
 
 Each measurement is a process of its own. Ours are the program's real verbs. The sides take turns, each setting's
-figure is its median over the rounds, and a row shows the peer's best setting.
+figure is its median over the rounds, and a row shows the peer's best setting, with the range of the rounds' ratios.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 WORDS = ["the", "sea", "and", "a", "small", "boat", "on", "it", "with", "two", "old", "men", "who", "fish"]
+AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
 class Reading(NamedTuple):
@@ -57,6 +59,13 @@ def field(name: str, *command: object) -> Reading:
     return Reading(result[name], memory)
 
 
+def twice_at_once(side: Side) -> Reading:
+    """The total of two runs that compete for the same cores."""
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: side(), range(2))
+    return Reading(first.value + second.value, first.mebibytes + second.mebibytes)
+
+
 def words(count: int) -> str:
     """Text of one token per word."""
     return " ".join(random.Random(0).choices(WORDS, k=count))
@@ -69,13 +78,14 @@ class Bench:
         self.folder = Path(found["folder"])
 
     def rotary(self, verb: str, *flags: object) -> tuple[Any, float]:
-        common = ["-m", self.folder, "--threads", self.options.threads, "--json", *self.options.flags.split()]
-        return run(self.options.rotary, verb, *common, *flags)
+        common = ["-m", self.folder, "--threads", self.options.threads, "--json"]
+        return run(self.options.rotary, verb, *common, *(["--simd", "avx2"] if self.options.avx2 else []), *flags)
 
     def generate(self, speed: str, prompts: list[str], new: int, *flags: object) -> Reading:
-        path = self.scratch / "prompts.jsonl"
-        path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
-        result, memory = self.rotary("generate", "--raw", "--ignore-eos", "--prompts", path, "-n", new, *flags)
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            path = Path(folder) / "prompts.jsonl"
+            path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+            result, memory = self.rotary("generate", "--raw", "--ignore-eos", "--prompts", path, "-n", new, *flags)
         return Reading(result["results"][-1][f"{speed}_tokens_per_second"], memory)
 
     def decode(self, *flags: object, rows: int = 1) -> Reading:
@@ -90,11 +100,12 @@ class Bench:
         return Reading(1000 * (time.perf_counter() - began), memory)
 
     def train(self, *flags: object) -> Reading:
-        (self.scratch / "text.txt").write_text(words(256 * 12 + 1))
-        with tempfile.TemporaryDirectory(dir=self.scratch) as out:
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            data, out = Path(folder) / "text.txt", Path(folder) / "run"
+            data.write_text(words(256 * 12 + 1))
             shape = ["--batch-size", 2, "--seq-len", 256, "--steps", 6, "--valid-fraction", 0]
-            _, memory = self.rotary("finetune", "--data", self.scratch / "text.txt", "--out", out, *shape, *flags)
-            steps = [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
+            _, memory = self.rotary("finetune", "--data", data, "--out", out, *shape, *flags)
+            steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         return Reading(statistics.median(step["tokens_per_second"] for step in steps[2:]), memory)
 
     def llama_once(self, job: str, kind: str, attention: str, tokens: int) -> Reading:
@@ -129,6 +140,8 @@ class Bench:
             jobs[f"prefill-{tokens}-bf16"] = Job(ours, self.torch("prefill", tokens, "bfloat16"))
         jobs["full"] = Job(partial(self.train, "--full"), self.torch("full", 256), memory=True)
         jobs["lora"] = Job(self.train, self.torch("lora", 256), memory=True)
+        for name, side in {"decode": self.decode, "lora": self.train}.items():
+            jobs[f"{name}-two-runs"] = Job(partial(twice_at_once, side), {"rotary, one run": side})
         for name in ("interleaved", "half_split"):
             peer: dict[str, Side] = {"candle-nn": partial(field, name, *candle)}
             jobs[f"rope-{name}".replace("_", "-")] = Job(partial(field, name, *rope), peer, "ms")
@@ -145,10 +158,10 @@ def row(name: str, job: Job, rounds: int) -> str:
     best = max(job.peers, key=lambda side: medians[side].value ** power)
     peer = medians[best]
     memory = f"{ours.mebibytes:.0f} / {peer.mebibytes:.0f} MiB = {ours.mebibytes / peer.mebibytes:.2f}x"
-    cells = [name, f"{ours.value:.1f} {job.unit}", f"{peer.value:.1f} ({best})"]
-    return (
-        "| " + " | ".join([*cells, f"{(ours.value / peer.value) ** power:.2f}x", memory if job.memory else ""]) + " |"
-    )
+    ratios = sorted((r["rotary"].value / r[best].value) ** power for r in readings)
+    speed = f"{(ours.value / peer.value) ** power:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    cells = [name, f"{ours.value:.1f} {job.unit}", f"{peer.value:.1f} ({best})", speed, memory if job.memory else ""]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -158,9 +171,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rotary", type=lambda path: Path(path).resolve(), default=ROOT / "target/release/rotary")
-    parser.add_argument("--flags", default="", help="more flags for rotary, as in --flags='--simd avx2'")
+    parser.add_argument("--avx2", action="store_true", help="hold rotary and PyTorch to AVX2; build llama.cpp to match")
     options = parser.parse_args()
     os.environ["RAYON_NUM_THREADS"] = str(options.threads)
+    os.environ.update(AVX2 if options.avx2 else {})
     with tempfile.TemporaryDirectory() as scratch:
         jobs = Bench(options, Path(scratch)).jobs()
         if unknown := set(options.jobs) - set(jobs):

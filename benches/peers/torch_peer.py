@@ -21,7 +21,7 @@ def median_seconds(work: Callable[[], object], count: int) -> float:
 
 
 def infer(model: Any, job: str, tokens: int) -> float:
-    ids = torch.arange(100, 100 + tokens)[None]
+    ids = torch.arange(100, 100 + tokens)[None] % model.config.vocab_size
     with torch.inference_mode():
         model(ids[:, :32], logits_to_keep=1)
         if job == "prefill":
@@ -39,7 +39,7 @@ def train(model: Any, job: str, tokens: int) -> float:
     model.train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-5, fused=True)
-    ids = torch.randint(100, 10_000, (2, tokens))
+    ids = torch.randint(model.config.vocab_size, (2, tokens))
 
     def step() -> None:
         model(ids, labels=ids, use_cache=False).loss.backward()
