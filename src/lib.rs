@@ -15,7 +15,7 @@ mod error;
 mod files;
 mod watcher;
 
-pub mod device;
+mod device;
 
 mod ops;
 
@@ -48,7 +48,7 @@ mod train;
 
 pub use burn;
 pub use checkpoint::{Checkpoint, LoraConfig, Source};
-pub use device::Backend;
+pub use device::{Backend, Opened, Placement, set_threads};
 pub use error::{Error, Result};
 pub use model::{
     AttentionTensors, Decoder, DecoderCache, DecoderConfig, KvCache, MultiHeadAttention, MultiHeadAttentionConfig,

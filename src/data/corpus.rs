@@ -125,10 +125,12 @@ impl Corpus {
         let texts = (*texts > 0).then(|| format!("{texts} text file{}", if *texts == 1 { "" } else { "s" }));
         let records = (*records > 0 || texts.is_none()).then(|| {
             let keys = if keys.is_empty() { String::new() } else { format!(" ({})", keys.join("; ")) };
-            let empty = if *with_empty_turn > 0 { format!(", {with_empty_turn} with an empty prompt or answer") } else { String::new() };
-            format!(
-                "{records} records{keys}{empty}, {cut} cut short at {seq_len} tokens, {without_target} skipped with no target"
-            )
+            let empty = match with_empty_turn {
+                0 => String::new(),
+                count => format!(", {count} with an empty prompt or answer"),
+            };
+            let lost = format!("{cut} cut short at {seq_len} tokens, {without_target} skipped with no target");
+            format!("{records} records{keys}{empty}, {lost}")
         });
         format!(
             "read {}: {} tokens",

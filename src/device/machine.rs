@@ -9,12 +9,13 @@ use crate::error::{Result, ensure};
 static THREADS: OnceLock<usize> = OnceLock::new();
 
 /// The physical cores that this process may use. A second thread on a core does not speed up a matrix product.
-pub fn cores() -> usize {
+pub(crate) fn cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     System::physical_core_count().map_or(allowed, |physical| physical.clamp(1, allowed))
 }
 
-/// Sets how many CPU threads this process computes with. Call it before any model runs. The default is [`cores`].
+/// Sets how many CPU threads this process computes with. Call it before any model runs.
+/// The default is one for each physical core.
 pub fn set_threads(count: usize) -> Result<()> {
     ensure!((1..=1024).contains(&count), "the number of threads must be from 1 to 1024, not {count}");
     let fixed = *THREADS.get_or_init(|| count);

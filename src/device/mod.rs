@@ -11,8 +11,8 @@ use std::str::FromStr;
 use burn::tensor::Device;
 
 pub(crate) use gpu::{is_gpu, row_limit, tensor_limit};
-pub(crate) use machine::{available_memory, threads};
-pub use machine::{cores, set_threads};
+pub use machine::set_threads;
+pub(crate) use machine::{available_memory, cores, threads};
 
 use crate::error::{Error, Result, invalid};
 
@@ -128,7 +128,8 @@ impl FromStr for Backend {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Placement {
-    /// The best there is. Processes that share a machine pass 0, 1, 2 and so on to get a GPU each, where there are enough.
+    /// The best there is. Processes that share a machine pass 0, 1, 2 and so on to get a GPU each,
+    /// where there are enough.
     Any(usize),
     /// `cpu`, or a GPU's number. libtorch also takes `cuda:N` and `mps`, and wgpu `discrete:N` and `integrated:N`.
     Named(String),

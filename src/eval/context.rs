@@ -41,7 +41,10 @@ impl FromStr for Candidate {
             "base" => Ok(Self::BaseSearch),
             "restart" => Ok(Self::Restart),
             _ => base.or(text.parse().ok().map(Self::Scaling)).ok_or_else(|| {
-                invalid!("cannot compare {text:?}; choose none, linear, ntk, dynamic, yarn, llama3, base, base=N, restart or own")
+                invalid!(
+                    "cannot compare {text:?}; choose none, linear, ntk, dynamic, yarn, llama3, base, \
+                     base=N, restart or own"
+                )
             }),
         }
     }

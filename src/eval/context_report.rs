@@ -168,7 +168,8 @@ impl ContextReport {
             let (frequencies, gain) = (rope.frequencies(*seq_len), rope.config().scaling.magnitude().powi(2));
             self.smoothed(16, |distance| gain * mean(frequencies.iter().map(|f| (distance as f64 * f).cos())))
         };
-        let caption = "A query and a key whose elements are all equal. The score is 1 at distance 0 without scaling, and is averaged over each stretch of distances.";
+        let caption = "A query and a key whose elements are all equal. The score is 1 at distance 0 without scaling, \
+                       and is averaged over each stretch of distances.";
         page.chart(
             "Score against distance",
             caption,

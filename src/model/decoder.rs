@@ -172,7 +172,7 @@ impl Decoder {
         Ok(log_probs)
     }
 
-    /// [`Decoder::log_probs`] with the frequencies for `length`, telling `progress` after each chunk how many tokens are done.
+    /// [`Decoder::log_probs`] with the frequencies for `length`, telling `progress` how many tokens are done.
     pub(crate) fn log_probs_with(
         &self,
         tokens: &[u32],

@@ -82,7 +82,7 @@ impl RopeOverride {
 
     /// `config` with these changes. A scaling also multiplies the maximum length, except for dynamic NTK, whose
     /// maximum length is the threshold where it starts.
-    pub fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
+    pub(crate) fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
         let (mut config, original_length) = (config.clone(), config.trained_length());
         let mut rope = config.attention.rope_config();
         rope.base = self.base.unwrap_or(rope.base);

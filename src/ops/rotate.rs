@@ -22,7 +22,8 @@ struct Table {
 }
 
 impl Angles {
-    /// `fill` is given each token's index and writes its cosines and sines, one per pair. `rows` is 1 or the batch size.
+    /// `fill` is given each token's index and writes its cosines and sines, one per pair.
+    /// `rows` is 1 or the batch size.
     pub(crate) fn new(
         [rows, seq, pairs]: [usize; 3],
         interleaved: bool,

@@ -171,6 +171,19 @@ fn row_kernels_share_large_inputs_between_threads() {
 }
 
 #[test]
+fn a_shared_tensor_on_huge_pages_turns_as_one_that_is_turned_in_place() {
+    let Ok(opened) = Backend::Flex.open().or(Backend::NdArray.open()) else { return };
+    let x = || upload((0..1 << 20).map(|i| (i % 251) as f32).collect(), [1, 1 << 13, 2, 64], &opened.device);
+    let angles = Angles::new([1, 2, 32], false, |token, cos, sin| {
+        cos.fill(0.5);
+        sin.fill(token as f32);
+    });
+    let kept = x();
+    let [copied, in_place] = [kept.clone(), x()].map(|x| Host::take(rotate::tuned(x, &angles, true)));
+    assert!(*copied == *in_place && *Host::take(kept) == *Host::take(x()));
+}
+
+#[test]
 fn quantizing_moves_a_value_by_half_a_step_at_most() {
     let Ok(opened) = Backend::Flex.open().or(Backend::NdArray.open()) else { return };
     let values: Vec<f32> = (0..300).map(|i| (i as f32 * 0.7).sin() * (1 + i / 100) as f32).collect();

@@ -95,7 +95,8 @@ impl RotaryEncoding {
         &self.config
     }
 
-    /// Radians per position for each pair, in a sequence of `length` tokens. Only dynamic NTK and LongRoPE read `length`.
+    /// Radians per position for each pair, in a sequence of `length` tokens.
+    /// Only dynamic NTK and LongRoPE read `length`.
     pub fn frequencies(&self, length: usize) -> Vec<f64> {
         self.config.scaling.frequencies(self.config.base, self.config.turned(), length)
     }

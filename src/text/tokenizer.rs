@@ -77,7 +77,7 @@ impl Tokenizer {
     }
 
     /// The ids of `text` and nothing else.
-    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+    pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
     }
 

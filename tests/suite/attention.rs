@@ -86,6 +86,17 @@ fn converted_weights_give_the_same_attention_under_the_other_pairing() {
 }
 
 #[test]
+fn normed_queries_forget_their_weights_size_and_take_the_gains() {
+    let run = |size: f32, gains: [f32; 2]| {
+        let ([q, k, v, o], [on_q, on_k]) = (matrices(), gains.map(|gain| Tensor::full([8], gain, &device())));
+        let tensors = AttentionTensors::new(q * size, k, v, o).with_qk_norm(on_q, on_k);
+        plain(&config().with_qk_norm(Some(1e-9)).init_with(tensors).unwrap(), noise([1, 7, 20], 0, &device()))
+    };
+    assert_close(&run(5.0, [2.0, 1.0]), &run(1.0, [1.0, 2.0]), 1e-5, "normed");
+    assert_ne!(run(1.0, [2.0, 1.0]), run(1.0, [1.0, 1.0]));
+}
+
+#[test]
 fn settings_and_weights_that_do_not_fit_are_refused() {
     assert_refused(MultiHeadAttentionConfig::new(20, 6).init(&device()), &["20", "6 heads"]);
     assert_refused(config().with_key_heads(Some(4)).init(&device()), &["4 key heads"]);

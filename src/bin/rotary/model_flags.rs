@@ -4,10 +4,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use rotary_lm::burn::tensor::Device;
-use rotary_lm::device::{self, Placement};
 use rotary_lm::{
-    Backend, ChatTemplate, LoadOptions, Pretrained, Ranks, Result, RopeOverride, ScalingKind, Source, Watcher,
-    WeightType,
+    Backend, ChatTemplate, LoadOptions, Placement, Pretrained, Ranks, Result, RopeOverride, ScalingKind, Source,
+    Watcher, WeightType,
 };
 
 use crate::terminal::Terminal;
@@ -92,7 +91,7 @@ impl MachineFlags {
     /// Starts the backend and says what it is.
     pub fn open(&self, ranks: &Ranks, terminal: &Terminal) -> Result<Device> {
         let threads = self.threads.map_or_else(|| ranks.cores(), usize::from);
-        device::set_threads(threads)?;
+        rotary_lm::set_threads(threads)?;
         self.simd.as_deref().map(rotary_lm::set_instruction_set).transpose()?;
         let opened =
             self.backend.open_on(&self.device.clone().map_or(Placement::Any(ranks.local_rank()), Placement::Named))?;

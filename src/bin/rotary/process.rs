@@ -72,7 +72,10 @@ pub fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         let cause = FIRST_PANIC.lock().ok().and_then(|mut first| first.take()).unwrap_or_default();
         let lower = cause.to_lowercase();
         Err(Error::Device(if ["memory", "allocat", "too big", "toobig"].iter().any(|word| lower.contains(word)) {
-            format!("the device ran out of memory; try a smaller --batch-size or --seq-len, --recompute, or --backend flex ({cause})")
+            format!(
+                "the device ran out of memory; try a smaller --batch-size or --seq-len, --recompute, \
+                 or --backend flex ({cause})"
+            )
         } else {
             format!("an internal check failed; please report this: {cause}")
         }))
