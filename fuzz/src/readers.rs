@@ -7,9 +7,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use rotary_lm::{Backend, LoadOptions, Pretrained, TrainConfig};
+use rotary_lm::eval::PerplexityConfig;
+use rotary_lm::{Backend, Checkpoint, LoadOptions, Pretrained, Source, TrainConfig};
 
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 11] = [
+    "a.txt",
     "a.jsonl",
     "a.csv",
     "a.toml",
@@ -19,21 +21,28 @@ const NAMES: [&str; 9] = [
     "chat_template.jinja",
     "adapter_config.json",
     "rotary_adapter.json",
+    INDEX,
 ];
+const INDEX: &str = "model.safetensors.index.json";
 
 /// One folder that is both a model and its adapter.
-static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+static FOLDER: LazyLock<PathBuf> =
+    LazyLock::new(|| gather(&["models/chat", "tokenizers/byte-level", "adapters/chat-lora"]));
+
+static SHARDED: LazyLock<PathBuf> = LazyLock::new(|| gather(&["models/qwen3"]));
+
+static MODEL: LazyLock<Pretrained> = LazyLock::new(|| load().unwrap());
+
+fn gather(fixtures: &[&str]) -> PathBuf {
     let folder = tempfile::tempdir().unwrap().keep();
-    for part in ["models/chat", "tokenizers/byte-level", "adapters/chat-lora"] {
-        let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(part);
+    for fixture in fixtures {
+        let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(fixture);
         for file in fs::read_dir(from).unwrap().map(Result::unwrap) {
             fs::copy(file.path(), folder.join(file.file_name())).unwrap();
         }
     }
     folder
-});
-
-static MODEL: LazyLock<Pretrained> = LazyLock::new(|| load().unwrap());
+}
 
 fn options() -> LoadOptions {
     LoadOptions::new(&*FOLDER).with_adapter(&*FOLDER)
@@ -45,18 +54,22 @@ fn load() -> rotary_lm::Result<Pretrained> {
 
 fn read(name: &str, path: &Path) -> rotary_lm::Result<()> {
     match name {
-        "a.jsonl" | "a.csv" => MODEL.read_prompts(path, None, false).map(drop),
+        "a.txt" | "a.jsonl" | "a.csv" => {
+            let _ = MODEL.read_prompts(path, None, false);
+            MODEL.perplexity(path, &PerplexityConfig::new().with_max_windows(Some(1)), &()).map(drop)
+        }
+        INDEX => Checkpoint::open(&Source::new(&*SHARDED), &()).map(drop),
         "a.toml" => TrainConfig::open(path).map(drop),
         "config.json" | "rotary_adapter.json" => load()?.decoder().log_probs(&[1, 2]).map(drop),
         _ => load()?.prompt("a", Some("b")).map(drop),
     }
 }
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: rotary_lm::set_threads(1).unwrap(), |input: &[u8]| {
     let split = |name: &&'static str| Some((*name, input.strip_prefix(name.as_bytes())?.strip_prefix(b"\n")?));
     let Some((name, content)) = NAMES.iter().find_map(split) else { return };
     LazyLock::force(&MODEL);
-    let path = FOLDER.join(name);
+    let path = if name == INDEX { &SHARDED } else { &FOLDER }.join(name);
     let original = fs::read(&path);
     fs::write(&path, content).unwrap();
     let _ = read(name, &path);
