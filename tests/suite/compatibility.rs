@@ -2,6 +2,10 @@
 //!
 //! `model` was trained from `config.toml` for 4 steps. `run` is a LoRA run on it under YaRN, stopped after step 3 of
 //! 6, with its adapter at the top level. `expected.json` holds what that release computed from them.
+//! `decoder.json` came from Burn's `Config::save`.
+
+use burn::config::Config;
+use rotary_lm::{DecoderConfig, MultiHeadAttentionConfig, RopeScaling, RotaryEncodingConfig, Yarn};
 
 use crate::support::*;
 use crate::training::metric;
@@ -26,6 +30,13 @@ fn the_config_trains_the_same_model() {
     let (scratch, _) = saved();
     scratch.run("train --config config.toml --data data.txt --out again").ok();
     assert_same_tensors(&folder_tensors(&scratch.path("again")), &folder_tensors(&scratch.path("model")), 1e-3);
+}
+
+#[test]
+fn the_layers_configs_load_as_they_were_saved() {
+    let rope = RotaryEncodingConfig::new(8).with_scaling(RopeScaling::Yarn(Yarn::new(4.0, 16)));
+    let expected = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2).with_rope(Some(rope)));
+    assert_eq!(DecoderConfig::load(fixture("saved-v1/decoder.json")).unwrap(), expected);
 }
 
 #[test]
