@@ -1,7 +1,8 @@
 //! Train, fine-tune, extend and run small LLaMA-style models on [Burn](https://burn.dev).
 //!
 //! The layers work alone, in any Burn model and on any backend: [`RotaryEncoding`], [`MultiHeadAttention`] with its
-//! [`KvCache`], and [`Decoder`]. [`Checkpoint`] fills a decoder from Hugging Face's files.
+//! [`KvCache`], and [`Decoder`]. [`Checkpoint`] fills a decoder from Hugging Face's files. Any Burn device
+//! will do; [`Backend`] opens one for programs that let their user choose.
 //!
 //! With the `text` feature, which is on by default, `Pretrained` adds the tokenizer, generation and scoring, and
 //! `TrainJob` trains from a data file. The `hub` feature lets both take a model by its name on the hub.

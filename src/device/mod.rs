@@ -1,6 +1,4 @@
 //! Choose a backend, check that it starts, and say what it is.
-//!
-//! Any Burn [`Device`] works with the rest of this crate. This module is for programs that let their user choose.
 
 mod gpu;
 mod machine;
