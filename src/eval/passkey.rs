@@ -188,7 +188,9 @@ impl PasskeyReport {
         );
         let cell = |line: usize, column: usize| self.rows.get(line * self.depths.len() + column.checked_sub(1)?);
         page.table(&self.grid(|_| ""), |line, column| cell(line, column).map(|row| row.accuracy));
-        page.element("h2", "Misses");
+        if self.rows.iter().any(|row| row.correct < row.trials) {
+            page.element("h2", "Misses");
+        }
         for row in &self.rows {
             for (key, answer) in row.keys.iter().zip(&row.answers).filter(|(key, answer)| !answer.contains(*key)) {
                 page.element("p", &format!("Length {}, depth {}, key {key}: {answer:?}", row.length, row.depth));
