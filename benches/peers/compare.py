@@ -88,8 +88,8 @@ class Bench:
             result, memory = self.rotary("generate", "--raw", "--ignore-eos", "--prompts", path, "-n", new, *flags)
         return Reading(result["results"][-1][f"{speed}_tokens_per_second"], memory)
 
-    def decode(self, *flags: object, rows: int = 1) -> Reading:
-        return self.generate("decode", [words(4 + row) for row in range(rows)], 257, *flags)
+    def decode(self, *flags: object, rows: int = 1, tokens: int = 256) -> Reading:
+        return self.generate("decode", [words(4 + row) for row in range(rows)], tokens + 1, *flags)
 
     def prefill(self, tokens: int) -> Reading:
         return self.generate("prefill", [words(32), words(tokens)], 1, "--batch-size", 1)
@@ -126,12 +126,14 @@ class Bench:
     def jobs(self) -> dict[str, Job]:
         rope = ["cargo", "bench", "--quiet", "--bench", "rope"]
         candle = ["cargo", "run", "--quiet", "--release", "--manifest-path", "benches/candle/Cargo.toml"]
+        # A difference of a few percent shows only over many rounds, so they are short.
+        short = partial(self.decode, tokens=48)
         jobs = {
             "decode": Job(self.decode, self.llama("decode", 256), memory=True),
             "decode-q8": Job(partial(self.decode, "--dtype", "q8"), self.llama("decode", 256, ("Q8_0",))),
             "decode-torch": Job(self.decode, self.torch("decode", 256)),
             "decode-8-prompts": Job(partial(self.decode, rows=8), {"rotary, 1 prompt": self.decode}),
-            "decode-top-p": Job(partial(self.decode, "--top-p", 0.9, "--seed", 1), {"rotary, greedy": self.decode}),
+            "decode-top-p": Job(partial(short, "--top-p", 0.9, "--seed", 1), {"rotary, greedy": short}),
             "first-token": Job(self.start, self.llama("start", 256), "ms"),
         }
         for tokens in (512, 4096):
