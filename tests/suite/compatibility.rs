@@ -2,11 +2,15 @@
 //!
 //! `model` was trained from `config.toml` for 4 steps. `run` is a LoRA run on it under YaRN, stopped after step 3 of
 //! 6, with its adapter at the top level. `expected.json` holds what that release computed from them.
-//! `decoder.json` came from Burn's `Config::save`.
+//! `decoder.json` came from Burn's `Config::save`. `runs` holds a full run and one from scratch, each stopped after
+//! step 3 of 6, and `records` holds Burn records. The programs in `fixtures/pin` had the release write those two.
 
 use burn::config::Config;
-use rotary_lm::{DecoderConfig, MultiHeadAttentionConfig, RopeScaling, RotaryEncodingConfig, Yarn};
+use burn::module::Module;
+use burn::tensor::{Tensor, TensorData};
+use rotary_lm::{DecoderConfig, MultiHeadAttentionConfig, RopeScaling, RotaryEncodingConfig, TokenLayout, Yarn};
 
+use crate::program::Outcome;
 use crate::support::*;
 use crate::training::metric;
 
@@ -45,6 +49,43 @@ fn the_run_resumes_to_the_same_end() {
     let report = scratch.run(&format!("{} --resume --json", text(&expected["command"]))).json();
     assert!(report["resumed_from_step"] == 3 && report["steps"] == 6);
     assert_close(&metric(&scratch.path("run"), "train_loss"), &list(&expected["losses"]), PARITY, "losses");
+}
+
+#[test]
+fn the_full_run_and_the_run_from_scratch_resume_to_the_same_weights() {
+    let (scratch, _) = saved();
+    let runs = scratch.path("runs");
+    for name in ["full", "scratch"] {
+        let expected = &read_json(runs.join("expected.json"))[name];
+        let mut command = scratch.command(&format!("{} --resume --json", text(&expected["command"])));
+        let report = Outcome::of(command.current_dir(&runs).spawn().unwrap()).json();
+        assert!(report["resumed_from_step"] == 3 && report["steps"] == 6);
+        assert_close(&metric(&runs.join(name), "train_loss"), &list(&expected["losses"]), PARITY, name);
+        let end = read_tensors(runs.join(format!("{name}-end.safetensors")));
+        assert_same_tensors(&folder_tensors(&runs.join(name)), &end, 1e-3);
+    }
+}
+
+#[test]
+fn the_records_of_decoders_load_whole() {
+    for name in ["decoder", "decoder-fused"] {
+        let case = &read_json(fixture("saved-v1/records/expected.json"))[name];
+        let config: DecoderConfig = serde_json::from_value(case["config"].clone()).unwrap();
+        let record = fixture(&format!("saved-v1/records/{name}.bpk"));
+        let model = config.init(0, &device()).unwrap().try_load_file(record).unwrap();
+        assert_close(&model.log_probs(&list(&case["tokens"])).unwrap(), &list(&case["logprobs"]), PARITY, name);
+    }
+}
+
+#[test]
+fn the_record_of_an_attention_layer_loads_whole() {
+    let case = &read_json(fixture("saved-v1/records/expected.json"))["attention"];
+    let config: MultiHeadAttentionConfig = serde_json::from_value(case["config"].clone()).unwrap();
+    let record = fixture("saved-v1/records/attention.bpk");
+    let layer = config.init(&device()).unwrap().try_load_file(record).unwrap();
+    let x = Tensor::from_data(TensorData::new(list::<f32>(&case["x"]), [1, 3, 8]), &device());
+    let out = layer.forward(x, &TokenLayout::default(), None);
+    assert_close(&values(out), &list(&case["out"]), PARITY, "output");
 }
 
 #[test]
