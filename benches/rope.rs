@@ -21,12 +21,17 @@ fn main() -> rotary_lm::Result<()> {
     let device = Backend::Flex.open()?.device;
     let x = Tensor::<4>::random([1, 32, 2048, 128], Distribution::Default, &device);
     let ours = |pairing| {
-        let rope = RotaryEncodingConfig::new(128).with_pairing(pairing).init()?;
+        let rope = RotaryEncodingConfig::new(128)
+            .with_pairing(pairing)
+            .init()?;
         rotary_lm::Result::Ok(median_ms(|| rope.forward(x.clone(), 0, Axes::HeadsFirst)))
     };
     let (interleaved, half_split) = (ours(Pairing::Interleaved)?, ours(Pairing::HalfSplit)?);
     let theirs = burn::nn::RotaryEncodingConfig::new(2048, 128).init(&device);
     let burn = median_ms(|| theirs.forward(x.clone()));
-    println!("{}", serde_json::json!({"interleaved": interleaved, "half_split": half_split, "burn": burn}));
+    println!(
+        "{}",
+        serde_json::json!({"interleaved": interleaved, "half_split": half_split, "burn": burn})
+    );
     Ok(())
 }

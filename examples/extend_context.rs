@@ -16,8 +16,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(&train, first).and(std::fs::write(&held_out, last))?;
 
     let show = |label: &str, options: &LoadOptions| -> rotary_lm::Result<()> {
-        let config = PerplexityConfig::new().with_seq_len(Some(LONG)).with_per_token(true);
-        let scores = Pretrained::load(options, &device, &())?.perplexity(&held_out, &config, &())?.logprobs;
+        let config = PerplexityConfig::new()
+            .with_seq_len(Some(LONG))
+            .with_per_token(true);
+        let scores = Pretrained::load(options, &device, &())?
+            .perplexity(&held_out, &config, &())?
+            .logprobs;
         let mut bands = [(0.0, 0.0); 4];
         for (index, score) in scores.into_iter().flatten().enumerate() {
             let (sum, count) = &mut bands[(index % (LONG - 1) + 1) / SHORT];
@@ -39,7 +43,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let mut job = TrainJob::new(Start::Full(raised), &train, &long);
     let settings = &mut job.config.training;
-    (settings.steps, settings.seq_len, settings.batch_size, settings.lr) = (Some(60), Some(LONG), 4, Some(5e-4));
+    (
+        settings.steps,
+        settings.seq_len,
+        settings.batch_size,
+        settings.lr,
+    ) = (Some(60), Some(LONG), 4, Some(5e-4));
     job.run(&device, &())?;
     // The saved model records its new base and length, so it needs no options.
     show("then 60 steps at 256", &LoadOptions::new(&long))?;

@@ -8,14 +8,22 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (device, out) = (Backend::Auto.open()?.device, tempfile::tempdir()?);
     let ask = |options: &LoadOptions| -> rotary_lm::Result<String> {
         let model = Pretrained::load(options, &device, &())?;
-        let (prompt, config) =
-            (model.prompt("Why is the sea salty?", None)?, GenerateConfig::new().with_max_tokens(60));
-        Ok(model.generate(&[prompt], &config, &mut |_, _| {}, &())?.remove(0).text)
+        let (prompt, config) = (
+            model.prompt("Why is the sea salty?", None)?,
+            GenerateConfig::new().with_max_tokens(60),
+        );
+        Ok(model
+            .generate(&[prompt], &config, &mut |_, _| {}, &())?
+            .remove(0)
+            .text)
     };
     let base = LoadOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct");
     println!("Before: {}\n\nTraining takes a few minutes.", ask(&base)?);
 
-    print!("{}", TrainJob::new(Start::Lora(base.clone()), DATA, out.path()).run(&device, &())?);
+    print!(
+        "{}",
+        TrainJob::new(Start::Lora(base.clone()), DATA, out.path()).run(&device, &())?
+    );
     println!("\nAfter: {}", ask(&base.with_adapter(out.path()))?);
     Ok(())
 }

@@ -1,6 +1,8 @@
 //! Trains the stock tiny model from scratch on a made-up harbour log, then lets it write an entry.
 
-use rotary_lm::{Backend, GenerateConfig, LoadOptions, Pretrained, Start, TrainConfig, TrainJob, Watcher};
+use rotary_lm::{
+    Backend, GenerateConfig, LoadOptions, Pretrained, Start, TrainConfig, TrainJob, Watcher,
+};
 
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/data/harbour.txt");
 
@@ -20,8 +22,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     job.run(&device, &Print)?;
 
     let model = Pretrained::load(&LoadOptions::new(out.path()), &device, &())?;
-    let config = GenerateConfig::new().with_temperature(0.7).with_max_tokens(120).with_stop(vec!["\n".into()]);
-    let answers = model.generate(&[model.prompt("Monday.", None)?], &config, &mut |_, _| {}, &())?;
+    let config = GenerateConfig::new()
+        .with_temperature(0.7)
+        .with_max_tokens(120)
+        .with_stop(vec!["\n".into()]);
+    let answers = model.generate(
+        &[model.prompt("Monday.", None)?],
+        &config,
+        &mut |_, _| {},
+        &(),
+    )?;
     println!("\nMonday.{}", answers[0].text);
     Ok(())
 }

@@ -46,7 +46,10 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn file(path: &Path, message: impl ToString) -> Self {
-        Self::File { path: path.to_owned(), message: message.to_string() }
+        Self::File {
+            path: path.to_owned(),
+            message: message.to_string(),
+        }
     }
 
     /// Blames `path` for a bad value that was read from it.
@@ -65,7 +68,10 @@ pub(crate) trait At<T> {
 
 impl<T> At<T> for std::io::Result<T> {
     fn at(self, path: &Path) -> Result<T> {
-        self.map_err(|source| Error::Io { path: path.to_owned(), source })
+        self.map_err(|source| Error::Io {
+            path: path.to_owned(),
+            source,
+        })
     }
 }
 

@@ -52,11 +52,14 @@ pub use checkpoint::{Checkpoint, LoraConfig, Source};
 pub use device::{Backend, Opened, Placement, set_threads};
 pub use error::{Error, Result};
 pub use model::{
-    AttentionTensors, Decoder, DecoderCache, DecoderConfig, KvCache, MultiHeadAttention, MultiHeadAttentionConfig,
-    RopeOverride, ScalingKind, TokenLayout,
+    AttentionTensors, Decoder, DecoderCache, DecoderConfig, KvCache, MultiHeadAttention,
+    MultiHeadAttentionConfig, RopeOverride, ScalingKind, TokenLayout,
 };
 pub use ops::{AttentionMask, FloatType, WeightType, instruction_set, set_instruction_set};
-pub use rope::{Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig, Yarn};
+pub use rope::{
+    Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig,
+    Yarn,
+};
 pub use watcher::{Task, Watcher};
 #[cfg(feature = "text")]
 pub use {
@@ -64,8 +67,8 @@ pub use {
     pretrained::{LoadOptions, Pretrained},
     text::{ChatTemplate, Message, Role, TextStream, Tokenizer},
     train::{
-        DryRun, Ending, Export, ModelShape, Ranks, Schedule, Start, TokenizerChoice, TrainConfig, TrainJob,
-        TrainReport, Training,
+        DryRun, Ending, Export, ModelShape, Ranks, Schedule, Start, TokenizerChoice, TrainConfig,
+        TrainJob, TrainReport, Training,
     },
 };
 

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use burn::tensor::Device;
 
-use crate::checkpoint::{self, Adapter, Base, Checkpoint, GenerationFile, LoraConfig, ModelFile, Source};
+use crate::checkpoint::{
+    self, Adapter, Base, Checkpoint, GenerationFile, LoraConfig, ModelFile, Source,
+};
 use crate::error::{Result, ensure, invalid};
 use crate::files;
 use crate::model::{Decoder, DecoderConfig, Holding, RopeOverride};
@@ -34,12 +36,18 @@ pub struct LoadOptions {
 impl LoadOptions {
     /// A model as it is. See [`Source::name`] for what `model` can be.
     pub fn new(model: impl AsRef<Path>) -> Self {
-        Self { model: Some(Source::new(model.as_ref())), ..Self::default() }
+        Self {
+            model: Some(Source::new(model.as_ref())),
+            ..Self::default()
+        }
     }
 
     /// Adds an adapter.
     pub fn with_adapter(self, adapter: impl AsRef<Path>) -> Self {
-        Self { adapter: Some(Source::new(adapter.as_ref())), ..self }
+        Self {
+            adapter: Some(Source::new(adapter.as_ref())),
+            ..self
+        }
     }
 
     /// Changes RoPE.
@@ -49,14 +57,26 @@ impl LoadOptions {
 
     /// Finds the files and works out the settings, without touching the weights.
     pub(crate) fn resolve(&self, watcher: &dyn Watcher) -> Result<Resolved> {
-        let adapter = self.adapter.as_ref().map(|source| Adapter::open(source, watcher)).transpose()?;
-        let recorded = self.adapter.as_ref().zip(adapter.as_ref()).filter(|(_, adapter)| !adapter.base.name.is_empty());
+        let adapter = self
+            .adapter
+            .as_ref()
+            .map(|source| Adapter::open(source, watcher))
+            .transpose()?;
+        let recorded = self
+            .adapter
+            .as_ref()
+            .zip(adapter.as_ref())
+            .filter(|(_, adapter)| !adapter.base.name.is_empty());
         let recorded = recorded.map(|(source, Adapter { base, .. })| Source {
             name: base.name.clone().into(),
             revision: base.revision.clone(),
             ..source.clone()
         });
-        let source = self.model.clone().or(recorded).ok_or_else(|| invalid!("no model is named; pass --model"))?;
+        let source = self
+            .model
+            .clone()
+            .or(recorded)
+            .ok_or_else(|| invalid!("no model is named; pass --model"))?;
         let checkpoint = Checkpoint::open(&source, watcher)?;
         let mut config = checkpoint.config().clone();
         if let Some(adapter) = &adapter {
@@ -69,13 +89,22 @@ impl LoadOptions {
         let config = self.rope.apply(&config)?;
         let after = config.attention.rope_config();
         if before.scaling != RopeScaling::None && before.scaling != after.scaling {
-            watcher
-                .note(&format!("replacing the model's own RoPE scaling ({}) with {}", before.scaling, after.scaling));
+            watcher.note(&format!(
+                "replacing the model's own RoPE scaling ({}) with {}",
+                before.scaling, after.scaling
+            ));
         }
         // A raised base slows the longest wave, which is the most that it can add to the length.
-        let stretch = (after.base / before.base).max(1.0).powf(1.0 - 2.0 / after.turned() as f64);
+        let stretch = (after.base / before.base)
+            .max(1.0)
+            .powf(1.0 - 2.0 / after.turned() as f64);
         let reach = (config.reach() as f64 * stretch) as usize;
-        Ok(Resolved { checkpoint, adapter, config, reach })
+        Ok(Resolved {
+            checkpoint,
+            adapter,
+            config,
+            reach,
+        })
     }
 }
 
@@ -118,11 +147,23 @@ impl Pretrained {
     /// Loads a model with frozen weights.
     pub fn load(options: &LoadOptions, device: &Device, watcher: &dyn Watcher) -> Result<Self> {
         let resolved = options.resolve(watcher)?;
-        Self::assemble(&resolved, options, Holding::Frozen(options.weight_type), false, device, watcher)
+        Self::assemble(
+            &resolved,
+            options,
+            Holding::Frozen(options.weight_type),
+            false,
+            device,
+            watcher,
+        )
     }
 
     pub(crate) fn assemble(
-        Resolved { checkpoint, adapter, config, reach }: &Resolved,
+        Resolved {
+            checkpoint,
+            adapter,
+            config,
+            reach,
+        }: &Resolved,
         options: &LoadOptions,
         holding: Holding,
         train_adapter: bool,
@@ -130,12 +171,19 @@ impl Pretrained {
         watcher: &dyn Watcher,
     ) -> Result<Self> {
         if let Holding::Frozen(held_as) = holding {
-            checkpoint.conversion(held_as, device).inspect(|note| watcher.note(note));
+            checkpoint
+                .conversion(held_as, device)
+                .inspect(|note| watcher.note(note));
         }
         let (tokenizer, decoder) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::in_folder(&checkpoint.folder));
             let decoder = checkpoint.build(config, holding, device);
-            (tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), decoder)
+            (
+                tokenizer
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                decoder,
+            )
         });
         let (mut tokenizer, mut decoder) = (tokenizer?, decoder?);
         let mut generation = GenerationFile::read(&checkpoint.folder, &checkpoint.file.fields)?;
@@ -147,7 +195,11 @@ impl Pretrained {
             adapter.attach(&mut decoder, train_adapter)?;
             template = template.or(ChatTemplate::in_folder(&adapter.folder)?);
         }
-        let template = template.filter(|new| tokenizer.template().is_none_or(|own| own.source() != new.source()));
+        let template = template.filter(|new| {
+            tokenizer
+                .template()
+                .is_none_or(|own| own.source() != new.source())
+        });
         let mut model = Self {
             decoder,
             tokenizer,
@@ -164,7 +216,12 @@ impl Pretrained {
     }
 
     /// A model with random weights. `config` must be a plain LLaMA's.
-    pub(crate) fn random(config: &DecoderConfig, tokenizer: Tokenizer, seed: u64, device: &Device) -> Result<Self> {
+    pub(crate) fn random(
+        config: &DecoderConfig,
+        tokenizer: Tokenizer,
+        seed: u64,
+        device: &Device,
+    ) -> Result<Self> {
         config.check()?;
         let [end, start] = ["eos_token", "bos_token"].map(|name| tokenizer.special_id(name));
         let file = ModelFile::llama(config, end, start)?;
@@ -185,8 +242,10 @@ impl Pretrained {
     }
 
     pub(crate) fn set_template(&mut self, template: ChatTemplate) -> Result<()> {
-        (self.tokenizer, self.new_template) = (self.tokenizer.clone().with_template(template), true);
-        self.generation.add_end_tokens(self.tokenizer.end_of_turn()?);
+        (self.tokenizer, self.new_template) =
+            (self.tokenizer.clone().with_template(template), true);
+        self.generation
+            .add_end_tokens(self.tokenizer.end_of_turn()?);
         Ok(())
     }
 
@@ -204,12 +263,18 @@ impl Pretrained {
     /// whole or not at all. With no `float`, a merged model is saved in f32, and any other in the type that it had.
     pub fn save(&self, folder: impl AsRef<Path>, float: Option<FloatType>) -> Result<()> {
         self.check_savable()?;
-        let float = float.unwrap_or(if self.lora.is_some() { FloatType::F32 } else { self.stored_as });
+        let float = float.unwrap_or(if self.lora.is_some() {
+            FloatType::F32
+        } else {
+            self.stored_as
+        });
         files::write_folder(folder.as_ref(), |folder| self.write_model(folder, float))
     }
 
     pub(crate) fn check_savable(&self) -> Result<()> {
-        self.file.updated(self.decoder.config(), FloatType::F32).map(drop)
+        self.file
+            .updated(self.decoder.config(), FloatType::F32)
+            .map(drop)
     }
 
     /// The config comes last, so a folder that has it is whole.
@@ -222,12 +287,14 @@ impl Pretrained {
 
     /// Writes the adapter if there is one, and the model otherwise.
     pub(crate) fn write_result(&self, folder: &Path, float: FloatType) -> Result<()> {
-        let Some(lora) = &self.lora else { return self.write_model(folder, float) };
+        let Some(lora) = &self.lora else {
+            return self.write_model(folder, float);
+        };
         if let Some(template) = self.tokenizer.template().filter(|_| self.new_template) {
             template.write(folder)?;
         }
-        let [now, then] =
-            [self.decoder.config(), &self.file.decoder].map(|c| (c.attention.rope_config(), c.max_length));
+        let [now, then] = [self.decoder.config(), &self.file.decoder]
+            .map(|c| (c.attention.rope_config(), c.max_length));
         lora.write(&self.decoder, &self.base, now != then, folder, float)
     }
 
@@ -246,7 +313,10 @@ impl Pretrained {
 
     /// Refuses text that the tokenizer maps outside the model.
     pub(crate) fn check_tokens(&self, ids: &[u32]) -> Result<()> {
-        let (largest, size) = (ids.iter().max().copied().unwrap_or(0), self.decoder.config().vocab_size);
+        let (largest, size) = (
+            ids.iter().max().copied().unwrap_or(0),
+            self.decoder.config().vocab_size,
+        );
         ensure!(
             (largest as usize) < size,
             "the tokenizer gave id {largest}, but the model has only {size}; do they match?"

@@ -37,6 +37,10 @@ pub enum Task {
 impl dyn Watcher + '_ {
     /// A safe point for a job that has nothing to keep.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.interrupted() { Err(Error::Interrupted) } else { Ok(()) }
+        if self.interrupted() {
+            Err(Error::Interrupted)
+        } else {
+            Ok(())
+        }
     }
 }

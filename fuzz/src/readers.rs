@@ -36,7 +36,9 @@ static MODEL: LazyLock<Pretrained> = LazyLock::new(|| load().unwrap());
 fn gather(fixtures: &[&str]) -> PathBuf {
     let folder = tempfile::tempdir().unwrap().keep();
     for fixture in fixtures {
-        let from = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(fixture);
+        let from = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../tests/fixtures")
+            .join(fixture);
         for file in fs::read_dir(from).unwrap().map(Result::unwrap) {
             fs::copy(file.path(), folder.join(file.file_name())).unwrap();
         }
@@ -56,7 +58,13 @@ fn read(name: &str, path: &Path) -> rotary_lm::Result<()> {
     match name {
         "a.txt" | "a.jsonl" | "a.csv" => {
             let _ = MODEL.read_prompts(path, None, false);
-            MODEL.perplexity(path, &PerplexityConfig::new().with_max_windows(Some(1)), &()).map(drop)
+            MODEL
+                .perplexity(
+                    path,
+                    &PerplexityConfig::new().with_max_windows(Some(1)),
+                    &(),
+                )
+                .map(drop)
         }
         INDEX => Checkpoint::open(&Source::new(&*SHARDED), &()).map(drop),
         "a.toml" => TrainConfig::open(path).map(drop),

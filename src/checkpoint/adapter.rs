@@ -43,13 +43,22 @@ pub struct LoraConfig {
 
 impl Default for LoraConfig {
     fn default() -> Self {
-        Self { rank: 8, alpha: None, rank_stabilized: false, targets: Vec::new() }
+        Self {
+            rank: 8,
+            alpha: None,
+            rank_stabilized: false,
+            targets: Vec::new(),
+        }
     }
 }
 
 impl std::fmt::Display for LoraConfig {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let targets = if self.targets.is_empty() { "all projections".to_owned() } else { self.targets.join(", ") };
+        let targets = if self.targets.is_empty() {
+            "all projections".to_owned()
+        } else {
+            self.targets.join(", ")
+        };
         write!(
             f,
             "rank {}, alpha {}{} on {targets}",
@@ -64,10 +73,15 @@ impl std::fmt::Display for LoraConfig {
 type Site = (usize, Part, [usize; 2]);
 
 fn sites(config: &DecoderConfig) -> impl Iterator<Item = Site> {
-    config.specs().into_iter().filter_map(|spec| match (spec.slot, spec.role) {
-        (Slot::Block(index, part), Role::Matrix) => Some((index, part, [spec.shape[0], spec.shape[1]])),
-        _ => None,
-    })
+    config
+        .specs()
+        .into_iter()
+        .filter_map(|spec| match (spec.slot, spec.role) {
+            (Slot::Block(index, part), Role::Matrix) => {
+                Some((index, part, [spec.shape[0], spec.shape[1]]))
+            }
+            _ => None,
+        })
 }
 
 impl LoraConfig {
@@ -76,15 +90,31 @@ impl LoraConfig {
     }
 
     fn check(&self) -> Result<()> {
-        ensure!((1..=4096).contains(&self.rank), "the LoRA rank must be from 1 to 4096, not {}", self.rank);
-        ensure!(self.alpha() > 0.0 && self.alpha().is_finite(), "LoRA's alpha must be above 0, not {}", self.alpha());
+        ensure!(
+            (1..=4096).contains(&self.rank),
+            "the LoRA rank must be from 1 to 4096, not {}",
+            self.rank
+        );
+        ensure!(
+            self.alpha() > 0.0 && self.alpha().is_finite(),
+            "LoRA's alpha must be above 0, not {}",
+            self.alpha()
+        );
         Ok(())
     }
 
     /// PEFT's names and shapes for the two factors of a site.
     fn listing(&self, (index, part, [outputs, inputs]): Site) -> [(String, Vec<usize>); 2] {
-        let name = |factor| format!("base_model.model.{}.lora_{factor}.weight", module_name(Slot::Block(index, part)));
-        [(name('A'), vec![self.rank, inputs]), (name('B'), vec![outputs, self.rank])]
+        let name = |factor| {
+            format!(
+                "base_model.model.{}.lora_{factor}.weight",
+                module_name(Slot::Block(index, part))
+            )
+        };
+        [
+            (name('A'), vec![self.rank, inputs]),
+            (name('B'), vec![outputs, self.rank]),
+        ]
     }
 
     fn set(
@@ -95,31 +125,57 @@ impl LoraConfig {
         trainable: bool,
     ) {
         let device = decoder.device();
-        let [down, up] =
-            [upload(down, [self.rank, inputs], &device), upload(up, [outputs, self.rank], &device)].map(|factor| {
-                if trainable { Param::from_tensor(factor) } else { Param::initialized(ParamId::new(), factor) }
-            });
-        let divisor = if self.rank_stabilized { (self.rank as f64).sqrt() } else { self.rank as f64 };
-        decoder.blocks[index].projection_mut(part).lora =
-            Some(Lora { down, up, scale: (self.alpha() / divisor) as f32 });
+        let [down, up] = [
+            upload(down, [self.rank, inputs], &device),
+            upload(up, [outputs, self.rank], &device),
+        ]
+        .map(|factor| {
+            if trainable {
+                Param::from_tensor(factor)
+            } else {
+                Param::initialized(ParamId::new(), factor)
+            }
+        });
+        let divisor = if self.rank_stabilized {
+            (self.rank as f64).sqrt()
+        } else {
+            self.rank as f64
+        };
+        decoder.blocks[index].projection_mut(part).lora = Some(Lora {
+            down,
+            up,
+            scale: (self.alpha() / divisor) as f32,
+        });
     }
 
     /// Gives `decoder` new trainable factors, started as PEFT starts them: the model's output does not change.
     pub(crate) fn attach_new(&self, decoder: &mut Decoder, seed: u64) -> Result<()> {
         self.check()?;
         let all: Vec<Site> = sites(decoder.config()).collect();
-        let known: Vec<&str> = all.iter().filter(|site| site.0 == 0).map(|site| short_name(site.1)).collect();
+        let known: Vec<&str> = all
+            .iter()
+            .filter(|site| site.0 == 0)
+            .map(|site| short_name(site.1))
+            .collect();
         let everything = self.targets.is_empty() || self.targets == ["all-linear"];
         for target in self.targets.iter().filter(|_| !everything) {
             let known_list = known.join(", ");
             let hint = "the head and the embedding are trained only by --full";
-            ensure!(known.contains(&&**target), "LoRA cannot target {target:?}; this model has {known_list} ({hint})");
+            ensure!(
+                known.contains(&&**target),
+                "LoRA cannot target {target:?}; this model has {known_list} ({hint})"
+            );
         }
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
-        for site in all.into_iter().filter(|site| everything || self.targets.iter().any(|t| t == short_name(site.1))) {
+        for site in all
+            .into_iter()
+            .filter(|site| everything || self.targets.iter().any(|t| t == short_name(site.1)))
+        {
             let [outputs, inputs] = site.2;
             let bound = (inputs as f32).sqrt().recip();
-            let down = (0..self.rank * inputs).map(|_| generator.random_range(-bound..bound)).collect();
+            let down = (0..self.rank * inputs)
+                .map(|_| generator.random_range(-bound..bound))
+                .collect();
             self.set(decoder, site, [down, vec![0.0; outputs * self.rank]], true);
         }
         Ok(())
@@ -136,25 +192,52 @@ impl LoraConfig {
     ) -> Result<()> {
         let config = decoder.config();
         let adapted: Vec<(Site, &Lora)> = sites(config)
-            .filter_map(|site| Some((site, decoder.blocks[site.0].projection(site.1).lora.as_ref()?)))
+            .filter_map(|site| {
+                Some((
+                    site,
+                    decoder.blocks[site.0].projection(site.1).lora.as_ref()?,
+                ))
+            })
             .collect();
-        let listing: Vec<_> = adapted.iter().flat_map(|(site, _)| self.listing(*site)).collect();
+        let listing: Vec<_> = adapted
+            .iter()
+            .flat_map(|(site, _)| self.listing(*site))
+            .collect();
         tensors::write(&folder.join(WEIGHTS), &listing, float, |i| {
             let lora = adapted[i / 2].1;
-            Stored::from_f32(Host::take([&lora.down, &lora.up][i % 2].val()).to_vec(), listing[i].1.clone())
+            Stored::from_f32(
+                Host::take([&lora.down, &lora.up][i % 2].val()).to_vec(),
+                listing[i].1.clone(),
+            )
         })?;
-        let rope =
-            new_rope.then(|| SavedRope { encoding: config.attention.rope_config(), max_length: config.max_length });
-        files::write_json(&folder.join(OURS), &Ours { version: VERSION, base_sample: base.sample.clone(), rope })?;
+        let rope = new_rope.then(|| SavedRope {
+            encoding: config.attention.rope_config(),
+            max_length: config.max_length,
+        });
+        files::write_json(
+            &folder.join(OURS),
+            &Ours {
+                version: VERSION,
+                base_sample: base.sample.clone(),
+                rope,
+            },
+        )?;
 
         let mut targets: Vec<&str> = adapted.iter().map(|(site, _)| short_name(site.1)).collect();
         targets.sort_unstable();
         targets.dedup();
         let targets = match adapted.len() == targets.len() * config.layers {
             true => json!(targets),
-            false => adapted.iter().map(|(site, _)| module_name(Slot::Block(site.0, site.1))).collect(),
+            false => adapted
+                .iter()
+                .map(|(site, _)| module_name(Slot::Block(site.0, site.1)))
+                .collect(),
         };
-        let alpha = if self.alpha().fract() == 0.0 { json!(self.alpha() as u64) } else { json!(self.alpha()) };
+        let alpha = if self.alpha().fract() == 0.0 {
+            json!(self.alpha() as u64)
+        } else {
+            json!(self.alpha())
+        };
         let peft = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base.name, "revision": base.revision,
@@ -201,28 +284,45 @@ impl Adapter {
     pub(crate) fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
         let folder = source.find(Wanted::Adapter, watcher)?.folder;
         let path = folder.join(CONFIG);
-        if let Some(missing) = [CONFIG, WEIGHTS].into_iter().find(|name| !folder.join(name).exists()) {
+        if let Some(missing) = [CONFIG, WEIGHTS]
+            .into_iter()
+            .find(|name| !folder.join(name).exists())
+        {
             return Err(Error::file(
                 &folder,
                 format!("no {missing} here; expected a PEFT adapter saved as safetensors"),
             ));
         }
-        let (lora, mut base) = parse(&Fields::read(&path)?).map_err(|error| error.in_file(&path))?;
+        let (lora, mut base) =
+            parse(&Fields::read(&path)?).map_err(|error| error.in_file(&path))?;
         let ours = folder.join(OURS);
-        let ours: Ours = if ours.exists() { files::read_versioned(&ours, VERSION)? } else { Ours::default() };
+        let ours: Ours = if ours.exists() {
+            files::read_versioned(&ours, VERSION)?
+        } else {
+            Ours::default()
+        };
         base.sample = ours.base_sample;
-        Ok(Self { tensors: TensorFiles::open(&folder.join(WEIGHTS))?, folder, lora, base, rope: ours.rope })
+        Ok(Self {
+            tensors: TensorFiles::open(&folder.join(WEIGHTS))?,
+            folder,
+            lora,
+            base,
+            rope: ours.rope,
+        })
     }
 
     /// Refuses a model that is known not to be this adapter's base, though its shapes may fit.
     pub(crate) fn check_base(&self, model: &Base) -> Result<()> {
         let other = if self.base.sample.is_empty() {
             let on_hub = |name: &str| parse_hub_name(name).is_some() && !Path::new(name).exists();
-            on_hub(&self.base.name) && model.revision.is_some() && !self.base.name.eq_ignore_ascii_case(&model.name)
+            on_hub(&self.base.name)
+                && model.revision.is_some()
+                && !self.base.name.eq_ignore_ascii_case(&model.name)
         } else {
             // Rounding to bf16 moves a weight by less than 0.4%.
             let near = |(a, b): (&f32, &f32)| (a - b).abs() <= 0.01 * a.abs() + 1e-7;
-            self.base.sample.len() != model.sample.len() || !self.base.sample.iter().zip(&model.sample).all(near)
+            self.base.sample.len() != model.sample.len()
+                || !self.base.sample.iter().zip(&model.sample).all(near)
         };
         if !other {
             return Ok(());
@@ -239,27 +339,50 @@ impl Adapter {
     pub(crate) fn adjust(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
         let mut config = config.clone();
         if let Some(rope) = &self.rope {
-            (config.attention.rope, config.max_length) = (Some(rope.encoding.clone()), rope.max_length);
-            config.check().map_err(|error| error.in_file(&self.folder.join(OURS)))?;
+            (config.attention.rope, config.max_length) =
+                (Some(rope.encoding.clone()), rope.max_length);
+            config
+                .check()
+                .map_err(|error| error.in_file(&self.folder.join(OURS)))?;
         }
         Ok(config)
     }
 
     pub(crate) fn attach(&self, decoder: &mut Decoder, trainable: bool) -> Result<()> {
         let present = |site: &Site| {
-            self.lora.targets.iter().any(|target| target == short_name(site.1))
-                || self.lora.listing(*site).iter().any(|(name, _)| self.tensors.contains(name))
+            self.lora
+                .targets
+                .iter()
+                .any(|target| target == short_name(site.1))
+                || self
+                    .lora
+                    .listing(*site)
+                    .iter()
+                    .any(|(name, _)| self.tensors.contains(name))
         };
         let adapted: Vec<Site> = sites(decoder.config()).filter(present).collect();
-        let needed: Vec<_> = adapted.iter().flat_map(|site| self.lora.listing(*site)).collect();
-        let unused = self.tensors.others(&needed).map(|name| format!("{name} is not LoRA on a projection of a block"));
-        let faults = tensors::lines(&Vec::from_iter(unused)) + &self.tensors.check(&needed).err().unwrap_or_default();
+        let needed: Vec<_> = adapted
+            .iter()
+            .flat_map(|site| self.lora.listing(*site))
+            .collect();
+        let unused = self
+            .tensors
+            .others(&needed)
+            .map(|name| format!("{name} is not LoRA on a projection of a block"));
+        let faults = tensors::lines(&Vec::from_iter(unused))
+            + &self.tensors.check(&needed).err().unwrap_or_default();
         if !faults.is_empty() || adapted.is_empty() {
-            let message = format!("does not fit this model (its base is {:?}):{faults}", self.base.name);
+            let message = format!(
+                "does not fit this model (its base is {:?}):{faults}",
+                self.base.name
+            );
             return Err(Error::file(&self.folder.join(WEIGHTS), message));
         }
         for site in adapted {
-            let factors = self.lora.listing(site).map(|(name, _)| self.tensors.get(&name).to_f32());
+            let factors = self
+                .lora
+                .listing(site)
+                .map(|(name, _)| self.tensors.get(&name).to_f32());
             self.lora.set(decoder, site, factors, trainable);
         }
         Ok(())
@@ -267,7 +390,10 @@ impl Adapter {
 }
 
 fn parse(fields: &Fields) -> Result<(LoraConfig, Base)> {
-    if !fields.text("peft_type")?.is_none_or(|kind| kind.eq_ignore_ascii_case("lora")) {
+    if !fields
+        .text("peft_type")?
+        .is_none_or(|kind| kind.eq_ignore_ascii_case("lora"))
+    {
         return Err(fields.refuse("peft_type", "only LORA adapters are supported"));
     }
     let options = [
@@ -282,7 +408,8 @@ fn parse(fields: &Fields) -> Result<(LoraConfig, Base)> {
         "alora_invocation_tokens",
     ];
     // PEFT switches its variants on with keys of these two forms.
-    let variant = |key: &str| (key.starts_with("use_") && key != "use_rslora") || key.ends_with("_config");
+    let variant =
+        |key: &str| (key.starts_with("use_") && key != "use_rslora") || key.ends_with("_config");
     let unsupported = |key: &&String| match key.as_str() {
         "bias" => fields.get(key).is_some_and(|value| value != "none"),
         // These starts change the base model's own weights.
@@ -294,13 +421,19 @@ fn parse(fields: &Fields) -> Result<(LoraConfig, Base)> {
         key => (options.contains(&key) || variant(key)) && fields.is_on(key),
     };
     if let Some(key) = fields.0.keys().find(unsupported) {
-        return Err(
-            fields.refuse(key, "this LoRA option is not supported; merge the adapter with PEFT and load the result")
-        );
+        return Err(fields.refuse(
+            key,
+            "this LoRA option is not supported; merge the adapter with PEFT and load the result",
+        ));
     }
     // Where the targets are a plain list for all layers, a missing tensor is a fault. Otherwise the file decides.
     let partial = fields.get("layers_to_transform").is_some() || fields.is_on("exclude_modules");
-    let targets = fields.texts("target_modules").ok().flatten().filter(|_| !partial).unwrap_or_default();
+    let targets = fields
+        .texts("target_modules")
+        .ok()
+        .flatten()
+        .filter(|_| !partial)
+        .unwrap_or_default();
     let lora = LoraConfig {
         rank: required("r", |key| fields.count(key))?,
         alpha: Some(required("lora_alpha", |key| fields.number(key))?),
@@ -308,6 +441,16 @@ fn parse(fields: &Fields) -> Result<(LoraConfig, Base)> {
         targets: targets.into_iter().map(str::to_owned).collect(),
     };
     lora.check()?;
-    let name = fields.text("base_model_name_or_path")?.unwrap_or_default().to_owned();
-    Ok((lora, Base { name, revision: fields.text("revision")?.map(str::to_owned), sample: Vec::new() }))
+    let name = fields
+        .text("base_model_name_or_path")?
+        .unwrap_or_default()
+        .to_owned();
+    Ok((
+        lora,
+        Base {
+            name,
+            revision: fields.text("revision")?.map(str::to_owned),
+            sample: Vec::new(),
+        },
+    ))
 }

@@ -27,44 +27,87 @@ impl ModelFile {
 
     fn parse(fields: Fields) -> Result<Self> {
         let model_type = required("model_type", |key| fields.text(key))?;
-        let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
-            let known = FAMILIES.each_ref().map(|family| family.model_type).join(", ");
-            return Err(fields.refuse("model_type", &format!("this architecture is not supported; these are: {known}")));
+        let Some(family) = FAMILIES
+            .iter()
+            .find(|family| family.model_type == model_type)
+        else {
+            let known = FAMILIES
+                .each_ref()
+                .map(|family| family.model_type)
+                .join(", ");
+            return Err(fields.refuse(
+                "model_type",
+                &format!("this architecture is not supported; these are: {known}"),
+            ));
         };
         refuse_other_maths(&fields)?;
         let count = |key: &str| required(key, |key| fields.count(key));
         // A null means "the plain value", and only a key that is left out takes the family's default.
-        let optional = |key: &str, default| if fields.has(key) { fields.count(key) } else { Ok(default) };
+        let optional = |key: &str, default| {
+            if fields.has(key) {
+                fields.count(key)
+            } else {
+                Ok(default)
+            }
+        };
         let flag = |key: &str| fields.flag(key).map(|flag| flag.unwrap_or(false));
 
-        let (width, heads, layers) =
-            (count("hidden_size")?, count("num_attention_heads")?, count("num_hidden_layers")?);
+        let (width, heads, layers) = (
+            count("hidden_size")?,
+            count("num_attention_heads")?,
+            count("num_hidden_layers")?,
+        );
         let epsilon = fields.number("rms_norm_eps")?.unwrap_or(family.epsilon);
-        let attention_bias = !matches!(family.biases, Biases::Never | Biases::Qkv) && flag("attention_bias")?;
+        let attention_bias =
+            !matches!(family.biases, Biases::Never | Biases::Qkv) && flag("attention_bias")?;
         let attention = MultiHeadAttentionConfig::new(width, heads)
             .with_key_heads(optional("num_key_value_heads", family.key_heads)?)
             .with_head_dim(optional("head_dim", family.head_dim)?)
             .with_qkv_bias(attention_bias || family.biases == Biases::Qkv)
             .with_output_bias(attention_bias)
             .with_qk_norm(family.qk_norm.then_some(epsilon));
-        let mut decoder = DecoderConfig::new(count("vocab_size")?, layers, count("intermediate_size")?, attention)
-            .with_max_length(fields.count("max_position_embeddings")?.unwrap_or(family.max_length))
-            .with_norm_epsilon(epsilon)
-            .with_tied(fields.flag("tie_word_embeddings")?.unwrap_or(family.tied))
-            .with_feed_forward_bias(family.biases == Biases::AttentionAndFeedForward && flag("mlp_bias")?)
-            .with_fused(family.phi);
+        let mut decoder = DecoderConfig::new(
+            count("vocab_size")?,
+            layers,
+            count("intermediate_size")?,
+            attention,
+        )
+        .with_max_length(
+            fields
+                .count("max_position_embeddings")?
+                .unwrap_or(family.max_length),
+        )
+        .with_norm_epsilon(epsilon)
+        .with_tied(fields.flag("tie_word_embeddings")?.unwrap_or(family.tied))
+        .with_feed_forward_bias(
+            family.biases == Biases::AttentionAndFeedForward && flag("mlp_bias")?,
+        )
+        .with_fused(family.phi);
         // The sizes are checked before anything is computed from them, and the rest after.
         decoder.attention.clone().with_rotary(false).check()?;
-        decoder.attention.rope = Some(rope::read(&fields, family, decoder.attention.head_size(), decoder.max_length)?);
+        decoder.attention.rope = Some(rope::read(
+            &fields,
+            family,
+            decoder.attention.head_size(),
+            decoder.max_length,
+        )?);
         decoder.check()?;
         decoder.unrotated_layers = unrotated_layers(&fields, family, layers)?;
         read_windows(&fields, family, &mut decoder)?;
         decoder.check()?;
-        Ok(Self { fields, decoder, family })
+        Ok(Self {
+            fields,
+            decoder,
+            family,
+        })
     }
 
     /// The file for a model trained from scratch, which is a plain LLaMA.
-    pub(crate) fn llama(decoder: &DecoderConfig, end_token: Option<u32>, start_token: Option<u32>) -> Result<Self> {
+    pub(crate) fn llama(
+        decoder: &DecoderConfig,
+        end_token: Option<u32>,
+        start_token: Option<u32>,
+    ) -> Result<Self> {
         let attention = &decoder.attention;
         let (width, heads) = (attention.width, attention.heads);
         ensure!(
@@ -114,14 +157,28 @@ impl ModelFile {
         Ok(fields)
     }
 
-    pub(crate) fn write(&self, decoder: &DecoderConfig, float: FloatType, folder: &Path) -> Result<()> {
-        files::write_json(&folder.join("config.json"), &self.updated(decoder, float)?.0)
+    pub(crate) fn write(
+        &self,
+        decoder: &DecoderConfig,
+        float: FloatType,
+        folder: &Path,
+    ) -> Result<()> {
+        files::write_json(
+            &folder.join("config.json"),
+            &self.updated(decoder, float)?.0,
+        )
     }
 }
 
 fn refuse_other_maths(fields: &Fields) -> Result<()> {
-    if let Some(key) = ["quantization_config", "quantization"].into_iter().find(|key| fields.is_on(key)) {
-        return Err(fields.refuse(key, "quantized checkpoints are not supported; use the original with --dtype q8"));
+    if let Some(key) = ["quantization_config", "quantization"]
+        .into_iter()
+        .find(|key| fields.is_on(key))
+    {
+        return Err(fields.refuse(
+            key,
+            "quantized checkpoints are not supported; use the original with --dtype q8",
+        ));
     }
     if !matches!(fields.text("hidden_act")?, None | Some("silu" | "swish")) {
         return Err(fields.refuse("hidden_act", "only silu is supported"));
@@ -129,46 +186,79 @@ fn refuse_other_maths(fields: &Fields) -> Result<()> {
     if fields.flag("is_causal")? == Some(false) {
         return Err(fields.refuse("is_causal", "only causal models are supported"));
     }
-    let foreign =
-        ["rope_interleaved", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "per_layer_config"];
+    let foreign = [
+        "rope_interleaved",
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+        "clip_qkv",
+        "per_layer_config",
+    ];
     match foreign.into_iter().find(|key| fields.is_on(key)) {
-        Some(key) => Err(fields.refuse(key, "this setting changes the model's maths and is not supported")),
+        Some(key) => Err(fields.refuse(
+            key,
+            "this setting changes the model's maths and is not supported",
+        )),
         None => Ok(()),
     }
 }
 
 fn unrotated_layers(fields: &Fields, family: &Family, layers: usize) -> Result<Vec<usize>> {
-    let Some(default) = family.unrotated_interval else { return Ok(Vec::new()) };
+    let Some(default) = family.unrotated_interval else {
+        return Ok(Vec::new());
+    };
     let interval = fields.count("no_rope_layer_interval")?.unwrap_or(default);
     match fields.numbers("no_rope_layers")? {
-        Some(list) if list.len() < layers => Err(fields.refuse("no_rope_layers", "expected an entry for each layer")),
+        Some(list) if list.len() < layers => {
+            Err(fields.refuse("no_rope_layers", "expected an entry for each layer"))
+        }
         // Despite the key's name, 1 means that the layer rotates.
         Some(list) => Ok((0..layers).filter(|&layer| list[layer] == 0.0).collect()),
-        None => Ok((0..layers).filter(|layer| (layer + 1).is_multiple_of(interval)).collect()),
+        None => Ok((0..layers)
+            .filter(|layer| (layer + 1).is_multiple_of(interval))
+            .collect()),
     }
 }
 
 fn read_windows(fields: &Fields, family: &Family, decoder: &mut DecoderConfig) -> Result<()> {
-    let size = |default| if fields.has("sliding_window") { fields.count("sliding_window") } else { Ok(default) };
-    let (enabled, layers) = (fields.flag("use_sliding_window")? == Some(true), 0..decoder.layers);
+    let size = |default| {
+        if fields.has("sliding_window") {
+            fields.count("sliding_window")
+        } else {
+            Ok(default)
+        }
+    };
+    let (enabled, layers) = (
+        fields.flag("use_sliding_window")? == Some(true),
+        0..decoder.layers,
+    );
     let (window, mut unwindowed): (_, Vec<usize>) = match family.windows {
         Windows::Never => (None, layers.collect()),
         Windows::Everywhere(default) => (size(default)?, Vec::new()),
         Windows::UpperLayers => {
             let first = fields.count("max_window_layers")?.unwrap_or(28);
-            (size(Some(4096))?.filter(|_| enabled), layers.take(first).collect())
+            (
+                size(Some(4096))?.filter(|_| enabled),
+                layers.take(first).collect(),
+            )
         }
-        Windows::UnrotatedLayers => {
-            (size(None)?, layers.filter(|layer| !enabled || !decoder.unrotated_layers.contains(layer)).collect())
-        }
+        Windows::UnrotatedLayers => (
+            size(None)?,
+            layers
+                .filter(|layer| !enabled || !decoder.unrotated_layers.contains(layer))
+                .collect(),
+        ),
     };
     if let Some(types) = fields.texts("layer_types")? {
-        let known = |kind: &&str| *kind == "full_attention" || (*kind == "sliding_attention" && window.is_some());
+        let known = |kind: &&str| {
+            *kind == "full_attention" || (*kind == "sliding_attention" && window.is_some())
+        };
         if types.len() != decoder.layers || !types.iter().all(known) {
             let reason = "expected, for each layer, full_attention or (with a sliding window set) sliding_attention";
             return Err(fields.refuse("layer_types", reason));
         }
-        unwindowed = (0..types.len()).filter(|&layer| types[layer] == "full_attention").collect();
+        unwindowed = (0..types.len())
+            .filter(|&layer| types[layer] == "full_attention")
+            .collect();
     }
     if window.is_some() && unwindowed.len() < decoder.layers {
         (decoder.attention.window, decoder.unwindowed_layers) = (window, unwindowed);

@@ -78,7 +78,13 @@ pub(super) static FAMILIES: [Family; 6] = [
         ..LLAMA
     },
     QWEN2,
-    Family { model_type: "qwen3", head_dim: Some(128), biases: Biases::Attention, qk_norm: true, ..QWEN2 },
+    Family {
+        model_type: "qwen3",
+        head_dim: Some(128),
+        biases: Biases::Attention,
+        qk_norm: true,
+        ..QWEN2
+    },
     Family {
         model_type: "smollm3",
         base: 2e6,
@@ -133,5 +139,9 @@ pub(super) fn module_name(slot: Slot) -> String {
 }
 
 pub(super) fn tensor_name(slot: Slot, role: Role) -> String {
-    format!("{}.{}", module_name(slot), if role == Role::Bias { "bias" } else { "weight" })
+    format!(
+        "{}.{}",
+        module_name(slot),
+        if role == Role::Bias { "bias" } else { "weight" }
+    )
 }

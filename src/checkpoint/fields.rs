@@ -18,7 +18,11 @@ impl Fields {
     }
 
     pub(crate) fn read_if_present(path: &Path) -> Result<Self> {
-        if path.exists() { Self::read(path) } else { Ok(Self::default()) }
+        if path.exists() {
+            Self::read(path)
+        } else {
+            Ok(Self::default())
+        }
     }
 
     pub(crate) fn from_json(value: Value) -> Result<Self> {
@@ -28,7 +32,10 @@ impl Fields {
         let mut fields = Map::new();
         for (key, value) in object {
             if fields.insert(key.to_lowercase(), value).is_some() {
-                return Err(invalid!("the key {:?} appears twice, in different letter cases; keep one", excerpt(key)));
+                return Err(invalid!(
+                    "the key {:?} appears twice, in different letter cases; keep one",
+                    excerpt(key)
+                ));
             }
         }
         Ok(Self(fields))
@@ -48,11 +55,21 @@ impl Fields {
 
     /// An error that quotes the key and its value.
     pub(crate) fn refuse(&self, key: &str, reason: &str) -> Error {
-        invalid!("{key:?} is {}: {reason}", excerpt(self.0.get(key).unwrap_or(&Value::Null)))
+        invalid!(
+            "{key:?} is {}: {reason}",
+            excerpt(self.0.get(key).unwrap_or(&Value::Null))
+        )
     }
 
-    fn typed<'a, T>(&'a self, key: &str, kind: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        self.get(key).map(|value| read(value).ok_or_else(|| self.refuse(key, &format!("expected {kind}")))).transpose()
+    fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        kind: &str,
+        read: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.get(key)
+            .map(|value| read(value).ok_or_else(|| self.refuse(key, &format!("expected {kind}"))))
+            .transpose()
     }
 
     pub(crate) fn count(&self, key: &str) -> Result<Option<usize>> {
@@ -72,20 +89,31 @@ impl Fields {
     }
 
     pub(crate) fn numbers(&self, key: &str) -> Result<Option<Vec<f64>>> {
-        self.typed(key, "a list of numbers", |value| value.as_array()?.iter().map(Value::as_f64).collect())
+        self.typed(key, "a list of numbers", |value| {
+            value.as_array()?.iter().map(Value::as_f64).collect()
+        })
     }
 
     pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
-        self.typed(key, "a list of strings", |value| value.as_array()?.iter().map(Value::as_str).collect())
+        self.typed(key, "a list of strings", |value| {
+            value.as_array()?.iter().map(Value::as_str).collect()
+        })
     }
 
     /// One token id or a list of them.
     pub(crate) fn ids(&self, key: &str) -> Result<Vec<u32>> {
         let id = |value: &Value| u32::try_from(whole(value)?).ok();
         let read = |value: &Value| {
-            value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(id).collect()
+            value
+                .as_array()
+                .map_or(std::slice::from_ref(value), Vec::as_slice)
+                .iter()
+                .map(id)
+                .collect()
         };
-        Ok(self.typed(key, "a token id or a list of them", read)?.unwrap_or_default())
+        Ok(self
+            .typed(key, "a token id or a list of them", read)?
+            .unwrap_or_default())
     }
 
     /// Whether a key is set to anything but null, false, zero or an empty collection.
@@ -101,7 +129,10 @@ impl Fields {
 
 /// Python writes some whole numbers as `8192.0`.
 fn whole(value: &Value) -> Option<usize> {
-    value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..=1e15).contains(number)).map(|number| number as usize)
+    value
+        .as_f64()
+        .filter(|number| number.fract() == 0.0 && (0.0..=1e15).contains(number))
+        .map(|number| number as usize)
 }
 
 /// Turns an absent value into an error.

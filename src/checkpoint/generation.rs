@@ -26,8 +26,13 @@ impl GenerationFile {
     /// Reads the file if there is one. The end tokens of `config.json` count too.
     pub(crate) fn read(folder: &Path, config: &Fields) -> Result<Self> {
         let path = folder.join(NAME);
-        let mut file = Self::parse(Fields::read_if_present(&path)?).map_err(|error| error.in_file(&path))?;
-        file.add_end_tokens(config.ids("eos_token_id").map_err(|error| error.in_file(&folder.join("config.json")))?);
+        let mut file =
+            Self::parse(Fields::read_if_present(&path)?).map_err(|error| error.in_file(&path))?;
+        file.add_end_tokens(
+            config
+                .ids("eos_token_id")
+                .map_err(|error| error.in_file(&folder.join("config.json")))?,
+        );
         Ok(file)
     }
 

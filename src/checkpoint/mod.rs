@@ -54,17 +54,30 @@ impl Checkpoint {
         tensors::check_present(&folder)?;
         let mut file = ModelFile::read(&folder.join("config.json"))?;
         let mut tensors = TensorFiles::open_model(&folder)?;
-        let [embedding, head] = [Slot::Embedding, Slot::Head].map(|slot| family::tensor_name(slot, Role::Matrix));
+        let [embedding, head] =
+            [Slot::Embedding, Slot::Head].map(|slot| family::tensor_name(slot, Role::Matrix));
         if file.decoder.tied && !tensors.merge_twins(&embedding, &head) {
             watcher.note("the config ties the head to the embedding, but the file holds a different head: using it");
             file.decoder.tied = false;
         }
-        let needed: Vec<_> = file.decoder.specs().into_iter().map(|spec| (name(&spec), spec.shape)).collect();
-        tensors.check(&needed).map_err(|faults| Error::file(&folder, format!("does not match its config:{faults}")))?;
-        let unused: Vec<&str> = tensors.others(&needed).filter(|name| !name.ends_with("inv_freq")).collect();
+        let needed: Vec<_> = file
+            .decoder
+            .specs()
+            .into_iter()
+            .map(|spec| (name(&spec), spec.shape))
+            .collect();
+        tensors.check(&needed).map_err(|faults| {
+            Error::file(&folder, format!("does not match its config:{faults}"))
+        })?;
+        let unused: Vec<&str> = tensors
+            .others(&needed)
+            .filter(|name| !name.ends_with("inv_freq"))
+            .collect();
         if let [first, ..] = unused[..] {
-            watcher
-                .note(&format!("{} tensors are not part of this config and go unused, such as {first}", unused.len()));
+            watcher.note(&format!(
+                "{} tensors are not part of this config and go unused, such as {first}",
+                unused.len()
+            ));
         }
         let sample = file
             .decoder
@@ -72,8 +85,19 @@ impl Checkpoint {
             .iter()
             .rfind(|spec| matches!(spec.slot, Slot::Block(..)) && spec.role == Role::Matrix)
             .map(name);
-        let sample = tensors.get(&sample.expect("a block has matrices")).head(adapter::SAMPLE);
-        Ok(Self { folder, file, base: Base { name: found.name, revision: found.commit, sample }, tensors })
+        let sample = tensors
+            .get(&sample.expect("a block has matrices"))
+            .head(adapter::SAMPLE);
+        Ok(Self {
+            folder,
+            file,
+            base: Base {
+                name: found.name,
+                revision: found.commit,
+                sample,
+            },
+            tensors,
+        })
     }
 
     /// The model's sizes and settings.
@@ -92,18 +116,28 @@ impl Checkpoint {
         self.build(self.config(), Holding::Trainable, device)
     }
 
-    pub(crate) fn build(&self, config: &DecoderConfig, holding: Holding, device: &Device) -> Result<Decoder> {
+    pub(crate) fn build(
+        &self,
+        config: &DecoderConfig,
+        holding: Holding,
+        device: &Device,
+    ) -> Result<Decoder> {
         config.build(holding, device, |spec| Ok(self.tensors.get(&name(spec))))
     }
 
     /// A few values of every tensor, for a fingerprint that does not read the whole file.
     pub(crate) fn samples(&self) -> impl Iterator<Item = Vec<f32>> {
-        self.config().specs().into_iter().map(|spec| self.tensors.get(&name(&spec)).head(adapter::SAMPLE))
+        self.config()
+            .specs()
+            .into_iter()
+            .map(|spec| self.tensors.get(&name(&spec)).head(adapter::SAMPLE))
     }
 
     /// The type of the embedding in the file.
     pub(crate) fn float_type(&self) -> FloatType {
-        self.tensors.get(&family::tensor_name(Slot::Embedding, Role::Matrix)).float
+        self.tensors
+            .get(&family::tensor_name(Slot::Embedding, Role::Matrix))
+            .float
     }
 
     /// What to tell the user if this device cannot hold the weights as asked.
@@ -114,7 +148,9 @@ impl Checkpoint {
             WeightType::Q8 => return None,
         };
         let widened = wanted != FloatType::F32 && !has_kernels(device);
-        widened.then(|| format!("this backend has no {wanted} x f32 product, so the weights are held as f32"))
+        widened.then(|| {
+            format!("this backend has no {wanted} x f32 product, so the weights are held as f32")
+        })
     }
 }
 
@@ -125,8 +161,14 @@ fn name(spec: &Spec) -> String {
 /// Writes `model.safetensors`, with any LoRA merged in, one tensor at a time.
 pub(crate) fn write_weights(decoder: &Decoder, folder: &Path, float: FloatType) -> Result<()> {
     let specs = decoder.config().specs();
-    let listing: Vec<_> = specs.iter().map(|spec| (name(spec), spec.shape.clone())).collect();
-    tensors::write(&folder.join("model.safetensors"), &listing, float, |index| {
-        Stored::from_f32(decoder.values(&specs[index]), specs[index].shape.clone())
-    })
+    let listing: Vec<_> = specs
+        .iter()
+        .map(|spec| (name(spec), spec.shape.clone()))
+        .collect();
+    tensors::write(
+        &folder.join("model.safetensors"),
+        &listing,
+        float,
+        |index| Stored::from_f32(decoder.values(&specs[index]), specs[index].shape.clone()),
+    )
 }

@@ -18,20 +18,35 @@ pub(super) fn read(
     max_length: usize,
 ) -> Result<RotaryEncodingConfig> {
     // transformers 4 wrote the first key and 5 writes the second. Where both are set, 5 reads the first.
-    let key = if fields.is_on("rope_scaling") { "rope_scaling" } else { "rope_parameters" };
-    let inner = fields.get(key).map(|value| Fields::from_json(value.clone())).transpose();
-    let inner = inner.map_err(|error| invalid!("in {key:?}: {error}"))?.unwrap_or_default();
+    let key = if fields.is_on("rope_scaling") {
+        "rope_scaling"
+    } else {
+        "rope_parameters"
+    };
+    let inner = fields
+        .get(key)
+        .map(|value| Fields::from_json(value.clone()))
+        .transpose();
+    let inner = inner
+        .map_err(|error| invalid!("in {key:?}: {error}"))?
+        .unwrap_or_default();
     if let Some((nested, _)) = inner.0.iter().find(|(_, value)| value.is_object()) {
-        return Err(invalid!("{key:?} has settings for each layer type ({nested:?}), which is not supported"));
+        return Err(invalid!(
+            "{key:?} has settings for each layer type ({nested:?}), which is not supported"
+        ));
     }
-    let either = |key: &str| -> Result<Option<f64>> { Ok(inner.number(key)?.or(fields.number(key)?)) };
+    let either =
+        |key: &str| -> Result<Option<f64>> { Ok(inner.number(key)?.or(fields.number(key)?)) };
     let partial = either(PARTIAL)?.unwrap_or(1.0);
     ensure!(
         partial == 1.0 || family.phi,
         "{PARTIAL:?} is {partial}, but transformers rotates whole heads in a {} model; remove the key to do the same",
         family.model_type
     );
-    let original = fields.count(ORIGINAL)?.or(family.phi.then_some(family.max_length)).or(inner.count(ORIGINAL)?);
+    let original = fields
+        .count(ORIGINAL)?
+        .or(family.phi.then_some(family.max_length))
+        .or(inner.count(ORIGINAL)?);
     let scaling = read_scaling(&inner, family, original.unwrap_or(max_length), max_length);
     Ok(RotaryEncodingConfig::new(head_dim)
         .with_base(either("rope_theta")?.unwrap_or(family.base))
@@ -39,21 +54,46 @@ pub(super) fn read(
         .with_scaling(scaling.map_err(|error| invalid!("in {key:?}: {error}"))?))
 }
 
-fn read_scaling(inner: &Fields, family: &Family, original: usize, max_length: usize) -> Result<RopeScaling> {
-    let type_key = if inner.get("rope_type").is_some() { "rope_type" } else { "type" };
+fn read_scaling(
+    inner: &Fields,
+    family: &Family,
+    original: usize,
+    max_length: usize,
+) -> Result<RopeScaling> {
+    let type_key = if inner.get("rope_type").is_some() {
+        "rope_type"
+    } else {
+        "type"
+    };
     let number = |key: &str| required(key, |key| inner.number(key));
     let list = |key: &str| required(key, |key| inner.numbers(key));
-    let factor_or_ratio = inner.number("factor")?.unwrap_or(max_length as f64 / original as f64);
+    let factor_or_ratio = inner
+        .number("factor")?
+        .unwrap_or(max_length as f64 / original as f64);
     let magnitude = inner.number("attention_factor")?;
     Ok(match inner.text(type_key)? {
-        None if inner.get("factor").is_some() => return Err(invalid!("there is a factor but no \"rope_type\"")),
+        None if inner.get("factor").is_some() => {
+            return Err(invalid!("there is a factor but no \"rope_type\""));
+        }
         None | Some("default") => RopeScaling::None,
-        Some(kind) if kind == "longrope" || (family.phi && matches!(kind, "su" | "yarn")) => RopeScaling::LongRope(
-            LongRope::new(factor_or_ratio, original, list("short_factor")?, list("long_factor")?)
+        Some(kind) if kind == "longrope" || (family.phi && matches!(kind, "su" | "yarn")) => {
+            RopeScaling::LongRope(
+                LongRope::new(
+                    factor_or_ratio,
+                    original,
+                    list("short_factor")?,
+                    list("long_factor")?,
+                )
                 .with_magnitude(magnitude),
-        ),
-        Some("linear") => RopeScaling::Linear { factor: number("factor")? },
-        Some("dynamic") => RopeScaling::DynamicNtk { factor: number("factor")?, original_length: max_length },
+            )
+        }
+        Some("linear") => RopeScaling::Linear {
+            factor: number("factor")?,
+        },
+        Some("dynamic") => RopeScaling::DynamicNtk {
+            factor: number("factor")?,
+            original_length: max_length,
+        },
         Some("llama3") => RopeScaling::Llama3(
             Llama3::new(number("factor")?, original)
                 .with_low_frequency_factor(number("low_freq_factor")?)
@@ -61,10 +101,17 @@ fn read_scaling(inner: &Fields, family: &Family, original: usize, max_length: us
         ),
         Some("yarn") => {
             // transformers takes a zero here as it takes a null.
-            let set = |key: &str| inner.number(key).map(|value| value.filter(|&value| value != 0.0));
+            let set = |key: &str| {
+                inner
+                    .number(key)
+                    .map(|value| value.filter(|&value| value != 0.0))
+            };
             let gain = |mscale: f64| 0.1 * mscale * factor_or_ratio.max(1.0).ln() + 1.0;
-            let from_mscale = set("mscale")?.zip(set("mscale_all_dim")?).map(|(one, all)| gain(one) / gain(all));
-            let yarn = Yarn::new(factor_or_ratio, original).with_magnitude(magnitude.or(from_mscale));
+            let from_mscale = set("mscale")?
+                .zip(set("mscale_all_dim")?)
+                .map(|(one, all)| gain(one) / gain(all));
+            let yarn =
+                Yarn::new(factor_or_ratio, original).with_magnitude(magnitude.or(from_mscale));
             RopeScaling::Yarn(Yarn {
                 beta_fast: set("beta_fast")?.unwrap_or(yarn.beta_fast),
                 beta_slow: set("beta_slow")?.unwrap_or(yarn.beta_slow),
@@ -72,7 +119,12 @@ fn read_scaling(inner: &Fields, family: &Family, original: usize, max_length: us
                 ..yarn
             })
         }
-        Some(_) => return Err(inner.refuse(type_key, "expected default, linear, dynamic, yarn, llama3 or longrope")),
+        Some(_) => {
+            return Err(inner.refuse(
+                type_key,
+                "expected default, linear, dynamic, yarn, llama3 or longrope",
+            ));
+        }
     })
 }
 
@@ -92,7 +144,9 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
         }),
         other if family.phi => {
             let (kind, model_type) = (other.name(), family.model_type);
-            return Err(invalid!("a {model_type} config cannot record {kind} scaling; use --rope-base or ntk"));
+            return Err(invalid!(
+                "a {model_type} config cannot record {kind} scaling; use --rope-base or ntk"
+            ));
         }
         RopeScaling::Linear { .. } | RopeScaling::DynamicNtk { .. } => json!({}),
         RopeScaling::Llama3(llama) => {
@@ -115,7 +169,12 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
     }
     let mut max_length = decoder.max_length;
     match (&rope.scaling, rope.scaling.original_length()) {
-        (RopeScaling::DynamicNtk { original_length, .. }, _) => max_length = *original_length,
+        (
+            RopeScaling::DynamicNtk {
+                original_length, ..
+            },
+            _,
+        ) => max_length = *original_length,
         (_, Some(original)) => {
             scaling[ORIGINAL] = original.into();
             if family.phi || fields.has(ORIGINAL) {
@@ -125,8 +184,11 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
         (_, None) => {}
     }
     let parameters = fields.0.shift_remove("rope_parameters").unwrap_or_default();
-    let partial =
-        [fields.get("rope_scaling").unwrap_or(&Value::Null), &parameters].map(|inner| inner[PARTIAL].as_f64());
+    let partial = [
+        fields.get("rope_scaling").unwrap_or(&Value::Null),
+        &parameters,
+    ]
+    .map(|inner| inner[PARTIAL].as_f64());
     if let Some(partial) = partial[0].or(partial[1]) {
         fields.set(PARTIAL, partial);
     }

@@ -42,8 +42,13 @@ impl AsRef<[u8]> for Mapped {
 impl Drop for Mapped {
     fn drop(&mut self) {
         // SAFETY: the map is of a file and is never written, so a page that is read again holds the same bytes.
-        let _ =
-            unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.1.start, self.1.len()) };
+        let _ = unsafe {
+            self.0.unchecked_advise_range(
+                memmap2::UncheckedAdvice::DontNeed,
+                self.1.start,
+                self.1.len(),
+            )
+        };
     }
 }
 
@@ -54,8 +59,11 @@ struct Entry {
     shape: Vec<usize>,
 }
 
-const TYPES: [(FloatType, Dtype); 3] =
-    [(FloatType::F32, Dtype::F32), (FloatType::Bf16, Dtype::BF16), (FloatType::F16, Dtype::F16)];
+const TYPES: [(FloatType, Dtype); 3] = [
+    (FloatType::F32, Dtype::F32),
+    (FloatType::Bf16, Dtype::BF16),
+    (FloatType::F16, Dtype::F16),
+];
 
 impl Entry {
     fn bytes(&self) -> Bytes {
@@ -63,7 +71,10 @@ impl Entry {
     }
 
     fn float(&self) -> Option<FloatType> {
-        TYPES.iter().find(|(_, dtype)| *dtype == self.dtype).map(|(float, _)| *float)
+        TYPES
+            .iter()
+            .find(|(_, dtype)| *dtype == self.dtype)
+            .map(|(float, _)| *float)
     }
 }
 
@@ -85,7 +96,10 @@ pub(super) fn check_present(folder: &Path) -> Result<()> {
     } else {
         "a model folder needs config.json and model.safetensors, or shards with model.safetensors.index.json"
     };
-    Err(Error::file(folder, format!("no model.safetensors here: {cause}")))
+    Err(Error::file(
+        folder,
+        format!("no model.safetensors here: {cause}"),
+    ))
 }
 
 /// The files that an index names.
@@ -94,22 +108,37 @@ pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let names: BTreeSet<String> = files::read_json::<Index>(index)?.weight_map.into_values().collect();
+    let names: BTreeSet<String> = files::read_json::<Index>(index)?
+        .weight_map
+        .into_values()
+        .collect();
     match names.iter().find(|name| !files::stays_inside(name)) {
-        Some(name) => Err(Error::file(index, format!("the shard {:?} is outside the model's folder", excerpt(name)))),
+        Some(name) => Err(Error::file(
+            index,
+            format!(
+                "the shard {:?} is outside the model's folder",
+                excerpt(name)
+            ),
+        )),
         None => Ok(names),
     }
 }
 
 impl TensorFiles {
     pub(super) fn open_model(folder: &Path) -> Result<Self> {
-        let names =
-            if folder.join(SINGLE).exists() { [SINGLE.to_owned()].into() } else { shard_names(&folder.join(INDEX))? };
+        let names = if folder.join(SINGLE).exists() {
+            [SINGLE.to_owned()].into()
+        } else {
+            shard_names(&folder.join(INDEX))?
+        };
         let mut all = Self::default();
         for path in names.iter().map(|name| folder.join(name)) {
             for (name, entry) in Self::open(&path)?.0 {
                 if all.0.insert(name.clone(), entry).is_some() {
-                    return Err(Error::file(&path, format!("the tensor {name} is in another shard too")));
+                    return Err(Error::file(
+                        &path,
+                        format!("the tensor {name} is in another shard too"),
+                    ));
                 }
             }
         }
@@ -131,14 +160,27 @@ impl TensorFiles {
         })?;
         let entries = metadata.tensors().into_iter().map(|(name, info)| {
             let range = 8 + header + info.data_offsets.0..8 + header + info.data_offsets.1;
-            (name, Entry { map: map.clone(), range, dtype: info.dtype, shape: info.shape.clone() })
+            (
+                name,
+                Entry {
+                    map: map.clone(),
+                    range,
+                    dtype: info.dtype,
+                    shape: info.shape.clone(),
+                },
+            )
         });
         Ok(Self(entries.collect()))
     }
 
     /// Leaves a tied pair under its first name alone. Returns false, and keeps both, if they differ.
     pub(super) fn merge_twins(&mut self, first: &str, second: &str) -> bool {
-        if self.0.get(first).zip(self.0.get(second)).is_some_and(|(a, b)| a.bytes() != b.bytes()) {
+        if self
+            .0
+            .get(first)
+            .zip(self.0.get(second))
+            .is_some_and(|(a, b)| a.bytes() != b.bytes())
+        {
             return false;
         }
         if let Some(twin) = self.0.remove(second) {
@@ -155,34 +197,61 @@ impl TensorFiles {
     pub(super) fn check(&self, needed: &Listing) -> Result<(), String> {
         let fault = |(name, shape): &(String, Vec<usize>)| match self.0.get(name) {
             None => Some(format!("{name} is missing")),
-            Some(entry) if entry.float().is_none() => Some(format!("{name} is {}, not F32, BF16 or F16", entry.dtype)),
-            Some(entry) => (entry.shape != *shape).then(|| format!("{name} is {:?}, expected {shape:?}", entry.shape)),
+            Some(entry) if entry.float().is_none() => {
+                Some(format!("{name} is {}, not F32, BF16 or F16", entry.dtype))
+            }
+            Some(entry) => (entry.shape != *shape)
+                .then(|| format!("{name} is {:?}, expected {shape:?}", entry.shape)),
         };
         let faults: Vec<String> = needed.iter().filter_map(fault).collect();
-        if faults.is_empty() { Ok(()) } else { Err(lines(&faults)) }
+        if faults.is_empty() {
+            Ok(())
+        } else {
+            Err(lines(&faults))
+        }
     }
 
     /// The names that are not needed.
     pub(super) fn others<'a>(&'a self, needed: &'a Listing) -> impl Iterator<Item = &'a str> {
         let needed: BTreeSet<&str> = needed.iter().map(|(name, _)| name.as_str()).collect();
-        self.0.keys().map(String::as_str).filter(move |name| !needed.contains(name))
+        self.0
+            .keys()
+            .map(String::as_str)
+            .filter(move |name| !needed.contains(name))
     }
 
     /// A tensor that has passed [`TensorFiles::check`].
     pub(super) fn get(&self, name: &str) -> Stored {
         let entry = &self.0[name];
-        Stored::new(entry.bytes(), entry.float().expect("checked"), entry.shape.clone())
+        Stored::new(
+            entry.bytes(),
+            entry.float().expect("checked"),
+            entry.shape.clone(),
+        )
     }
 }
 
 pub(super) fn lines(faults: &[String]) -> String {
     let more = (faults.len() > LISTED).then(|| format!("and {} more", faults.len() - LISTED));
-    faults.iter().take(LISTED).chain(&more).flat_map(|fault| ["\n  ", fault]).collect()
+    faults
+        .iter()
+        .take(LISTED)
+        .chain(&more)
+        .flat_map(|fault| ["\n  ", fault])
+        .collect()
 }
 
 /// Writes the listed tensors, asking for each only when its turn comes.
-pub(super) fn write(path: &Path, listing: &Listing, float: FloatType, tensor: impl Fn(usize) -> Stored) -> Result<()> {
-    let dtype = TYPES.iter().find(|(other, _)| *other == float).map(|(_, dtype)| dtype);
+pub(super) fn write(
+    path: &Path,
+    listing: &Listing,
+    float: FloatType,
+    tensor: impl Fn(usize) -> Stored,
+) -> Result<()> {
+    let dtype = TYPES
+        .iter()
+        .find(|(other, _)| *other == float)
+        .map(|(_, dtype)| dtype);
     let (mut header, mut offset) = (json!({"__metadata__": {"format": "pt"}}), 0);
     for (name, shape) in listing {
         let end = offset + shape.iter().product::<usize>() * float.bytes();
@@ -195,6 +264,8 @@ pub(super) fn write(path: &Path, listing: &Listing, float: FloatType, tensor: im
     files::write_with(path, |file| {
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
-        (0..listing.len()).try_for_each(|i| file.write_all(tensor(i).convert(float).map_err(io::Error::other)?.bytes()))
+        (0..listing.len()).try_for_each(|i| {
+            file.write_all(tensor(i).convert(float).map_err(io::Error::other)?.bytes())
+        })
     })
 }

@@ -75,8 +75,20 @@ impl Corpus {
     ) -> Result<Self> {
         let file = BufWriter::new(tempfile::tempfile_in(folder).at(folder)?);
         let (hasher, counts) = (Sha256::new(), Counts::default());
-        let mut builder = Builder { model, cutting, file, folder, hasher, written: 0, spans: Vec::new(), counts };
-        let sizes: Vec<u64> = files.iter().map(|path| path.metadata().map_or(0, |found| found.len())).collect();
+        let mut builder = Builder {
+            model,
+            cutting,
+            file,
+            folder,
+            hasher,
+            written: 0,
+            spans: Vec::new(),
+            counts,
+        };
+        let sizes: Vec<u64> = files
+            .iter()
+            .map(|path| path.metadata().map_or(0, |found| found.len()))
+            .collect();
         let (total, mut before) = (sizes.iter().sum(), 0);
         for (path, size) in files.iter().zip(sizes) {
             builder.add_file(path, files.len() > 1, &|read| {
@@ -88,18 +100,40 @@ impl Corpus {
                 break;
             }
         }
-        let Builder { file, hasher, mut spans, counts, .. } = builder;
+        let Builder {
+            file,
+            hasher,
+            mut spans,
+            counts,
+            ..
+        } = builder;
         spans.truncate(cutting.limit);
-        let file = file.into_inner().map_err(|error| error.into_error()).at(folder)?;
+        let file = file
+            .into_inner()
+            .map_err(|error| error.into_error())
+            .at(folder)?;
         // SAFETY: the file has no name, and nothing writes to it from here on.
         let map = unsafe { Mmap::map(&file) }.at(folder)?;
         let fingerprint = format!("{:x}", hasher.finalize())[..16].to_owned();
-        let corpus = Self { map, spans, fingerprint, counts, seq_len: cutting.seq_len };
+        let corpus = Self {
+            map,
+            spans,
+            fingerprint,
+            counts,
+            seq_len: cutting.seq_len,
+        };
         if corpus.spans.is_empty() {
-            let hint = if corpus.counts.cut > 0 { "; raise --seq-len" } else { "" };
+            let hint = if corpus.counts.cut > 0 {
+                "; raise --seq-len"
+            } else {
+                ""
+            };
             return Err(Error::file(
                 &files[0],
-                format!("the data is empty or has no targets: {}{hint}", corpus.summary()),
+                format!(
+                    "the data is empty or has no targets: {}{hint}",
+                    corpus.summary()
+                ),
             ));
         }
         Ok(corpus)
@@ -120,16 +154,30 @@ impl Corpus {
 
     /// What was read, in words.
     pub(crate) fn summary(&self) -> String {
-        let Counts { texts, records, cut, without_target, with_empty_turn, keys } = &self.counts;
+        let Counts {
+            texts,
+            records,
+            cut,
+            without_target,
+            with_empty_turn,
+            keys,
+        } = &self.counts;
         let seq_len = self.seq_len;
-        let texts = (*texts > 0).then(|| format!("{texts} text file{}", if *texts == 1 { "" } else { "s" }));
+        let texts = (*texts > 0)
+            .then(|| format!("{texts} text file{}", if *texts == 1 { "" } else { "s" }));
         let records = (*records > 0 || texts.is_none()).then(|| {
-            let keys = if keys.is_empty() { String::new() } else { format!(" ({})", keys.join("; ")) };
+            let keys = if keys.is_empty() {
+                String::new()
+            } else {
+                format!(" ({})", keys.join("; "))
+            };
             let empty = match with_empty_turn {
                 0 => String::new(),
                 count => format!(", {count} with an empty prompt or answer"),
             };
-            let lost = format!("{cut} cut short at {seq_len} tokens, {without_target} skipped with no target");
+            let lost = format!(
+                "{cut} cut short at {seq_len} tokens, {without_target} skipped with no target"
+            );
             format!("{records} records{keys}{empty}, {lost}")
         });
         format!(
@@ -141,18 +189,44 @@ impl Corpus {
 }
 
 impl Builder<'_> {
-    fn add_file(&mut self, path: &Path, one_of_many: bool, progress: &dyn Fn(u64) -> Result<()>) -> Result<()> {
-        let (model, Cutting { seq_len, training, limit }, start) = (self.model, self.cutting, self.written);
+    fn add_file(
+        &mut self,
+        path: &Path,
+        one_of_many: bool,
+        progress: &dyn Fn(u64) -> Result<()>,
+    ) -> Result<()> {
+        let (
+            model,
+            Cutting {
+                seq_len,
+                training,
+                limit,
+            },
+            start,
+        ) = (self.model, self.cutting, self.written);
         let encoder = Encoder::new(&model.tokenizer, seq_len)?;
-        let flow = |full: bool| if full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
+        let flow = |full: bool| {
+            if full {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        };
         let (reader, format) = open(path)?;
         if format == Format::Text {
-            model.tokenizer.encode_stream(reader, path, &mut |ids, read| {
-                self.write(&Vec::from_iter(ids.iter().map(|id| id | TARGET)))?;
-                progress(read)?;
-                Ok(flow(self.spans.len() + (self.written - start) / (seq_len + 1) >= limit))
-            })?;
-            if let Some(end) = encoder.end.filter(|_| training && one_of_many && self.written > start) {
+            model
+                .tokenizer
+                .encode_stream(reader, path, &mut |ids, read| {
+                    self.write(&Vec::from_iter(ids.iter().map(|id| id | TARGET)))?;
+                    progress(read)?;
+                    Ok(flow(
+                        self.spans.len() + (self.written - start) / (seq_len + 1) >= limit,
+                    ))
+                })?;
+            if let Some(end) = encoder
+                .end
+                .filter(|_| training && one_of_many && self.written > start)
+            {
                 self.write(&[end | TARGET])?;
             }
             self.counts.texts += 1;
@@ -168,7 +242,12 @@ impl Builder<'_> {
             if !self.counts.keys.contains(&keys) {
                 self.counts.keys.push(keys);
             }
-            if example.tokens.iter().skip(1).any(|token| token & TARGET != 0) {
+            if example
+                .tokens
+                .iter()
+                .skip(1)
+                .any(|token| token & TARGET != 0)
+            {
                 self.write(&example.tokens)?;
                 self.add_windows(start..self.written, self.counts.records as u32, true);
             } else {
@@ -180,17 +259,29 @@ impl Builder<'_> {
     }
 
     fn write(&mut self, tokens: &[u32]) -> Result<()> {
-        self.model.check_tokens(&[tokens.iter().copied().map(id).max().unwrap_or(0)])?;
+        self.model
+            .check_tokens(&[tokens.iter().copied().map(id).max().unwrap_or(0)])?;
         self.hasher.update(bytemuck::cast_slice(tokens));
         self.written += tokens.len();
-        self.file.write_all(bytemuck::cast_slice(tokens)).at(self.folder)
+        self.file
+            .write_all(bytemuck::cast_slice(tokens))
+            .at(self.folder)
     }
 
     fn add_windows(&mut self, tokens: Range<usize>, record: u32, overlap: bool) {
         let seq_len = self.cutting.seq_len;
         self.hasher.update((tokens.end as u64).to_le_bytes());
-        let window =
-            |start: usize| Span { start, len: (tokens.end - start).min(seq_len + usize::from(overlap)) as u32, record };
-        self.spans.extend(tokens.clone().step_by(seq_len).map(window).filter(|span| span.len > 1));
+        let window = |start: usize| Span {
+            start,
+            len: (tokens.end - start).min(seq_len + usize::from(overlap)) as u32,
+            record,
+        };
+        self.spans.extend(
+            tokens
+                .clone()
+                .step_by(seq_len)
+                .map(window)
+                .filter(|span| span.len > 1),
+        );
     }
 }

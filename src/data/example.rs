@@ -27,34 +27,64 @@ pub(super) struct Encoder<'a> {
 
 impl<'a> Encoder<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, limit: usize) -> Result<Self> {
-        Ok(Self { tokenizer, start: tokenizer.wrapping()?.0, end: tokenizer.special_id("eos_token"), limit })
+        Ok(Self {
+            tokenizer,
+            start: tokenizer.wrapping()?.0,
+            end: tokenizer.special_id("eos_token"),
+            limit,
+        })
     }
 
     /// A text is returned whole, to be cut into windows. Anything else is cut to the limit.
     pub(super) fn encode(&self, record: &Record) -> Result<Example> {
         let ended = |text: &str| -> Result<Vec<u32>> {
-            let end = self
-                .end
-                .ok_or_else(|| invalid!("records need an end token; set eos_token in tokenizer_config.json"))?;
-            Ok(self.tokenizer.encode_long(text)?.into_iter().chain([end]).map(|id| id | TARGET).collect())
+            let end = self.end.ok_or_else(|| {
+                invalid!("records need an end token; set eos_token in tokenizer_config.json")
+            })?;
+            Ok(self
+                .tokenizer
+                .encode_long(text)?
+                .into_iter()
+                .chain([end])
+                .map(|id| id | TARGET)
+                .collect())
         };
         let mut tokens = match record {
             Record::Text(text) if text.is_empty() => Vec::new(),
             Record::Text(text) => {
                 let start = self.start.iter().map(|id| id | TARGET);
-                return Ok(Example { tokens: start.chain(ended(text)?).collect(), cut: false });
+                return Ok(Example {
+                    tokens: start.chain(ended(text)?).collect(),
+                    cut: false,
+                });
             }
-            Record::Pair(turns) if self.tokenizer.template().is_none() && turns.len() == 2 => {
-                [self.start.clone(), self.tokenizer.encode_long(&turns[0].content)?, ended(&turns[1].content)?].concat()
-            }
-            Record::Pair(turns) | Record::Chat(turns) if turns.iter().any(|turn| turn.role == Role::Assistant) => {
+            Record::Pair(turns) if self.tokenizer.template().is_none() && turns.len() == 2 => [
+                self.start.clone(),
+                self.tokenizer.encode_long(&turns[0].content)?,
+                ended(&turns[1].content)?,
+            ]
+            .concat(),
+            Record::Pair(turns) | Record::Chat(turns)
+                if turns.iter().any(|turn| turn.role == Role::Assistant) =>
+            {
                 let (mut ids, answers) = self.tokenizer.encode_turns(turns)?;
-                answers.iter().flat_map(Clone::clone).for_each(|at| ids[at] |= TARGET);
+                answers
+                    .iter()
+                    .flat_map(Clone::clone)
+                    .for_each(|at| ids[at] |= TARGET);
                 // Nothing after the last answer is learnt from. If that does not fit, an earlier answer is the last.
                 let ends = || answers.iter().map(|answer| answer.end);
                 let whole = ends().max().unwrap_or(0);
-                ids.truncate(ends().filter(|&end| end <= self.limit).max().unwrap_or(whole.min(self.limit)));
-                return Ok(Example { cut: ids.len() < whole, tokens: ids });
+                ids.truncate(
+                    ends()
+                        .filter(|&end| end <= self.limit)
+                        .max()
+                        .unwrap_or(whole.min(self.limit)),
+                );
+                return Ok(Example {
+                    cut: ids.len() < whole,
+                    tokens: ids,
+                });
             }
             Record::Pair(_) | Record::Chat(_) => Vec::new(),
         };

@@ -37,33 +37,52 @@ impl<R: Read> Read for Cursor<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
         self.bytes += count as u64;
-        self.line += buffer[..count].iter().filter(|&&byte| byte == b'\n').count() as u64;
+        self.line += buffer[..count]
+            .iter()
+            .filter(|&&byte| byte == b'\n')
+            .count() as u64;
         Ok(count)
     }
 }
 
 pub(super) fn read(source: impl BufRead, path: &Path, visit: &mut Visit) -> Result<()> {
-    let (mut cursor, mut in_array) = (Cursor { source, line: 1, bytes: 0 }, false);
+    let (mut cursor, mut in_array) = (
+        Cursor {
+            source,
+            line: 1,
+            bytes: 0,
+        },
+        false,
+    );
     loop {
         let (next, line) = (cursor.peek().at(path)?, cursor.line);
         let refuse = |message: &str| Err(at_line(invalid!("{message}"), path, line));
         match (next, in_array) {
             (None, false) => return Ok(()),
-            (None, true) => return refuse("the file ends before its array does; it may be cut short"),
+            (None, true) => {
+                return refuse("the file ends before its array does; it may be cut short");
+            }
             (Some(b'['), false) | (Some(b']'), true) => in_array = !in_array,
             (Some(b','), _) => {}
             (Some(b'{'), _) => {
                 let mut limited = (&mut cursor).take(RECORD_LIMIT);
-                let value = match Value::deserialize(&mut serde_json::Deserializer::from_reader(&mut limited)) {
+                let value = match Value::deserialize(&mut serde_json::Deserializer::from_reader(
+                    &mut limited,
+                )) {
                     Ok(value) => value,
                     Err(_) if limited.limit() == 0 => {
                         return refuse(&format!("a record is over {}", size(RECORD_LIMIT)));
                     }
                     Err(error) if error.is_io() => return Err(io::Error::from(error)).at(path),
                     Err(error) => {
-                        let (cause, at) = (error.to_string(), line + error.line().saturating_sub(1) as u64);
+                        let (cause, at) = (
+                            error.to_string(),
+                            line + error.line().saturating_sub(1) as u64,
+                        );
                         let cause = cause.split(" at line ").next().unwrap_or_default();
-                        return refuse(&format!("this record is not valid JSON: {cause} (line {at})"));
+                        return refuse(&format!(
+                            "this record is not valid JSON: {cause} (line {at})"
+                        ));
                     }
                 };
                 let flow = Fields::from_json(value).and_then(|fields| visit(fields, cursor.bytes));
@@ -73,7 +92,9 @@ pub(super) fn read(source: impl BufRead, path: &Path, visit: &mut Visit) -> Resu
                 continue;
             }
             (Some(_), _) => {
-                return refuse("expected a JSON object such as {\"text\": \"...\"}; plain text belongs in a .txt file");
+                return refuse(
+                    "expected a JSON object such as {\"text\": \"...\"}; plain text belongs in a .txt file",
+                );
             }
         }
         cursor.skip().at(path)?;

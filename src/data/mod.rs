@@ -45,14 +45,36 @@ fn open(path: &Path) -> Result<(TextReader, Format)> {
     let mut reader = TextReader::open(path)?;
     let start = reader.fill_buf().at(path)?;
     files::refuse_lfs_pointer(path, start)?;
-    let first_line = start.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-    let fields = serde_json::from_slice(first_line).ok().and_then(|value| Fields::from_json(value).ok());
+    let first_line = start
+        .trim_ascii_start()
+        .split(|&byte| byte == b'\n')
+        .next()
+        .unwrap_or_default();
+    let fields = serde_json::from_slice(first_line)
+        .ok()
+        .and_then(|value| Fields::from_json(value).ok());
     let records = fields.is_some_and(|fields| record::keys(&fields, Answer::Optional).is_some());
-    Ok((reader, if records && format == Format::Text { Format::Json } else { format }))
+    Ok((
+        reader,
+        if records && format == Format::Text {
+            Format::Json
+        } else {
+            format
+        },
+    ))
 }
 
-fn read_records(reader: TextReader<impl Read>, format: Format, path: &Path, visit: &mut Visit) -> Result<()> {
-    if format == Format::Table { table::read(reader, path, visit) } else { json::read(reader, path, visit) }
+fn read_records(
+    reader: TextReader<impl Read>,
+    format: Format,
+    path: &Path,
+    visit: &mut Visit,
+) -> Result<()> {
+    if format == Format::Table {
+        table::read(reader, path, visit)
+    } else {
+        json::read(reader, path, visit)
+    }
 }
 
 fn at_line(error: Error, path: &Path, line: u64) -> Error {
@@ -68,7 +90,11 @@ pub(crate) fn sample_texts(files: &DataFiles, limit: usize) -> Result<Vec<String
     let mut add = |text: String| {
         bytes += text.len();
         texts.push(text);
-        if bytes < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        if bytes < limit {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(())
+        }
     };
     for path in &files.train {
         match open(path)? {
@@ -79,7 +105,9 @@ pub(crate) fn sample_texts(files: &DataFiles, limit: usize) -> Result<Vec<String
                 }
             },
             (reader, format) => read_records(reader, format, path, &mut |fields, _| {
-                Ok(add(Record::parse(&fields, Answer::Required)?.0.plain_text()))
+                Ok(add(Record::parse(&fields, Answer::Required)?
+                    .0
+                    .plain_text()))
             })?,
         }
         if add(String::new()).is_break() {
@@ -93,10 +121,18 @@ impl Pretrained {
     /// The prompts of a JSON Lines, JSON or CSV file, each as its last user text and its tokens.
     ///
     /// Any file of training records will do: the answers are left out. `raw` skips the chat template.
-    pub fn read_prompts(&self, path: &Path, system: Option<&str>, raw: bool) -> Result<Vec<(String, Vec<u32>)>> {
+    pub fn read_prompts(
+        &self,
+        path: &Path,
+        system: Option<&str>,
+        raw: bool,
+    ) -> Result<Vec<(String, Vec<u32>)>> {
         let (reader, format) = open(path)?;
         if format == Format::Text {
-            return Err(Error::file(path, "expected JSON Lines, such as {\"prompt\": \"...\"} on each line, or CSV"));
+            return Err(Error::file(
+                path,
+                "expected JSON Lines, such as {\"prompt\": \"...\"} on each line, or CSV",
+            ));
         }
         let mut prompts = Vec::new();
         read_records(reader, format, path, &mut |fields, _| {
@@ -105,20 +141,31 @@ impl Pretrained {
                 Record::Pair(messages) | Record::Chat(messages) => messages,
             };
             messages.pop_if(|last| last.role == Role::Assistant);
-            let text = messages.last().map(|last| last.content.clone()).filter(|text| !text.is_empty());
+            let text = messages
+                .last()
+                .map(|last| last.content.clone())
+                .filter(|text| !text.is_empty());
             let text = text.ok_or_else(|| invalid!("the prompt is empty"))?;
             if let Some(system) = system.filter(|_| messages[0].role != Role::System) {
                 messages.insert(0, Message::new(Role::System, system));
             }
             let tokens = match (raw, messages.len()) {
                 (true, 1) => self.tokenizer.encode(&text)?,
-                (true, _) => return Err(invalid!("a conversation needs the chat template; leave out --raw")),
+                (true, _) => {
+                    return Err(invalid!(
+                        "a conversation needs the chat template; leave out --raw"
+                    ));
+                }
                 (false, 1) => self.prompt(&text, None)?,
                 (false, _) => self.tokenizer.encode_chat(&messages)?,
             };
             prompts.push((text, tokens));
             Ok(ControlFlow::Continue(()))
         })?;
-        if prompts.is_empty() { Err(Error::file(path, "there are no prompts in it")) } else { Ok(prompts) }
+        if prompts.is_empty() {
+            Err(Error::file(path, "there are no prompts in it"))
+        } else {
+            Ok(prompts)
+        }
     }
 }

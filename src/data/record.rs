@@ -43,47 +43,94 @@ pub(super) fn is_key(name: &str) -> bool {
 /// The keys that say what this record is.
 pub(super) fn keys(fields: &Fields, answer: Answer) -> Option<&'static [&'static str]> {
     // A spreadsheet's unused chat column is empty, and does not make the row a chat.
-    let present =
-        |key: &&str| fields.get(key).is_some_and(|value| value != "" || !["messages", "conversations"].contains(key));
+    let present = |key: &&str| {
+        fields
+            .get(key)
+            .is_some_and(|value| value != "" || !["messages", "conversations"].contains(key))
+    };
     let whole = KINDS.into_iter().find(|keys| keys.iter().all(present));
-    whole.or(KINDS.into_iter().map(|keys| &keys[..1]).find(|keys| answer == Answer::Optional && fields.has(keys[0])))
+    whole.or(KINDS
+        .into_iter()
+        .map(|keys| &keys[..1])
+        .find(|keys| answer == Answer::Optional && fields.has(keys[0])))
 }
 
 impl Record {
     /// The record, and the keys that it was read from.
-    pub(super) fn parse(fields: &Fields, answer: Answer) -> Result<(Self, &'static [&'static str])> {
+    pub(super) fn parse(
+        fields: &Fields,
+        answer: Answer,
+    ) -> Result<(Self, &'static [&'static str])> {
         let Some(keys) = keys(fields, answer) else {
-            let described =
-                fields.0.iter().map(|(key, value)| if value.is_null() { format!("{key} (null)") } else { key.clone() });
+            let described = fields.0.iter().map(|(key, value)| {
+                if value.is_null() {
+                    format!("{key} (null)")
+                } else {
+                    key.clone()
+                }
+            });
             return Err(invalid!(
                 "this record has the keys [{}]; {EXPECTED}",
                 excerpt(Vec::from_iter(described).join(", "))
             ));
         };
-        let field = |key: &str| fields.get(key).map_or(Ok(String::new()), |value| content(value, key));
-        let is_chat = |key: &&str| fields.get(key).and_then(|value| value.get(0)?.get("role")).is_some();
+        let field = |key: &str| {
+            fields
+                .get(key)
+                .map_or(Ok(String::new()), |value| content(value, key))
+        };
+        let is_chat = |key: &&str| {
+            fields
+                .get(key)
+                .and_then(|value| value.get(0)?.get("role"))
+                .is_some()
+        };
         let mut messages = match keys {
             ["text"] => return Ok((Self::Text(field("text")?), keys)),
             ["messages" | "conversations"] => turns(fields, keys[0])?,
-            _ if keys.iter().all(is_chat) => {
-                keys.iter().map(|key| turns(fields, key)).collect::<Result<Vec<_>>>()?.concat()
-            }
+            _ if keys.iter().all(is_chat) => keys
+                .iter()
+                .map(|key| turns(fields, key))
+                .collect::<Result<Vec<_>>>()?
+                .concat(),
             _ => {
                 let mut prompt = field(keys[0])?;
-                for extra in ["input", "context"].into_iter().filter(|_| keys[0] == "instruction").map(field) {
-                    prompt.extend(Some(extra?).filter(|extra| !extra.is_empty()).map(|extra| format!("\n\n{extra}")));
+                for extra in ["input", "context"]
+                    .into_iter()
+                    .filter(|_| keys[0] == "instruction")
+                    .map(field)
+                {
+                    prompt.extend(
+                        Some(extra?)
+                            .filter(|extra| !extra.is_empty())
+                            .map(|extra| format!("\n\n{extra}")),
+                    );
                 }
-                let answer =
-                    keys.get(1).map(|key| field(key)).transpose()?.map(|text| Message::new(Role::Assistant, text));
+                let answer = keys
+                    .get(1)
+                    .map(|key| field(key))
+                    .transpose()?
+                    .map(|text| Message::new(Role::Assistant, text));
                 Vec::from_iter([Message::new(Role::User, prompt)].into_iter().chain(answer))
             }
         };
         let system = field("system")?;
-        if !system.is_empty() && messages.first().is_some_and(|first| first.role != Role::System) {
+        if !system.is_empty()
+            && messages
+                .first()
+                .is_some_and(|first| first.role != Role::System)
+        {
             messages.insert(0, Message::new(Role::System, system));
         }
         let chat = matches!(keys, ["messages" | "conversations"]) || keys.iter().all(is_chat);
-        Ok((if chat { Self::Chat(messages) } else { Self::Pair(messages) }, keys))
+        Ok((
+            if chat {
+                Self::Chat(messages)
+            } else {
+                Self::Pair(messages)
+            },
+            keys,
+        ))
     }
 
     pub(super) fn has_empty_turn(&self) -> bool {
@@ -94,7 +141,9 @@ impl Record {
     pub(super) fn plain_text(self) -> String {
         match self {
             Self::Text(text) => text,
-            Self::Pair(turns) | Self::Chat(turns) => turns.into_iter().map(|turn| turn.content + "\n").collect(),
+            Self::Pair(turns) | Self::Chat(turns) => {
+                turns.into_iter().map(|turn| turn.content + "\n").collect()
+            }
         }
     }
 }
@@ -103,7 +152,10 @@ impl Record {
 fn content(value: &Value, key: &str) -> Result<String> {
     let part = |part: &Value| match part.as_str().or(part["text"].as_str()) {
         Some(text) => Ok(text.to_owned()),
-        None => Err(invalid!("{key:?} has a part that is not text: {}", excerpt(part))),
+        None => Err(invalid!(
+            "{key:?} has a part that is not text: {}",
+            excerpt(part)
+        )),
     };
     match value {
         Value::String(text) => Ok(text.clone()),
@@ -119,7 +171,8 @@ fn turns(fields: &Fields, key: &str) -> Result<Vec<Message>> {
         Some(Value::String(text)) => serde_json::from_str(text).ok(),
         other => other.and_then(Value::as_array).cloned(),
     };
-    let list: Vec<Value> = list.ok_or_else(|| fields.refuse(key, "expected a JSON list of turns"))?;
+    let list: Vec<Value> =
+        list.ok_or_else(|| fields.refuse(key, "expected a JSON list of turns"))?;
     list.into_iter()
         .enumerate()
         .map(|(i, value)| turn(value).map_err(|error| invalid!("turn {}: {error}", i + 1)))
@@ -129,11 +182,14 @@ fn turns(fields: &Fields, key: &str) -> Result<Vec<Message>> {
 fn turn(value: Value) -> Result<Message> {
     let fields = Fields::from_json(value)?;
     if fields.is_on("tool_calls") {
-        return Err(invalid!("tool calls are not supported; write the call into the turn's content"));
+        return Err(invalid!(
+            "tool calls are not supported; write the call into the turn's content"
+        ));
     }
-    let (Some(role), Some(text)) =
-        (fields.text("role")?.or(fields.text("from")?), fields.get("content").or(fields.get("value")))
-    else {
+    let (Some(role), Some(text)) = (
+        fields.text("role")?.or(fields.text("from")?),
+        fields.get("content").or(fields.get("value")),
+    ) else {
         return Err(invalid!(
             "expected role and content (or from and value), found {}",
             excerpt(Value::Object(fields.0))
@@ -143,7 +199,12 @@ fn turn(value: Value) -> Result<Message> {
         "system" | "developer" => Role::System,
         "user" | "human" => Role::User,
         "assistant" | "gpt" | "model" | "bot" => Role::Assistant,
-        _ => return Err(invalid!("unknown role {:?}; rename it to system, user or assistant", excerpt(role))),
+        _ => {
+            return Err(invalid!(
+                "unknown role {:?}; rename it to system, user or assistant",
+                excerpt(role)
+            ));
+        }
     };
     Ok(Message::new(role, content(text, "content")?))
 }

@@ -18,7 +18,11 @@ pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, 
         true => ((count as f64 * fraction).round() as usize).clamp(1, count - 1),
         false => 0,
     };
-    let mut records: Vec<u32> = spans.iter().map(|span| span.record).filter(|&record| record != 0).collect();
+    let mut records: Vec<u32> = spans
+        .iter()
+        .map(|span| span.record)
+        .filter(|&record| record != 0)
+        .collect();
     let windows = spans.len() - records.len();
     records.dedup();
     records.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
@@ -26,7 +30,11 @@ pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, 
     let mut seen = 0;
     spans.iter().partition(|span| {
         seen += usize::from(span.record == 0);
-        if span.record == 0 { seen <= windows - share(windows) } else { !held.contains(&span.record) }
+        if span.record == 0 {
+            seen <= windows - share(windows)
+        } else {
+            !held.contains(&span.record)
+        }
     })
 }
 
@@ -37,7 +45,11 @@ pub(crate) fn pack(mut spans: Vec<Span>, capacity: usize, seed: u64) -> Vec<Row>
     for span in spans {
         // An example's last token is only a target, and takes no place in the row.
         let inputs = span.len as usize - 1;
-        let (room, row) = open.range((inputs, 0)..).next().copied().unwrap_or((capacity, rows.len()));
+        let (room, row) = open
+            .range((inputs, 0)..)
+            .next()
+            .copied()
+            .unwrap_or((capacity, rows.len()));
         open.remove(&(room, row));
         if row == rows.len() {
             rows.push(vec![span]);

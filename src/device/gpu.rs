@@ -23,7 +23,11 @@ pub(crate) fn tensor_limit(device: &Device) -> usize {
 /// The most rows that one matrix of `width` f32 columns may have.
 pub(crate) fn row_limit(device: &Device, width: usize) -> usize {
     // Mesa's software adapter ends any loop after 65,535 turns, with no error, and a sum may walk all the rows.
-    let loops = if tensor_limit(device) < usize::MAX && !is_gpu(device) { 1 << 15 } else { usize::MAX };
+    let loops = if tensor_limit(device) < usize::MAX && !is_gpu(device) {
+        1 << 15
+    } else {
+        usize::MAX
+    };
     (tensor_limit(device) / (4 * width)).clamp(1, loops)
 }
 
@@ -31,7 +35,9 @@ pub(crate) fn row_limit(device: &Device, width: usize) -> usize {
 pub(crate) fn is_gpu(device: &Device) -> bool {
     match device.clone().without_autodiff().as_dispatch() {
         #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
-        burn::backend::DispatchDevice::Cube(_) => device.identity().is_some_and(|found| found.physical.is_some()),
+        burn::backend::DispatchDevice::Cube(_) => device
+            .identity()
+            .is_some_and(|found| found.physical.is_some()),
         #[cfg(feature = "tch")]
         #[allow(deprecated)]
         burn::backend::DispatchDevice::LibTorch(torch) => {
@@ -47,7 +53,15 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
     use burn::tensor::DeviceKind::{Cpu, DefaultDevice, DiscreteGpu, IntegratedGpu};
 
     let (kinds, wanted) = match placement {
-        Placement::Any(slot) => (vec![DiscreteGpu(*slot), DiscreteGpu(0), IntegratedGpu(0), DefaultDevice], "adapter"),
+        Placement::Any(slot) => (
+            vec![
+                DiscreteGpu(*slot),
+                DiscreteGpu(0),
+                IntegratedGpu(0),
+                DefaultDevice,
+            ],
+            "adapter",
+        ),
         Placement::Named(name) => {
             let (kind, number) = name.split_once(':').unwrap_or(("", name));
             let kinds = match (kind, number.parse()) {
@@ -57,7 +71,9 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
                 ("integrated", Ok(number)) => vec![IntegratedGpu(number)],
                 _ => {
                     let hint = "use a number, discrete:N, integrated:N or cpu";
-                    return Err(Error::Device(format!("wgpu has no device called {name:?}; {hint}")));
+                    return Err(Error::Device(format!(
+                        "wgpu has no device called {name:?}; {hint}"
+                    )));
                 }
             };
             (kinds, name.as_str())
@@ -70,9 +86,15 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
             Err(error) => cause = error,
         }
     }
-    let wanted = if wanted == "adapter" { wanted.to_owned() } else { format!("device {wanted:?}") };
+    let wanted = if wanted == "adapter" {
+        wanted.to_owned()
+    } else {
+        format!("device {wanted:?}")
+    };
     let hint = "install a Vulkan, Metal or DirectX 12 driver (Debian: mesa-vulkan-drivers), or choose another backend";
-    Err(Error::Device(format!("wgpu found no {wanted} ({cause}); {hint}")))
+    Err(Error::Device(format!(
+        "wgpu found no {wanted} ({cause}); {hint}"
+    )))
 }
 
 /// wgpu starts each adapter once per process, so the answer is kept.
@@ -86,11 +108,24 @@ fn wgpu_adapter(kind: burn::tensor::DeviceKind) -> Result<Opened, String> {
     static STARTED: Mutex<BTreeMap<String, Result<Opened, String>>> = Mutex::new(BTreeMap::new());
     let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
     let answer = started.entry(format!("{kind:?}")).or_insert_with(|| {
-        let (device, setup) = Device::wgpu_options().device_kind(kind).init_with_setup().map_err(|e| e.to_string())?;
+        let (device, setup) = Device::wgpu_options()
+            .device_kind(kind)
+            .init_with_setup()
+            .map_err(|e| e.to_string())?;
         let adapter = setup.adapter.get_info();
         let is_gpu = adapter.device_type != DeviceType::Cpu;
-        let name = format!("{}, {}{}", adapter.name, adapter.backend, if is_gpu { "" } else { ", software adapter" });
-        Ok(Opened { device, backend: Backend::Wgpu, name, is_gpu })
+        let name = format!(
+            "{}, {}{}",
+            adapter.name,
+            adapter.backend,
+            if is_gpu { "" } else { ", software adapter" }
+        );
+        Ok(Opened {
+            device,
+            backend: Backend::Wgpu,
+            name,
+            is_gpu,
+        })
     });
     answer.clone()
 }
@@ -106,7 +141,10 @@ pub(super) fn libtorch(placement: &Placement) -> Result<Opened> {
         Placement::Named(name) if name == "cuda" => "cuda:0".to_owned(),
         Placement::Named(name) => name.clone(),
     };
-    let device = match (name.as_str(), name.trim_start_matches("cuda:").parse::<usize>()) {
+    let device = match (
+        name.as_str(),
+        name.trim_start_matches("cuda:").parse::<usize>(),
+    ) {
         ("cpu", _) => Device::libtorch(),
         ("mps", _) if tch::utils::has_mps() => Device::libtorch_mps(),
         (_, Ok(card)) if card < cards => Device::libtorch_cuda(card),
@@ -114,26 +152,52 @@ pub(super) fn libtorch(placement: &Placement) -> Result<Opened> {
             let mut found = vec!["cpu".to_owned()];
             found.extend((0..cards).map(|card| format!("cuda:{card}")));
             found.extend(tch::utils::has_mps().then(|| "mps".to_owned()));
-            return Err(Error::Device(format!("this libtorch has no device {name:?}; it has {}", found.join(", "))));
+            return Err(Error::Device(format!(
+                "this libtorch has no device {name:?}; it has {}",
+                found.join(", ")
+            )));
         }
     };
     let is_gpu = name != "cpu";
-    Ok(Opened { device, backend: Backend::Tch, name: if is_gpu { name } else { "CPU".to_owned() }, is_gpu })
+    Ok(Opened {
+        device,
+        backend: Backend::Tch,
+        name: if is_gpu { name } else { "CPU".to_owned() },
+        is_gpu,
+    })
 }
 
 /// CubeCL's CUDA and ROCm runtimes report a missing driver or card only by panicking.
 #[cfg(any(feature = "cuda", feature = "rocm"))]
-pub(super) fn numbered(backend: Backend, placement: &Placement, device: fn(usize) -> Device) -> Result<Opened> {
+pub(super) fn numbered(
+    backend: Backend,
+    placement: &Placement,
+    device: fn(usize) -> Device,
+) -> Result<Opened> {
     let numbers = match placement {
         Placement::Any(slot) => vec![*slot, 0],
-        Placement::Named(name) => name.trim_start_matches(&format!("{backend}:")).parse().into_iter().collect(),
+        Placement::Named(name) => name
+            .trim_start_matches(&format!("{backend}:"))
+            .parse()
+            .into_iter()
+            .collect(),
     };
     let start = |number| {
         let device = device(number);
         let name = device.identity()?.name;
-        Some(Opened { device, backend, name, is_gpu: true })
+        Some(Opened {
+            device,
+            backend,
+            name,
+            is_gpu: true,
+        })
     };
-    let found = numbers.into_iter().find_map(|number| std::panic::catch_unwind(|| start(number)).ok().flatten());
-    found
-        .ok_or_else(|| Error::Device(format!("{backend} cannot start that GPU; check the driver and the GPU's number")))
+    let found = numbers
+        .into_iter()
+        .find_map(|number| std::panic::catch_unwind(|| start(number)).ok().flatten());
+    found.ok_or_else(|| {
+        Error::Device(format!(
+            "{backend} cannot start that GPU; check the driver and the GPU's number"
+        ))
+    })
 }

@@ -17,14 +17,19 @@ pub(crate) fn cores() -> usize {
 /// Sets how many CPU threads this process computes with. Call it before any model runs.
 /// The default is one for each physical core.
 pub fn set_threads(count: usize) -> Result<()> {
-    ensure!((1..=1024).contains(&count), "the number of threads must be from 1 to 1024, not {count}");
+    ensure!(
+        (1..=1024).contains(&count),
+        "the number of threads must be from 1 to 1024, not {count}"
+    );
     let fixed = *THREADS.get_or_init(|| count);
     ensure!(
         fixed == count,
         "this process already computes with {fixed} threads; set the number before running a model"
     );
     // A program that has set up rayon itself keeps its own choice.
-    let _ = rayon::ThreadPoolBuilder::new().num_threads(count).build_global();
+    let _ = rayon::ThreadPoolBuilder::new()
+        .num_threads(count)
+        .build_global();
     #[cfg(feature = "tch")]
     tch::set_num_threads(count as i32);
     Ok(())
@@ -38,7 +43,9 @@ pub(crate) fn threads() -> usize {
 pub(crate) fn available_memory() -> u64 {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    let container = system.cgroup_limits().map_or(u64::MAX, |limits| {
+        limits.total_memory.saturating_sub(limits.rss)
+    });
     // Zero means that the system does not say.
     match system.available_memory() {
         0 => container,

@@ -48,7 +48,11 @@ const BACKENDS: [(Backend, &str, bool); 6] = [
 impl Backend {
     /// The backends in this build.
     pub fn compiled() -> Vec<Self> {
-        BACKENDS.iter().filter(|(_, _, compiled)| *compiled).map(|(backend, ..)| *backend).collect()
+        BACKENDS
+            .iter()
+            .filter(|(_, _, compiled)| *compiled)
+            .map(|(backend, ..)| *backend)
+            .collect()
     }
 
     /// Starts this backend on its default device.
@@ -62,7 +66,12 @@ impl Backend {
             Placement::Named(other) if other != "cpu" => Err(Error::Device(format!(
                 "the {self} backend runs on the CPU alone, so it has no device {other:?}; GPUs need wgpu, tch or cuda"
             ))),
-            _ => Ok(Opened { device, backend: self, name: name.to_owned(), is_gpu: false }),
+            _ => Ok(Opened {
+                device,
+                backend: self,
+                name: name.to_owned(),
+                is_gpu: false,
+            }),
         };
         let _ = &cpu;
         match self {
@@ -93,8 +102,13 @@ fn best(placement: &Placement) -> Result<Opened> {
     if let [only] = compiled[..] {
         return only.open_on(placement);
     }
-    let gpus = [Backend::Cuda, Backend::Rocm, Backend::Tch, Backend::Wgpu].into_iter().filter(|b| compiled.contains(b));
-    if let Some(gpu) = gpus.filter_map(|backend| backend.open_on(placement).ok()).find(|opened| opened.is_gpu) {
+    let gpus = [Backend::Cuda, Backend::Rocm, Backend::Tch, Backend::Wgpu]
+        .into_iter()
+        .filter(|b| compiled.contains(b));
+    if let Some(gpu) = gpus
+        .filter_map(|backend| backend.open_on(placement).ok())
+        .find(|opened| opened.is_gpu)
+    {
         return Ok(gpu);
     }
     let mut refusals = Vec::new();
@@ -104,12 +118,20 @@ fn best(placement: &Placement) -> Result<Opened> {
             Err(error) => refusals.push(format!("\n  {error}")),
         }
     }
-    Err(Error::Device(format!("no backend of this build can start:{}", refusals.concat())))
+    Err(Error::Device(format!(
+        "no backend of this build can start:{}",
+        refusals.concat()
+    )))
 }
 
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(BACKENDS.iter().find(|(backend, ..)| backend == self).map_or("auto", |(_, name, _)| name))
+        f.pad(
+            BACKENDS
+                .iter()
+                .find(|(backend, ..)| backend == self)
+                .map_or("auto", |(_, name, _)| name),
+        )
     }
 }
 
@@ -117,8 +139,16 @@ impl FromStr for Backend {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found = BACKENDS.iter().map(|(backend, ..)| *backend).chain([Self::Auto]).find(|b| b.to_string() == text);
-        found.ok_or_else(|| invalid!("unknown backend {text:?}; choose auto, flex, ndarray, wgpu, tch, cuda or rocm"))
+        let found = BACKENDS
+            .iter()
+            .map(|(backend, ..)| *backend)
+            .chain([Self::Auto])
+            .find(|b| b.to_string() == text);
+        found.ok_or_else(|| {
+            invalid!(
+                "unknown backend {text:?}; choose auto, flex, ndarray, wgpu, tch, cuda or rocm"
+            )
+        })
     }
 }
 

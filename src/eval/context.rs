@@ -35,7 +35,10 @@ impl FromStr for Candidate {
     type Err = Error;
 
     fn from_str(text: &str) -> crate::Result<Self> {
-        let base = text.strip_prefix("base=").and_then(|base| base.parse().ok()).map(Self::Base);
+        let base = text
+            .strip_prefix("base=")
+            .and_then(|base| base.parse().ok())
+            .map(Self::Base);
         match text {
             "own" => Ok(Self::Own),
             "base" => Ok(Self::BaseSearch),
@@ -127,15 +130,23 @@ pub(super) fn bands(len: usize, count: usize) -> impl Iterator<Item = Range<usiz
 
 impl ContextReport {
     pub(super) fn best(&self) -> Option<&ContextRow> {
-        self.rows.iter().filter(|row| row.scaling != "restart").min_by(|a, b| a.loss.total_cmp(&b.loss))
+        self.rows
+            .iter()
+            .filter(|row| row.scaling != "restart")
+            .min_by(|a, b| a.loss.total_cmp(&b.loss))
     }
 
     /// The next base to try: the one that NTK implies, then upwards while that helps, then into the wider gap beside
     /// the best. The loss is taken to have one dip in the logarithm of the base.
     fn next_base(&self, factor: f64) -> Option<f64> {
         let (own, dim) = (self.unscaled.config().base, self.unscaled.config().turned());
-        let raised = self.rows.iter().filter(|row| ["ntk", "base"].contains(&&*row.scaling));
-        let mut tried: Vec<(f64, f64)> = raised.map(|row| (raised_base(row.base, row.scale, dim), row.loss)).collect();
+        let raised = self
+            .rows
+            .iter()
+            .filter(|row| ["ntk", "base"].contains(&&*row.scaling));
+        let mut tried: Vec<(f64, f64)> = raised
+            .map(|row| (raised_base(row.base, row.scale, dim), row.loss))
+            .collect();
         tried.push((own, f64::INFINITY));
         tried.sort_by(|a, b| a.0.total_cmp(&b.0));
         let best = (0..tried.len()).min_by(|&a, &b| tried[a].1.total_cmp(&tried[b].1))?;
@@ -143,10 +154,19 @@ impl ContextReport {
         let next = match tried.get(best + 1) {
             _ if tried.len() == 1 => raised_base(own, factor, dim),
             None => here * factor.max(2.0),
-            Some(&(above, _)) => (here * if above / here >= 0.9 * here / below { above } else { below }).sqrt(),
+            Some(&(above, _)) => (here
+                * if above / here >= 0.9 * here / below {
+                    above
+                } else {
+                    below
+                })
+            .sqrt(),
         };
         let rounded: f64 = format!("{next:.2e}").parse().ok()?;
-        tried.iter().all(|(base, _)| (base / rounded - 1.0).abs() > 0.01).then_some(rounded)
+        tried
+            .iter()
+            .all(|(base, _)| (base / rounded - 1.0).abs() > 0.01)
+            .then_some(rounded)
     }
 }
 
@@ -170,12 +190,21 @@ impl Scorer<'_> {
     ) -> crate::Result<(Vec<f64>, RotaryEncoding)> {
         let config = change.apply(self.model.decoder.config())?;
         let rope = config.attention.rope_config();
-        let decoder = self.model.decoder.clone().with_rope(rope.clone(), config.max_length)?;
+        let decoder = self
+            .model
+            .decoder
+            .clone()
+            .with_rope(rope.clone(), config.max_length)?;
         let mut losses = vec![0.0; len];
         for window in &self.windows {
             for (tokens, losses) in window[..len].chunks(piece).zip(losses.chunks_mut(piece)) {
                 let scores = decoder.log_probs_with(tokens, tokens.len(), &mut |more| {
-                    self.watcher.advance(Task::Score, self.done + more as u64 + 1, self.total, name);
+                    self.watcher.advance(
+                        Task::Score,
+                        self.done + more as u64 + 1,
+                        self.total,
+                        name,
+                    );
                     self.watcher.check()
                 })?;
                 self.done += tokens.len() as u64;
@@ -183,7 +212,9 @@ impl Scorer<'_> {
                 losses[1..]
                     .iter_mut()
                     .zip(scores)
-                    .for_each(|(loss, score)| *loss -= f64::from(score) / self.windows.len() as f64);
+                    .for_each(|(loss, score)| {
+                        *loss -= f64::from(score) / self.windows.len() as f64
+                    });
             }
         }
         Ok((losses, rope.init()?))
@@ -209,20 +240,39 @@ impl Pretrained {
             (1..=(seq_len / 2).min(64)).contains(&config.bands),
             "the number of bands must be from 1 to 64, and fit the length"
         );
-        ensure!(config.search_budget <= 100, "the search budget must be at most 100 bases");
+        ensure!(
+            config.search_budget <= 100,
+            "the search budget must be at most 100 bases"
+        );
         let corpus = self.corpus_to_score(data, seq_len, config.windows, watcher)?;
-        let whole = corpus.spans.iter().filter(|span| span.len as usize >= seq_len);
-        let windows: Vec<Vec<u32>> =
-            whole.map(|&span| corpus.tokens(span)[..seq_len].iter().copied().map(id).collect()).collect();
+        let whole = corpus
+            .spans
+            .iter()
+            .filter(|span| span.len as usize >= seq_len);
+        let windows: Vec<Vec<u32>> = whole
+            .map(|&span| {
+                corpus.tokens(span)[..seq_len]
+                    .iter()
+                    .copied()
+                    .map(id)
+                    .collect()
+            })
+            .collect();
         if windows.is_empty() {
             return Err(Error::file(
                 data,
-                format!("no text here has the {seq_len} tokens of one window ({})", corpus.summary()),
+                format!(
+                    "no text here has the {seq_len} tokens of one window ({})",
+                    corpus.summary()
+                ),
             ));
         }
 
         let own = self.decoder.config().attention.rope_config();
-        let (candidates, scaled) = (candidates(config, &own.scaling), own.scaling != RopeScaling::None);
+        let (candidates, scaled) = (
+            candidates(config, &own.scaling),
+            own.scaling != RopeScaling::None,
+        );
         let plain = RopeOverride::default().with_scaling(ScalingKind::None, 1.0);
         for candidate in &candidates {
             if let Candidate::Base(base) = candidate {
@@ -240,10 +290,20 @@ impl Pretrained {
             complete: false,
             unscaled: own.clone().with_scaling(RopeScaling::None).init()?,
         };
-        let has_baseline =
-            matches!(candidates.first(), Some(Candidate::Scaling(ScalingKind::None) | Candidate::Restart));
-        let total = (windows.len() * (candidates.len() * seq_len + if has_baseline { 0 } else { trained })) as u64;
-        let mut scorer = Scorer { model: self, windows, done: 0, total, watcher };
+        let has_baseline = matches!(
+            candidates.first(),
+            Some(Candidate::Scaling(ScalingKind::None) | Candidate::Restart)
+        );
+        let total = (windows.len()
+            * (candidates.len() * seq_len + if has_baseline { 0 } else { trained }))
+            as u64;
+        let mut scorer = Scorer {
+            model: self,
+            windows,
+            done: 0,
+            total,
+            watcher,
+        };
         let factor = (seq_len as f64 / trained as f64 * 1e4).ceil() / 1e4;
 
         let score_all = || {
@@ -254,7 +314,9 @@ impl Pretrained {
             for candidate in candidates {
                 let (name, mut change) = match candidate {
                     Candidate::Own => ("own".to_owned(), RopeOverride::default()),
-                    Candidate::Scaling(kind) => (kind.to_string(), plain.with_scaling(kind, factor)),
+                    Candidate::Scaling(kind) => {
+                        (kind.to_string(), plain.with_scaling(kind, factor))
+                    }
                     Candidate::Restart => ("restart".to_owned(), plain),
                     Candidate::Base(base) => ("base".to_owned(), plain.with_base(base)),
                     Candidate::BaseSearch => match report.next_base(factor) {
@@ -262,9 +324,15 @@ impl Pretrained {
                         None => continue,
                     },
                 };
-                let piece = if candidate == Candidate::Restart { trained } else { seq_len };
+                let piece = if candidate == Candidate::Restart {
+                    trained
+                } else {
+                    seq_len
+                };
                 let (losses, rope) = scorer.losses(change, &name, seq_len, piece)?;
-                change.scaling = change.scaling.filter(|&kind| scaled || kind != ScalingKind::None);
+                change.scaling = change
+                    .scaling
+                    .filter(|&kind| scaled || kind != ScalingKind::None);
                 let over = |range: Range<usize>| mean(losses[range].iter().copied());
                 report.rows.push(ContextRow {
                     scaling: name,
@@ -297,10 +365,25 @@ fn candidates(config: &ContextConfig, own: &RopeScaling) -> Vec<Candidate> {
     let mut all = config.compare.clone().unwrap_or_else(|| {
         let scalings = [ScalingKind::None, Ntk, Yarn, Dynamic, Linear].map(Candidate::Scaling);
         let own = (*own != RopeScaling::None).then_some(Candidate::Own);
-        scalings.into_iter().chain(own).chain([Candidate::Restart, Candidate::BaseSearch]).collect()
+        scalings
+            .into_iter()
+            .chain(own)
+            .chain([Candidate::Restart, Candidate::BaseSearch])
+            .collect()
     });
-    let search = all.extract_if(.., |candidate| *candidate == Candidate::BaseSearch).count() > 0;
-    all.sort_by_key(|candidate| !matches!(candidate, Candidate::Scaling(ScalingKind::None) | Candidate::Restart));
-    all.extend(std::iter::repeat_n(Candidate::BaseSearch, if search { config.search_budget } else { 0 }));
+    let search = all
+        .extract_if(.., |candidate| *candidate == Candidate::BaseSearch)
+        .count()
+        > 0;
+    all.sort_by_key(|candidate| {
+        !matches!(
+            candidate,
+            Candidate::Scaling(ScalingKind::None) | Candidate::Restart
+        )
+    });
+    all.extend(std::iter::repeat_n(
+        Candidate::BaseSearch,
+        if search { config.search_budget } else { 0 },
+    ));
     all
 }

@@ -13,6 +13,9 @@ pub use summary::Summary;
 
 /// The mean of the values that are not NaN.
 fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
-    let (sum, count) = values.into_iter().filter(|v| !v.is_nan()).fold((0.0, 0.0), |(sum, n), v| (sum + v, n + 1.0));
+    let (sum, count) = values
+        .into_iter()
+        .filter(|v| !v.is_nan())
+        .fold((0.0, 0.0), |(sum, n), v| (sum + v, n + 1.0));
     sum / count
 }

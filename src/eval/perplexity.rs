@@ -48,29 +48,62 @@ impl Pretrained {
         watcher: &dyn Watcher,
     ) -> crate::Result<Perplexity> {
         let seq_len = config.seq_len.unwrap_or(self.reach.min(2048));
-        let corpus = self.corpus_to_score(data, seq_len, config.max_windows.unwrap_or(usize::MAX), watcher)?;
+        let corpus = self.corpus_to_score(
+            data,
+            seq_len,
+            config.max_windows.unwrap_or(usize::MAX),
+            watcher,
+        )?;
         if corpus.has_records() {
             watcher.note(&corpus.summary());
         }
-        self.warn_if_past(corpus.spans.iter().map(|span| seq_len.min(span.len as usize)).max().unwrap_or(0), watcher);
-        let total = corpus.spans.iter().map(|span| u64::from(span.len - 1)).sum();
-        let (mut done, mut sum, mut tokens, mut logprobs) = (0, 0.0, 0, config.per_token.then(Vec::new));
+        self.warn_if_past(
+            corpus
+                .spans
+                .iter()
+                .map(|span| seq_len.min(span.len as usize))
+                .max()
+                .unwrap_or(0),
+            watcher,
+        );
+        let total = corpus
+            .spans
+            .iter()
+            .map(|span| u64::from(span.len - 1))
+            .sum();
+        let (mut done, mut sum, mut tokens, mut logprobs) =
+            (0, 0.0, 0, config.per_token.then(Vec::new));
         for &span in &corpus.spans {
             let marked = corpus.tokens(span);
             let ids: Vec<u32> = marked.iter().copied().map(id).collect();
-            let detail = if tokens > 0 { format!("loss {:.4}", -sum / tokens as f64) } else { String::new() };
-            let scores = self.decoder.log_probs_with(&ids, ids.len().min(seq_len), &mut |more| {
-                watcher.advance(Task::Score, done + more as u64, total, &detail);
-                watcher.check()
-            })?;
+            let detail = if tokens > 0 {
+                format!("loss {:.4}", -sum / tokens as f64)
+            } else {
+                String::new()
+            };
+            let scores =
+                self.decoder
+                    .log_probs_with(&ids, ids.len().min(seq_len), &mut |more| {
+                        watcher.advance(Task::Score, done + more as u64, total, &detail);
+                        watcher.check()
+                    })?;
             done += scores.len() as u64;
-            for (score, _) in scores.into_iter().zip(&marked[1..]).filter(|(_, token)| *token & TARGET != 0) {
+            for (score, _) in scores
+                .into_iter()
+                .zip(&marked[1..])
+                .filter(|(_, token)| *token & TARGET != 0)
+            {
                 (sum, tokens) = (sum + f64::from(score), tokens + 1);
                 logprobs.iter_mut().for_each(|all| all.push(score));
             }
         }
         let loss = -sum / tokens as f64;
-        Ok(Perplexity { loss, perplexity: loss.exp(), tokens, logprobs })
+        Ok(Perplexity {
+            loss,
+            perplexity: loss.exp(),
+            tokens,
+            logprobs,
+        })
     }
 
     pub(super) fn corpus_to_score(
@@ -80,20 +113,44 @@ impl Pretrained {
         limit: usize,
         watcher: &dyn Watcher,
     ) -> crate::Result<Corpus> {
-        ensure!((2..=1 << 30).contains(&seq_len), "--seq-len must be from 2 to 2^30, not {seq_len}");
+        ensure!(
+            (2..=1 << 30).contains(&seq_len),
+            "--seq-len must be from 2 to 2^30, not {seq_len}"
+        );
         ensure!(limit > 0, "the number of windows must be at least 1");
         let found = DataFiles::find(data, watcher)?;
         if let Some(valid) = found.valid.first() {
             watcher.note(&format!("scoring {}", valid.display()));
         }
-        let files = if found.valid.is_empty() { &found.train } else { &found.valid };
-        Corpus::build(self, files, Cutting { seq_len, training: false, limit }, &std::env::temp_dir(), watcher)
+        let files = if found.valid.is_empty() {
+            &found.train
+        } else {
+            &found.valid
+        };
+        Corpus::build(
+            self,
+            files,
+            Cutting {
+                seq_len,
+                training: false,
+                limit,
+            },
+            &std::env::temp_dir(),
+            watcher,
+        )
     }
 }
 
 impl std::fmt::Display for Perplexity {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.logprobs.iter().flatten().try_for_each(|value| writeln!(f, "{value}"))?;
-        writeln!(f, "perplexity {:.4}, loss {:.4} nats over {} tokens", self.perplexity, self.loss, self.tokens)
+        self.logprobs
+            .iter()
+            .flatten()
+            .try_for_each(|value| writeln!(f, "{value}"))?;
+        writeln!(
+            f,
+            "perplexity {:.4}, loss {:.4} nats over {} tokens",
+            self.perplexity, self.loss, self.tokens
+        )
     }
 }

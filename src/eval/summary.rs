@@ -69,16 +69,30 @@ pub struct Summary {
 impl LoadOptions {
     /// Describes what [`Pretrained::load`](crate::Pretrained::load) would load.
     pub fn inspect(&self, watcher: &dyn Watcher) -> Result<Summary> {
-        let Resolved { checkpoint, adapter, config, .. } = self.resolve(watcher)?;
-        let tokenizer = Tokenizer::in_folder(&checkpoint.folder).inspect_err(|error| watcher.note(&error.to_string()));
-        let (attention, rope, stored_dtype) =
-            (&config.attention, config.attention.rope_config(), checkpoint.float_type());
-        let bytes = config.specs().into_iter().map(|spec| match (spec.role, self.weight_type) {
-            (Role::Matrix, WeightType::Auto) => spec.len() * stored_dtype.bytes(),
-            (Role::Matrix, WeightType::Float(float)) => spec.len() * float.bytes(),
-            (Role::Matrix, WeightType::Q8) => spec.shape[0] * spec.shape[1].div_ceil(64) * (64 + 4),
-            _ => spec.len() * 4,
-        });
+        let Resolved {
+            checkpoint,
+            adapter,
+            config,
+            ..
+        } = self.resolve(watcher)?;
+        let tokenizer = Tokenizer::in_folder(&checkpoint.folder)
+            .inspect_err(|error| watcher.note(&error.to_string()));
+        let (attention, rope, stored_dtype) = (
+            &config.attention,
+            config.attention.rope_config(),
+            checkpoint.float_type(),
+        );
+        let bytes = config
+            .specs()
+            .into_iter()
+            .map(|spec| match (spec.role, self.weight_type) {
+                (Role::Matrix, WeightType::Auto) => spec.len() * stored_dtype.bytes(),
+                (Role::Matrix, WeightType::Float(float)) => spec.len() * float.bytes(),
+                (Role::Matrix, WeightType::Q8) => {
+                    spec.shape[0] * spec.shape[1].div_ceil(64) * (64 + 4)
+                }
+                _ => spec.len() * 4,
+            });
         Ok(Summary {
             model_type: checkpoint.file.model_type().to_owned(),
             folder: checkpoint.folder.display().to_string(),
@@ -98,7 +112,8 @@ impl LoadOptions {
             rope_base: rope.base,
             rotary_dim: rope.turned(),
             rope_scaling: rope.scaling,
-            chat_template: self.chat_template.is_some() || tokenizer.is_ok_and(|found| found.template().is_some()),
+            chat_template: self.chat_template.is_some()
+                || tokenizer.is_ok_and(|found| found.template().is_some()),
             lora_rank: adapter.map(|adapter| adapter.lora.rank),
             stored_dtype,
             weight_bytes: bytes.sum::<usize>() as u64,
@@ -110,27 +125,73 @@ impl LoadOptions {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { model, model_type, parameters, layers, width, heads, key_heads, head_dim, max_length, .. } = self;
-        let optional =
-            |value: Option<usize>, label: &str| value.map_or(String::new(), |value| format!(", {label} {value}"));
+        let Self {
+            model,
+            model_type,
+            parameters,
+            layers,
+            width,
+            heads,
+            key_heads,
+            head_dim,
+            max_length,
+            ..
+        } = self;
+        let optional = |value: Option<usize>, label: &str| {
+            value.map_or(String::new(), |value| format!(", {label} {value}"))
+        };
         let cache = |tokens: usize| size(self.cache_bytes_per_token * tokens as u64);
-        writeln!(f, "model       {model} ({model_type}){}", optional(self.lora_rank, "LoRA of rank"))?;
-        writeln!(f, "parameters  {parameters}, stored as {}", self.stored_dtype)?;
-        writeln!(f, "blocks      {layers} of width {width}, feed-forward {}", self.feed_forward_width)?;
+        writeln!(
+            f,
+            "model       {model} ({model_type}){}",
+            optional(self.lora_rank, "LoRA of rank")
+        )?;
+        writeln!(
+            f,
+            "parameters  {parameters}, stored as {}",
+            self.stored_dtype
+        )?;
+        writeln!(
+            f,
+            "blocks      {layers} of width {width}, feed-forward {}",
+            self.feed_forward_width
+        )?;
         writeln!(
             f,
             "attention   {heads} heads of {head_dim}, {key_heads} key heads{}",
             optional(self.window, "window")
         )?;
-        writeln!(f, "vocabulary  {}, {} head", self.vocab_size, if self.tied { "tied" } else { "untied" })?;
+        writeln!(
+            f,
+            "vocabulary  {}, {} head",
+            self.vocab_size,
+            if self.tied { "tied" } else { "untied" }
+        )?;
         writeln!(f, "length      {max_length} tokens")?;
         writeln!(
             f,
             "RoPE        base {}, scaling {}, {} of {head_dim} turn",
             self.rope_base, self.rope_scaling, self.rotary_dim
         )?;
-        writeln!(f, "chat        {}", if self.chat_template { "has a template" } else { "no template" })?;
-        writeln!(f, "memory      weights {}; cache {} per 1,000 tokens", size(self.weight_bytes), cache(1000))?;
-        writeln!(f, "training    {} for --full, before activations", size(self.full_training_bytes))
+        writeln!(
+            f,
+            "chat        {}",
+            if self.chat_template {
+                "has a template"
+            } else {
+                "no template"
+            }
+        )?;
+        writeln!(
+            f,
+            "memory      weights {}; cache {} per 1,000 tokens",
+            size(self.weight_bytes),
+            cache(1000)
+        )?;
+        writeln!(
+            f,
+            "training    {} for --full, before activations",
+            size(self.full_training_bytes)
+        )
     }
 }

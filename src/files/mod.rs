@@ -14,7 +14,9 @@ use crate::error::{At, Result};
 
 /// The names in a folder, sorted.
 pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
-    let entries = fs::read_dir(folder).at(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let entries = fs::read_dir(folder)
+        .at(folder)?
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
     let mut names = entries.collect::<io::Result<Vec<String>>>().at(folder)?;
     names.sort();
     Ok(names)
@@ -31,7 +33,12 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
 
 /// Opens the file that a lock is held on. The system drops the lock when the process ends, however it ends.
 pub(crate) fn lock_file(path: &Path) -> Result<File> {
-    File::options().create(true).truncate(false).write(true).open(path).at(path)
+    File::options()
+        .create(true)
+        .truncate(false)
+        .write(true)
+        .open(path)
+        .at(path)
 }
 
 /// Whether `name` is a relative path that stays inside the folder it is joined to.

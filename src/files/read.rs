@@ -31,8 +31,18 @@ impl TextReader {
 
 impl<R: Read> TextReader<R> {
     pub(crate) fn new(source: R) -> Self {
-        let source = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
-        Self { source, partial: Vec::new(), ready: Vec::new(), taken: 0, after_return: false, lines: 0 }
+        let source = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(source);
+        Self {
+            source,
+            partial: Vec::new(),
+            ready: Vec::new(),
+            taken: 0,
+            after_return: false,
+            lines: 0,
+        }
     }
 
     /// The next few whole characters, or an empty string at the end.
@@ -48,7 +58,10 @@ impl<R: Read> TextReader<R> {
         let read = (&mut self.source).take(1 << 16).read_to_end(&mut block)?;
         let (valid, broken) = match std::str::from_utf8(&block) {
             Ok(_) => (block.len(), false),
-            Err(error) => (error.valid_up_to(), error.error_len().is_some() || read == 0),
+            Err(error) => (
+                error.valid_up_to(),
+                error.error_len().is_some() || read == 0,
+            ),
         };
         self.partial = block.split_off(valid);
         let nul = block.contains(&0);
@@ -66,7 +79,9 @@ impl<R: Read> TextReader<R> {
         self.lines += block.iter().filter(|&&byte| byte == b'\n').count();
         (self.ready, self.taken) = (block, 0);
         if nul {
-            return Err(self.refuse("holds a NUL byte: it is binary, or UTF-16 without a byte-order mark"));
+            return Err(
+                self.refuse("holds a NUL byte: it is binary, or UTF-16 without a byte-order mark")
+            );
         }
         if broken {
             return Err(self.refuse(&format!("is not UTF-8 (byte 0x{:02X})", self.partial[0])));
@@ -75,7 +90,10 @@ impl<R: Read> TextReader<R> {
     }
 
     fn refuse(&self, cause: &str) -> io::Error {
-        io::Error::new(io::ErrorKind::InvalidData, format!("line {} {cause}; save it as UTF-8 text", self.lines + 1))
+        io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("line {} {cause}; save it as UTF-8 text", self.lines + 1),
+        )
     }
 }
 
@@ -101,16 +119,26 @@ impl<R: Read> Read for TextReader<R> {
 /// Reads a small text file whole.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut text = String::new();
-    TextReader::open(path)?.take(WHOLE_FILE_LIMIT + 1).read_to_string(&mut text).at(path)?;
+    TextReader::open(path)?
+        .take(WHOLE_FILE_LIMIT + 1)
+        .read_to_string(&mut text)
+        .at(path)?;
     if text.len() as u64 > WHOLE_FILE_LIMIT {
-        return Err(Error::file(path, format!("larger than {}, the limit for such a file", size(WHOLE_FILE_LIMIT))));
+        return Err(Error::file(
+            path,
+            format!(
+                "larger than {}, the limit for such a file",
+                size(WHOLE_FILE_LIMIT)
+            ),
+        ));
     }
     refuse_lfs_pointer(path, text.as_bytes())?;
     Ok(text)
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, format!("cannot read the JSON: {error}")))
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|error| Error::file(path, format!("cannot read the JSON: {error}")))
 }
 
 /// Reads a JSON file of our own, refusing a `version` that this release does not know.
@@ -118,14 +146,20 @@ pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Re
     let value: serde_json::Value = read_json(path)?;
     if value["version"] != known {
         let found = &value["version"];
-        return Err(Error::file(path, format!("format version {found}, but this release reads {known}; upgrade it")));
+        return Err(Error::file(
+            path,
+            format!("format version {found}, but this release reads {known}; upgrade it"),
+        ));
     }
     serde_json::from_value(value).map_err(|error| Error::file(path, error))
 }
 
 pub(crate) fn refuse_lfs_pointer(path: &Path, content: &[u8]) -> Result<()> {
     if content.starts_with(b"version https://git-lfs") {
-        return Err(Error::file(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));
+        return Err(Error::file(
+            path,
+            "this is a Git LFS pointer, not the file itself; run `git lfs pull`",
+        ));
     }
     Ok(())
 }
@@ -143,18 +177,41 @@ mod tests {
         let clean = "é🦀 line\n".repeat(20_000);
         let windows = clean.replace('\n', "\r\n");
         let utf16 = |order: fn(u16) -> [u8; 2]| -> Vec<u8> {
-            std::iter::once(0xFEFF).chain(windows.encode_utf16()).flat_map(order).collect()
+            std::iter::once(0xFEFF)
+                .chain(windows.encode_utf16())
+                .flat_map(order)
+                .collect()
         };
         let marked = format!("\u{FEFF}{windows}").into_bytes();
-        for bytes in [marked, utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), clean.replace('\n', "\r").into()] {
+        for bytes in [
+            marked,
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+            clean.replace('\n', "\r").into(),
+        ] {
             assert!(decode(&bytes).unwrap() == clean);
         }
     }
 
     #[test]
     fn bad_bytes_are_refused_with_their_line() {
-        assert!(decode(b"one\ncaf\xE9 x").unwrap_err().to_string().starts_with("line 2 is not UTF-8 (byte 0xE9)"));
-        assert!(decode(b"cut \xF0\x9F").unwrap_err().to_string().contains("not UTF-8"));
-        assert!(decode(b"a\0b\0").unwrap_err().to_string().contains("UTF-16"));
+        assert!(
+            decode(b"one\ncaf\xE9 x")
+                .unwrap_err()
+                .to_string()
+                .starts_with("line 2 is not UTF-8 (byte 0xE9)")
+        );
+        assert!(
+            decode(b"cut \xF0\x9F")
+                .unwrap_err()
+                .to_string()
+                .contains("not UTF-8")
+        );
+        assert!(
+            decode(b"a\0b\0")
+                .unwrap_err()
+                .to_string()
+                .contains("UTF-16")
+        );
     }
 }

@@ -13,8 +13,14 @@ use crate::error::{At, Error, Result};
 pub(crate) const TEMPORARY_PREFIX: &str = ".rotary-tmp-";
 
 /// Writes beside `path` and renames into place, so that a reader sees the old file or the whole new one.
-pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> Result<()> {
-    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+pub(crate) fn write_with(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
+) -> Result<()> {
+    let folder = path
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let mut builder = tempfile::Builder::new();
     builder.prefix(TEMPORARY_PREFIX);
     // Temporary files are private by default. The result should follow the umask like any other file.
@@ -25,7 +31,10 @@ pub(crate) fn write_with(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -
     fill(&mut writer).and_then(|()| writer.flush()).at(path)?;
     drop(writer);
     temporary.as_file().sync_all().at(path)?;
-    temporary.persist(path).map_err(|error| error.error).at(path)?;
+    temporary
+        .persist(path)
+        .map_err(|error| error.error)
+        .at(path)?;
     sync_folder(folder);
     Ok(())
 }
@@ -49,12 +58,20 @@ fn sync_folder(folder: &Path) {
 /// Builds a new folder beside `path` and renames it into place. `path` must be absent or empty.
 pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     if path.exists() && !list(path)?.is_empty() {
-        return Err(Error::file(path, "this folder already holds files; choose a new or empty one"));
+        return Err(Error::file(
+            path,
+            "this folder already holds files; choose a new or empty one",
+        ));
     }
-    let path = &fs::canonicalize(path).or_else(|_| std::path::absolute(path)).at(path)?;
+    let path = &fs::canonicalize(path)
+        .or_else(|_| std::path::absolute(path))
+        .at(path)?;
     let parent = path.parent().unwrap_or(path);
     fs::create_dir_all(parent).at(parent)?;
-    let temporary = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).tempdir_in(parent).at(path)?;
+    let temporary = tempfile::Builder::new()
+        .prefix(TEMPORARY_PREFIX)
+        .tempdir_in(parent)
+        .at(path)?;
     fill(temporary.path())?;
     let _ = fs::remove_dir(path);
     fs::rename(temporary.path(), path).at(path)?;
@@ -72,7 +89,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("file");
         write(&path, "old").unwrap();
-        let failed = write_with(&path, |file| file.write_all(b"ne").and(Err(io::ErrorKind::StorageFull.into())));
+        let failed = write_with(&path, |file| {
+            file.write_all(b"ne")
+                .and(Err(io::ErrorKind::StorageFull.into()))
+        });
         assert!(failed.is_err());
         assert_eq!(read_text(&path).unwrap(), "old");
         assert_eq!(list(folder.path()).unwrap(), ["file"]);

@@ -39,7 +39,14 @@ struct Row<'a> {
 impl Row<'_> {
     /// The length that sets the frequencies: the planned one, once the row has outgrown the usual frequencies.
     fn rope_length(&self, scaling: &RopeScaling) -> usize {
-        if scaling.threshold().is_some_and(|limit| self.tokens.len() > limit) { self.planned } else { 0 }
+        if scaling
+            .threshold()
+            .is_some_and(|limit| self.tokens.len() > limit)
+        {
+            self.planned
+        } else {
+            0
+        }
     }
 }
 
@@ -52,13 +59,26 @@ pub(super) fn run(
     watcher: &dyn Watcher,
 ) -> Result<Vec<Completion>> {
     config.check()?;
-    ensure!(prompts.iter().all(|prompt| !prompt.is_empty()), "the prompt is empty");
-    prompts.iter().try_for_each(|prompt| model.check_tokens(prompt))?;
+    ensure!(
+        prompts.iter().all(|prompt| !prompt.is_empty()),
+        "the prompt is empty"
+    );
+    prompts
+        .iter()
+        .try_for_each(|prompt| model.check_tokens(prompt))?;
     let mut answers: Vec<Completion> = prompts.iter().map(|prompt| unanswered(prompt)).collect();
-    let Some(longest) = prompts.iter().map(Vec::len).max().filter(|_| config.max_tokens > 0) else {
+    let Some(longest) = prompts
+        .iter()
+        .map(Vec::len)
+        .max()
+        .filter(|_| config.max_tokens > 0)
+    else {
         return Ok(answers);
     };
-    check_memory(model, prompts.len() * longest.saturating_sub(memory.tokens.len()))?;
+    check_memory(
+        model,
+        prompts.len() * longest.saturating_sub(memory.tokens.len()),
+    )?;
     let new_row = |(index, prompt): (usize, &Vec<u32>)| Row {
         index,
         tokens: prompt.clone(),
@@ -70,10 +90,25 @@ pub(super) fn run(
     let mut rows: Vec<Row> = prompts.iter().enumerate().map(new_row).collect();
 
     let scaling = model.decoder.config().attention.rope_config().scaling;
-    let regimes = |rows: &[Row]| rows.iter().map(|row| scaling.regime(row.rope_length(&scaling))).collect::<Vec<_>>();
-    let Memory { mut cache, tokens: cached, regime } = std::mem::take(memory);
+    let regimes = |rows: &[Row]| {
+        rows.iter()
+            .map(|row| scaling.regime(row.rope_length(&scaling)))
+            .collect::<Vec<_>>()
+    };
+    let Memory {
+        mut cache,
+        tokens: cached,
+        regime,
+    } = std::mem::take(memory);
     let mut cached_regimes = vec![regime];
-    cache.truncate(cached.iter().zip(&prompts[0]).take_while(|(a, b)| a == b).count().min(longest - 1));
+    cache.truncate(
+        cached
+            .iter()
+            .zip(&prompts[0])
+            .take_while(|(a, b)| a == b)
+            .count()
+            .min(longest - 1),
+    );
 
     let (mut clock, mut prefill_speed, mut decoded, mut warned) = (Instant::now(), None, 0, false);
     while !rows.is_empty() {
@@ -84,11 +119,23 @@ pub(super) fn run(
         if cache.is_empty() {
             cache.reserve(rows[0].padding + rows[0].tokens.len() + config.max_tokens.min(ROOM));
         }
-        warned = warned || model.warn_if_past(rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0), watcher);
-        let fed: usize = rows.iter().map(|row| row.tokens.len() - cache.len().saturating_sub(row.padding)).sum();
+        warned = warned
+            || model.warn_if_past(
+                rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0),
+                watcher,
+            );
+        let fed: usize = rows
+            .iter()
+            .map(|row| row.tokens.len() - cache.len().saturating_sub(row.padding))
+            .sum();
         let logits = feed(model, &rows, &scaling, &mut cache, watcher)?;
         if prefill_speed.is_none() {
-            prefill_speed = Some(fed as f64 / std::mem::replace(&mut clock, Instant::now()).elapsed().as_secs_f64());
+            prefill_speed = Some(
+                fed as f64
+                    / std::mem::replace(&mut clock, Instant::now())
+                        .elapsed()
+                        .as_secs_f64(),
+            );
         } else {
             decoded += rows.len();
         }
@@ -96,12 +143,17 @@ pub(super) fn run(
         let mut going = Vec::new();
         for (place, row) in rows.iter_mut().enumerate() {
             let answer = &mut answers[row.index];
-            let logits = logits
-                .as_ref()
-                .map(|all| &all[place * model.decoder.config().vocab_size..][..model.decoder.config().vocab_size]);
+            let logits = logits.as_ref().map(|all| {
+                &all[place * model.decoder.config().vocab_size..]
+                    [..model.decoder.config().vocab_size]
+            });
             match advance(model, config, row, answer, logits)? {
                 Some(reason) => {
-                    answer.finish_reason = if row.writer.close()? { FinishReason::Stop } else { reason };
+                    answer.finish_reason = if row.writer.close()? {
+                        FinishReason::Stop
+                    } else {
+                        reason
+                    };
                     answer.text.clone_from(&row.writer.text);
                 }
                 None => going.push(place),
@@ -112,12 +164,20 @@ pub(super) fn run(
             }
         }
         if going.is_empty() && prompts.len() == 1 {
-            *memory = Memory { tokens: rows[0].tokens[..cache.len()].to_vec(), cache, regime: cached_regimes[0] };
+            *memory = Memory {
+                tokens: rows[0].tokens[..cache.len()].to_vec(),
+                cache,
+                regime: cached_regimes[0],
+            };
             break;
         }
         if going.len() < rows.len() {
-            rows =
-                rows.into_iter().enumerate().filter(|(place, _)| going.contains(place)).map(|(_, row)| row).collect();
+            rows = rows
+                .into_iter()
+                .enumerate()
+                .filter(|(place, _)| going.contains(place))
+                .map(|(_, row)| row)
+                .collect();
             cached_regimes = going.iter().map(|&place| cached_regimes[place]).collect();
             if !going.is_empty() {
                 cache.keep_rows(&going);
@@ -148,7 +208,9 @@ fn check_memory(model: &Pretrained, tokens: usize) -> Result<()> {
     // Asking the system takes a moment, which a short prompt need not spend.
     if needed > 1 << 28 && needed > available_memory() {
         let (needed, free) = (size(needed), size(available_memory()));
-        return Err(Error::Device(format!("{tokens} prompt tokens need a cache of {needed}, but {free} is free")));
+        return Err(Error::Device(format!(
+            "{tokens} prompt tokens need a cache of {needed}, but {free} is free"
+        )));
     }
     Ok(())
 }
@@ -166,12 +228,21 @@ fn feed(
     while !watcher.interrupted() {
         let columns = cache.len()..end.min(cache.len() + PREFILL_CHUNK.div_ceil(rows.len()));
         // Padding repeats the row's first token at position 0. No real token sees it.
-        let places = |row: &Row| columns.clone().map(|column| column.saturating_sub(row.padding)).collect::<Vec<_>>();
-        let tokens: Vec<Vec<u32>> =
-            rows.iter().map(|row| places(row).iter().map(|&at| row.tokens[at]).collect()).collect();
+        let places = |row: &Row| {
+            columns
+                .clone()
+                .map(|column| column.saturating_sub(row.padding))
+                .collect::<Vec<_>>()
+        };
+        let tokens: Vec<Vec<u32>> = rows
+            .iter()
+            .map(|row| places(row).iter().map(|&at| row.tokens[at]).collect())
+            .collect();
         let positions = Positions::per_token(rows.iter().map(places).collect())
             .with_lengths(rows.iter().map(|row| row.rope_length(scaling)).collect());
-        let layout = TokenLayout::default().with_positions(positions).with_mask(mask.clone());
+        let layout = TokenLayout::default()
+            .with_positions(positions)
+            .with_mask(mask.clone());
         let hidden = model.decoder.hidden(&tokens, &layout, Some(cache))?;
         if columns.end == end {
             return Ok(Some(model.decoder.last_logits(hidden, rows.len())));
@@ -188,12 +259,16 @@ fn advance(
     answer: &mut Completion,
     logits: Option<&[f32]>,
 ) -> Result<Option<FinishReason>> {
-    let Some(logits) = logits else { return Ok(Some(FinishReason::Interrupted)) };
+    let Some(logits) = logits else {
+        return Ok(Some(FinishReason::Interrupted));
+    };
     let (token, log_prob) = row.sampler.pick(logits)?;
     row.tokens.push(token);
     answer.tokens.push(token);
     answer.logprobs.push(log_prob);
-    if (!config.ignore_eos && model.generation.end_tokens.contains(&token)) || row.writer.push(token)? {
+    if (!config.ignore_eos && model.generation.end_tokens.contains(&token))
+        || row.writer.push(token)?
+    {
         return Ok(Some(FinishReason::Stop));
     }
     Ok((answer.tokens.len() == config.max_tokens).then_some(FinishReason::Length))

@@ -19,8 +19,15 @@ impl<'a> Chat<'a> {
     /// Starts a conversation. Fails if the model has no chat template, or its template refuses `system`.
     pub fn new(model: &'a Pretrained, system: Option<&str>) -> Result<Self> {
         let messages = Vec::from_iter(system.map(|system| Message::new(Role::System, system)));
-        model.tokenizer.render_chat(&[&messages[..], &[Message::new(Role::User, "Hello")]].concat(), true)?;
-        Ok(Self { model, messages, memory: Memory::default() })
+        model.tokenizer.render_chat(
+            &[&messages[..], &[Message::new(Role::User, "Hello")]].concat(),
+            true,
+        )?;
+        Ok(Self {
+            model,
+            messages,
+            memory: Memory::default(),
+        })
     }
 
     /// The turns that the model still sees.
@@ -41,16 +48,25 @@ impl<'a> Chat<'a> {
         let first = usize::from(messages[0].role == Role::System);
         let (reach, before) = (self.model.reach, messages.len());
         let mut prompt = self.model.tokenizer.encode_chat(&messages)?;
-        while prompt.len() + config.max_tokens.min(reach / 2) > reach && messages.len() > first + 2 {
+        while prompt.len() + config.max_tokens.min(reach / 2) > reach && messages.len() > first + 2
+        {
             messages.drain(first..first + 2);
             prompt = self.model.tokenizer.encode_chat(&messages)?;
         }
         if messages.len() < before {
             let dropped = before - messages.len();
-            watcher.note(&format!("dropped the {dropped} oldest turns to stay within the model's {reach} tokens"));
+            watcher.note(&format!(
+                "dropped the {dropped} oldest turns to stay within the model's {reach} tokens"
+            ));
         }
-        let mut answers =
-            batch::run(self.model, &[prompt], config, &mut self.memory, &mut |_, piece| on_text(piece), watcher)?;
+        let mut answers = batch::run(
+            self.model,
+            &[prompt],
+            config,
+            &mut self.memory,
+            &mut |_, piece| on_text(piece),
+            watcher,
+        )?;
         let answer = answers.remove(0);
         messages.push(Message::new(Role::Assistant, &answer.text));
         self.messages = messages;

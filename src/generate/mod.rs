@@ -50,12 +50,33 @@ pub struct GenerateConfig {
 
 impl GenerateConfig {
     fn check(&self) -> crate::Result<()> {
-        let Self { repeat_penalty, temperature, top_p, min_p, .. } = *self;
-        ensure!(temperature >= 0.0 && temperature.is_finite(), "the temperature must be 0 or more, not {temperature}");
-        ensure!(top_p > 0.0 && top_p <= 1.0, "top-p must be above 0 and at most 1, not {top_p}");
-        ensure!((0.0..=1.0).contains(&min_p), "min-p must be from 0 to 1, not {min_p}");
-        ensure!((1e-6..=1e6).contains(&repeat_penalty), "the repeat penalty must be above 0, not {repeat_penalty}");
-        ensure!(!self.stop.iter().any(String::is_empty), "a stop text cannot be empty");
+        let Self {
+            repeat_penalty,
+            temperature,
+            top_p,
+            min_p,
+            ..
+        } = *self;
+        ensure!(
+            temperature >= 0.0 && temperature.is_finite(),
+            "the temperature must be 0 or more, not {temperature}"
+        );
+        ensure!(
+            top_p > 0.0 && top_p <= 1.0,
+            "top-p must be above 0 and at most 1, not {top_p}"
+        );
+        ensure!(
+            (0.0..=1.0).contains(&min_p),
+            "min-p must be from 0 to 1, not {min_p}"
+        );
+        ensure!(
+            (1e-6..=1e6).contains(&repeat_penalty),
+            "the repeat penalty must be above 0, not {repeat_penalty}"
+        );
+        ensure!(
+            !self.stop.iter().any(String::is_empty),
+            "a stop text cannot be empty"
+        );
         Ok(())
     }
 }
@@ -99,7 +120,11 @@ impl Pretrained {
         let (file, plain) = (&self.generation, GenerateConfig::new());
         GenerateConfig {
             repeat_penalty: file.repeat_penalty.unwrap_or(plain.repeat_penalty),
-            temperature: if file.sample { file.temperature.unwrap_or(1.0) } else { 0.0 },
+            temperature: if file.sample {
+                file.temperature.unwrap_or(1.0)
+            } else {
+                0.0
+            },
             top_k: file.top_k.unwrap_or(plain.top_k),
             top_p: file.top_p.unwrap_or(plain.top_p),
             min_p: file.min_p.unwrap_or(plain.min_p),
@@ -115,7 +140,9 @@ impl Pretrained {
             return self.tokenizer.encode(text);
         }
         let system = system.map(|system| Message::new(Role::System, system));
-        self.tokenizer.encode_chat(&Vec::from_iter(system.into_iter().chain([Message::new(Role::User, text)])))
+        self.tokenizer.encode_chat(&Vec::from_iter(
+            system.into_iter().chain([Message::new(Role::User, text)]),
+        ))
     }
 
     /// Answers prompts of any lengths together. `on_text` is given a prompt's index and each new piece of its answer.
@@ -126,6 +153,13 @@ impl Pretrained {
         on_text: &mut dyn FnMut(usize, &str),
         watcher: &dyn Watcher,
     ) -> crate::Result<Vec<Completion>> {
-        batch::run(self, prompts, config, &mut batch::Memory::default(), on_text, watcher)
+        batch::run(
+            self,
+            prompts,
+            config,
+            &mut batch::Memory::default(),
+            on_text,
+            watcher,
+        )
     }
 }

@@ -19,7 +19,12 @@ pub(super) struct Sampler<'a> {
 impl<'a> Sampler<'a> {
     pub(super) fn new(config: &'a GenerateConfig, prompt: &[u32]) -> Self {
         let seen = prompt.iter().copied().collect();
-        Self { config, generator: ChaCha8Rng::seed_from_u64(config.seed), seen, weights: Vec::new() }
+        Self {
+            config,
+            generator: ChaCha8Rng::seed_from_u64(config.seed),
+            seen,
+            weights: Vec::new(),
+        }
     }
 
     /// The next token and the model's own log-probability of it.
@@ -27,13 +32,19 @@ impl<'a> Sampler<'a> {
         let top = largest(logits);
         let normalizer = top + exponentiate(self.reset(logits), top, 1.0).ln();
         if !normalizer.is_finite() {
-            return Err(Error::NonFinite("the model's logits are not finite: its weights may be damaged".into()));
+            return Err(Error::NonFinite(
+                "the model's logits are not finite: its weights may be damaged".into(),
+            ));
         }
         self.reset(logits);
         let penalty = self.config.repeat_penalty as f32;
         for &id in self.seen.iter().filter(|_| penalty != 1.0) {
             let logit = &mut self.weights[id as usize];
-            *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
+            *logit = if *logit > 0.0 {
+                *logit / penalty
+            } else {
+                *logit * penalty
+            };
         }
         let top = largest(&self.weights);
         let sharpness = self.config.temperature.recip() as f32;
@@ -41,7 +52,10 @@ impl<'a> Sampler<'a> {
             let total = exponentiate(&mut self.weights, top, sharpness.max(f32::MIN_POSITIVE));
             self.draw(total)
         } else {
-            self.weights.iter().position(|&logit| logit == top).unwrap_or(0) as u32
+            self.weights
+                .iter()
+                .position(|&logit| logit == top)
+                .unwrap_or(0) as u32
         };
         self.seen.insert(id);
         Ok((id, logits[id as usize] - normalizer))
@@ -74,8 +88,17 @@ fn candidates(weights: &[f32], total: f64, config: &GenerateConfig) -> Vec<(f32,
         let mut found = Vec::new();
         for (block, first) in weights.chunks(32).zip((0..).step_by(32)) {
             // The first test has no branch and so runs on whole vectors. Most blocks end there.
-            if block.iter().fold(false, |any, &weight| any | (weight >= floor)) {
-                found.extend(block.iter().copied().zip(first..).filter(|&(weight, _)| weight >= floor));
+            if block
+                .iter()
+                .fold(false, |any, &weight| any | (weight >= floor))
+            {
+                found.extend(
+                    block
+                        .iter()
+                        .copied()
+                        .zip(first..)
+                        .filter(|&(weight, _)| weight >= floor),
+                );
             }
         }
         found
@@ -88,7 +111,11 @@ fn candidates(weights: &[f32], total: f64, config: &GenerateConfig) -> Vec<(f32,
     let mut kept = Vec::new();
     for floor in [1e-2, 1e-3, 1e-4, 1e-5, 1e-7, f32::MIN_POSITIVE] {
         kept = above(floor);
-        if if top_k > 0 { kept.len() >= top_k } else { mass(&kept) >= config.top_p * total } {
+        if if top_k > 0 {
+            kept.len() >= top_k
+        } else {
+            mass(&kept) >= config.top_p * total
+        } {
             break;
         }
     }
@@ -131,13 +158,19 @@ mod tests {
             (warm().with_temperature(0.5), PROBABILITIES.map(|p| p * p)),
             (warm().with_top_k(2), [0.0, 0.4, 0.0, 0.3, 0.0]),
             (warm().with_top_p(0.8), [0.0, 0.4, 0.0, 0.3, 0.15]),
-            (warm().with_top_k(3).with_top_p(0.8), [0.0, 0.4, 0.0, 0.3, 0.0]),
+            (
+                warm().with_top_k(3).with_top_p(0.8),
+                [0.0, 0.4, 0.0, 0.3, 0.0],
+            ),
             (warm().with_min_p(0.2), [0.1, 0.4, 0.0, 0.3, 0.15]),
         ];
         for (config, weights) in cases {
             for (found, weight) in frequencies(config.clone()).into_iter().zip(weights) {
                 let expected = weight / weights.iter().sum::<f32>();
-                assert!((found - expected).abs() < 0.02 && (found == 0.0) == (weight == 0.0), "{config}");
+                assert!(
+                    (found - expected).abs() < 0.02 && (found == 0.0) == (weight == 0.0),
+                    "{config}"
+                );
             }
         }
     }
@@ -146,15 +179,24 @@ mod tests {
     fn the_penalty_divides_positive_logits_and_multiplies_negative_ones() {
         let config = GenerateConfig::new().with_repeat_penalty(2.0);
         assert_eq!(Sampler::new(&config, &[0]).pick(&[3.0, 2.0]).unwrap().0, 1);
-        assert_eq!(Sampler::new(&config, &[0]).pick(&[-2.0, -3.0]).unwrap().0, 1);
-        assert_eq!(Sampler::new(&config, &[0, 0]).pick(&[3.0, 1.0]).unwrap().0, 0);
+        assert_eq!(
+            Sampler::new(&config, &[0]).pick(&[-2.0, -3.0]).unwrap().0,
+            1
+        );
+        assert_eq!(
+            Sampler::new(&config, &[0, 0]).pick(&[3.0, 1.0]).unwrap().0,
+            0
+        );
     }
 
     #[test]
     fn logits_that_are_not_finite_are_an_error() {
         let config = GenerateConfig::new();
         for bad in [f32::NAN, f32::INFINITY] {
-            assert!(matches!(Sampler::new(&config, &[]).pick(&[0.0, bad, 1.0]), Err(Error::NonFinite(_))));
+            assert!(matches!(
+                Sampler::new(&config, &[]).pick(&[0.0, bad, 1.0]),
+                Err(Error::NonFinite(_))
+            ));
         }
     }
 }

@@ -13,24 +13,39 @@ pub(super) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub(super) fn new(tokenizer: &'a Tokenizer, stops: &'a [String]) -> Self {
-        Self { stream: Some(TextStream::new(tokenizer)), stops, text: String::new(), shown: 0 }
+        Self {
+            stream: Some(TextStream::new(tokenizer)),
+            stops,
+            text: String::new(),
+            shown: 0,
+        }
     }
 
     /// Adds a token. Returns whether that completed a stop text.
     pub(super) fn push(&mut self, id: u32) -> Result<bool> {
-        let piece = self.stream.as_mut().map_or(Ok(String::new()), |stream| stream.push(id))?;
+        let piece = self
+            .stream
+            .as_mut()
+            .map_or(Ok(String::new()), |stream| stream.push(id))?;
         Ok(self.add(&piece))
     }
 
     /// Ends the text. Returns whether what was held back completed a stop text.
     pub(super) fn close(&mut self) -> Result<bool> {
-        let rest = self.stream.take().map_or(Ok(String::new()), TextStream::finish)?;
+        let rest = self
+            .stream
+            .take()
+            .map_or(Ok(String::new()), TextStream::finish)?;
         Ok(self.add(&rest))
     }
 
     fn add(&mut self, piece: &str) -> bool {
         self.text.push_str(piece);
-        let found = self.stops.iter().filter_map(|stop| self.text[self.shown..].find(stop)).min();
+        let found = self
+            .stops
+            .iter()
+            .filter_map(|stop| self.text[self.shown..].find(stop))
+            .min();
         if let Some(at) = found {
             self.text.truncate(self.shown + at);
             self.stream = None;
@@ -41,9 +56,14 @@ impl<'a> Writer<'a> {
     /// The text that has become certain since the last call.
     pub(super) fn take(&mut self) -> &str {
         let fresh = &self.text[self.shown..];
-        let may_stop =
-            |&at: &usize| self.stream.is_some() && self.stops.iter().any(|stop| stop.starts_with(&fresh[at..]));
-        let certain = fresh.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(fresh.len());
+        let may_stop = |&at: &usize| {
+            self.stream.is_some() && self.stops.iter().any(|stop| stop.starts_with(&fresh[at..]))
+        };
+        let certain = fresh
+            .char_indices()
+            .map(|(at, _)| at)
+            .find(may_stop)
+            .unwrap_or(fresh.len());
         self.shown += certain;
         &fresh[..certain]
     }

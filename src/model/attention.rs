@@ -49,7 +49,12 @@ impl MultiHeadAttention {
     ///
     /// # Panics
     /// If `x` is empty, or its shape disagrees with the layer, the layout or the cache.
-    pub fn forward(&self, x: Tensor<3>, layout: &TokenLayout, cache: Option<&mut KvCache>) -> Tensor<3> {
+    pub fn forward(
+        &self,
+        x: Tensor<3>,
+        layout: &TokenLayout,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<3> {
         self.run(x, layout, cache, false).0
     }
 
@@ -76,8 +81,17 @@ impl MultiHeadAttention {
     ) -> (Tensor<3>, Option<Tensor<4>>) {
         let ([batch, seq, width], dtype) = (x.dims(), x.dtype());
         assert!(batch > 0 && seq > 0, "attention needs at least one token");
-        let pass = layout.pass(self.rope.as_ref(), [batch, seq], cache.as_ref().map_or(0, |cache| cache.len()));
-        let (out, weights) = self.attend(x.cast(DType::F32).reshape([batch * seq, width]), &pass, cache, keep_weights);
+        let pass = layout.pass(
+            self.rope.as_ref(),
+            [batch, seq],
+            cache.as_ref().map_or(0, |cache| cache.len()),
+        );
+        let (out, weights) = self.attend(
+            x.cast(DType::F32).reshape([batch * seq, width]),
+            &pass,
+            cache,
+            keep_weights,
+        );
         (out.reshape([batch, seq, width]).cast(dtype), weights)
     }
 
@@ -91,9 +105,17 @@ impl MultiHeadAttention {
         let (&Pass { batch, seq, .. }, config) = (pass, &self.config);
         let (heads, key_heads, dim) = (config.heads, config.key_head_count(), config.head_size());
 
-        let [queries, keys, values] = project_all(&self.inputs, x, [heads * dim, key_heads * dim, key_heads * dim]);
+        let [queries, keys, values] = project_all(
+            &self.inputs,
+            x,
+            [heads * dim, key_heads * dim, key_heads * dim],
+        );
         let prepare = |x: Tensor<2>, heads: usize, norm: &Option<RmsNorm>| {
-            let x = if let Some(norm) = norm { norm.forward(x.reshape([batch * seq * heads, dim])) } else { x };
+            let x = if let Some(norm) = norm {
+                norm.forward(x.reshape([batch * seq * heads, dim]))
+            } else {
+                x
+            };
             let x = x.reshape([batch, seq, heads, dim]);
             match &pass.angles {
                 Some(angles) if config.rotary => ops::rotate(x, angles, false),
@@ -106,11 +128,31 @@ impl MultiHeadAttention {
 
         let (keys, count) = match cache {
             Some(cache) => (cache.extend(keys, values), cache.len()),
-            None => (Keys { keys, values, heads_first: false }, seq),
+            None => (
+                Keys {
+                    keys,
+                    values,
+                    heads_first: false,
+                },
+                seq,
+            ),
         };
-        let visible = pass.mask.visible(Reach { causal: config.causal, window: config.window }, batch, seq, count);
-        let weights = keep_weights.then(|| ops::attention_weights(queries.clone(), keys.clone(), &visible, count));
+        let visible = pass.mask.visible(
+            Reach {
+                causal: config.causal,
+                window: config.window,
+            },
+            batch,
+            seq,
+            count,
+        );
+        let weights = keep_weights
+            .then(|| ops::attention_weights(queries.clone(), keys.clone(), &visible, count));
         let mixed = ops::attend(queries, keys, visible);
-        (self.output.forward(mixed.reshape([batch * seq, heads * dim])), weights)
+        (
+            self.output
+                .forward(mixed.reshape([batch * seq, heads * dim])),
+            weights,
+        )
     }
 }

@@ -54,12 +54,16 @@ const MATRICES: [Part; 4] = [Part::Query, Part::Key, Part::Value, Part::Output];
 impl AttentionTensors {
     /// The four projections.
     pub fn new(query: Tensor<2>, key: Tensor<2>, value: Tensor<2>, output: Tensor<2>) -> Self {
-        Self { matrices: [query, key, value, output], vectors: Vec::new() }
+        Self {
+            matrices: [query, key, value, output],
+            vectors: Vec::new(),
+        }
     }
 
     /// The biases that `qkv_bias` calls for.
     pub fn with_qkv_bias(mut self, query: Tensor<1>, key: Tensor<1>, value: Tensor<1>) -> Self {
-        self.vectors.extend(MATRICES.into_iter().zip([query, key, value]));
+        self.vectors
+            .extend(MATRICES.into_iter().zip([query, key, value]));
         self
     }
 
@@ -71,7 +75,8 @@ impl AttentionTensors {
 
     /// The gains that `qk_norm` calls for.
     pub fn with_qk_norm(mut self, query: Tensor<1>, key: Tensor<1>) -> Self {
-        self.vectors.extend([(Part::QueryNorm, query), (Part::KeyNorm, key)]);
+        self.vectors
+            .extend([(Part::QueryNorm, query), (Part::KeyNorm, key)]);
         self
     }
 }
@@ -86,13 +91,20 @@ impl MultiHeadAttentionConfig {
             match role {
                 Role::Matrix => {
                     let bound = (shape[1] as f64).sqrt().recip();
-                    matrices.push(Tensor::random(shape, Distribution::Uniform(-bound, bound), device));
+                    matrices.push(Tensor::random(
+                        shape,
+                        Distribution::Uniform(-bound, bound),
+                        device,
+                    ));
                 }
                 Role::Bias => vectors.push((part, Tensor::zeros(shape, device))),
                 Role::Gain => vectors.push((part, Tensor::ones(shape, device))),
             }
         }
-        self.init_with(AttentionTensors { matrices: matrices.try_into().expect("four projections"), vectors })
+        self.init_with(AttentionTensors {
+            matrices: matrices.try_into().expect("four projections"),
+            vectors,
+        })
     }
 
     /// A trainable layer with the given weights, which must be those that the settings call for.
@@ -102,20 +114,34 @@ impl MultiHeadAttentionConfig {
         let mut shapes = Vec::new();
         for (part, matrix) in MATRICES.into_iter().zip(tensors.matrices) {
             shapes.push((Slot::Block(0, part), matrix.dims().to_vec()));
-            parts.matrices.insert(Slot::Block(0, part), Weight::from_tensor(matrix));
+            parts
+                .matrices
+                .insert(Slot::Block(0, part), Weight::from_tensor(matrix));
         }
         for (part, vector) in tensors.vectors {
             shapes.push((Slot::Block(0, part), vector.dims().to_vec()));
-            parts.vectors.insert(Slot::Block(0, part), Param::from_tensor(vector.cast(DType::F32).detach()));
+            parts.vectors.insert(
+                Slot::Block(0, part),
+                Param::from_tensor(vector.cast(DType::F32).detach()),
+            );
         }
-        let needed: Vec<_> = self.specs(0, false).into_iter().map(|spec| (spec.slot, spec.shape)).collect();
+        let needed: Vec<_> = self
+            .specs(0, false)
+            .into_iter()
+            .map(|spec| (spec.slot, spec.shape))
+            .collect();
         let only_in = |these: &[(Slot, Vec<usize>)], those: &[(Slot, Vec<usize>)]| {
             let extra = these.iter().filter(|entry| !those.contains(entry));
-            extra.map(|(slot, shape)| format!("{slot} {shape:?}")).collect::<Vec<_>>().join(", ")
+            extra
+                .map(|(slot, shape)| format!("{slot} {shape:?}"))
+                .collect::<Vec<_>>()
+                .join(", ")
         };
         let (missing, unused) = (only_in(&needed, &shapes), only_in(&shapes, &needed));
         if !missing.is_empty() || !unused.is_empty() {
-            return Err(invalid!("the weights do not fit the settings: needed ({missing}), given instead ({unused})"));
+            return Err(invalid!(
+                "the weights do not fit the settings: needed ({missing}), given instead ({unused})"
+            ));
         }
         let rope = self.rotary.then(|| self.rope_config().init()).transpose()?;
         Ok(self.assemble(0, &mut parts, rope))
@@ -130,11 +156,18 @@ impl MultiHeadAttentionConfig {
     }
 
     pub(crate) fn rope_config(&self) -> RotaryEncodingConfig {
-        self.rope.clone().unwrap_or_else(|| RotaryEncodingConfig::new(self.head_size()))
+        self.rope
+            .clone()
+            .unwrap_or_else(|| RotaryEncodingConfig::new(self.head_size()))
     }
 
     pub(crate) fn check(&self) -> crate::Result<()> {
-        let (width, heads, key_heads, dim) = (self.width, self.heads, self.key_head_count(), self.head_size());
+        let (width, heads, key_heads, dim) = (
+            self.width,
+            self.heads,
+            self.key_head_count(),
+            self.head_size(),
+        );
         within("the width", width, 1 << 17)?;
         within("the number of heads", heads, 1 << 12)?;
         ensure!(
@@ -142,11 +175,24 @@ impl MultiHeadAttentionConfig {
             "a width of {width} does not divide into {heads} heads; give the head size"
         );
         within("the head size", dim, 1 << 12)?;
-        ensure!(heads.is_multiple_of(key_heads), "{heads} query heads do not divide into {key_heads} key heads");
-        ensure!(self.window != Some(0), "a sliding window must hold at least one token");
-        ensure!(self.qk_norm.is_none_or(|epsilon| epsilon > 0.0), "the norm's epsilon must be above 0");
+        ensure!(
+            heads.is_multiple_of(key_heads),
+            "{heads} query heads do not divide into {key_heads} key heads"
+        );
+        ensure!(
+            self.window != Some(0),
+            "a sliding window must hold at least one token"
+        );
+        ensure!(
+            self.qk_norm.is_none_or(|epsilon| epsilon > 0.0),
+            "the norm's epsilon must be above 0"
+        );
         let rope = self.rope_config();
-        ensure!(rope.head_dim == dim, "RoPE is set for heads of {}, but the heads have size {dim}", rope.head_dim);
+        ensure!(
+            rope.head_dim == dim,
+            "RoPE is set for heads of {}, but the heads have size {dim}",
+            rope.head_dim
+        );
         if self.rotary { rope.check() } else { Ok(()) }
     }
 
@@ -156,23 +202,39 @@ impl MultiHeadAttentionConfig {
         let (queries, keys) = (self.heads * dim, self.key_head_count() * dim);
         let inputs = match fused {
             true => vec![(Part::Qkv, queries + 2 * keys)],
-            false => vec![(Part::Query, queries), (Part::Key, keys), (Part::Value, keys)],
+            false => vec![
+                (Part::Query, queries),
+                (Part::Key, keys),
+                (Part::Value, keys),
+            ],
         };
-        let inputs =
-            inputs.into_iter().flat_map(|(part, n)| Spec::projection(slot(part), [n, self.width], self.qkv_bias));
+        let inputs = inputs
+            .into_iter()
+            .flat_map(|(part, n)| Spec::projection(slot(part), [n, self.width], self.qkv_bias));
         let output = Spec::projection(slot(Part::Output), [self.width, queries], self.output_bias);
-        let norms =
-            self.qk_norm.iter().flat_map(|_| [Part::QueryNorm, Part::KeyNorm].map(|p| Spec::gain(slot(p), dim)));
+        let norms = self
+            .qk_norm
+            .iter()
+            .flat_map(|_| [Part::QueryNorm, Part::KeyNorm].map(|p| Spec::gain(slot(p), dim)));
         inputs.chain(output).chain(norms).collect()
     }
 
-    pub(super) fn assemble(&self, block: usize, parts: &mut Parts, rope: Option<RotaryEncoding>) -> MultiHeadAttention {
+    pub(super) fn assemble(
+        &self,
+        block: usize,
+        parts: &mut Parts,
+        rope: Option<RotaryEncoding>,
+    ) -> MultiHeadAttention {
         let slot = |part| Slot::Block(block, part);
         MultiHeadAttention {
             inputs: parts.projections(block, &[Part::Qkv, Part::Query, Part::Key, Part::Value]),
             output: parts.projection(slot(Part::Output)),
-            query_norm: self.qk_norm.map(|epsilon| parts.norm(slot(Part::QueryNorm), epsilon)),
-            key_norm: self.qk_norm.map(|epsilon| parts.norm(slot(Part::KeyNorm), epsilon)),
+            query_norm: self
+                .qk_norm
+                .map(|epsilon| parts.norm(slot(Part::QueryNorm), epsilon)),
+            key_norm: self
+                .qk_norm
+                .map(|epsilon| parts.norm(slot(Part::KeyNorm), epsilon)),
             rope,
             config: self.clone(),
         }
@@ -181,6 +243,9 @@ impl MultiHeadAttentionConfig {
 
 /// Refuses a size that is zero or absurd, before anything is allocated for it.
 pub(super) fn within(name: &str, value: usize, limit: usize) -> crate::Result<()> {
-    ensure!((1..=limit).contains(&value), "{name} must be from 1 to {limit}, not {value}");
+    ensure!(
+        (1..=limit).contains(&value),
+        "{name} must be from 1 to {limit}, not {value}"
+    );
     Ok(())
 }

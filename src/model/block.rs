@@ -36,10 +36,19 @@ macro_rules! projection {
 
 impl Block {
     /// `[tokens, width]` to the same.
-    pub(crate) fn forward(&self, x: Tensor<2>, pass: &Pass, cache: Option<&mut KvCache>) -> Tensor<2> {
-        let (attended, _) = self.attention.attend(self.attention_norm.forward(x.clone()), pass, cache, false);
+    pub(crate) fn forward(
+        &self,
+        x: Tensor<2>,
+        pass: &Pass,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<2> {
+        let (attended, _) =
+            self.attention
+                .attend(self.attention_norm.forward(x.clone()), pass, cache, false);
         let x = ops::add(x, attended);
-        let fed = self.feed_forward.forward(self.feed_forward_norm.forward(x.clone()));
+        let fed = self
+            .feed_forward
+            .forward(self.feed_forward_norm.forward(x.clone()));
         ops::add(x, fed)
     }
 

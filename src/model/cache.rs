@@ -44,24 +44,42 @@ impl KvCache {
         let ([batch, seq, heads, dim], device) = (keys.dims(), keys.device().without_autodiff());
         let (at, needed) = (self.len, self.len + seq);
         let room = |capacity: usize| {
-            Tensor::zeros([batch, heads, capacity.max(needed).next_multiple_of(32), dim], (&device, DType::F32))
+            Tensor::zeros(
+                [batch, heads, capacity.max(needed).next_multiple_of(32), dim],
+                (&device, DType::F32),
+            )
         };
         let with_room = |old: Tensor<4>| {
             let [old_batch, old_heads, capacity, old_dim] = old.dims();
-            assert_eq!([old_batch, old_heads, old_dim], [batch, heads, dim], "the cache is for another batch or layer");
+            assert_eq!(
+                [old_batch, old_heads, old_dim],
+                [batch, heads, dim],
+                "the cache is for another batch or layer"
+            );
             if needed <= capacity {
                 return old;
             }
-            let capacity = if self.reserved >= needed { self.reserved } else { 2 * capacity };
+            let capacity = if self.reserved >= needed {
+                self.reserved
+            } else {
+                2 * capacity
+            };
             room(capacity).slice_assign(s![.., .., 0..at, ..], old.narrow(2, 0, at))
         };
         let [old_keys, old_values] = match self.stored.take() {
             Some(stored) => stored.map(with_room),
             None => [room(self.reserved), room(self.reserved)],
         };
-        let (keys, values) = (ops::append(old_keys, keys, at), ops::append(old_values, values, at));
+        let (keys, values) = (
+            ops::append(old_keys, keys, at),
+            ops::append(old_values, values, at),
+        );
         (self.stored, self.len) = (Some([keys.clone(), values.clone()]), needed);
-        Keys { keys, values, heads_first: true }
+        Keys {
+            keys,
+            values,
+            heads_first: true,
+        }
     }
 }
 
@@ -96,7 +114,14 @@ impl DecoderCache {
     /// Keeps the given rows of the batch, in that order.
     pub(crate) fn keep_rows(&mut self, rows: &[usize]) {
         for layer in &mut self.layers {
-            let keep = |all: Tensor<4>| Tensor::cat(rows.iter().map(|&row| all.clone().narrow(0, row, 1)).collect(), 0);
+            let keep = |all: Tensor<4>| {
+                Tensor::cat(
+                    rows.iter()
+                        .map(|&row| all.clone().narrow(0, row, 1))
+                        .collect(),
+                    0,
+                )
+            };
             layer.stored = layer.stored.take().map(|stored| stored.map(keep));
         }
     }

@@ -61,7 +61,9 @@ impl DecoderConfig {
             let values = match spec.role {
                 Role::Matrix => {
                     let normal = StandardNormal.sample_iter(&mut generator).take(spec.len());
-                    normal.map(|value: f32| value * self.init_std as f32).collect()
+                    normal
+                        .map(|value: f32| value * self.init_std as f32)
+                        .collect()
                 }
                 Role::Bias => vec![0.0; spec.len()],
                 Role::Gain => vec![1.0; spec.len()],
@@ -86,23 +88,44 @@ impl DecoderConfig {
         within("the feed-forward width", self.feed_forward_width, 1 << 20)?;
         within("the maximum length", self.max_length, 1 << 30)?;
         let (epsilon, std) = (self.norm_epsilon, self.init_std);
-        ensure!(epsilon > 0.0 && epsilon.is_finite(), "the norm's epsilon must be above 0, not {epsilon}");
-        ensure!(std > 0.0 && std.is_finite(), "the deviation of random weights must be above 0, not {std}");
-        ensure!(self.attention.causal, "a decoder's attention must be causal");
+        ensure!(
+            epsilon > 0.0 && epsilon.is_finite(),
+            "the norm's epsilon must be above 0, not {epsilon}"
+        );
+        ensure!(
+            std > 0.0 && std.is_finite(),
+            "the deviation of random weights must be above 0, not {std}"
+        );
+        ensure!(
+            self.attention.causal,
+            "a decoder's attention must be causal"
+        );
         self.attention.check()
     }
 
     /// Every tensor, in the order of the forward pass.
     pub(crate) fn specs(&self) -> Vec<Spec> {
-        let (width, inner, bias) = (self.attention.width, self.feed_forward_width, self.feed_forward_bias);
-        let mut specs = Vec::from_iter(Spec::projection(Slot::Embedding, [self.vocab_size, width], false));
+        let (width, inner, bias) = (
+            self.attention.width,
+            self.feed_forward_width,
+            self.feed_forward_bias,
+        );
+        let mut specs = Vec::from_iter(Spec::projection(
+            Slot::Embedding,
+            [self.vocab_size, width],
+            false,
+        ));
         for block in 0..self.layers {
             let slot = |part| Slot::Block(block, part);
             specs.push(Spec::gain(slot(Part::AttentionNorm), width));
             specs.extend(self.attention.specs(block, self.fused));
             specs.push(Spec::gain(slot(Part::FeedForwardNorm), width));
             if self.fused {
-                specs.extend(Spec::projection(slot(Part::GateUp), [2 * inner, width], bias));
+                specs.extend(Spec::projection(
+                    slot(Part::GateUp),
+                    [2 * inner, width],
+                    bias,
+                ));
             } else {
                 specs.extend(Spec::projection(slot(Part::Gate), [inner, width], bias));
                 specs.extend(Spec::projection(slot(Part::Up), [inner, width], bias));
@@ -111,7 +134,11 @@ impl DecoderConfig {
         }
         specs.push(Spec::gain(Slot::FinalNorm, width));
         if !self.tied {
-            specs.extend(Spec::projection(Slot::Head, [self.vocab_size, width], false));
+            specs.extend(Spec::projection(
+                Slot::Head,
+                [self.vocab_size, width],
+                false,
+            ));
         }
         specs
     }
@@ -133,7 +160,9 @@ impl DecoderConfig {
             let slot = |part| Slot::Block(index, part);
             let mut attention = self.attention.clone();
             attention.rotary &= !self.unrotated_layers.contains(&index);
-            attention.window = attention.window.filter(|_| !self.unwindowed_layers.contains(&index));
+            attention.window = attention
+                .window
+                .filter(|_| !self.unwindowed_layers.contains(&index));
             Block {
                 attention_norm: parts.norm(slot(Part::AttentionNorm), self.norm_epsilon),
                 attention: attention.assemble(index, &mut parts, None),
@@ -149,7 +178,11 @@ impl DecoderConfig {
             embedding: parts.projection(Slot::Embedding).weight,
             norm: parts.norm(Slot::FinalNorm, self.norm_epsilon),
             head: parts.matrices.remove(&Slot::Head),
-            rope: self.attention.rotary.then(|| self.attention.rope_config().init()).transpose()?,
+            rope: self
+                .attention
+                .rotary
+                .then(|| self.attention.rope_config().init())
+                .transpose()?,
             config: self.clone(),
         })
     }
@@ -162,10 +195,15 @@ impl DecoderConfig {
             Holding::Frozen(WeightType::Float(float)) if has_kernels(device) => float.bytes(),
             _ => 4,
         };
-        let (needed, available) = ((self.parameters() as u64).saturating_mul(bytes_each as u64), available_memory());
+        let (needed, available) = (
+            (self.parameters() as u64).saturating_mul(bytes_each as u64),
+            available_memory(),
+        );
         if needed > available {
             let (count, needed, available) = (self.parameters(), size(needed), size(available));
-            return Err(Error::Device(format!("{count} parameters need {needed}, but {available} of memory is free")));
+            return Err(Error::Device(format!(
+                "{count} parameters need {needed}, but {available} of memory is free"
+            )));
         }
         Ok(())
     }

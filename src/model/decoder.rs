@@ -51,12 +51,21 @@ impl Decoder {
         layout: &TokenLayout,
         cache: Option<&mut DecoderCache>,
     ) -> Result<Tensor<3>> {
-        let shape = [tokens.len(), tokens.first().map_or(0, |row| row.as_ref().len()), self.config.vocab_size];
-        let (needed, limit) = (4 * shape.iter().product::<usize>(), tensor_limit(&self.device()));
+        let shape = [
+            tokens.len(),
+            tokens.first().map_or(0, |row| row.as_ref().len()),
+            self.config.vocab_size,
+        ];
+        let (needed, limit) = (
+            4 * shape.iter().product::<usize>(),
+            tensor_limit(&self.device()),
+        );
         if needed > limit {
             let (needed, limit) = (size(needed as u64), size(limit as u64));
             let hint = "pass fewer tokens, or use `log_probs` or `loss`, which split them";
-            return Err(Error::Device(format!("{needed} of logits exceed this device's {limit} per tensor; {hint}")));
+            return Err(Error::Device(format!(
+                "{needed} of logits exceed this device's {limit} per tensor; {hint}"
+            )));
         }
         let hidden = self.hidden(tokens, layout, cache)?;
         Ok(ops::project(self.norm.forward(hidden), self.head(), None).reshape(shape))
@@ -72,7 +81,10 @@ impl Decoder {
         targets: &[impl AsRef<[Option<u32>]>],
         layout: &TokenLayout,
     ) -> Result<Tensor<1>> {
-        let matching = tokens.iter().map(|row| row.as_ref().len()).eq(targets.iter().map(|row| row.as_ref().len()));
+        let matching = tokens
+            .iter()
+            .map(|row| row.as_ref().len())
+            .eq(targets.iter().map(|row| row.as_ref().len()));
         ensure!(matching, "the targets must have the shape of the tokens");
         self.loss_of(self.hidden(tokens, layout, None)?, targets)
     }
@@ -109,8 +121,14 @@ impl Decoder {
     }
 
     fn check_ids(&self, ids: &[u32]) -> Result<()> {
-        let (largest, size) = (ids.iter().max().copied().unwrap_or(0), self.config.vocab_size);
-        ensure!((largest as usize) < size, "token id {largest} is outside the model's vocabulary of {size}");
+        let (largest, size) = (
+            ids.iter().max().copied().unwrap_or(0),
+            self.config.vocab_size,
+        );
+        ensure!(
+            (largest as usize) < size,
+            "token id {largest} is outside the model's vocabulary of {size}"
+        );
         Ok(())
     }
 
@@ -123,10 +141,16 @@ impl Decoder {
     ) -> Result<(Tensor<2>, Pass)> {
         let seq = tokens.first().map_or(0, |row| row.as_ref().len());
         ensure!(seq > 0, "the model needs at least one token");
-        ensure!(tokens.iter().all(|row| row.as_ref().len() == seq), "the rows of a batch must be padded to one length");
+        ensure!(
+            tokens.iter().all(|row| row.as_ref().len() == seq),
+            "the rows of a batch must be padded to one length"
+        );
         let ids: Vec<u32> = tokens.iter().flat_map(AsRef::as_ref).copied().collect();
         self.check_ids(&ids)?;
-        Ok((ops::embed(&self.embedding, &ids), layout.pass(self.rope.as_ref(), [tokens.len(), seq], cached)))
+        Ok((
+            ops::embed(&self.embedding, &ids),
+            layout.pass(self.rope.as_ref(), [tokens.len(), seq], cached),
+        ))
     }
 
     /// The output of the last block, `[tokens, width]`.
@@ -136,7 +160,11 @@ impl Decoder {
         layout: &TokenLayout,
         mut cache: Option<&mut DecoderCache>,
     ) -> Result<Tensor<2>> {
-        let (mut x, pass) = self.embed(tokens, layout, cache.as_ref().map_or(0, |cache| cache.len()))?;
+        let (mut x, pass) = self.embed(
+            tokens,
+            layout,
+            cache.as_ref().map_or(0, |cache| cache.len()),
+        )?;
         for (index, block) in self.blocks.iter().enumerate() {
             x = block.forward(x, &pass, cache.as_mut().map(|cache| cache.layer(index)));
         }
@@ -146,28 +174,47 @@ impl Decoder {
     /// The logits after the last token of each of `batch` rows, on the host.
     pub(crate) fn last_logits(&self, hidden: Tensor<2>, batch: usize) -> Vec<f32> {
         let seq = hidden.dims()[0] / batch;
-        ops::logits(self.norm.forward(rows(hidden, (1..=batch).map(|row| row * seq - 1).collect())), self.head())
+        ops::logits(
+            self.norm
+                .forward(rows(hidden, (1..=batch).map(|row| row * seq - 1).collect())),
+            self.head(),
+        )
     }
 
     /// The normed rows of `hidden` that have a target, and those targets.
-    fn targeted(&self, hidden: Tensor<2>, targets: &[impl AsRef<[Option<u32>]>]) -> Result<(Tensor<2>, Vec<u32>)> {
+    fn targeted(
+        &self,
+        hidden: Tensor<2>,
+        targets: &[impl AsRef<[Option<u32>]>],
+    ) -> Result<(Tensor<2>, Vec<u32>)> {
         let all = targets.iter().flat_map(AsRef::as_ref).enumerate();
-        let (places, ids): (Vec<usize>, Vec<u32>) = all.filter_map(|(place, id)| Some((place, (*id)?))).unzip();
+        let (places, ids): (Vec<usize>, Vec<u32>) =
+            all.filter_map(|(place, id)| Some((place, (*id)?))).unzip();
         ensure!(!ids.is_empty(), "a loss needs at least one target");
         self.check_ids(&ids)?;
         Ok((self.norm.forward(rows(hidden, places)), ids))
     }
 
-    pub(crate) fn loss_of(&self, hidden: Tensor<2>, targets: &[impl AsRef<[Option<u32>]>]) -> Result<Tensor<1>> {
+    pub(crate) fn loss_of(
+        &self,
+        hidden: Tensor<2>,
+        targets: &[impl AsRef<[Option<u32>]>],
+    ) -> Result<Tensor<1>> {
         let (x, ids) = self.targeted(hidden, targets)?;
         Ok(ops::cross_entropy(x, self.head(), &ids))
     }
 
-    fn log_probs_of(&self, hidden: Tensor<2>, targets: &[impl AsRef<[Option<u32>]>]) -> Result<Vec<f32>> {
+    fn log_probs_of(
+        &self,
+        hidden: Tensor<2>,
+        targets: &[impl AsRef<[Option<u32>]>],
+    ) -> Result<Vec<f32>> {
         let (x, ids) = self.targeted(hidden, targets)?;
         let log_probs = ops::log_probs(x, self.head(), &ids);
         if log_probs.iter().any(|value| !value.is_finite()) {
-            return Err(Error::NonFinite("the model's logits are not finite: its weights may be damaged".into()));
+            return Err(Error::NonFinite(
+                "the model's logits are not finite: its weights may be damaged".into(),
+            ));
         }
         Ok(log_probs)
     }
@@ -184,9 +231,18 @@ impl Decoder {
         cache.reserve(inputs.len());
         let mut all = Vec::with_capacity(inputs.len());
         for chunk in inputs.chunks(PREFILL_CHUNK) {
-            let layout = TokenLayout::default().with_positions(Positions::offset(all.len()).with_lengths(vec![length]));
-            let hidden = self.hidden(&[chunk], &layout, (inputs.len() > PREFILL_CHUNK).then_some(&mut cache))?;
-            let targets: Vec<Option<u32>> = tokens[all.len() + 1..][..chunk.len()].iter().copied().map(Some).collect();
+            let layout = TokenLayout::default()
+                .with_positions(Positions::offset(all.len()).with_lengths(vec![length]));
+            let hidden = self.hidden(
+                &[chunk],
+                &layout,
+                (inputs.len() > PREFILL_CHUNK).then_some(&mut cache),
+            )?;
+            let targets: Vec<Option<u32>> = tokens[all.len() + 1..][..chunk.len()]
+                .iter()
+                .copied()
+                .map(Some)
+                .collect();
             all.extend(self.log_probs_of(hidden, &[targets])?);
             progress(all.len())?;
         }
@@ -198,8 +254,12 @@ impl Decoder {
         let vector = match (spec.slot, spec.role) {
             (Slot::Embedding, _) => return self.embedding.to_f32(),
             (Slot::Head, _) => return self.head().to_f32(),
-            (Slot::Block(index, part), Role::Matrix) => return self.blocks[index].projection(part).merged(),
-            (Slot::Block(index, part), Role::Bias) => self.blocks[index].projection(part).bias.as_ref(),
+            (Slot::Block(index, part), Role::Matrix) => {
+                return self.blocks[index].projection(part).merged();
+            }
+            (Slot::Block(index, part), Role::Bias) => {
+                self.blocks[index].projection(part).bias.as_ref()
+            }
             (Slot::Block(index, part), Role::Gain) => Some(&self.blocks[index].norm(part).gain),
             (Slot::FinalNorm, _) => Some(&self.norm.gain),
         };
@@ -210,5 +270,9 @@ impl Decoder {
 /// Some rows of `x`, given in rising order.
 fn rows(x: Tensor<2>, places: Vec<usize>) -> Tensor<2> {
     let device = x.device();
-    if places.len() == x.dims()[0] { x } else { x.select(0, ops::indices(places, &device)) }
+    if places.len() == x.dims()[0] {
+        x
+    } else {
+        x.select(0, ops::indices(places, &device))
+    }
 }

@@ -38,9 +38,18 @@ impl FromStr for ScalingKind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let all = [Self::None, Self::Linear, Self::Ntk, Self::Dynamic, Self::Yarn, Self::Llama3];
+        let all = [
+            Self::None,
+            Self::Linear,
+            Self::Ntk,
+            Self::Dynamic,
+            Self::Yarn,
+            Self::Llama3,
+        ];
         let found = all.into_iter().find(|kind| kind.to_string() == text);
-        found.ok_or_else(|| invalid!("unknown scaling {text:?}; choose none, linear, ntk, dynamic, yarn or llama3"))
+        found.ok_or_else(|| {
+            invalid!("unknown scaling {text:?}; choose none, linear, ntk, dynamic, yarn or llama3")
+        })
     }
 }
 
@@ -62,12 +71,19 @@ pub struct RopeOverride {
 impl RopeOverride {
     /// Replaces the base.
     pub fn with_base(self, base: f64) -> Self {
-        Self { base: Some(base), ..self }
+        Self {
+            base: Some(base),
+            ..self
+        }
     }
 
     /// Replaces the scaling.
     pub fn with_scaling(self, kind: ScalingKind, scale: f64) -> Self {
-        Self { scaling: Some(kind), scale: (kind != ScalingKind::None).then_some(scale), ..self }
+        Self {
+            scaling: Some(kind),
+            scale: (kind != ScalingKind::None).then_some(scale),
+            ..self
+        }
     }
 
     /// These changes, and those of `other` where these make none.
@@ -75,7 +91,9 @@ impl RopeOverride {
         Self {
             base: self.base.or(other.base),
             scaling: self.scaling.or(other.scaling),
-            scale: self.scale.or(other.scale.filter(|_| self.scaling != Some(ScalingKind::None))),
+            scale: self.scale.or(other
+                .scale
+                .filter(|_| self.scaling != Some(ScalingKind::None))),
             max_length: self.max_length.or(other.max_length),
         }
     }
@@ -88,26 +106,45 @@ impl RopeOverride {
         rope.base = self.base.unwrap_or(rope.base);
         let factor = match (self.scaling, self.scale) {
             (None | Some(ScalingKind::None), None) => 1.0,
-            (Some(ScalingKind::None) | None, Some(_)) => return Err(invalid!("--rope-scale needs a --rope-scaling")),
-            (Some(kind), None) => return Err(invalid!("--rope-scaling {kind} needs its factor, as in --rope-scale 2")),
+            (Some(ScalingKind::None) | None, Some(_)) => {
+                return Err(invalid!("--rope-scale needs a --rope-scaling"));
+            }
+            (Some(kind), None) => {
+                return Err(invalid!(
+                    "--rope-scaling {kind} needs its factor, as in --rope-scale 2"
+                ));
+            }
             (Some(_), Some(factor)) => factor,
         };
-        ensure!((1.0..=65_536.0).contains(&factor), "--rope-scale must be from 1 to 65536, not {factor}");
+        ensure!(
+            (1.0..=65_536.0).contains(&factor),
+            "--rope-scale must be from 1 to 65536, not {factor}"
+        );
         if let Some(kind) = self.scaling {
             rope.scaling = match kind {
                 ScalingKind::None => RopeScaling::None,
                 ScalingKind::Linear => RopeScaling::Linear { factor },
                 ScalingKind::Ntk => RopeScaling::Ntk { factor },
-                ScalingKind::Dynamic => RopeScaling::DynamicNtk { factor, original_length },
+                ScalingKind::Dynamic => RopeScaling::DynamicNtk {
+                    factor,
+                    original_length,
+                },
                 ScalingKind::Yarn => RopeScaling::Yarn(Yarn::new(factor, original_length)),
                 ScalingKind::Llama3 => RopeScaling::Llama3(Llama3::new(factor, original_length)),
             };
-            let stretch = if kind == ScalingKind::Dynamic { 1.0 } else { factor };
+            let stretch = if kind == ScalingKind::Dynamic {
+                1.0
+            } else {
+                factor
+            };
             config.max_length = (original_length as f64 * stretch).round() as usize;
         }
         if let Some(length) = self.max_length {
             let dynamic = matches!(rope.scaling, RopeScaling::DynamicNtk { .. });
-            ensure!(!dynamic, "under dynamic NTK the maximum length is where scaling starts; leave out --max-length");
+            ensure!(
+                !dynamic,
+                "under dynamic NTK the maximum length is where scaling starts; leave out --max-length"
+            );
             config.max_length = length;
         }
         config.attention.rope = Some(rope);
@@ -123,7 +160,8 @@ impl fmt::Display for RopeOverride {
             self.base.map(|base| format!("--rope-base {base}")),
             self.scaling.map(|kind| format!("--rope-scaling {kind}")),
             self.scale.map(|scale| format!("--rope-scale {scale}")),
-            self.max_length.map(|length| format!("--max-length {length}")),
+            self.max_length
+                .map(|length| format!("--max-length {length}")),
         ];
         f.pad(&flags.into_iter().flatten().collect::<Vec<_>>().join(" "))
     }
@@ -132,20 +170,30 @@ impl fmt::Display for RopeOverride {
 impl DecoderConfig {
     /// The length before any scaling, where the scaling records it.
     pub(crate) fn trained_length(&self) -> usize {
-        self.attention.rope_config().scaling.original_length().unwrap_or(self.max_length)
+        self.attention
+            .rope_config()
+            .scaling
+            .original_length()
+            .unwrap_or(self.max_length)
     }
 
     /// The longest sequence that these settings are meant for.
     pub(crate) fn reach(&self) -> usize {
         match self.attention.rope_config().scaling {
-            RopeScaling::DynamicNtk { factor, original_length } => (original_length as f64 * factor.max(1.0)) as usize,
+            RopeScaling::DynamicNtk {
+                factor,
+                original_length,
+            } => (original_length as f64 * factor.max(1.0)) as usize,
             _ => self.max_length,
         }
     }
 
     /// Records that the model was trained on sequences of `length`.
     pub(crate) fn lengthen(&mut self, length: usize) {
-        if !matches!(self.attention.rope_config().scaling, RopeScaling::DynamicNtk { .. }) {
+        if !matches!(
+            self.attention.rope_config().scaling,
+            RopeScaling::DynamicNtk { .. }
+        ) {
             self.max_length = self.max_length.max(length);
         }
     }

@@ -22,7 +22,11 @@ pub(crate) struct Lora {
 
 impl Projection {
     pub(super) fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        let lora = self.lora.as_ref().map(|l| LowRank { down: l.down.val(), up: l.up.val(), scale: l.scale });
+        let lora = self.lora.as_ref().map(|l| LowRank {
+            down: l.down.val(),
+            up: l.up.val(),
+            scale: l.scale,
+        });
         let out = ops::project(x, &self.weight, lora);
         match &self.bias {
             Some(bias) => out + bias.val().unsqueeze(),
@@ -36,14 +40,21 @@ impl Projection {
         if let Some(lora) = &self.lora {
             let [down, up] = [&lora.down, &lora.up].map(|factor| factor.val().without_autodiff());
             let change = ops::Host::take((up * lora.scale).matmul(down));
-            weight.iter_mut().zip(change.iter()).for_each(|(value, change)| *value += change);
+            weight
+                .iter_mut()
+                .zip(change.iter())
+                .for_each(|(value, change)| *value += change);
         }
         weight
     }
 }
 
 /// `N` outputs of the given widths, from `N` projections or from one that holds them all.
-pub(super) fn project_all<const N: usize>(layers: &[Projection], x: Tensor<2>, widths: [usize; N]) -> [Tensor<2>; N] {
+pub(super) fn project_all<const N: usize>(
+    layers: &[Projection],
+    x: Tensor<2>,
+    widths: [usize; N],
+) -> [Tensor<2>; N] {
     let [fused] = layers else {
         return std::array::from_fn(|i| layers[i].forward(x.clone()));
     };

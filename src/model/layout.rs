@@ -13,7 +13,10 @@ pub struct TokenLayout {
 impl TokenLayout {
     /// Gives the tokens other positions than their places in the row.
     pub fn with_positions(self, positions: impl Into<Positions>) -> Self {
-        Self { positions: Some(positions.into()), ..self }
+        Self {
+            positions: Some(positions.into()),
+            ..self
+        }
     }
 
     /// Hides padding, or keeps packed examples apart.
@@ -21,10 +24,21 @@ impl TokenLayout {
         Self { mask, ..self }
     }
 
-    pub(super) fn pass(&self, rope: Option<&RotaryEncoding>, [batch, seq]: [usize; 2], cached: usize) -> Pass {
+    pub(super) fn pass(
+        &self,
+        rope: Option<&RotaryEncoding>,
+        [batch, seq]: [usize; 2],
+        cached: usize,
+    ) -> Pass {
         let following = Positions::offset(cached);
-        let angles = rope.map(|rope| rope.angles(self.positions.as_ref().unwrap_or(&following), batch, seq));
-        Pass { batch, seq, angles, mask: self.mask.clone() }
+        let angles =
+            rope.map(|rope| rope.angles(self.positions.as_ref().unwrap_or(&following), batch, seq));
+        Pass {
+            batch,
+            seq,
+            angles,
+            mask: self.mask.clone(),
+        }
     }
 }
 

@@ -61,12 +61,29 @@ pub(crate) struct Spec {
 
 impl Spec {
     pub(super) fn gain(slot: Slot, size: usize) -> Self {
-        Self { slot, role: Role::Gain, shape: vec![size] }
+        Self {
+            slot,
+            role: Role::Gain,
+            shape: vec![size],
+        }
     }
 
-    pub(super) fn projection(slot: Slot, shape: [usize; 2], bias: bool) -> impl Iterator<Item = Self> {
-        let bias = bias.then(|| Self { slot, role: Role::Bias, shape: vec![shape[0]] });
-        std::iter::once(Self { slot, role: Role::Matrix, shape: shape.to_vec() }).chain(bias)
+    pub(super) fn projection(
+        slot: Slot,
+        shape: [usize; 2],
+        bias: bool,
+    ) -> impl Iterator<Item = Self> {
+        let bias = bias.then(|| Self {
+            slot,
+            role: Role::Bias,
+            shape: vec![shape[0]],
+        });
+        std::iter::once(Self {
+            slot,
+            role: Role::Matrix,
+            shape: shape.to_vec(),
+        })
+        .chain(bias)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -88,9 +105,18 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    pub(super) fn add(&mut self, spec: &Spec, stored: Stored, holding: Holding, device: &Device) -> Result<()> {
+    pub(super) fn add(
+        &mut self,
+        spec: &Spec,
+        stored: Stored,
+        holding: Holding,
+        device: &Device,
+    ) -> Result<()> {
         if spec.role != Role::Matrix {
-            self.vectors.insert(spec.slot, Weight::vector(stored.to_f32(), device, holding == Holding::Trainable));
+            self.vectors.insert(
+                spec.slot,
+                Weight::vector(stored.to_f32(), device, holding == Holding::Trainable),
+            );
             return Ok(());
         }
         let weight = match holding {
@@ -103,17 +129,29 @@ impl Parts {
 
     pub(super) fn projection(&mut self, slot: Slot) -> Projection {
         let weight = self.matrices.remove(&slot).expect("the config lists it");
-        Projection { weight, bias: self.vectors.remove(&slot), lora: None }
+        Projection {
+            weight,
+            bias: self.vectors.remove(&slot),
+            lora: None,
+        }
     }
 
     /// Those of `candidates` that the config has.
     pub(super) fn projections(&mut self, block: usize, candidates: &[Part]) -> Vec<Projection> {
         let slots = candidates.iter().map(|&part| Slot::Block(block, part));
-        let present: Vec<Slot> = slots.filter(|slot| self.matrices.contains_key(slot)).collect();
-        present.into_iter().map(|slot| self.projection(slot)).collect()
+        let present: Vec<Slot> = slots
+            .filter(|slot| self.matrices.contains_key(slot))
+            .collect();
+        present
+            .into_iter()
+            .map(|slot| self.projection(slot))
+            .collect()
     }
 
     pub(super) fn norm(&mut self, slot: Slot, epsilon: f64) -> RmsNorm {
-        RmsNorm { gain: self.vectors.remove(&slot).expect("the config lists it"), epsilon: epsilon as f32 }
+        RmsNorm {
+            gain: self.vectors.remove(&slot).expect("the config lists it"),
+            epsilon: epsilon as f32,
+        }
     }
 }

@@ -7,20 +7,40 @@ pub(crate) use super::cpu::update::AdamStep;
 use super::host::{Host, has_kernels, upload};
 
 /// Takes and returns the weight, the gradient's running mean and its running mean square, all outside the graph.
-pub(crate) fn adamw<const D: usize>(state: [Tensor<D>; 3], grad: Tensor<D>, step: AdamStep) -> [Tensor<D>; 3] {
-    if has_kernels(&grad.device()) { tuned(state, grad, step) } else { portable(state, grad, step) }
+pub(crate) fn adamw<const D: usize>(
+    state: [Tensor<D>; 3],
+    grad: Tensor<D>,
+    step: AdamStep,
+) -> [Tensor<D>; 3] {
+    if has_kernels(&grad.device()) {
+        tuned(state, grad, step)
+    } else {
+        portable(state, grad, step)
+    }
 }
 
-pub(super) fn portable<const D: usize>(state: [Tensor<D>; 3], grad: Tensor<D>, step: AdamStep) -> [Tensor<D>; 3] {
+pub(super) fn portable<const D: usize>(
+    state: [Tensor<D>; 3],
+    grad: Tensor<D>,
+    step: AdamStep,
+) -> [Tensor<D>; 3] {
     let [weight, mean, variance] = state;
     let grad = grad * step.grad_scale;
     let mean = mean * step.beta1 + grad.clone() * (1.0 - step.beta1);
     let variance = variance * step.beta2 + grad.clone() * grad * (1.0 - step.beta2);
     let direction = mean.clone() / (variance.clone().sqrt() * step.correction + step.epsilon);
-    [weight * step.keep - direction * step.step_size, mean, variance]
+    [
+        weight * step.keep - direction * step.step_size,
+        mean,
+        variance,
+    ]
 }
 
-pub(super) fn tuned<const D: usize>(state: [Tensor<D>; 3], grad: Tensor<D>, step: AdamStep) -> [Tensor<D>; 3] {
+pub(super) fn tuned<const D: usize>(
+    state: [Tensor<D>; 3],
+    grad: Tensor<D>,
+    step: AdamStep,
+) -> [Tensor<D>; 3] {
     let mut state = state.map(Host::take);
     let [weight, mean, variance] = state.each_mut().map(Host::make_mut);
     update::adamw(weight, mean, variance, &Host::take(grad), step);
@@ -30,7 +50,11 @@ pub(super) fn tuned<const D: usize>(state: [Tensor<D>; 3], grad: Tensor<D>, step
 /// Stays on the device, so that a global norm costs one read-back.
 pub(crate) fn sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
     if has_kernels(&x.device()) {
-        upload(vec![update::sum_of_squares(&Host::read(x))], [1], &x.device())
+        upload(
+            vec![update::sum_of_squares(&Host::read(x))],
+            [1],
+            &x.device(),
+        )
     } else {
         portable_sum_of_squares(x)
     }
@@ -41,6 +65,17 @@ pub(super) fn portable_sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
     const ROW: usize = 1024;
     let (len, squares) = (x.dims()[0], x.clone() * x.clone());
     let rows = (len - 1) / ROW;
-    let rest = squares.clone().narrow(0, rows * ROW, len - rows * ROW).sum();
-    if rows == 0 { rest } else { rest + squares.narrow(0, 0, rows * ROW).reshape([rows, ROW]).sum_dim(1).sum() }
+    let rest = squares
+        .clone()
+        .narrow(0, rows * ROW, len - rows * ROW)
+        .sum();
+    if rows == 0 {
+        rest
+    } else {
+        rest + squares
+            .narrow(0, 0, rows * ROW)
+            .reshape([rows, ROW])
+            .sum_dim(1)
+            .sum()
+    }
 }

@@ -23,7 +23,13 @@ pub(crate) struct Keys {
 
 impl Keys {
     fn by_head(self) -> [Tensor<4>; 2] {
-        [self.keys, self.values].map(|tensor| if self.heads_first { tensor } else { tensor.swap_dims(1, 2) })
+        [self.keys, self.values].map(|tensor| {
+            if self.heads_first {
+                tensor
+            } else {
+                tensor.swap_dims(1, 2)
+            }
+        })
     }
 }
 
@@ -40,56 +46,108 @@ pub(crate) fn attend(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>)
 fn fold(queries: Tensor<4>, key_heads: usize) -> Tensor<4> {
     let [batch, seq, heads, dim] = queries.dims();
     let grouped = queries.reshape([batch, seq, key_heads, heads / key_heads * dim]);
-    grouped.swap_dims(1, 2).reshape([batch, key_heads, seq * heads / key_heads, dim])
+    grouped
+        .swap_dims(1, 2)
+        .reshape([batch, key_heads, seq * heads / key_heads, dim])
 }
 
 /// True where a folded query must not see one of `keys`. `None` if it sees them all.
-fn hidden(seen: &[&Range<usize>], keys: &Range<usize>, shape: [usize; 4], device: &Device) -> Option<Tensor<4, Bool>> {
+fn hidden(
+    seen: &[&Range<usize>],
+    keys: &Range<usize>,
+    shape: [usize; 4],
+    device: &Device,
+) -> Option<Tensor<4, Bool>> {
     if seen.iter().all(|&seen| seen == keys) {
         return None;
     }
     let [batch, _, folded, count] = shape;
     let group = batch * folded / seen.len();
     let bound = |end: fn(&Range<usize>) -> usize| {
-        let each = seen.iter().flat_map(|seen| std::iter::repeat_n(end(seen), group));
-        indices(each, device).reshape([batch, 1, folded, 1]).expand([batch, 1, folded, count])
+        let each = seen
+            .iter()
+            .flat_map(|seen| std::iter::repeat_n(end(seen), group));
+        indices(each, device)
+            .reshape([batch, 1, folded, 1])
+            .expand([batch, 1, folded, count])
     };
-    let key = indices(keys.clone(), device).reshape([1, 1, 1, count]).expand([batch, 1, folded, count]);
-    let outside = key.clone().lower(bound(|seen| seen.start)).bool_or(key.greater_equal(bound(|seen| seen.end)));
+    let key = indices(keys.clone(), device)
+        .reshape([1, 1, 1, count])
+        .expand([batch, 1, folded, count]);
+    let outside = key
+        .clone()
+        .lower(bound(|seen| seen.start))
+        .bool_or(key.greater_equal(bound(|seen| seen.end)));
     Some(outside.expand(shape))
 }
 
 fn weights(queries: Tensor<4>, keys: Tensor<4>, hidden: Option<Tensor<4, Bool>>) -> Tensor<4> {
     let scale = (queries.dims()[3] as f32).sqrt().recip();
     let scores = (queries * scale).matmul(keys.swap_dims(2, 3));
-    softmax(if let Some(hidden) = hidden { scores.mask_fill(hidden, f32::NEG_INFINITY) } else { scores }, 3)
+    softmax(
+        if let Some(hidden) = hidden {
+            scores.mask_fill(hidden, f32::NEG_INFINITY)
+        } else {
+            scores
+        },
+        3,
+    )
 }
 
 /// Takes the queries in chunks of at most `budget` scores, each with only the keys that it can see.
-pub(super) fn portable(queries: Tensor<4>, keys: Keys, visible: &[Range<usize>], budget: usize) -> Tensor<4> {
+pub(super) fn portable(
+    queries: Tensor<4>,
+    keys: Keys,
+    visible: &[Range<usize>],
+    budget: usize,
+) -> Tensor<4> {
     let ([batch, seq, heads, dim], device) = (queries.dims(), queries.device());
     let [keys, values] = keys.by_head();
     let [_, key_heads, capacity, _] = keys.dims();
     let per_chunk = (budget / (batch * heads * capacity)).clamp(1, seq);
     let attend_chunk = |first: usize| {
         let count = per_chunk.min(seq - first);
-        let seen: Vec<&Range<usize>> = visible.chunks(seq).flat_map(|row| &row[first..first + count]).collect();
-        let span = seen.iter().fold(seen[0].clone(), |span, seen| span.start.min(seen.start)..span.end.max(seen.end));
+        let seen: Vec<&Range<usize>> = visible
+            .chunks(seq)
+            .flat_map(|row| &row[first..first + count])
+            .collect();
+        let span = seen.iter().fold(seen[0].clone(), |span, seen| {
+            span.start.min(seen.start)..span.end.max(seen.end)
+        });
         let queries = fold(queries.clone().narrow(1, first, count), key_heads);
-        let [keys, values] = [&keys, &values].map(|all| all.clone().narrow(2, span.start, span.len()));
-        let hidden = hidden(&seen, &span, [batch, key_heads, queries.dims()[2], span.len()], &device);
-        let mixed = if [&queries, &keys, &values].iter().any(|tensor| tensor.is_autodiff()) {
+        let [keys, values] =
+            [&keys, &values].map(|all| all.clone().narrow(2, span.start, span.len()));
+        let hidden = hidden(
+            &seen,
+            &span,
+            [batch, key_heads, queries.dims()[2], span.len()],
+            &device,
+        );
+        let mixed = if [&queries, &keys, &values]
+            .iter()
+            .any(|tensor| tensor.is_autodiff())
+        {
             weights(queries, keys, hidden).matmul(values)
         } else {
             // The mask is always explicit: libtorch aligns `is_causal` to the first key, and the others to the last.
-            let mask = hidden.map(|hidden| if mask_means_visible(&device) { hidden.bool_not() } else { hidden });
+            let mask = hidden.map(|hidden| {
+                if mask_means_visible(&device) {
+                    hidden.bool_not()
+                } else {
+                    hidden
+                }
+            });
             burn::tensor::module::attention(queries, keys, values, mask, None, Default::default())
         };
         let grouped = mixed.reshape([batch, key_heads, count, heads / key_heads * dim]);
         grouped.swap_dims(1, 2).reshape([batch, count, heads, dim])
     };
     let mut chunks: Vec<Tensor<4>> = (0..seq).step_by(per_chunk).map(attend_chunk).collect();
-    if chunks.len() == 1 { chunks.remove(0) } else { Tensor::cat(chunks, 1) }
+    if chunks.len() == 1 {
+        chunks.remove(0)
+    } else {
+        Tensor::cat(chunks, 1)
+    }
 }
 
 /// Burn hands its mask to PyTorch unchanged, where true has the opposite meaning.
@@ -111,32 +169,72 @@ pub(super) fn tuned(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) 
         false => (inner, [outer * inner * dim, dim, inner * dim]),
     };
     let [queries, keys, values] = [queries, keys.keys, keys.values].map(Host::take);
-    let attention =
-        Attention { queries: &queries, keys: &keys, values: &values, shape, key_heads, key_strides, visible: &visible };
+    let attention = Attention {
+        queries: &queries,
+        keys: &keys,
+        values: &values,
+        shape,
+        key_heads,
+        key_strides,
+        visible: &visible,
+    };
     let (out, log_sums) = attention.forward();
     let out = Host::new(out, &shape, &device);
     record(links, out.clone().into_tensor(), move |grad| {
         let (queries, keys, values, visible) = (&*queries, &*keys, &*values, &*visible);
-        let attention = Attention { queries, keys, values, shape, key_heads, key_strides, visible };
-        attention.backward(Outcome { out: &out, log_sums: &log_sums, grad }).map(Some).into()
+        let attention = Attention {
+            queries,
+            keys,
+            values,
+            shape,
+            key_heads,
+            key_strides,
+            visible,
+        };
+        attention
+            .backward(Outcome {
+                out: &out,
+                log_sums: &log_sums,
+                grad,
+            })
+            .map(Some)
+            .into()
     })
 }
 
 /// The softmax weights of [`attend`] over its first `count` keys, `[batch, heads, seq, count]`.
-pub(crate) fn attention_weights(queries: Tensor<4>, keys: Keys, visible: &[Range<usize>], count: usize) -> Tensor<4> {
-    let ([batch, seq, heads, _], device, [keys, _]) = (queries.dims(), queries.device(), keys.by_head());
+pub(crate) fn attention_weights(
+    queries: Tensor<4>,
+    keys: Keys,
+    visible: &[Range<usize>],
+    count: usize,
+) -> Tensor<4> {
+    let ([batch, seq, heads, _], device, [keys, _]) =
+        (queries.dims(), queries.device(), keys.by_head());
     let key_heads = keys.dims()[1];
     let group = heads / key_heads;
-    let hidden = hidden(&Vec::from_iter(visible), &(0..count), [batch, key_heads, seq * group, count], &device);
+    let hidden = hidden(
+        &Vec::from_iter(visible),
+        &(0..count),
+        [batch, key_heads, seq * group, count],
+        &device,
+    );
     let folded = weights(fold(queries, key_heads), keys.narrow(2, 0, count), hidden);
-    folded.reshape([batch * key_heads, seq, group, count]).swap_dims(1, 2).reshape([batch, heads, seq, count])
+    folded
+        .reshape([batch * key_heads, seq, group, count])
+        .swap_dims(1, 2)
+        .reshape([batch, heads, seq, count])
 }
 
 /// Writes `new`, `[batch, seq, heads, dim]`, into `cache`, `[batch, heads, capacity, dim]`, from position `at`.
 /// Nothing else is copied as long as the caller held the only handle.
 pub(crate) fn append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
     let tuned = has_kernels(&cache.device()) && !cache.is_autodiff() && !new.is_autodiff();
-    if tuned { tuned_append(cache, new, at) } else { portable_append(cache, new, at) }
+    if tuned {
+        tuned_append(cache, new, at)
+    } else {
+        portable_append(cache, new, at)
+    }
 }
 
 pub(super) fn portable_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
@@ -150,7 +248,8 @@ pub(super) fn tuned_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tenso
     let slots = cache.make_mut();
     for (i, vector) in Host::take(new).chunks_exact(dim).enumerate() {
         let (row, token, head) = (i / (seq * heads), i / heads % seq, i % heads);
-        slots[((row * heads + head) * capacity + at + token) * dim..][..dim].copy_from_slice(vector);
+        slots[((row * heads + head) * capacity + at + token) * dim..][..dim]
+            .copy_from_slice(vector);
     }
     cache.into_tensor()
 }

@@ -1,11 +1,16 @@
 //! Puts a kernel's result into Burn's graph, with a closure on slices as its backward pass.
 #![allow(deprecated)] // ndarray
-#![cfg_attr(not(any(feature = "flex", feature = "ndarray")), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(any(feature = "flex", feature = "ndarray")),
+    allow(dead_code, unused_imports)
+)]
 
 use std::sync::{Arc, Mutex};
 
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
-use burn::backend::autodiff::checkpoint::strategy::{BalancedCheckpointing, CheckpointStrategy, NoCheckpointing};
+use burn::backend::autodiff::checkpoint::strategy::{
+    BalancedCheckpointing, CheckpointStrategy, NoCheckpointing,
+};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
 use burn::backend::{Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensor};
@@ -48,7 +53,10 @@ pub(super) fn record<const D: usize, const N: usize>(
     backward: impl FnOnce(&[f32]) -> Grads + Send + 'static,
 ) -> Tensor<D> {
     const { assert!(N <= INPUTS) };
-    let anchor = inputs.iter().find(|link| link.is_tracked()).or(inputs.iter().find(|link| link.tensor.is_some()));
+    let anchor = inputs
+        .iter()
+        .find(|link| link.is_tracked())
+        .or(inputs.iter().find(|link| link.tensor.is_some()));
     let Some(anchor) = anchor.and_then(|link| link.tensor.clone()) else {
         return output;
     };
@@ -58,12 +66,25 @@ pub(super) fn record<const D: usize, const N: usize>(
         device: output.device(),
     }))));
     // Burn wants a fixed number of parents. Spare places repeat one that exists, and are given no gradient.
-    let tracked = |i: usize| inputs.get(i).filter(|link| link.is_tracked()).and_then(|link| link.tensor.clone());
+    let tracked = |i: usize| {
+        inputs
+            .get(i)
+            .filter(|link| link.is_tracked())
+            .and_then(|link| link.tensor.clone())
+    };
     let parents = std::array::from_fn(|i| tracked(i).unwrap_or_else(|| anchor.clone()));
-    Tensor::from_dispatch(attach_on_any_backend(&parents, &output.into_dispatch(), &step))
+    Tensor::from_dispatch(attach_on_any_backend(
+        &parents,
+        &output.into_dispatch(),
+        &step,
+    ))
 }
 
-fn attach_on_any_backend(parents: &[DispatchTensor; INPUTS], output: &DispatchTensor, step: &Step) -> DispatchTensor {
+fn attach_on_any_backend(
+    parents: &[DispatchTensor; INPUTS],
+    output: &DispatchTensor,
+    step: &Step,
+) -> DispatchTensor {
     let ways: &[Attach] = &[
         #[cfg(feature = "flex")]
         attach::<burn::backend::Flex, NoCheckpointing>,
@@ -74,7 +95,9 @@ fn attach_on_any_backend(parents: &[DispatchTensor; INPUTS], output: &DispatchTe
         #[cfg(feature = "ndarray")]
         attach::<burn::backend::NdArray, BalancedCheckpointing>,
     ];
-    ways.iter().find_map(|attach| attach(parents, output, step)).expect("the inputs are on one CPU device")
+    ways.iter()
+        .find_map(|attach| attach(parents, output, step))
+        .expect("the inputs are on one CPU device")
 }
 
 type Attach = fn(&[DispatchTensor; INPUTS], &DispatchTensor, &Step) -> Option<DispatchTensor>;
@@ -87,16 +110,27 @@ fn attach<B: Backend, C: CheckpointStrategy>(
 where
     DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B, C>>,
 {
-    let output = <DispatchTensor as DispatchKindConversion<B>>::try_into_backend(output.clone()).ok()?.float();
+    let output = <DispatchTensor as DispatchKindConversion<B>>::try_into_backend(output.clone())
+        .ok()?
+        .float();
     let unwrap = <DispatchTensor as DispatchKindConversion<Autodiff<B, C>>>::try_into_backend;
-    let parents =
-        parents.iter().map(|parent| Some(unwrap(parent.clone()).ok()?.float())).collect::<Option<Vec<_>>>()?;
+    let parents = parents
+        .iter()
+        .map(|parent| Some(unwrap(parent.clone()).ok()?.float()))
+        .collect::<Option<Vec<_>>>()?;
     let nodes = std::array::from_fn(|i| parents[i].node());
-    let attached = match Backward::<B, INPUTS>::prepare::<C>(Kernel, nodes).compute_bound().stateful() {
+    let attached = match Backward::<B, INPUTS>::prepare::<C>(Kernel, nodes)
+        .compute_bound()
+        .stateful()
+    {
         OpsKind::Tracked(node) => node.finish(step.clone(), output),
         OpsKind::UnTracked(node) => node.finish(output),
     };
-    Some(<DispatchTensor as DispatchKindConversion<Autodiff<B, C>>>::from_backend(BackendTensor::Float(attached)))
+    Some(
+        <DispatchTensor as DispatchKindConversion<Autodiff<B, C>>>::from_backend(
+            BackendTensor::Float(attached),
+        ),
+    )
 }
 
 struct Pending {
@@ -125,8 +159,15 @@ where
     type State = Step;
 
     fn backward(self, ops: Ops<Step, INPUTS>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let pending = ops.state.0.lock().ok().and_then(|mut pending| pending.take()).expect("a node runs once");
-        let grad = DispatchTensor::from_backend(BackendTensor::<B>::Float(grads.consume::<B>(&ops.node)));
+        let pending = ops
+            .state
+            .0
+            .lock()
+            .ok()
+            .and_then(|mut pending| pending.take())
+            .expect("a node runs once");
+        let grad =
+            DispatchTensor::from_backend(BackendTensor::<B>::Float(grads.consume::<B>(&ops.node)));
         let results = (pending.backward)(&Host::take(flattened(grad)));
         for ((parent, shape), result) in ops.parents.into_iter().zip(pending.shapes).zip(results) {
             if let (Some(parent), Some(shape), Some(result)) = (parent, shape, result) {

@@ -9,8 +9,16 @@ use super::host::{Host, has_kernels, upload};
 
 /// Scales each row to a root mean square of 1, then each column by `gain`.
 pub(crate) fn rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
-    assert_eq!(x.dims()[1], gain.dims()[0], "the input's width must be the norm's");
-    if has_kernels(&x.device()) { tuned_rms_norm(x, gain, epsilon) } else { portable_rms_norm(x, gain, epsilon) }
+    assert_eq!(
+        x.dims()[1],
+        gain.dims()[0],
+        "the input's width must be the norm's"
+    );
+    if has_kernels(&x.device()) {
+        tuned_rms_norm(x, gain, epsilon)
+    } else {
+        portable_rms_norm(x, gain, epsilon)
+    }
 }
 
 pub(super) fn portable_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
@@ -21,15 +29,23 @@ pub(super) fn portable_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> 
 pub(super) fn tuned_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
     let (links, shape, device) = ([Link::to(&x), Link::to(&gain)], x.dims(), x.device());
     let (x, gain) = (Host::take(x), Host::take(gain));
-    record(links, upload(rows::rms_norm(&x, &gain, epsilon), shape, &device), move |grad| {
-        let (grad_x, grad_gain) = rows::rms_norm_backward(&x, &gain, epsilon, grad);
-        vec![Some(grad_x), Some(grad_gain)]
-    })
+    record(
+        links,
+        upload(rows::rms_norm(&x, &gain, epsilon), shape, &device),
+        move |grad| {
+            let (grad_x, grad_gain) = rows::rms_norm_backward(&x, &gain, epsilon, grad);
+            vec![Some(grad_x), Some(grad_gain)]
+        },
+    )
 }
 
 /// `silu(gate) * up`.
 pub(crate) fn swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-    if has_kernels(&gate.device()) { tuned_swiglu(gate, up) } else { portable_swiglu(gate, up) }
+    if has_kernels(&gate.device()) {
+        tuned_swiglu(gate, up)
+    } else {
+        portable_swiglu(gate, up)
+    }
 }
 
 pub(super) fn portable_swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
@@ -39,9 +55,11 @@ pub(super) fn portable_swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
 pub(super) fn tuned_swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
     let (links, shape, device) = ([Link::to(&gate), Link::to(&up)], gate.dims(), gate.device());
     let (gate, up) = (Host::take(gate), Host::take(up));
-    record(links, upload(rows::swiglu(&gate, &up), shape, &device), move |grad| {
-        rows::swiglu_backward(&gate, &up, grad).map(Some).into()
-    })
+    record(
+        links,
+        upload(rows::swiglu(&gate, &up), shape, &device),
+        move |grad| rows::swiglu_backward(&gate, &up, grad).map(Some).into(),
+    )
 }
 
 /// `x + y`, in `x`'s memory where nothing else holds it.

@@ -24,7 +24,11 @@ pub(crate) fn logits(x: Tensor<2>, weight: &Weight) -> Vec<f32> {
     let step = rows_per_chunk(tokens, weight, LOGITS);
     let mut all = Vec::with_capacity(tokens * weight.shape()[0]);
     for first in (0..tokens).step_by(step) {
-        all.extend_from_slice(&Host::take(project(x.clone().narrow(0, first, step.min(tokens - first)), weight, None)));
+        all.extend_from_slice(&Host::take(project(
+            x.clone().narrow(0, first, step.min(tokens - first)),
+            weight,
+            None,
+        )));
     }
     all
 }
@@ -40,7 +44,11 @@ pub(crate) fn log_probs(x: Tensor<2>, weight: &Weight, targets: &[u32]) -> Vec<f
 
 /// The negated sum of [`log_probs`], differentiable.
 pub(crate) fn cross_entropy(x: Tensor<2>, weight: &Weight, targets: &[u32]) -> Tensor<1> {
-    if has_kernels(&x.device()) { tuned(x, weight, targets, LOGITS) } else { portable(x, weight, targets, LOGITS) }
+    if has_kernels(&x.device()) {
+        tuned(x, weight, targets, LOGITS)
+    } else {
+        portable(x, weight, targets, LOGITS)
+    }
 }
 
 pub(super) fn portable(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> Tensor<1> {
@@ -52,10 +60,15 @@ fn portable_log_probs(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: us
         let top = logits.clone().detach().max_dim(1);
         (logits - top.clone()).exp().sum_dim(1).log() + top
     };
-    let (shards, step) = (weight.shards(), rows_per_chunk(targets.len(), weight, budget));
+    let (shards, step) = (
+        weight.shards(),
+        rows_per_chunk(targets.len(), weight, budget),
+    );
     let normalizers = (0..targets.len()).step_by(step).map(|first| {
         let rows = x.clone().narrow(0, first, step.min(targets.len() - first));
-        let per_shard = shards.iter().map(|shard| log_sum_exp(rows.clone().matmul(shard.clone().transpose())));
+        let per_shard = shards
+            .iter()
+            .map(|shard| log_sum_exp(rows.clone().matmul(shard.clone().transpose())));
         log_sum_exp(Tensor::cat(per_shard.collect(), 1))
     });
     let normalizers = Tensor::cat(normalizers.collect(), 0);
@@ -65,14 +78,28 @@ fn portable_log_probs(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: us
 /// The gradients are computed while each chunk's logits are at hand, so the backward pass only scales them.
 pub(super) fn tuned(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> Tensor<1> {
     let (links, device) = ([Link::to(&x), weight.borrow().1], x.device());
-    let (log_probs, mut grads) = score(&Host::take(x), weight, targets, budget, links.each_ref().map(Link::is_tracked));
+    let (log_probs, mut grads) = score(
+        &Host::take(x),
+        weight,
+        targets,
+        budget,
+        links.each_ref().map(Link::is_tracked),
+    );
     let loss = -log_probs.into_iter().map(f64::from).sum::<f64>();
-    record(links, upload(vec![loss as f32], [1], &device), move |grad| {
-        if grad[0] != 1.0 {
-            grads.iter_mut().flatten().flatten().for_each(|value| *value *= grad[0]);
-        }
-        grads.into()
-    })
+    record(
+        links,
+        upload(vec![loss as f32], [1], &device),
+        move |grad| {
+            if grad[0] != 1.0 {
+                grads
+                    .iter_mut()
+                    .flatten()
+                    .flatten()
+                    .for_each(|value| *value *= grad[0]);
+            }
+            grads.into()
+        },
+    )
 }
 
 /// The log-probabilities, and the wanted gradients of the loss: for `x`, then for the weight.
@@ -83,20 +110,36 @@ fn score(
     budget: usize,
     [wants_x, wants_weight]: [bool; 2],
 ) -> (Vec<f32>, [Option<Vec<f32>>; 2]) {
-    let ([vocabulary, width], step) = (weight.shape(), rows_per_chunk(targets.len(), weight, budget));
+    let ([vocabulary, width], step) = (
+        weight.shape(),
+        rows_per_chunk(targets.len(), weight, budget),
+    );
     let (weight, _) = weight.borrow();
     let mut grad_x = wants_x.then(|| vec![0.0; x.len()]);
     let mut grad_weight = wants_weight.then(|| vec![0.0; vocabulary * width]);
-    let (mut log_probs, mut buffer) = (Vec::with_capacity(targets.len()), vec![0.0; step * vocabulary]);
+    let (mut log_probs, mut buffer) = (
+        Vec::with_capacity(targets.len()),
+        vec![0.0; step * vocabulary],
+    );
     for (chunk, (rows, targets)) in x.chunks(step * width).zip(targets.chunks(step)).enumerate() {
         let logits = &mut buffer[..targets.len() * vocabulary];
         times_transposed(rows, weight.matrix(), logits, Write::Replace);
         log_probs.extend(score_targets(logits, targets, wants_x || wants_weight));
         if let Some(grad_x) = &mut grad_x {
-            times(logits, weight.matrix(), &mut grad_x[chunk * step * width..][..rows.len()], Write::Replace);
+            times(
+                logits,
+                weight.matrix(),
+                &mut grad_x[chunk * step * width..][..rows.len()],
+                Write::Replace,
+            );
         }
         if let Some(grad_weight) = &mut grad_weight {
-            transposed_times(Matrix::f32(logits, vocabulary), Matrix::f32(rows, width), grad_weight, Write::Add);
+            transposed_times(
+                Matrix::f32(logits, vocabulary),
+                Matrix::f32(rows, width),
+                grad_weight,
+                Write::Add,
+            );
         }
     }
     (log_probs, [grad_x, grad_weight])

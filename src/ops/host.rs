@@ -42,12 +42,15 @@ impl Host {
         let device = device.clone().without_autodiff();
         match device.as_dispatch() {
             #[cfg(feature = "flex")]
-            DispatchDevice::Flex(_) => Self::Flex(FlexTensor::from_data(TensorData::new(values, shape.to_vec()))),
+            DispatchDevice::Flex(_) => Self::Flex(FlexTensor::from_data(TensorData::new(
+                values,
+                shape.to_vec(),
+            ))),
             // `from_data` would give borrowed storage, which ndarray copies whenever the tensor is cloned.
             #[cfg(feature = "ndarray")]
-            DispatchDevice::NdArray(_) => {
-                Self::NdArray(SharedArray::from_shape_vec(shape, values).expect("the values fill the shape"))
-            }
+            DispatchDevice::NdArray(_) => Self::NdArray(
+                SharedArray::from_shape_vec(shape, values).expect("the values fill the shape"),
+            ),
             #[allow(unreachable_patterns)]
             _ => Self::Copied(values, shape.to_vec(), device),
         }
@@ -64,8 +67,14 @@ impl Host {
         match device.as_dispatch() {
             #[cfg(feature = "flex")]
             DispatchDevice::Flex(_) => {
-                let tensor = tensor.try_into_primitive::<Flex>().expect("a float tensor on Flex");
-                Self::Flex(if tensor.as_slice::<f32>().is_some() { tensor } else { tensor.to_contiguous() })
+                let tensor = tensor
+                    .try_into_primitive::<Flex>()
+                    .expect("a float tensor on Flex");
+                Self::Flex(if tensor.as_slice::<f32>().is_some() {
+                    tensor
+                } else {
+                    tensor.to_contiguous()
+                })
             }
             #[cfg(feature = "ndarray")]
             DispatchDevice::NdArray(_) => {
@@ -100,7 +109,10 @@ impl Host {
         match self {
             #[cfg(feature = "flex")]
             Self::Flex(tensor) => {
-                let (start, end) = tensor.layout().contiguous_offsets().expect("made contiguous");
+                let (start, end) = tensor
+                    .layout()
+                    .contiguous_offsets()
+                    .expect("made contiguous");
                 &mut tensor.storage_mut()[start..end]
             }
             #[cfg(feature = "ndarray")]
@@ -114,7 +126,9 @@ impl Host {
             #[cfg(feature = "flex")]
             Self::Flex(tensor) => Tensor::from_primitive::<Flex>(tensor),
             #[cfg(feature = "ndarray")]
-            Self::NdArray(array) => Tensor::from_primitive::<NdArray>(NdArrayTensor::F32(array.into())),
+            Self::NdArray(array) => {
+                Tensor::from_primitive::<NdArray>(NdArrayTensor::F32(array.into()))
+            }
             Self::Copied(values, shape, device) => {
                 Tensor::from_data(TensorData::new(values, shape), (&device, DType::F32))
             }
@@ -137,16 +151,27 @@ impl Deref for Host {
 }
 
 pub(super) fn to_f32<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    if tensor.dtype() == DType::F32 { tensor } else { tensor.cast(DType::F32) }
+    if tensor.dtype() == DType::F32 {
+        tensor
+    } else {
+        tensor.cast(DType::F32)
+    }
 }
 
 /// An f32 tensor on `device`, outside any graph.
-pub(crate) fn upload<const D: usize>(values: Vec<f32>, shape: [usize; D], device: &Device) -> Tensor<D> {
+pub(crate) fn upload<const D: usize>(
+    values: Vec<f32>,
+    shape: [usize; D],
+    device: &Device,
+) -> Tensor<D> {
     Host::new(values, &shape, device).into_tensor()
 }
 
 pub(crate) fn indices(values: impl IntoIterator<Item = usize>, device: &Device) -> Tensor<1, Int> {
     let values: Vec<i64> = values.into_iter().map(|value| value as i64).collect();
     let shape = [values.len()];
-    Tensor::from_data(TensorData::new(values, shape), &device.clone().without_autodiff())
+    Tensor::from_data(
+        TensorData::new(values, shape),
+        &device.clone().without_autodiff(),
+    )
 }

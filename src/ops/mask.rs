@@ -20,7 +20,9 @@ impl AttentionMask {
 
     /// For each row, how many padding tokens come before its real ones.
     pub fn left_padded(padding: &[usize]) -> Self {
-        Self { starts: padding.iter().map(|&count| vec![count]).collect() }
+        Self {
+            starts: padding.iter().map(|&count| vec![count]).collect(),
+        }
     }
 
     /// For each row, how many real tokens come before its padding.
@@ -29,18 +31,38 @@ impl AttentionMask {
     }
 
     /// The keys that each of the last `queries` of `keys` tokens sees, row by row.
-    pub(crate) fn visible(&self, reach: Reach, batch: usize, queries: usize, keys: usize) -> Vec<Range<usize>> {
+    pub(crate) fn visible(
+        &self,
+        reach: Reach,
+        batch: usize,
+        queries: usize,
+        keys: usize,
+    ) -> Vec<Range<usize>> {
         let rows = self.starts.len();
-        assert!(rows == 0 || rows == batch, "the mask has {rows} rows but the batch has {batch}");
+        assert!(
+            rows == 0 || rows == batch,
+            "the mask has {rows} rows but the batch has {batch}"
+        );
         let window = reach.window.unwrap_or(keys);
         let seen = |row: usize, at: usize| {
             let starts = self.starts.get(row).map_or(&[][..], Vec::as_slice);
             let (before, after) = starts.split_at(starts.partition_point(|&start| start <= at));
-            let start = before.last().copied().unwrap_or(0).max((at + 1).saturating_sub(window));
-            let end = after.first().copied().unwrap_or(keys).min(keys).min(at.saturating_add(window));
+            let start = before
+                .last()
+                .copied()
+                .unwrap_or(0)
+                .max((at + 1).saturating_sub(window));
+            let end = after
+                .first()
+                .copied()
+                .unwrap_or(keys)
+                .min(keys)
+                .min(at.saturating_add(window));
             start..if reach.causal { at + 1 } else { end }
         };
-        (0..batch).flat_map(|row| (keys - queries..keys).map(move |at| seen(row, at))).collect()
+        (0..batch)
+            .flat_map(|row| (keys - queries..keys).map(move |at| seen(row, at)))
+            .collect()
     }
 }
 

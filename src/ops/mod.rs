@@ -41,7 +41,14 @@ pub fn instruction_set() -> &'static str {
 
 /// Makes the CPU kernels use another instruction set than the best, to compare speeds or to match another machine.
 pub fn set_instruction_set(name: &str) -> Result<()> {
-    let available: Vec<&str> = Level::available().iter().map(|level| level.name()).collect();
-    ensure!(Level::choose(name), "this processor has no instruction set {name:?}; it has {}", available.join(", "));
+    let available: Vec<&str> = Level::available()
+        .iter()
+        .map(|level| level.name())
+        .collect();
+    ensure!(
+        Level::choose(name),
+        "this processor has no instruction set {name:?}; it has {}",
+        available.join(", ")
+    );
     Ok(())
 }

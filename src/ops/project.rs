@@ -19,15 +19,30 @@ pub(crate) struct LowRank {
 
 /// `[tokens, in]` to `[tokens, out]`.
 pub(crate) fn project(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
-    assert_eq!(x.dims()[1], weight.shape()[1], "the input's width must be the weight's");
-    if has_kernels(&x.device()) { tuned(x, weight, lora) } else { portable(x, weight, lora) }
+    assert_eq!(
+        x.dims()[1],
+        weight.shape()[1],
+        "the input's width must be the weight's"
+    );
+    if has_kernels(&x.device()) {
+        tuned(x, weight, lora)
+    } else {
+        portable(x, weight, lora)
+    }
 }
 
 pub(super) fn portable(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
-    let parts = weight.shards().into_iter().map(|shard| x.clone().matmul(shard.transpose()));
-    let out = parts.reduce(|left, right| Tensor::cat(vec![left, right], 1)).expect("a weight has rows");
+    let parts = weight
+        .shards()
+        .into_iter()
+        .map(|shard| x.clone().matmul(shard.transpose()));
+    let out = parts
+        .reduce(|left, right| Tensor::cat(vec![left, right], 1))
+        .expect("a weight has rows");
     match lora {
-        Some(LowRank { down, up, scale }) => out + (x.matmul(down.transpose()) * scale).matmul(up.transpose()),
+        Some(LowRank { down, up, scale }) => {
+            out + (x.matmul(down.transpose()) * scale).matmul(up.transpose())
+        }
         None => out,
     }
 }
@@ -47,15 +62,22 @@ fn scaled(mut values: Vec<f32>, scale: f32) -> Vec<f32> {
 pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
     let ([tokens, inputs], outputs, device) = (x.dims(), weight.shape()[0], x.device());
     let (weight, weight_link) = weight.borrow();
-    let [down_link, up_link] = lora.as_ref().map(|lora| [&lora.down, &lora.up].map(Link::to)).unwrap_or_default();
+    let [down_link, up_link] = lora
+        .as_ref()
+        .map(|lora| [&lora.down, &lora.up].map(Link::to))
+        .unwrap_or_default();
     let links = [Link::to(&x), weight_link, down_link, up_link];
     let [wants_x, wants_weight, ..] = links.each_ref().map(Link::is_tracked);
     let x = Host::take(x);
 
-    let mut out = product(tokens * outputs, |out, write| times_transposed(&x, weight.matrix(), out, write));
+    let mut out = product(tokens * outputs, |out, write| {
+        times_transposed(&x, weight.matrix(), out, write)
+    });
     let lora = lora.map(|LowRank { down, up, scale }| {
         let (rank, down, up) = (down.dims()[0], Host::take(down), Host::take(up));
-        let thin = product(tokens * rank, |out, write| times_transposed(&x, Matrix::f32(&down, inputs), out, write));
+        let thin = product(tokens * rank, |out, write| {
+            times_transposed(&x, Matrix::f32(&down, inputs), out, write)
+        });
         let thin = scaled(thin, scale);
         // With so few columns, `up` is faster as `rank` long rows than as many short ones.
         let up_rows = transpose(Matrix::f32(&up, rank));
@@ -63,28 +85,56 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Ten
         (rank, scale, down, up, thin)
     });
 
-    record(links, upload(out, [tokens, outputs], &device), move |grad| {
-        let (x_rows, grad_rows) = (Matrix::f32(&x, inputs), Matrix::f32(grad, outputs));
-        let mut grad_x = wants_x.then(|| product(x.len(), |out, write| times(grad, weight.matrix(), out, write)));
-        let grad_weight = wants_weight
-            .then(|| product(outputs * inputs, |out, write| transposed_times(grad_rows, x_rows, out, write)));
-        let Some((rank, scale, down, up, thin)) = lora else {
-            return vec![grad_x, grad_weight];
-        };
-        let grad_thin =
-            scaled(product(thin.len(), |out, write| times(grad, Matrix::f32(&up, rank), out, write)), scale);
-        if let Some(grad_x) = &mut grad_x {
-            times(&grad_thin, Matrix::f32(&down, inputs), grad_x, Write::Add);
-        }
-        let grad_down = product(down.len(), |out, w| transposed_times(Matrix::f32(&grad_thin, rank), x_rows, out, w));
-        let grad_up = product(up.len(), |out, write| transposed_times(Matrix::f32(&thin, rank), grad_rows, out, write));
-        vec![grad_x, grad_weight, Some(grad_down), Some(transpose(Matrix::f32(&grad_up, outputs)))]
-    })
+    record(
+        links,
+        upload(out, [tokens, outputs], &device),
+        move |grad| {
+            let (x_rows, grad_rows) = (Matrix::f32(&x, inputs), Matrix::f32(grad, outputs));
+            let mut grad_x = wants_x.then(|| {
+                product(x.len(), |out, write| {
+                    times(grad, weight.matrix(), out, write)
+                })
+            });
+            let grad_weight = wants_weight.then(|| {
+                product(outputs * inputs, |out, write| {
+                    transposed_times(grad_rows, x_rows, out, write)
+                })
+            });
+            let Some((rank, scale, down, up, thin)) = lora else {
+                return vec![grad_x, grad_weight];
+            };
+            let grad_thin = scaled(
+                product(thin.len(), |out, write| {
+                    times(grad, Matrix::f32(&up, rank), out, write)
+                }),
+                scale,
+            );
+            if let Some(grad_x) = &mut grad_x {
+                times(&grad_thin, Matrix::f32(&down, inputs), grad_x, Write::Add);
+            }
+            let grad_down = product(down.len(), |out, w| {
+                transposed_times(Matrix::f32(&grad_thin, rank), x_rows, out, w)
+            });
+            let grad_up = product(up.len(), |out, write| {
+                transposed_times(Matrix::f32(&thin, rank), grad_rows, out, write)
+            });
+            vec![
+                grad_x,
+                grad_weight,
+                Some(grad_down),
+                Some(transpose(Matrix::f32(&grad_up, outputs))),
+            ]
+        },
+    )
 }
 
 /// The weight's rows for `ids`, which must all exist.
 pub(crate) fn embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
-    if has_kernels(&weight.device()) { tuned_embed(weight, ids) } else { portable_embed(weight, ids) }
+    if has_kernels(&weight.device()) {
+        tuned_embed(weight, ids)
+    } else {
+        portable_embed(weight, ids)
+    }
 }
 
 pub(super) fn portable_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
@@ -92,14 +142,25 @@ pub(super) fn portable_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
     let parts = weight.shards().into_iter().filter_map(|shard| {
         let rows = first..first + shard.dims()[0];
         first = rows.end;
-        let here: Vec<f32> = ids.iter().map(|&id| f32::from(rows.contains(&(id as usize)))).collect();
+        let here: Vec<f32> = ids
+            .iter()
+            .map(|&id| f32::from(rows.contains(&(id as usize))))
+            .collect();
         here.contains(&1.0).then(|| {
-            let local = ids.iter().map(|&id| (id as usize).clamp(rows.start, rows.end - 1) - rows.start);
+            let local = ids
+                .iter()
+                .map(|&id| (id as usize).clamp(rows.start, rows.end - 1) - rows.start);
             let found = shard.select(0, indices(local, &device));
-            if here.contains(&0.0) { found * upload(here, [ids.len(), 1], &device) } else { found }
+            if here.contains(&0.0) {
+                found * upload(here, [ids.len(), 1], &device)
+            } else {
+                found
+            }
         })
     });
-    parts.reduce(Tensor::add).expect("there is an id, and it is in a shard")
+    parts
+        .reduce(Tensor::add)
+        .expect("there is an id, and it is in a shard")
 }
 
 pub(super) fn tuned_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
@@ -108,11 +169,18 @@ pub(super) fn tuned_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
     for (&id, out) in ids.iter().zip(out.chunks_exact_mut(width)) {
         values.matrix().read_row(id as usize, out);
     }
-    record([link], upload(out, [ids.len(), width], &weight.device()), move |grad| {
-        let mut total = vec![0.0; rows * width];
-        for (&id, grad) in ids.iter().zip(grad.chunks_exact(width)) {
-            total[id as usize * width..].iter_mut().zip(grad).for_each(|(total, grad)| *total += grad);
-        }
-        vec![Some(total)]
-    })
+    record(
+        [link],
+        upload(out, [ids.len(), width], &weight.device()),
+        move |grad| {
+            let mut total = vec![0.0; rows * width];
+            for (&id, grad) in ids.iter().zip(grad.chunks_exact(width)) {
+                total[id as usize * width..]
+                    .iter_mut()
+                    .zip(grad)
+                    .for_each(|(total, grad)| *total += grad);
+            }
+            vec![Some(total)]
+        },
+    )
 }

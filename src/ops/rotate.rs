@@ -30,51 +30,113 @@ impl Angles {
         mut fill: impl FnMut(usize, &mut [f32], &mut [f32]),
     ) -> Self {
         let turned = 2 * pairs;
-        let (mut cos, mut sin) = (vec![0.0; rows * seq * turned], vec![0.0; rows * seq * turned]);
+        let (mut cos, mut sin) = (
+            vec![0.0; rows * seq * turned],
+            vec![0.0; rows * seq * turned],
+        );
         let (mut pair_cos, mut pair_sin) = (vec![0.0; pairs], vec![0.0; pairs]);
-        for (token, (cos, sin)) in cos.chunks_exact_mut(turned).zip(sin.chunks_exact_mut(turned)).enumerate() {
+        for (token, (cos, sin)) in cos
+            .chunks_exact_mut(turned)
+            .zip(sin.chunks_exact_mut(turned))
+            .enumerate()
+        {
             fill(token, &mut pair_cos, &mut pair_sin);
             for (pair, (&c, &s)) in pair_cos.iter().zip(&pair_sin).enumerate() {
-                let (a, b) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+                let (a, b) = if interleaved {
+                    (2 * pair, 2 * pair + 1)
+                } else {
+                    (pair, pair + pairs)
+                };
                 (cos[a], cos[b], sin[a], sin[b]) = (c, c, -s, s);
             }
         }
-        Self(Arc::new(Table { cos, sin, shape: [rows, seq, turned], interleaved, uploaded: OnceLock::new() }))
+        Self(Arc::new(Table {
+            cos,
+            sin,
+            shape: [rows, seq, turned],
+            interleaved,
+            uploaded: OnceLock::new(),
+        }))
     }
 
     fn turn(&self, shape: [usize; 4], heads_first: bool, backward: bool) -> Turn<'_> {
-        let Table { cos, sin, shape: [.., turned], interleaved, .. } = &*self.0;
-        Turn { cos, sin, turned: *turned, interleaved: *interleaved, shape, heads_first, backward }
+        let Table {
+            cos,
+            sin,
+            shape: [.., turned],
+            interleaved,
+            ..
+        } = &*self.0;
+        Turn {
+            cos,
+            sin,
+            turned: *turned,
+            interleaved: *interleaved,
+            shape,
+            heads_first,
+            backward,
+        }
     }
 }
 
 /// Rotates `[batch, heads, seq, dim]` if `heads_first`, else `[batch, seq, heads, dim]`. The arithmetic is in f32.
 pub(crate) fn rotate(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
     let ([rows, seq, turned], shape, dtype) = (angles.0.shape, x.dims(), x.dtype());
-    let fits = (rows == 1 || rows == shape[0]) && seq == shape[1 + usize::from(heads_first)] && turned <= shape[3];
-    assert!(fits, "positions for {rows} rows of {seq} tokens do not fit a tensor of shape {shape:?}");
+    let fits = (rows == 1 || rows == shape[0])
+        && seq == shape[1 + usize::from(heads_first)]
+        && turned <= shape[3];
+    assert!(
+        fits,
+        "positions for {rows} rows of {seq} tokens do not fit a tensor of shape {shape:?}"
+    );
     if shape.contains(&0) {
         return x;
     }
-    let twin = if has_kernels(&x.device()) { tuned } else { portable };
+    let twin = if has_kernels(&x.device()) {
+        tuned
+    } else {
+        portable
+    };
     let out = twin(to_f32(x), angles, heads_first);
-    if dtype == DType::F32 { out } else { out.cast(dtype) }
+    if dtype == DType::F32 {
+        out
+    } else {
+        out.cast(dtype)
+    }
 }
 
 pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
     let (table, device, dim) = (&*angles.0, x.device(), x.dims()[3]);
     let turned = table.shape[2];
-    let uploaded =
-        table.uploaded.get_or_init(|| [&table.cos, &table.sin].map(|t| upload(t.clone(), table.shape, &device)));
-    let [cos, sin] = uploaded.clone().map(|t| t.unsqueeze_dim::<4>(if heads_first { 1 } else { 2 }));
-    let head = if turned < dim { x.clone().narrow(3, 0, turned) } else { x.clone() };
-    let partner = if table.interleaved {
-        head.clone().select(3, indices((0..turned).map(|i| i ^ 1), &device))
+    let uploaded = table
+        .uploaded
+        .get_or_init(|| [&table.cos, &table.sin].map(|t| upload(t.clone(), table.shape, &device)));
+    let [cos, sin] = uploaded
+        .clone()
+        .map(|t| t.unsqueeze_dim::<4>(if heads_first { 1 } else { 2 }));
+    let head = if turned < dim {
+        x.clone().narrow(3, 0, turned)
     } else {
-        Tensor::cat(vec![head.clone().narrow(3, turned / 2, turned / 2), head.clone().narrow(3, 0, turned / 2)], 3)
+        x.clone()
+    };
+    let partner = if table.interleaved {
+        head.clone()
+            .select(3, indices((0..turned).map(|i| i ^ 1), &device))
+    } else {
+        Tensor::cat(
+            vec![
+                head.clone().narrow(3, turned / 2, turned / 2),
+                head.clone().narrow(3, 0, turned / 2),
+            ],
+            3,
+        )
     };
     let head = head * cos + partner * sin;
-    if turned < dim { Tensor::cat(vec![head, x.narrow(3, turned, dim - turned)], 3) } else { head }
+    if turned < dim {
+        Tensor::cat(vec![head, x.narrow(3, turned, dim - turned)], 3)
+    } else {
+        head
+    }
 }
 
 pub(super) fn tuned(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
@@ -87,5 +149,7 @@ pub(super) fn tuned(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<
         turn.in_place(x.make_mut());
         x.into_tensor()
     };
-    record([link], out, move |grad| vec![Some(angles.turn(shape, heads_first, true).copy(grad))])
+    record([link], out, move |grad| {
+        vec![Some(angles.turn(shape, heads_first, true).copy(grad))]
+    })
 }

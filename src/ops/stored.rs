@@ -42,7 +42,9 @@ impl FromStr for FloatType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found = [Self::F32, Self::Bf16, Self::F16].into_iter().find(|float| float.to_string() == text);
+        let found = [Self::F32, Self::Bf16, Self::F16]
+            .into_iter()
+            .find(|float| float.to_string() == text);
         found.ok_or_else(|| invalid!("unknown type {text:?}; choose f32, bf16 or f16"))
     }
 }
@@ -80,7 +82,9 @@ impl FromStr for WeightType {
             ("auto", _) => Ok(Self::Auto),
             ("q8", _) => Ok(Self::Q8),
             (_, Ok(float)) => Ok(Self::Float(float)),
-            _ => Err(invalid!("unknown type {text:?}; choose auto, f32, bf16, f16 or q8")),
+            _ => Err(invalid!(
+                "unknown type {text:?}; choose auto, f32, bf16, f16 or q8"
+            )),
         }
     }
 }
@@ -105,10 +109,18 @@ impl Stored {
     pub(crate) fn new(bytes: Bytes, float: FloatType, shape: Vec<usize>) -> Self {
         assert_eq!(bytes.len(), shape.iter().product::<usize>() * float.bytes());
         if bytes.as_ptr().addr().is_multiple_of(float.bytes()) {
-            return Self { bytes, float, shape };
+            return Self {
+                bytes,
+                float,
+                shape,
+            };
         }
         let aligned = Bytes::from_owner(Owned::<u32>(bytemuck::pod_collect_to_vec(&bytes)));
-        Self { bytes: aligned.slice(..bytes.len()), float, shape }
+        Self {
+            bytes: aligned.slice(..bytes.len()),
+            float,
+            shape,
+        }
     }
 
     pub(crate) fn from_f32(values: Vec<f32>, shape: Vec<usize>) -> Self {
@@ -121,7 +133,12 @@ impl Stored {
 
     /// Faults a memory map's pages in now, while the tokenizer loads on another thread, and not in the first pass.
     pub(super) fn touch(self) -> Self {
-        std::hint::black_box(self.bytes.iter().step_by(1 << 16).fold(0, |all, byte| all | byte));
+        std::hint::black_box(
+            self.bytes
+                .iter()
+                .step_by(1 << 16)
+                .fold(0, |all, byte| all | byte),
+        );
         self
     }
 
@@ -157,10 +174,14 @@ impl Stored {
         let wide = self.to_f32();
         let bytes = match float {
             FloatType::F32 => Bytes::from_owner(Owned(wide)),
-            FloatType::Bf16 => Bytes::from_owner(Owned(wide.iter().map(|&value| bf16::from_f32(value)).collect())),
+            FloatType::Bf16 => Bytes::from_owner(Owned(
+                wide.iter().map(|&value| bf16::from_f32(value)).collect(),
+            )),
             FloatType::F16 => {
                 if let Some(value) = wide.iter().find(|value| value.abs() > f16::MAX.to_f32()) {
-                    return Err(invalid!("a weight of {value} is beyond the range of f16; use bf16 or f32"));
+                    return Err(invalid!(
+                        "a weight of {value} is beyond the range of f16; use bf16 or f32"
+                    ));
                 }
                 let mut narrow = vec![f16::ZERO; wide.len()];
                 narrow.convert_from_f32_slice(&wide);

@@ -36,12 +36,16 @@ impl Inputs {
     }
 
     fn plain<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
-        let values = (0..shape.iter().product()).map(|_| self.generator.random_range(-1.5..1.5)).collect();
+        let values = (0..shape.iter().product())
+            .map(|_| self.generator.random_range(-1.5..1.5))
+            .collect();
         upload(values, shape, &self.device)
     }
 
     fn track<const D: usize>(&mut self, leaf: Tensor<D>) {
-        self.leaves.push(Box::new(move |grads| Host::take(leaf.grad(grads).unwrap()).to_vec()));
+        self.leaves.push(Box::new(move |grads| {
+            Host::take(leaf.grad(grads).unwrap()).to_vec()
+        }));
     }
 
     fn tensor<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
@@ -62,7 +66,9 @@ impl Inputs {
     }
 
     fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
-        (0..count).map(|_| self.generator.random_range(0..below as u32)).collect()
+        (0..count)
+            .map(|_| self.generator.random_range(0..below as u32))
+            .collect()
     }
 }
 
@@ -72,7 +78,12 @@ fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let run = |tuned: bool, device: &Device| {
         let generator = ChaCha8Rng::seed_from_u64(1);
-        let mut inputs = Inputs { tuned, generator, device: device.clone(), leaves: Vec::new() };
+        let mut inputs = Inputs {
+            tuned,
+            generator,
+            device: device.clone(),
+            leaves: Vec::new(),
+        };
         let out = op(&mut inputs);
         let mut results = vec![Host::read(&out).to_vec()];
         if !inputs.leaves.is_empty() {
@@ -81,18 +92,25 @@ fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
         }
         results
     };
-    let backends =
-        Backend::compiled().into_iter().filter(|backend| matches!(backend, Backend::Flex | Backend::NdArray));
+    let backends = Backend::compiled()
+        .into_iter()
+        .filter(|backend| matches!(backend, Backend::Flex | Backend::NdArray));
     for (index, backend) in backends.enumerate() {
         let device = backend.open().unwrap().device;
         let expected = run(false, &device);
-        for level in Level::available().iter().take(if index == 0 { usize::MAX } else { 1 }) {
+        for level in Level::available()
+            .iter()
+            .take(if index == 0 { usize::MAX } else { 1 })
+        {
             assert!(Level::choose(level.name()));
             for (part, (found, expected)) in run(true, &device).iter().zip(&expected).enumerate() {
                 assert_eq!(found.len(), expected.len());
                 let scale = expected.iter().fold(1.0, |top, value| value.abs().max(top));
                 for (i, (a, b)) in found.iter().zip(expected).enumerate() {
-                    assert!((a - b).abs() < 3e-5 * scale, "{backend}, {level:?}, result {part}, [{i}]: {a} is not {b}");
+                    assert!(
+                        (a - b).abs() < 3e-5 * scale,
+                        "{backend}, {level:?}, result {part}, [{i}]: {a} is not {b}"
+                    );
                 }
             }
         }
@@ -101,7 +119,10 @@ fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
 
 fn check_projection([tokens, inputs, outputs, rank]: [usize; 4], held_as: Option<WeightType>) {
     twins_agree(|with| {
-        let (x, weight) = (with.tensor([tokens, inputs]), with.weight([outputs, inputs], held_as));
+        let (x, weight) = (
+            with.tensor([tokens, inputs]),
+            with.weight([outputs, inputs], held_as),
+        );
         let lora = (rank > 0).then(|| LowRank {
             down: with.tensor([rank, inputs]),
             up: with.tensor([outputs, rank]),
@@ -112,13 +133,26 @@ fn check_projection([tokens, inputs, outputs, rank]: [usize; 4], held_as: Option
 }
 
 /// `[batch, seq, key_heads, group, dim]`, after `cached` keys.
-fn check_attention([batch, seq, key_heads, group, dim]: [usize; 5], cached: usize, reach: Reach, cut: usize) {
+fn check_attention(
+    [batch, seq, key_heads, group, dim]: [usize; 5],
+    cached: usize,
+    reach: Reach,
+    cut: usize,
+) {
     let mask = AttentionMask::segments((0..batch).map(|row| vec![row * cut]).collect());
     let visible = mask.visible(reach, batch, seq, cached + seq);
     twins_agree(|with| {
         let queries = with.tensor([batch, seq, key_heads * group, dim]);
-        let shape = if cached > 0 { [batch, key_heads, cached + seq + 3, dim] } else { [batch, seq, key_heads, dim] };
-        let keys = Keys { keys: with.tensor(shape), values: with.tensor(shape), heads_first: cached > 0 };
+        let shape = if cached > 0 {
+            [batch, key_heads, cached + seq + 3, dim]
+        } else {
+            [batch, seq, key_heads, dim]
+        };
+        let keys = Keys {
+            keys: with.tensor(shape),
+            values: with.tensor(shape),
+            heads_first: cached > 0,
+        };
         match with.tuned {
             true => attend::tuned(queries, keys, visible.clone()),
             false => attend::portable(queries, keys, &visible, 20_000),
@@ -138,11 +172,22 @@ fn projection_across_every_block_edge() {
 
 #[test]
 fn attention_across_every_block_edge() {
-    let causal = Reach { causal: true, window: None };
+    let causal = Reach {
+        causal: true,
+        window: None,
+    };
     check_attention([1, 130, 1, 1, 16], 0, causal, 0);
     check_attention([2, 1, 2, 3, 32], 300, causal, 270);
     check_attention([1, 2, 1, 2, 80], 40, causal, 0);
-    check_attention([1, 23, 1, 3, 70], 100, Reach { causal: true, window: Some(99) }, 0);
+    check_attention(
+        [1, 23, 1, 3, 70],
+        100,
+        Reach {
+            causal: true,
+            window: Some(99),
+        },
+        0,
+    );
 }
 
 #[test]
@@ -150,9 +195,17 @@ fn scores_beyond_the_range_of_f16_stay_finite() {
     for seq in [1, 20] {
         twins_agree(|with| {
             let forty = upload(vec![40.0; seq * 64], [1, seq, 1, 64], &with.device);
-            let keys = Keys { keys: forty.clone(), values: with.plain([1, seq, 1, 64]), heads_first: false };
+            let keys = Keys {
+                keys: forty.clone(),
+                values: with.plain([1, seq, 1, 64]),
+                heads_first: false,
+            };
             let visible = Vec::from_iter((1..=seq).map(|end| 0..end));
-            if with.tuned { attend::tuned(forty, keys, visible) } else { attend::portable(forty, keys, &visible, 999) }
+            if with.tuned {
+                attend::tuned(forty, keys, visible)
+            } else {
+                attend::portable(forty, keys, &visible, 999)
+            }
         });
     }
 }
@@ -160,34 +213,60 @@ fn scores_beyond_the_range_of_f16_stay_finite() {
 #[test]
 fn row_kernels_share_large_inputs_between_threads() {
     twins_agree(|with| {
-        let norm = with.twin::<fn(_, _, _) -> _>(elementwise::tuned_rms_norm, elementwise::portable_rms_norm);
+        let norm = with
+            .twin::<fn(_, _, _) -> _>(elementwise::tuned_rms_norm, elementwise::portable_rms_norm);
         norm(with.tensor([350, 50]), with.tensor([50]), 1e-5)
     });
     twins_agree(|with| {
         let x = with.plain([17_001]);
-        let sum = if with.tuned { add(x, with.plain([17_001])) } else { x + with.plain([17_001]) };
-        if with.tuned { sum_of_squares(&sum) } else { adamw::portable_sum_of_squares(&sum) }
+        let sum = if with.tuned {
+            add(x, with.plain([17_001]))
+        } else {
+            x + with.plain([17_001])
+        };
+        if with.tuned {
+            sum_of_squares(&sum)
+        } else {
+            adamw::portable_sum_of_squares(&sum)
+        }
     });
 }
 
 #[test]
 fn a_shared_tensor_on_huge_pages_turns_as_one_that_is_turned_in_place() {
-    let Ok(opened) = Backend::Flex.open().or(Backend::NdArray.open()) else { return };
-    let x = || upload((0..1 << 20).map(|i| (i % 251) as f32).collect(), [1, 1 << 13, 2, 64], &opened.device);
+    let Ok(opened) = Backend::Flex.open().or(Backend::NdArray.open()) else {
+        return;
+    };
+    let x = || {
+        upload(
+            (0..1 << 20).map(|i| (i % 251) as f32).collect(),
+            [1, 1 << 13, 2, 64],
+            &opened.device,
+        )
+    };
     let angles = Angles::new([1, 2, 32], false, |token, cos, sin| {
         cos.fill(0.5);
         sin.fill(token as f32);
     });
     let kept = x();
-    let [copied, in_place] = [kept.clone(), x()].map(|x| Host::take(rotate::tuned(x, &angles, true)));
+    let [copied, in_place] =
+        [kept.clone(), x()].map(|x| Host::take(rotate::tuned(x, &angles, true)));
     assert!(*copied == *in_place && *Host::take(kept) == *Host::take(x()));
 }
 
 #[test]
 fn quantizing_moves_a_value_by_half_a_step_at_most() {
-    let Ok(opened) = Backend::Flex.open().or(Backend::NdArray.open()) else { return };
-    let values: Vec<f32> = (0..300).map(|i| (i as f32 * 0.7).sin() * (1 + i / 100) as f32).collect();
-    let weight = Weight::frozen(Stored::from_f32(values.clone(), vec![3, 100]), WeightType::Q8, &opened.device);
+    let Ok(opened) = Backend::Flex.open().or(Backend::NdArray.open()) else {
+        return;
+    };
+    let values: Vec<f32> = (0..300)
+        .map(|i| (i as f32 * 0.7).sin() * (1 + i / 100) as f32)
+        .collect();
+    let weight = Weight::frozen(
+        Stored::from_f32(values.clone(), vec![3, 100]),
+        WeightType::Q8,
+        &opened.device,
+    );
     for (i, (found, value)) in weight.unwrap().to_f32().into_iter().zip(values).enumerate() {
         assert!((found - value).abs() <= (1 + i / 100) as f32 / 254.0 + 1e-6);
     }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use burn::module::{
-    Content, Devices, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, ModuleVisitor, Param, ParamId,
+    Content, Devices, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, ModuleVisitor,
+    Param, ParamId,
 };
 use burn::tensor::{Device, Tensor};
 
@@ -59,7 +60,9 @@ impl Borrowed {
             Lender::Dense(host) => Matrix::f32(host, cols),
             Lender::Packed(packed) => match &**packed {
                 Packed::Float(stored) => stored.matrix(),
-                Packed::Q8(quants, scales) => Matrix::new(Values::Q8(Q8 { quants, scales }), rows, cols),
+                Packed::Q8(quants, scales) => {
+                    Matrix::new(Values::Q8(Q8 { quants, scales }), rows, cols)
+                }
             },
         }
     }
@@ -68,19 +71,29 @@ impl Borrowed {
 impl Weight {
     /// A trainable weight from a tensor.
     pub(crate) fn from_tensor(tensor: Tensor<2>) -> Self {
-        Self { shape: tensor.dims(), held: Held::Dense(vec![Param::from_tensor(to_f32(tensor).detach())]) }
+        Self {
+            shape: tensor.dims(),
+            held: Held::Dense(vec![Param::from_tensor(to_f32(tensor).detach())]),
+        }
     }
 
     /// A trainable weight in f32.
     pub(crate) fn trainable(stored: &Stored, device: &Device) -> Self {
-        Self::dense(stored.matrix(), [stored.shape[0], stored.shape[1]], device, true)
+        Self::dense(
+            stored.matrix(),
+            [stored.shape[0], stored.shape[1]],
+            device,
+            true,
+        )
     }
 
     pub(crate) fn frozen(stored: Stored, held_as: WeightType, device: &Device) -> Result<Self> {
         let shape = [stored.shape[0], stored.shape[1]];
         let packed = match (held_as, has_kernels(device)) {
             (WeightType::Q8, false) => {
-                return Err(Error::Device("q8 weights need the flex or ndarray backend; this one holds f32".into()));
+                return Err(Error::Device(
+                    "q8 weights need the flex or ndarray backend; this one holds f32".into(),
+                ));
             }
             (_, false) => return Ok(Self::dense(stored.matrix(), shape, device, false)),
             (WeightType::Auto, true) => Packed::Float(stored.touch()),
@@ -90,7 +103,10 @@ impl Weight {
                 Packed::Q8(quants, scales)
             }
         };
-        Ok(Self { shape, held: Held::Packed(Arc::new(packed), device.clone()) })
+        Ok(Self {
+            shape,
+            held: Held::Packed(Arc::new(packed), device.clone()),
+        })
     }
 
     fn dense(matrix: Matrix, [rows, cols]: [usize; 2], device: &Device, trainable: bool) -> Self {
@@ -101,7 +117,10 @@ impl Weight {
             matrix.read_rows(first, &mut values);
             parameter(upload(values, [count, cols], device), device, trainable)
         };
-        Self { shape: [rows, cols], held: Held::Dense((0..rows).step_by(per_shard).map(shard).collect()) }
+        Self {
+            shape: [rows, cols],
+            held: Held::Dense((0..rows).step_by(per_shard).map(shard).collect()),
+        }
     }
 
     /// A vector that goes with the matrices: a bias or a norm's gain.
@@ -142,22 +161,33 @@ impl Weight {
     /// The weight for a kernel, and its place in the graph.
     pub(super) fn borrow(&self) -> (Borrowed, Link) {
         match &self.held {
-            Held::Packed(packed, _) => (Borrowed(self.shape, Lender::Packed(packed.clone())), Link::default()),
+            Held::Packed(packed, _) => (
+                Borrowed(self.shape, Lender::Packed(packed.clone())),
+                Link::default(),
+            ),
             Held::Dense(shards) => {
-                let whole = to_f32(if let [only] = &shards[..] { only.val() } else { Tensor::cat(self.shards(), 0) });
-                (Borrowed(self.shape, Lender::Dense(Host::read(&whole))), Link::to(&whole))
+                let whole = to_f32(if let [only] = &shards[..] {
+                    only.val()
+                } else {
+                    Tensor::cat(self.shards(), 0)
+                });
+                (
+                    Borrowed(self.shape, Lender::Dense(Host::read(&whole))),
+                    Link::to(&whole),
+                )
             }
         }
     }
 
     pub(crate) fn to_f32(&self) -> Vec<f32> {
         match &self.held {
-            Held::Dense(shards) => {
-                shards.iter().map(|shard| Host::take(shard.val())).fold(Vec::new(), |mut all, part| {
+            Held::Dense(shards) => shards.iter().map(|shard| Host::take(shard.val())).fold(
+                Vec::new(),
+                |mut all, part| {
                     all.extend_from_slice(&part);
                     all
-                })
-            }
+                },
+            ),
             Held::Packed(..) => {
                 let mut values = vec![0.0; self.shape[0] * self.shape[1]];
                 self.borrow().0.matrix().read_rows(0, &mut values);
@@ -168,7 +198,10 @@ impl Weight {
 
     fn with_shards(self, change: impl FnOnce(Shards) -> Shards) -> Self {
         match self.held {
-            Held::Dense(shards) => Self { shape: self.shape, held: Held::Dense(change(shards)) },
+            Held::Dense(shards) => Self {
+                shape: self.shape,
+                held: Held::Dense(change(shards)),
+            },
             Held::Packed(..) => self,
         }
     }
@@ -176,21 +209,34 @@ impl Weight {
     fn moved(self, device: &Device, change: fn(Shards, &Device) -> Shards) -> Self {
         match &self.held {
             Held::Dense(_) => self.with_shards(|shards| change(shards, device)),
-            Held::Packed(packed, _) if has_kernels(device) => {
-                Self { shape: self.shape, held: Held::Packed(packed.clone(), device.clone()) }
-            }
+            Held::Packed(packed, _) if has_kernels(device) => Self {
+                shape: self.shape,
+                held: Held::Packed(packed.clone(), device.clone()),
+            },
             Held::Packed(..) => Self::dense(self.borrow().0.matrix(), self.shape, device, false),
         }
     }
 }
 
-fn parameter<const D: usize>(tensor: Tensor<D>, device: &Device, trainable: bool) -> Param<Tensor<D>> {
-    let tensor = if device.is_autodiff() { tensor.to_device(device).autodiff() } else { tensor };
+fn parameter<const D: usize>(
+    tensor: Tensor<D>,
+    device: &Device,
+    trainable: bool,
+) -> Param<Tensor<D>> {
+    let tensor = if device.is_autodiff() {
+        tensor.to_device(device).autodiff()
+    } else {
+        tensor
+    };
     let tensor = match device.gradient_checkpointing_strategy() {
         Some(strategy) => tensor.with_gradient_checkpointing_strategy(strategy),
         None => tensor,
     };
-    if trainable { Param::from_tensor(tensor) } else { Param::initialized(ParamId::new(), tensor) }
+    if trainable {
+        Param::from_tensor(tensor)
+    } else {
+        Param::initialized(ParamId::new(), tensor)
+    }
 }
 
 impl Module for Weight {
@@ -238,7 +284,9 @@ impl Module for Weight {
 
 impl ModuleDisplayDefault for Weight {
     fn content(&self, content: Content) -> Option<Content> {
-        content.add_formatted(&format!("Weight {:?}", self.shape)).optional()
+        content
+            .add_formatted(&format!("Weight {:?}", self.shape))
+            .optional()
     }
 }
 

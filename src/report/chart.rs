@@ -41,14 +41,20 @@ pub(crate) struct Chart<'a> {
 impl Chart<'_> {
     pub(crate) fn svg(&self) -> Result<String> {
         let mut svg = String::new();
-        self.draw(&mut svg).map_err(|error| invalid!("cannot draw the chart: {error}"))?;
+        self.draw(&mut svg)
+            .map_err(|error| invalid!("cannot draw the chart: {error}"))?;
         Ok(svg)
     }
 
     fn draw(&self, svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {
         let scale = |y: f64| if self.log_y { y.log10() } else { y };
         let shown = |series: &Series| -> Vec<(f64, f64)> {
-            series.points.iter().map(|&(x, y)| (x, scale(y))).filter(|(_, y)| y.is_finite()).collect()
+            series
+                .points
+                .iter()
+                .map(|&(x, y)| (x, scale(y)))
+                .filter(|(_, y)| y.is_finite())
+                .collect()
         };
         let (xs, ys): (Vec<f64>, Vec<f64>) = self.series.iter().flat_map(shown).unzip();
         let (x_range, y_range) = (0.0..xs.into_iter().fold(1.0, f64::max), padded(&ys));
@@ -80,25 +86,40 @@ impl Chart<'_> {
             .bold_line_style(BLACK.mix(0.08))
             .draw()?;
 
-        let vertical = self.x_mark.map(|(x, name)| ([(x, y_range.start), (x, y_range.end)], name));
-        let horizontal = self.y_mark.map(|(y, name)| ([(x_range.start, scale(y)), (x_range.end, scale(y))], name));
+        let vertical = self
+            .x_mark
+            .map(|(x, name)| ([(x, y_range.start), (x, y_range.end)], name));
+        let horizontal = self
+            .y_mark
+            .map(|(y, name)| ([(x_range.start, scale(y)), (x_range.end, scale(y))], name));
         let mut line = 0;
         let mut key = |name: &str| {
             line += 1;
             let y = 6 + 22 * line;
-            legend.draw_text(name, &font.into_text_style(&legend), (38, y - 6)).map(|()| [(6, y), (30, y)])
+            legend
+                .draw_text(name, &font.into_text_style(&legend), (38, y - 6))
+                .map(|()| [(6, y), (30, y)])
         };
         for series in &self.series {
             let style = COLOURS[series.colour % COLOURS.len()].stroke_width(2);
             chart.draw_series(LineSeries::new(shown(series), style))?;
             if series.points.len() <= 12 {
-                chart.draw_series(shown(series).into_iter().map(|point| Circle::new(point, 3, style.filled())))?;
+                chart.draw_series(
+                    shown(series)
+                        .into_iter()
+                        .map(|point| Circle::new(point, 3, style.filled())),
+                )?;
             }
             legend.draw(&PathElement::new(key(&series.name)?, style.stroke_width(3)))?;
         }
         for (ends, name) in vertical.into_iter().chain(horizontal) {
             chart.draw_series(DashedLineSeries::new(ends, 5, 4, BLACK.mix(0.6).into()))?;
-            legend.draw(&plotters::element::DashedPathElement::new(key(name)?, 5, 4, BLACK.mix(0.6)))?;
+            legend.draw(&plotters::element::DashedPathElement::new(
+                key(name)?,
+                5,
+                4,
+                BLACK.mix(0.6),
+            ))?;
         }
         Ok(root.present()?)
     }

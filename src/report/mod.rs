@@ -8,12 +8,19 @@ pub(crate) use page::Page;
 
 /// A table for a terminal, with the first column on the left and the others on the right.
 pub(crate) fn aligned(rows: &[Vec<String>]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
     let cell = |(column, text): (usize, &String)| match column {
         0 => format!("{text:<0$}", width(0)),
         _ => format!("  {text:>0$}", width(column)),
     };
-    rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>() + "\n").collect()
+    rows.iter()
+        .map(|row| row.iter().enumerate().map(cell).collect::<String>() + "\n")
+        .collect()
 }
 
 /// CSV of cells that we made ourselves: numbers and plain words, which need no quotes and start no formula.

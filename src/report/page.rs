@@ -12,13 +12,19 @@ const STYLE: &str = "body{font:16px/1.5 system-ui,sans-serif;color:#222;backgrou
 pub(crate) struct Page(String);
 
 fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
 }
 
 impl Page {
     pub(crate) fn new(title: &str) -> Self {
-        let head = "<meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">";
-        let mut page = Self(format!("<!DOCTYPE html>\n<html lang=\"en\">{head}<style>{STYLE}</style>\n"));
+        let head =
+            "<meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">";
+        let mut page = Self(format!(
+            "<!DOCTYPE html>\n<html lang=\"en\">{head}<style>{STYLE}</style>\n"
+        ));
         page.element("title", title).element("h1", title);
         page
     }
@@ -34,7 +40,11 @@ impl Page {
     }
 
     /// The first row is the header. `heat` may give a cell of the other rows a value from 0 to 1 to be coloured by.
-    pub(crate) fn table(&mut self, rows: &[Vec<String>], heat: impl Fn(usize, usize) -> Option<f64>) {
+    pub(crate) fn table(
+        &mut self,
+        rows: &[Vec<String>],
+        heat: impl Fn(usize, usize) -> Option<f64>,
+    ) {
         self.0 += "<table>\n";
         for (r, row) in rows.iter().enumerate() {
             self.0 += "<tr>";
@@ -47,10 +57,15 @@ impl Page {
                     } else {
                         ([100, 170, 220], 2.0 * value - 1.0)
                     };
-                    let [red, green, blue] = end.map(|channel| (245.0 + f64::from(channel - 245) * amount) as u8);
+                    let [red, green, blue] =
+                        end.map(|channel| (245.0 + f64::from(channel - 245) * amount) as u8);
                     format!(" style=\"background:rgb({red},{green},{blue});text-align:center\"")
                 });
-                self.0 += &format!("<{tag}{}>{}</{tag}>", style.unwrap_or_default(), escape(cell));
+                self.0 += &format!(
+                    "<{tag}{}>{}</{tag}>",
+                    style.unwrap_or_default(),
+                    escape(cell)
+                );
             }
             self.0 += "</tr>\n";
         }

@@ -30,7 +30,10 @@ impl RotaryEncodingConfig {
     /// Checks the settings and makes the encoding.
     pub fn init(&self) -> crate::Result<RotaryEncoding> {
         self.check()?;
-        Ok(RotaryEncoding { config: self.clone(), table: Default::default() })
+        Ok(RotaryEncoding {
+            config: self.clone(),
+            table: Default::default(),
+        })
     }
 
     /// Reorders the rows of a query or key weight made for the pairing `from`, so that it gives the same attention
@@ -43,13 +46,23 @@ impl RotaryEncodingConfig {
     /// If the first axis is not a whole number of heads.
     pub fn convert_weight<const D: usize>(&self, weight: Tensor<D>, from: Pairing) -> Tensor<D> {
         let (rows, half, device) = (weight.dims()[0], self.turned() / 2, weight.device());
-        assert!(rows.is_multiple_of(self.head_dim), "{rows} rows are not whole heads of {}", self.head_dim);
+        assert!(
+            rows.is_multiple_of(self.head_dim),
+            "{rows} rows are not whole heads of {}",
+            self.head_dim
+        );
         let source = |i: usize| match self.pairing {
             _ if from == self.pairing || i >= 2 * half => i,
             Pairing::HalfSplit => 2 * (i % half) + i / half,
             Pairing::Interleaved => i / 2 + i % 2 * half,
         };
-        weight.select(0, indices((0..rows).map(|row| row - row % self.head_dim + source(row % self.head_dim)), &device))
+        weight.select(
+            0,
+            indices(
+                (0..rows).map(|row| row - row % self.head_dim + source(row % self.head_dim)),
+                &device,
+            ),
+        )
     }
 
     pub(crate) fn turned(&self) -> usize {
@@ -62,7 +75,10 @@ impl RotaryEncodingConfig {
             turned > 0 && turned.is_multiple_of(2) && turned <= head_dim,
             "RoPE turns pairs, so it needs an even number of elements from 2 to the head size ({head_dim}), not {turned}"
         );
-        ensure!(base > 1.0 && base.is_finite(), "the RoPE base must be a finite number above 1, not {base}");
+        ensure!(
+            base > 1.0 && base.is_finite(),
+            "the RoPE base must be a finite number above 1, not {base}"
+        );
         self.scaling.check(turned)
     }
 }

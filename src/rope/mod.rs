@@ -85,9 +85,15 @@ impl RotaryEncoding {
         positions: impl Into<Positions>,
         axes: Axes,
     ) -> (Tensor<4>, Tensor<4>) {
-        assert_eq!(queries.dims()[3], keys.dims()[3], "queries and keys must have one head size");
+        assert_eq!(
+            queries.dims()[3],
+            keys.dims()[3],
+            "queries and keys must have one head size"
+        );
         let angles = self.angles_for(&queries, &positions.into(), axes);
-        [queries, keys].map(|x| ops::rotate(x, &angles, axes == Axes::HeadsFirst)).into()
+        [queries, keys]
+            .map(|x| ops::rotate(x, &angles, axes == Axes::HeadsFirst))
+            .into()
     }
 
     /// The settings that this was made from.
@@ -98,7 +104,9 @@ impl RotaryEncoding {
     /// Radians per position for each pair, in a sequence of `length` tokens.
     /// Only dynamic NTK and LongRoPE read `length`.
     pub fn frequencies(&self, length: usize) -> Vec<f64> {
-        self.config.scaling.frequencies(self.config.base, self.config.turned(), length)
+        self.config
+            .scaling
+            .frequencies(self.config.base, self.config.turned(), length)
     }
 
     /// One row of the table: each pair's cosine and sine at `position`, times the scaling's magnitude.
@@ -110,19 +118,34 @@ impl RotaryEncoding {
 
     fn angles_for(&self, x: &Tensor<4>, positions: &Positions, axes: Axes) -> Angles {
         let [batch, outer, inner, dim] = x.dims();
-        assert_eq!(dim, self.config.head_dim, "the last axis must be the head size");
-        self.angles(positions, batch, if axes == Axes::HeadsFirst { inner } else { outer })
+        assert_eq!(
+            dim, self.config.head_dim,
+            "the last axis must be the head size"
+        );
+        self.angles(
+            positions,
+            batch,
+            if axes == Axes::HeadsFirst {
+                inner
+            } else {
+                outer
+            },
+        )
     }
 
     pub(crate) fn angles(&self, positions: &Positions, batch: usize, seq: usize) -> Angles {
         let (rows, tokens) = positions.resolve(batch, seq);
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
         let interleaved = self.config.pairing == Pairing::Interleaved;
-        Angles::new([rows, seq, self.config.turned() / 2], interleaved, |token, cos, sin| {
-            let (position, length) = tokens[token];
-            let row = table.row(&self.config, position, length);
-            cos.copy_from_slice(row.0);
-            sin.copy_from_slice(row.1);
-        })
+        Angles::new(
+            [rows, seq, self.config.turned() / 2],
+            interleaved,
+            |token, cos, sin| {
+                let (position, length) = tokens[token];
+                let row = table.row(&self.config, position, length);
+                cos.copy_from_slice(row.0);
+                sin.copy_from_slice(row.1);
+            },
+        )
     }
 }

@@ -96,7 +96,11 @@ pub struct LongRope {
 /// The base under which the slowest of `dim / 2` pairs turns `factor` times slower.
 pub(crate) fn raised_base(base: f64, factor: f64, dim: usize) -> f64 {
     // A lone pair has the frequency 1 under any base.
-    if dim > 2 { base * factor.powf(dim as f64 / (dim - 2) as f64) } else { base }
+    if dim > 2 {
+        base * factor.powf(dim as f64 / (dim - 2) as f64)
+    } else {
+        base
+    }
 }
 
 impl RopeScaling {
@@ -104,14 +108,20 @@ impl RopeScaling {
     pub(super) fn frequencies(&self, base: f64, dim: usize, length: usize) -> Vec<f64> {
         let base = match *self {
             Self::Ntk { factor } => raised_base(base, factor, dim),
-            Self::DynamicNtk { factor, original_length } if length > original_length => {
-                raised_base(base, factor * length as f64 / original_length as f64 - (factor - 1.0), dim)
-            }
+            Self::DynamicNtk {
+                factor,
+                original_length,
+            } if length > original_length => raised_base(
+                base,
+                factor * length as f64 / original_length as f64 - (factor - 1.0),
+                dim,
+            ),
             _ => base,
         };
         // From the frequency as trained at 0, to the frequency divided by `factor` at 1.
-        let blend =
-            |plain: f64, factor: f64, amount: f64| plain * (1.0 + amount.clamp(0.0, 1.0) * (1.0 / factor - 1.0));
+        let blend = |plain: f64, factor: f64, amount: f64| {
+            plain * (1.0 + amount.clamp(0.0, 1.0) * (1.0 / factor - 1.0))
+        };
         let scaled = |pair: usize| {
             let plain = base.powf(-2.0 * pair as f64 / dim as f64);
             match self {
@@ -123,9 +133,15 @@ impl RopeScaling {
                 }
                 Self::Llama3(llama) => {
                     let (low, high) = (llama.low_frequency_factor, llama.high_frequency_factor);
-                    blend(plain, llama.factor, (high - llama.original_length as f64 * plain / TAU) / (high - low))
+                    blend(
+                        plain,
+                        llama.factor,
+                        (high - llama.original_length as f64 * plain / TAU) / (high - low),
+                    )
                 }
-                Self::LongRope(long) if length > long.original_length => plain / long.long_factors[pair],
+                Self::LongRope(long) if length > long.original_length => {
+                    plain / long.long_factors[pair]
+                }
                 Self::LongRope(long) => plain / long.short_factors[pair],
             }
         };
@@ -135,10 +151,12 @@ impl RopeScaling {
     /// What cos and sin are multiplied by, at every length.
     pub(crate) fn magnitude(&self) -> f64 {
         match self {
-            Self::Yarn(yarn) => yarn.magnitude.unwrap_or(0.1 * yarn.factor.max(1.0).ln() + 1.0),
-            Self::LongRope(long) => {
-                long.magnitude.unwrap_or((1.0 + long.factor.max(1.0).ln() / (long.original_length as f64).ln()).sqrt())
-            }
+            Self::Yarn(yarn) => yarn
+                .magnitude
+                .unwrap_or(0.1 * yarn.factor.max(1.0).ln() + 1.0),
+            Self::LongRope(long) => long.magnitude.unwrap_or(
+                (1.0 + long.factor.max(1.0).ln() / (long.original_length as f64).ln()).sqrt(),
+            ),
             _ => 1.0,
         }
     }
@@ -146,7 +164,9 @@ impl RopeScaling {
     /// Lengths with the same number have the same frequencies. It is 0 up to the trained length.
     pub(crate) fn regime(&self, length: usize) -> usize {
         match self {
-            Self::DynamicNtk { original_length, .. } if length > *original_length => length,
+            Self::DynamicNtk {
+                original_length, ..
+            } if length > *original_length => length,
             Self::LongRope(long) => usize::from(length > long.original_length),
             _ => 0,
         }
@@ -154,13 +174,16 @@ impl RopeScaling {
 
     /// The longest sequence that keeps the usual frequencies, if longer ones get others.
     pub(crate) fn threshold(&self) -> Option<usize> {
-        self.original_length().filter(|&length| self.regime(length + 1) != 0)
+        self.original_length()
+            .filter(|&length| self.regime(length + 1) != 0)
     }
 
     pub(crate) fn factor(&self) -> f64 {
         match self {
             Self::None => 1.0,
-            Self::Linear { factor } | Self::Ntk { factor } | Self::DynamicNtk { factor, .. } => *factor,
+            Self::Linear { factor } | Self::Ntk { factor } | Self::DynamicNtk { factor, .. } => {
+                *factor
+            }
             Self::Yarn(Yarn { factor, .. })
             | Self::Llama3(Llama3 { factor, .. })
             | Self::LongRope(LongRope { factor, .. }) => *factor,
@@ -170,10 +193,18 @@ impl RopeScaling {
     pub(crate) fn original_length(&self) -> Option<usize> {
         match self {
             Self::None | Self::Linear { .. } | Self::Ntk { .. } => None,
-            Self::DynamicNtk { original_length, .. }
-            | Self::Yarn(Yarn { original_length, .. })
-            | Self::Llama3(Llama3 { original_length, .. })
-            | Self::LongRope(LongRope { original_length, .. }) => Some(*original_length),
+            Self::DynamicNtk {
+                original_length, ..
+            }
+            | Self::Yarn(Yarn {
+                original_length, ..
+            })
+            | Self::Llama3(Llama3 {
+                original_length, ..
+            })
+            | Self::LongRope(LongRope {
+                original_length, ..
+            }) => Some(*original_length),
         }
     }
 
@@ -192,25 +223,45 @@ impl RopeScaling {
     pub(super) fn check(&self, dim: usize) -> crate::Result<()> {
         let mut numbers = vec![("factor", self.factor())];
         match self {
-            Self::Yarn(yarn) => numbers.extend([("beta_fast", yarn.beta_fast), ("beta_slow", yarn.beta_slow)]),
+            Self::Yarn(yarn) => {
+                numbers.extend([("beta_fast", yarn.beta_fast), ("beta_slow", yarn.beta_slow)])
+            }
             Self::Llama3(llama) => {
                 let (low, high) = (llama.low_frequency_factor, llama.high_frequency_factor);
-                ensure!(low < high, "llama3's high frequency factor ({high}) must be above its low one ({low})");
-                numbers.extend([("low frequency factor", low), ("high frequency factor", high)]);
+                ensure!(
+                    low < high,
+                    "llama3's high frequency factor ({high}) must be above its low one ({low})"
+                );
+                numbers.extend([
+                    ("low frequency factor", low),
+                    ("high frequency factor", high),
+                ]);
             }
             Self::LongRope(long) => {
-                for (name, list) in [("short factor", &long.short_factors), ("long factor", &long.long_factors)] {
+                for (name, list) in [
+                    ("short factor", &long.short_factors),
+                    ("long factor", &long.long_factors),
+                ] {
                     let (needed, found) = (dim / 2, list.len());
-                    ensure!(found == needed, "longrope needs one {name} for each of {needed} pairs, but has {found}");
+                    ensure!(
+                        found == needed,
+                        "longrope needs one {name} for each of {needed} pairs, but has {found}"
+                    );
                     numbers.extend(list.iter().map(|&value| (name, value)));
                 }
             }
             _ => {}
         }
         let (kind, original) = (self.name(), self.original_length().unwrap_or(2));
-        ensure!((2..=1 << 40).contains(&original), "{kind} scaling cannot have an original length of {original}");
+        ensure!(
+            (2..=1 << 40).contains(&original),
+            "{kind} scaling cannot have an original length of {original}"
+        );
         for (name, value) in numbers.into_iter().chain([("magnitude", self.magnitude())]) {
-            ensure!(value > 0.0 && value.is_finite(), "the {name} of {kind} scaling must be above 0, not {value}");
+            ensure!(
+                value > 0.0 && value.is_finite(),
+                "the {name} of {kind} scaling must be above 0, not {value}"
+            );
         }
         Ok(())
     }
@@ -219,10 +270,15 @@ impl RopeScaling {
 impl Yarn {
     /// The pairs, counted continuously, where the blend starts and ends.
     fn blended_pairs(&self, base: f64, dim: usize) -> (f64, f64) {
-        let pair_making =
-            |turns: f64| dim as f64 * (self.original_length as f64 / (turns * TAU)).ln() / (2.0 * base.ln());
+        let pair_making = |turns: f64| {
+            dim as f64 * (self.original_length as f64 / (turns * TAU)).ln() / (2.0 * base.ln())
+        };
         let (first, last) = (pair_making(self.beta_fast), pair_making(self.beta_slow));
-        let (first, last) = if self.truncate { (first.floor(), last.ceil()) } else { (first, last) };
+        let (first, last) = if self.truncate {
+            (first.floor(), last.ceil())
+        } else {
+            (first, last)
+        };
         let (first, last) = (first.max(0.0), last.min(dim as f64 - 1.0));
         (first, if first == last { last + 0.001 } else { last })
     }
@@ -233,7 +289,9 @@ impl fmt::Display for RopeScaling {
         match (self, self.original_length()) {
             (Self::None, _) => f.write_str("none"),
             (_, None) => write!(f, "{} x{}", self.name(), self.factor()),
-            (_, Some(length)) => write!(f, "{} x{} from {length} tokens", self.name(), self.factor()),
+            (_, Some(length)) => {
+                write!(f, "{} x{} from {length} tokens", self.name(), self.factor())
+            }
         }
     }
 }

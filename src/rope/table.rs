@@ -19,7 +19,12 @@ pub(super) struct Table {
 type Pages = BTreeMap<usize, Vec<f32>>;
 
 impl Table {
-    pub(super) fn row(&mut self, config: &RotaryEncodingConfig, position: usize, length: usize) -> (&[f32], &[f32]) {
+    pub(super) fn row(
+        &mut self,
+        config: &RotaryEncodingConfig,
+        position: usize,
+        length: usize,
+    ) -> (&[f32], &[f32]) {
         let pages = match config.scaling.regime(length) {
             0 => &mut self.usual,
             regime => {
@@ -37,7 +42,8 @@ impl Table {
             for (i, row) in page.chunks_exact_mut(turned).enumerate() {
                 for (pair, frequency) in frequencies.iter().enumerate() {
                     let (sin, cos) = ((position / PAGE * PAGE + i) as f64 * frequency).sin_cos();
-                    (row[pair], row[turned / 2 + pair]) = ((cos * magnitude) as f32, (sin * magnitude) as f32);
+                    (row[pair], row[turned / 2 + pair]) =
+                        ((cos * magnitude) as f32, (sin * magnitude) as f32);
                 }
             }
             page
@@ -48,7 +54,11 @@ impl Table {
 
 impl std::fmt::Debug for Table {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{} positions", (self.usual.len() + self.stretched.len()) * PAGE)
+        write!(
+            f,
+            "{} positions",
+            (self.usual.len() + self.stretched.len()) * PAGE
+        )
     }
 }
 

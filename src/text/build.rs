@@ -17,9 +17,23 @@ impl Tokenizer {
         // The byte-level alphabet keeps printable bytes as they are, and moves the others to U+0100 and up.
         let mut moved = '\u{100}'..;
         let printable = |byte: u8| matches!(byte, 33..=126 | 161..=172 | 174..);
-        let symbol = |byte: u8| if printable(byte) { Some(char::from(byte)) } else { moved.next() };
-        let symbols = (0..=255).filter_map(symbol).map(String::from).chain([END.to_owned()]);
-        let mut description = byte_level(symbols.zip(0..).map(|(symbol, id)| (symbol, json!(id))).collect());
+        let symbol = |byte: u8| {
+            if printable(byte) {
+                Some(char::from(byte))
+            } else {
+                moved.next()
+            }
+        };
+        let symbols = (0..=255)
+            .filter_map(symbol)
+            .map(String::from)
+            .chain([END.to_owned()]);
+        let mut description = byte_level(
+            symbols
+                .zip(0..)
+                .map(|(symbol, id)| (symbol, json!(id)))
+                .collect(),
+        );
         description["added_tokens"] = json!([{
             "id": 256, "content": END, "special": true,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
@@ -33,13 +47,16 @@ impl Tokenizer {
             (257..=1 << 20).contains(&vocab_size),
             "a BPE vocabulary holds 257 to 1048576 tokens, not {vocab_size}"
         );
-        let mut tokenizer: tokenizers::Tokenizer = byte_level(Map::new()).to_string().parse().map_err(failed)?;
+        let mut tokenizer: tokenizers::Tokenizer =
+            byte_level(Map::new()).to_string().parse().map_err(failed)?;
         let trainer = BpeTrainer::builder()
             .vocab_size(vocab_size)
             .show_progress(false)
             .initial_alphabet(ByteLevel::alphabet().into_iter().collect())
             .special_tokens(vec![tokenizers::AddedToken::from(END, true)]);
-        tokenizer.train(&mut TrainerWrapper::from(trainer.build()), texts.iter()).map_err(failed)?;
+        tokenizer
+            .train(&mut TrainerWrapper::from(trainer.build()), texts.iter())
+            .map_err(failed)?;
         Self::from_json(&tokenizer.to_string(false).map_err(failed)?, settings()?)
     }
 }

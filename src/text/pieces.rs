@@ -33,7 +33,9 @@ impl Tokenizer {
             }
             read += piece.len() as u64;
             flow = emit(
-                &blocks.push(piece).map_err(|error| Error::file(path, format!("near byte {read}: {error}")))?,
+                &blocks
+                    .push(piece)
+                    .map_err(|error| Error::file(path, format!("near byte {read}: {error}")))?,
                 read,
             )?;
         }
@@ -64,7 +66,12 @@ struct Blocks<'a> {
 
 impl<'a> Blocks<'a> {
     fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, text: String::new(), target: BLOCK, covered: 0 }
+        Self {
+            tokenizer,
+            text: String::new(),
+            target: BLOCK,
+            covered: 0,
+        }
     }
 
     /// Adds text, and returns the ids that no later text can change.
@@ -75,7 +82,10 @@ impl<'a> Blocks<'a> {
         }
         let mut ids = self.finish()?;
         let Some((restart, tail, held)) = self.handover(&ids)? else {
-            ensure!(self.target < LARGEST_BLOCK, "megabytes pass with no break between words");
+            ensure!(
+                self.target < LARGEST_BLOCK,
+                "megabytes pass with no break between words"
+            );
             self.target *= 2;
             return Ok(Vec::new());
         };
@@ -87,16 +97,29 @@ impl<'a> Blocks<'a> {
 
     /// The remaining ids, if the text ends here.
     fn finish(&self) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.encode_plain(&self.text)?.into_iter().skip(self.covered).collect())
+        Ok(self
+            .tokenizer
+            .encode_plain(&self.text)?
+            .into_iter()
+            .skip(self.covered)
+            .collect())
     }
 
     /// Where the next block starts, how many tokens the overlap has, and how many of those are left to the next block.
     fn handover(&self, ids: &[u32]) -> Result<Option<(usize, usize, usize)>> {
         let text = &self.text;
         // In a run of one character, only a start that is in step with the run's tokens agrees.
-        for restart in (text.len() - OVERLAP..).filter(|&at| text.is_char_boundary(at)).take(256) {
+        for restart in (text.len() - OVERLAP..)
+            .filter(|&at| text.is_char_boundary(at))
+            .take(256)
+        {
             let tail = self.tokenizer.encode_plain(&text[restart..])?;
-            let agreed = tail.iter().rev().zip(ids.iter().rev()).take_while(|(a, b)| a == b).count();
+            let agreed = tail
+                .iter()
+                .rev()
+                .zip(ids.iter().rev())
+                .take_while(|(a, b)| a == b)
+                .count();
             if agreed >= 8 && agreed >= tail.len() / 2 {
                 return Ok(Some((restart, tail.len(), agreed / 2)));
             }

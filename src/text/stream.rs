@@ -15,14 +15,20 @@ pub struct TextStream<'a> {
 impl<'a> TextStream<'a> {
     /// An empty stream.
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, window: Vec::new(), shown: 0 }
+        Self {
+            tokenizer,
+            window: Vec::new(),
+            shown: 0,
+        }
     }
 
     /// Adds a token and returns the text that is now certain, which may be none.
     pub fn push(&mut self, id: u32) -> Result<String> {
         // Special and spare ids have no text. Decoding drops them before it looks at their neighbours.
         let inner = &self.tokenizer.inner;
-        let Some(token) = inner.id_to_token(id).filter(|token| !inner.get_added_vocabulary().is_special_token(token))
+        let Some(token) = inner
+            .id_to_token(id)
+            .filter(|token| !inner.get_added_vocabulary().is_special_token(token))
         else {
             return Ok(String::new());
         };
@@ -46,7 +52,10 @@ impl<'a> TextStream<'a> {
     }
 
     fn held(&self) -> Result<String> {
-        let (before, all) = (self.tokenizer.decode(&self.window[..self.shown])?, self.tokenizer.decode(&self.window)?);
+        let (before, all) = (
+            self.tokenizer.decode(&self.window[..self.shown])?,
+            self.tokenizer.decode(&self.window)?,
+        );
         Ok(all.chars().skip(before.chars().count()).collect())
     }
 }

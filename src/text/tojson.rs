@@ -20,33 +20,62 @@ pub(super) fn tojson(value: minijinja::Value, options: Kwargs) -> Result<String,
     }
     let indent = options.get::<Option<u8>>("indent")?.map(usize::from);
     let [comma, colon] = match options.get::<Option<Vec<String>>>("separators")? {
-        Some(pair) => pair.try_into().map_err(|_| failure("separators must be a pair".into()))?,
+        Some(pair) => pair
+            .try_into()
+            .map_err(|_| failure("separators must be a pair".into()))?,
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
     };
     let ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
     let mut text = String::new();
-    dump(&value, &Style { indent, comma, colon }, 0, &mut text);
+    dump(
+        &value,
+        &Style {
+            indent,
+            comma,
+            colon,
+        },
+        0,
+        &mut text,
+    );
     if !ascii {
         return Ok(text);
     }
-    Ok(text.encode_utf16().fold(String::new(), |mut escaped, unit| {
-        let _ = if unit < 128 { escaped.write_char(unit as u8 as char) } else { write!(escaped, "\\u{unit:04x}") };
-        escaped
-    }))
+    Ok(text
+        .encode_utf16()
+        .fold(String::new(), |mut escaped, unit| {
+            let _ = if unit < 128 {
+                escaped.write_char(unit as u8 as char)
+            } else {
+                write!(escaped, "\\u{unit:04x}")
+            };
+            escaped
+        }))
 }
 
 fn dump(value: &Value, style: &Style, depth: usize, out: &mut String) {
     let (open, close, items): (_, _, Vec<(Option<&String>, &Value)>) = match value {
-        Value::Array(list) if !list.is_empty() => ('[', ']', list.iter().map(|item| (None, item)).collect()),
-        Value::Object(map) if !map.is_empty() => ('{', '}', map.iter().map(|(key, item)| (Some(key), item)).collect()),
+        Value::Array(list) if !list.is_empty() => {
+            ('[', ']', list.iter().map(|item| (None, item)).collect())
+        }
+        Value::Object(map) if !map.is_empty() => (
+            '{',
+            '}',
+            map.iter().map(|(key, item)| (Some(key), item)).collect(),
+        ),
         plain => return out.push_str(&plain.to_string()),
     };
-    let new_line =
-        |depth: usize| style.indent.map_or(String::new(), |width| format!("\n{}", " ".repeat(width * depth)));
+    let new_line = |depth: usize| {
+        style.indent.map_or(String::new(), |width| {
+            format!("\n{}", " ".repeat(width * depth))
+        })
+    };
     out.push(open);
     for (index, (key, item)) in items.into_iter().enumerate() {
-        out.extend([if index > 0 { &style.comma } else { "" }, &new_line(depth + 1)]);
+        out.extend([
+            if index > 0 { &style.comma } else { "" },
+            &new_line(depth + 1),
+        ]);
         if let Some(key) = key {
             out.extend([&Value::from(key.as_str()).to_string(), &style.colon].map(String::as_str));
         }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use tokenizers::models::bpe::BPE;
-use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl};
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
 
 use super::ChatTemplate;
 use crate::checkpoint::{Fields, Source, Wanted};
@@ -16,10 +18,21 @@ use crate::watcher::Watcher;
 const VOCABULARY: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
 /// Files that we do not read but other tools may, and so are copied with a saved model.
-const COMPANIONS: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"];
+const COMPANIONS: [&str; 4] = [
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+];
 
 /// Nearly every model's tokenizer. Parsing it as such skips the copies that the library makes to tell the kinds apart.
-type Bpe = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+type Bpe = TokenizerImpl<
+    BPE,
+    NormalizerWrapper,
+    PreTokenizerWrapper,
+    PostProcessorWrapper,
+    DecoderWrapper,
+>;
 
 /// Turns text into token ids and back.
 #[derive(Clone)]
@@ -38,7 +51,14 @@ impl Tokenizer {
         let folder = source.find(Wanted::Tokenizer, watcher)?.folder;
         // A tokenizer may be kept under any name, outside a model's folder.
         let own_name = source.name.is_file() && !folder.join(VOCABULARY).exists();
-        Self::read(&folder, &if own_name { source.name.clone() } else { folder.join(VOCABULARY) })
+        Self::read(
+            &folder,
+            &if own_name {
+                source.name.clone()
+            } else {
+                folder.join(VOCABULARY)
+            },
+        )
     }
 
     pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
@@ -56,29 +76,58 @@ impl Tokenizer {
                 settings.set(&name, token.get("content").cloned().unwrap_or(token));
             }
         }
-        let template =
-            ChatTemplate::of_model(folder, &settings).map_err(|error| error.in_file(&folder.join(SETTINGS)))?;
-        let tokenizer = Self::from_json(&files::read_text(path)?, settings).map_err(|error| error.in_file(path))?;
-        Ok(Self { folder: Some(folder.to_owned()), template, ..tokenizer })
+        let template = ChatTemplate::of_model(folder, &settings)
+            .map_err(|error| error.in_file(&folder.join(SETTINGS)))?;
+        let tokenizer = Self::from_json(&files::read_text(path)?, settings)
+            .map_err(|error| error.in_file(path))?;
+        Ok(Self {
+            folder: Some(folder.to_owned()),
+            template,
+            ..tokenizer
+        })
     }
 
     pub(super) fn from_json(json: &str, settings: Fields) -> Result<Self> {
         // The library panics on some damaged files where it should return an error.
-        let parsed = std::panic::catch_unwind(|| json.parse::<Bpe>().map(Into::into).or_else(|_| json.parse()));
+        let parsed = std::panic::catch_unwind(|| {
+            json.parse::<Bpe>()
+                .map(Into::into)
+                .or_else(|_| json.parse())
+        });
         let parsed = parsed.unwrap_or_else(|_| Err("its parts contradict each other".into()));
-        let mut inner: tokenizers::Tokenizer = parsed.map_err(|error| invalid!("not a usable tokenizer: {error}"))?;
-        inner.with_padding(None).with_truncation(None).map_err(failed)?;
-        Ok(Self { inner: Arc::new(inner), json: json.into(), settings, folder: None, template: None })
+        let mut inner: tokenizers::Tokenizer =
+            parsed.map_err(|error| invalid!("not a usable tokenizer: {error}"))?;
+        inner
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(failed)?;
+        Ok(Self {
+            inner: Arc::new(inner),
+            json: json.into(),
+            settings,
+            folder: None,
+            template: None,
+        })
     }
 
     /// The ids of `text`, with the special tokens that the tokenizer itself adds, such as a start token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, true).map_err(failed)?.get_ids().to_vec())
+        Ok(self
+            .inner
+            .encode_fast(text, true)
+            .map_err(failed)?
+            .get_ids()
+            .to_vec())
     }
 
     /// The ids of `text` and nothing else.
     pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+        Ok(self
+            .inner
+            .encode_fast(text, false)
+            .map_err(failed)?
+            .get_ids()
+            .to_vec())
     }
 
     /// The text of `ids`, without special tokens. Ids that the tokenizer lacks are skipped, and bad bytes become U+FFFD.
@@ -92,7 +141,11 @@ impl Tokenizer {
 
     /// One more than the largest id.
     pub fn vocab_size(&self) -> usize {
-        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+        self.inner
+            .get_vocab(true)
+            .into_values()
+            .max()
+            .map_or(0, |id| id as usize + 1)
     }
 
     /// The model's chat template, if it has one.
@@ -102,23 +155,38 @@ impl Tokenizer {
 
     /// The same tokenizer with another chat template.
     pub fn with_template(self, template: ChatTemplate) -> Self {
-        Self { template: Some(template), ..self }
+        Self {
+            template: Some(template),
+            ..self
+        }
     }
 
     /// The names and texts of the special tokens, such as `eos_token`, which templates refer to.
     pub(super) fn special_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
-        let named = self.settings.0.iter().filter(|(name, _)| name.ends_with("_token"));
-        named.filter_map(|(name, token)| Some((name.as_str(), token.get("content").unwrap_or(token).as_str()?)))
+        let named = self
+            .settings
+            .0
+            .iter()
+            .filter(|(name, _)| name.ends_with("_token"));
+        named.filter_map(|(name, token)| {
+            Some((
+                name.as_str(),
+                token.get("content").unwrap_or(token).as_str()?,
+            ))
+        })
     }
 
     pub(crate) fn special_id(&self, name: &str) -> Option<u32> {
-        self.special_tokens().find(|(other, _)| *other == name).and_then(|(_, text)| self.inner.token_to_id(text))
+        self.special_tokens()
+            .find(|(other, _)| *other == name)
+            .and_then(|(_, text)| self.inner.token_to_id(text))
     }
 
     /// Names the end token, where only the model's config knows it.
     pub(crate) fn default_end_token(&mut self, id: Option<u32>) {
-        if let Some(text) =
-            id.filter(|_| self.special_id("eos_token").is_none()).and_then(|id| self.inner.id_to_token(id))
+        if let Some(text) = id
+            .filter(|_| self.special_id("eos_token").is_none())
+            .and_then(|id| self.inner.id_to_token(id))
         {
             self.settings.set("eos_token", text);
         }
@@ -129,7 +197,11 @@ impl Tokenizer {
         let encoding = self.inner.encode("a", true).map_err(failed)?;
         let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
         let before = added.iter().take_while(|&&flag| flag == 1).count();
-        let after = added[before..].iter().rev().take_while(|&&flag| flag == 1).count();
+        let after = added[before..]
+            .iter()
+            .rev()
+            .take_while(|&&flag| flag == 1)
+            .count();
         Ok((ids[..before].to_vec(), ids[ids.len() - after..].to_vec()))
     }
 
@@ -148,7 +220,12 @@ impl Tokenizer {
         }
         files::write_json(&folder.join(SETTINGS), &settings.0)?;
         for name in COMPANIONS {
-            if let Some(path) = self.folder.as_ref().map(|original| original.join(name)).filter(|path| path.exists()) {
+            if let Some(path) = self
+                .folder
+                .as_ref()
+                .map(|original| original.join(name))
+                .filter(|path| path.exists())
+            {
                 files::write(&folder.join(name), std::fs::read(&path).at(&path)?)?;
             }
         }
@@ -158,7 +235,9 @@ impl Tokenizer {
 
 impl std::fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Tokenizer").field("folder", &self.folder).finish_non_exhaustive()
+        f.debug_struct("Tokenizer")
+            .field("folder", &self.folder)
+            .finish_non_exhaustive()
     }
 }
 

@@ -16,7 +16,10 @@ const STOCK: [(&str, &str); 4] = [
     ("tiny", include_str!("../../configs/tiny.toml")),
     ("small", include_str!("../../configs/small.toml")),
     ("lora", include_str!("../../configs/lora.toml")),
-    ("long-context", include_str!("../../configs/long-context.toml")),
+    (
+        "long-context",
+        include_str!("../../configs/long-context.toml"),
+    ),
 ];
 
 /// Everything that a TOML config can say. Each field is one of its sections.
@@ -73,13 +76,25 @@ pub struct TokenizerChoice {
 impl ModelShape {
     /// A tied model with a feed-forward width of three times `width`.
     pub fn new(layers: usize, width: usize, heads: usize) -> Self {
-        Self { layers, width, heads, key_heads: None, feed_forward_width: None, tied: None, init_std: None }
+        Self {
+            layers,
+            width,
+            heads,
+            key_heads: None,
+            feed_forward_width: None,
+            tied: None,
+            init_std: None,
+        }
     }
 
     pub(super) fn decoder(&self, vocab_size: usize, max_length: usize) -> DecoderConfig {
-        let attention = MultiHeadAttentionConfig::new(self.width, self.heads).with_key_heads(self.key_heads);
-        let inner = self.feed_forward_width.unwrap_or(self.width.saturating_mul(3));
-        let plain = DecoderConfig::new(vocab_size, self.layers, inner, attention).with_max_length(max_length);
+        let attention =
+            MultiHeadAttentionConfig::new(self.width, self.heads).with_key_heads(self.key_heads);
+        let inner = self
+            .feed_forward_width
+            .unwrap_or(self.width.saturating_mul(3));
+        let plain = DecoderConfig::new(vocab_size, self.layers, inner, attention)
+            .with_max_length(max_length);
         DecoderConfig {
             tied: self.tied.unwrap_or(plain.tied),
             init_std: self.init_std.unwrap_or(plain.init_std),
@@ -98,7 +113,10 @@ impl TrainConfig {
             _ => {
                 return Err(Error::file(
                     path,
-                    format!("no such file; the stock configs are {}", STOCK.map(|s| s.0).join(", ")),
+                    format!(
+                        "no such file; the stock configs are {}",
+                        STOCK.map(|s| s.0).join(", ")
+                    ),
                 ));
             }
         };
@@ -113,8 +131,9 @@ impl TrainConfig {
             "this is a version {version} config, but this release reads version {VERSION}"
         );
         check_keys(&table, text)?;
-        let config: Self =
-            table.try_into().map_err(|error| invalid!("{}", error.to_string().trim().replace('\n', " ")))?;
+        let config: Self = table
+            .try_into()
+            .map_err(|error| invalid!("{}", error.to_string().trim().replace('\n', " ")))?;
         config.training.check()?;
         Ok(config)
     }
@@ -123,45 +142,94 @@ impl TrainConfig {
 fn lowercased(table: Table) -> Result<Table> {
     let mut lower = Table::new();
     for (key, value) in table {
-        let value = if let Value::Table(inner) = value { Value::Table(lowercased(inner)?) } else { value };
-        ensure!(lower.insert(key.to_lowercase().replace('-', "_"), value).is_none(), "the key {key:?} is given twice");
+        let value = if let Value::Table(inner) = value {
+            Value::Table(lowercased(inner)?)
+        } else {
+            value
+        };
+        ensure!(
+            lower
+                .insert(key.to_lowercase().replace('-', "_"), value)
+                .is_none(),
+            "the key {key:?} is given twice"
+        );
     }
     Ok(lower)
 }
 
 /// Refuses the first unknown key, and suggests the nearest known one from any section.
 fn check_keys(table: &Table, text: &str) -> Result<()> {
-    let example = serde_json::json!(TrainConfig { model: Some(ModelShape::new(1, 1, 1)), ..Default::default() });
-    let keys_of =
-        |value: &serde_json::Value| Vec::from_iter(value.as_object().into_iter().flat_map(|map| map.keys().cloned()));
+    let example = serde_json::json!(TrainConfig {
+        model: Some(ModelShape::new(1, 1, 1)),
+        ..Default::default()
+    });
+    let keys_of = |value: &serde_json::Value| {
+        Vec::from_iter(
+            value
+                .as_object()
+                .into_iter()
+                .flat_map(|map| map.keys().cloned()),
+        )
+    };
     let mut known: Vec<(String, String)> = Vec::new();
     for section in keys_of(&example) {
-        known.extend(keys_of(&example[&section]).into_iter().map(|key| (section.clone(), key)));
+        known.extend(
+            keys_of(&example[&section])
+                .into_iter()
+                .map(|key| (section.clone(), key)),
+        );
         known.push((String::new(), section));
     }
     let inner = table.iter().flat_map(|(section, value)| {
-        value.as_table().into_iter().flat_map(move |t| t.keys().map(move |key| (&**section, key)))
+        value
+            .as_table()
+            .into_iter()
+            .flat_map(move |t| t.keys().map(move |key| (&**section, key)))
     });
     let mut given = table.keys().map(|key| ("", key)).chain(inner);
-    let Some((section, key)) = given.find(|(section, key)| !known.iter().any(|(s, k)| s == section && k == *key))
+    let Some((section, key)) =
+        given.find(|(section, key)| !known.iter().any(|(s, k)| s == section && k == *key))
     else {
         return Ok(());
     };
     let key = excerpt(key);
-    let initials: String = key.split('_').filter_map(|word| word.chars().next()).collect();
+    let initials: String = key
+        .split('_')
+        .filter_map(|word| word.chars().next())
+        .collect();
     let closeness = |(other_section, other): &(String, String)| {
-        let likeness = if *other == initials { 0.99 } else { strsim::jaro_winkler(&key, other) };
+        let likeness = if *other == initials {
+            0.99
+        } else {
+            strsim::jaro_winkler(&key, other)
+        };
         likeness + if other_section == section { 0.005 } else { 0.0 }
     };
-    let suggestion = match known.iter().max_by(|a, b| closeness(a).total_cmp(&closeness(b))) {
+    let suggestion = match known
+        .iter()
+        .max_by(|a, b| closeness(a).total_cmp(&closeness(b)))
+    {
         Some((home, name)) if !home.is_empty() => format!("`{name}` in [{home}]"),
         nearest => format!("[{}]", nearest.map_or("training", |(_, name)| name)),
     };
-    let starts_with_key =
-        |line: &str| line.trim_start_matches([' ', '\t', '[']).to_lowercase().replace('-', "_").starts_with(&key);
-    let line = text.lines().position(starts_with_key).map_or(String::new(), |index| format!("line {}: ", index + 1));
-    let place = if section.is_empty() { String::new() } else { format!(" in [{section}]") };
-    Err(invalid!("{line}unknown key `{key}`{place}; did you mean {suggestion}?"))
+    let starts_with_key = |line: &str| {
+        line.trim_start_matches([' ', '\t', '['])
+            .to_lowercase()
+            .replace('-', "_")
+            .starts_with(&key)
+    };
+    let line = text
+        .lines()
+        .position(starts_with_key)
+        .map_or(String::new(), |index| format!("line {}: ", index + 1));
+    let place = if section.is_empty() {
+        String::new()
+    } else {
+        format!(" in [{section}]")
+    };
+    Err(invalid!(
+        "{line}unknown key `{key}`{place}; did you mean {suggestion}?"
+    ))
 }
 
 #[cfg(test)]
@@ -171,7 +239,15 @@ mod tests {
     #[test]
     fn the_stock_configs_open_and_tiny_is_tiny() {
         let configs = STOCK.map(|(name, _)| TrainConfig::open(name).unwrap());
-        assert!(configs[0].model.as_ref().unwrap().decoder(257, 64).parameters() < 900_000);
+        assert!(
+            configs[0]
+                .model
+                .as_ref()
+                .unwrap()
+                .decoder(257, 64)
+                .parameters()
+                < 900_000
+        );
     }
 
     #[test]
@@ -181,7 +257,10 @@ mod tests {
                 "[training]\nbatchsize = 2",
                 "line 2: unknown key `batchsize` in [training]; did you mean `batch_size` in [training]?",
             ),
-            ("[training]\nlearning_rate = 1", "did you mean `lr` in [training]?"),
+            (
+                "[training]\nlearning_rate = 1",
+                "did you mean `lr` in [training]?",
+            ),
             ("steps = 3", "did you mean `steps` in [training]?"),
             ("[modle]\nlayers = 2", "did you mean [model]?"),
             ("version = 2", "version 2"),
@@ -190,6 +269,12 @@ mod tests {
             let message = TrainConfig::parse(text).unwrap_err().to_string();
             assert!(message.contains(expected), "{message}");
         }
-        assert_eq!(TrainConfig::parse("[Training]\nBatch-Size = 7").unwrap().training.batch_size, 7);
+        assert_eq!(
+            TrainConfig::parse("[Training]\nBatch-Size = 7")
+                .unwrap()
+                .training
+                .batch_size,
+            7
+        );
     }
 }

@@ -45,8 +45,15 @@ impl Workload {
         let rows_per_step = settings.batch_size * settings.grad_accum;
         Self {
             config: model.decoder.config().clone(),
-            trainable: parameters::values(&model.decoder).iter().map(|value| value.dims()[0]).sum(),
-            frozen_bytes: if model.lora.is_some() { model.decoder.weight_bytes() } else { 0 },
+            trainable: parameters::values(&model.decoder)
+                .iter()
+                .map(|value| value.dims()[0])
+                .sum(),
+            frozen_bytes: if model.lora.is_some() {
+                model.decoder.weight_bytes()
+            } else {
+                0
+            },
             token_bytes: data.bytes(),
             kernels: has_kernels(&model.decoder.device()),
             batch_size: settings.batch_size,
@@ -59,18 +66,41 @@ impl Workload {
 
     fn memory(&self) -> u64 {
         let (config, attention) = (&self.config, &self.config.attention);
-        let [layers, width, inner, vocab] =
-            [config.layers, attention.width, config.feed_forward_width, config.vocab_size].map(|n| n as f64);
+        let [layers, width, inner, vocab] = [
+            config.layers,
+            attention.width,
+            config.feed_forward_width,
+            config.vocab_size,
+        ]
+        .map(|n| n as f64);
         let tokens = (self.batch_size.min(self.own_rows) * self.seq) as f64;
         // Values that one block keeps per token for its backward pass. Composed ops keep more, and all their scores.
         let heads = ((attention.heads + attention.key_head_count()) * attention.head_size()) as f64;
         let kept = 4.0 * width + 3.0 * heads + 3.0 * inner;
-        let block = if self.kernels { kept } else { 2.5 * kept + 3.0 * (attention.heads * self.seq) as f64 };
-        let blocks = if self.recompute { layers * width + 2.5 * block } else { (layers + 1.0) * block };
-        let head = if self.kernels { HEAD_CHUNK.min(2.0 * tokens * vocab) } else { 4.0 * tokens * vocab };
+        let block = if self.kernels {
+            kept
+        } else {
+            2.5 * kept + 3.0 * (attention.heads * self.seq) as f64
+        };
+        let blocks = if self.recompute {
+            layers * width + 2.5 * block
+        } else {
+            (layers + 1.0) * block
+        };
+        let head = if self.kernels {
+            HEAD_CHUNK.min(2.0 * tokens * vocab)
+        } else {
+            4.0 * tokens * vocab
+        };
         // Weights, two moments and the gradient, and a second gradient while the first is being added to.
-        let copies = if self.own_rows > self.batch_size && !self.recompute { 5.0 } else { 4.0 };
-        (OVERHEAD + self.frozen_bytes as f64 + 4.0 * (copies * self.trainable as f64 + tokens * blocks + head)) as u64
+        let copies = if self.own_rows > self.batch_size && !self.recompute {
+            5.0
+        } else {
+            4.0
+        };
+        (OVERHEAD
+            + self.frozen_bytes as f64
+            + 4.0 * (copies * self.trainable as f64 + tokens * blocks + head)) as u64
     }
 
     /// The bytes of one saved state.
@@ -85,7 +115,9 @@ impl Workload {
 
     /// A warning if the folder's disk may fill up.
     pub(super) fn disk_warning(&self, folder: &Path) -> Option<String> {
-        let free = fs4::available_space(folder).ok().filter(|&free| free < self.disk())?;
+        let free = fs4::available_space(folder)
+            .ok()
+            .filter(|&free| free < self.disk())?;
         Some(format!(
             "the run may need {} of disk, but {} is free in {}",
             size(self.disk()),
@@ -100,45 +132,73 @@ pub(super) struct Memory(Option<u64>);
 
 impl Memory {
     pub(super) fn of(settings: &Training, device: &Device) -> Self {
-        Self(settings.max_memory.or((!is_gpu(device)).then(available_memory)))
+        Self(
+            settings
+                .max_memory
+                .or((!is_gpu(device)).then(available_memory)),
+        )
     }
 
     fn refuse(needed: u64, budget: u64, way_out: &str) -> Error {
-        Error::Device(format!("this run needs about {} of memory, but has {}; {way_out}", size(needed), size(budget)))
+        Error::Device(format!(
+            "this run needs about {} of memory, but has {}; {way_out}",
+            size(needed),
+            size(budget)
+        ))
     }
 
     /// Refuses before the weights are allocated, if they and their optimizer state cannot fit.
     pub(super) fn check_full_training(&self, config: &DecoderConfig, way_out: &str) -> Result<()> {
         let needed = (config.parameters() as u64).saturating_mul(16);
-        self.0.filter(|&budget| needed > budget).map_or(Ok(()), |budget| Err(Self::refuse(needed, budget, way_out)))
+        self.0
+            .filter(|&budget| needed > budget)
+            .map_or(Ok(()), |budget| Err(Self::refuse(needed, budget, way_out)))
     }
 
     /// Refuses a run that does not fit, with the mildest flags under which it would.
     pub(super) fn check(&self, workload: &Workload) -> Result<()> {
-        let Some(budget) = self.0.filter(|&budget| workload.memory() > budget) else { return Ok(()) };
+        let Some(budget) = self.0.filter(|&budget| workload.memory() > budget) else {
+            return Ok(());
+        };
         let (rows, seq) = (workload.rows_per_step, workload.seq);
-        let sizes = || (1..=workload.batch_size).rev().filter(|size| rows.is_multiple_of(*size));
-        let same_length =
-            [workload.recompute, true].into_iter().flat_map(|again| sizes().map(move |size| (size, again, seq)));
-        let shorter =
-            (4..usize::BITS).rev().map(|bits| 1 << bits).filter(|&length| length < seq).map(|length| (1, true, length));
-        let mut options = same_length.chain(shorter).map(|(batch_size, recompute, seq)| Workload {
-            batch_size,
-            recompute,
-            seq,
-            ..workload.clone()
-        });
+        let sizes = || {
+            (1..=workload.batch_size)
+                .rev()
+                .filter(|size| rows.is_multiple_of(*size))
+        };
+        let same_length = [workload.recompute, true]
+            .into_iter()
+            .flat_map(|again| sizes().map(move |size| (size, again, seq)));
+        let shorter = (4..usize::BITS)
+            .rev()
+            .map(|bits| 1 << bits)
+            .filter(|&length| length < seq)
+            .map(|length| (1, true, length));
+        let mut options = same_length
+            .chain(shorter)
+            .map(|(batch_size, recompute, seq)| Workload {
+                batch_size,
+                recompute,
+                seq,
+                ..workload.clone()
+            });
         let way_out = match options.find(|option| option.memory() <= budget) {
             Some(fit) => {
                 let recompute = if fit.recompute { " --recompute" } else { "" };
-                let length = if fit.seq < seq { format!(" --seq-len {}", fit.seq) } else { String::new() };
+                let length = if fit.seq < seq {
+                    format!(" --seq-len {}", fit.seq)
+                } else {
+                    String::new()
+                };
                 format!(
                     "it would fit with --batch-size {} --grad-accum {}{recompute}{length}",
                     fit.batch_size,
                     rows / fit.batch_size
                 )
             }
-            None if workload.frozen_bytes > 0 => "hold the base with --dtype q8, or use a smaller model".to_owned(),
+            None if workload.frozen_bytes > 0 => {
+                "hold the base with --dtype q8, or use a smaller model".to_owned()
+            }
             None => "train a LoRA adapter, or use a smaller model".to_owned(),
         };
         Err(Self::refuse(workload.memory(), budget, &way_out))
@@ -165,17 +225,41 @@ pub struct DryRun {
     pub disk_bytes: u64,
 }
 
-pub(super) fn dry_run(job: &TrainJob, Prepared { model, data, mut plan, workload, .. }: Prepared) -> Result<DryRun> {
+pub(super) fn dry_run(
+    job: &TrainJob,
+    Prepared {
+        model,
+        data,
+        mut plan,
+        workload,
+        ..
+    }: Prepared,
+) -> Result<DryRun> {
     let settings = &job.config.training;
-    let marked: Vec<(bool, u32)> =
-        data.example().iter().enumerate().map(|(i, &token)| (i > 0 && token & TARGET != 0, id(token))).collect();
+    let marked: Vec<(bool, u32)> = data
+        .example()
+        .iter()
+        .enumerate()
+        .map(|(i, &token)| (i > 0 && token & TARGET != 0, id(token)))
+        .collect();
     let mut example = String::new();
     for run in marked.chunk_by(|a, b| a.0 == b.0) {
-        let text = model.tokenizer.decode_all(&Vec::from_iter(run.iter().map(|(_, id)| *id)))?;
-        example += &if run[0].0 { format!("«{text}»") } else { text };
+        let text = model
+            .tokenizer
+            .decode_all(&Vec::from_iter(run.iter().map(|(_, id)| *id)))?;
+        example += &if run[0].0 {
+            format!("«{text}»")
+        } else {
+            text
+        };
     }
 
-    let batch = data.training_batch(plan.rows(0).into_iter().take(settings.batch_size).map(|row| &data.train[row]));
+    let batch = data.training_batch(
+        plan.rows(0)
+            .into_iter()
+            .take(settings.batch_size)
+            .map(|row| &data.train[row]),
+    );
     let (mut optimizer, mut decoder) = (Optimizer::new(&model.decoder), model.decoder);
     let (began, mut batch_time, mut update_time) = (Instant::now(), 0.0, 0.0);
     // The first pass also faults memory in and compiles kernels, so a quick one is repeated.
@@ -189,9 +273,17 @@ pub(super) fn dry_run(job: &TrainJob, Prepared { model, data, mut plan, workload
         update_time = clock.elapsed().as_secs_f64() - batch_time;
     }
     let clock = Instant::now();
-    decoder.valid().loss(&batch.inputs, &batch.targets, &batch.layout)?.into_data();
-    let validations = 2 + plan.steps.saturating_sub(1).checked_div(plan.eval_every).unwrap_or(0);
-    let valid_batches = (validations * data.valid.iter().map(inputs).sum::<usize>()) as f64 / batch.token_count as f64;
+    decoder
+        .valid()
+        .loss(&batch.inputs, &batch.targets, &batch.layout)?
+        .into_data();
+    let validations = 2 + plan
+        .steps
+        .saturating_sub(1)
+        .checked_div(plan.eval_every)
+        .unwrap_or(0);
+    let valid_batches = (validations * data.valid.iter().map(inputs).sum::<usize>()) as f64
+        / batch.token_count as f64;
     let steps_time = plan.steps as f64 * (settings.grad_accum as f64 * batch_time + update_time);
     Ok(DryRun {
         example,
@@ -211,7 +303,11 @@ impl fmt::Display for DryRun {
             ..7200.0 => format!("{:.0} min", self.seconds / 60.0),
             _ => format!("{:.1} h", self.seconds / 3600.0),
         };
-        writeln!(f, "The first example, with its targets in « »:\n\n{}\n", self.example)?;
+        writeln!(
+            f,
+            "The first example, with its targets in « »:\n\n{}\n",
+            self.example
+        )?;
         writeln!(
             f,
             "steps   {} over {} rows, training {} parameters",

@@ -37,24 +37,41 @@ pub(super) struct RunFolder {
 
 /// Refuses a folder that holds anything but this job's own run.
 pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
-    let Ok(out) = fs::canonicalize(&job.out) else { return Ok(()) };
+    let Ok(out) = fs::canonicalize(&job.out) else {
+        return Ok(());
+    };
     if let Start::Lora(options) | Start::Full(options) = &job.start {
-        let read =
-            options.model.iter().chain(&options.adapter).filter_map(|source| fs::canonicalize(&source.name).ok());
-        if read.into_iter().any(|path| path == out || (path.is_file() && path.parent() == Some(&out))) {
-            return Err(Error::file(&job.out, "--out is the model or adapter being read; choose another folder"));
+        let read = options
+            .model
+            .iter()
+            .chain(&options.adapter)
+            .filter_map(|source| fs::canonicalize(&source.name).ok());
+        if read
+            .into_iter()
+            .any(|path| path == out || (path.is_file() && path.parent() == Some(&out)))
+        {
+            return Err(Error::file(
+                &job.out,
+                "--out is the model or adapter being read; choose another folder",
+            ));
         }
     }
     let names = files::list(&job.out)?;
-    let refusal = match names.iter().find(|name| *name != LOCK && !name.starts_with(TEMPORARY_PREFIX)) {
+    let refusal = match names
+        .iter()
+        .find(|name| *name != LOCK && !name.starts_with(TEMPORARY_PREFIX))
+    {
         None => return Ok(()),
         Some(other) if !out.join(MANIFEST).exists() => {
             format!("holds {other} and is not a training run; choose a new or empty folder")
         }
         Some(_) if !job.resume => {
-            "already holds a run; add --resume to go on with it, or choose another folder".to_owned()
+            "already holds a run; add --resume to go on with it, or choose another folder"
+                .to_owned()
         }
-        Some(_) => return files::read_versioned::<Manifest>(&out.join(MANIFEST), VERSION).map(drop),
+        Some(_) => {
+            return files::read_versioned::<Manifest>(&out.join(MANIFEST), VERSION).map(drop);
+        }
     };
     Err(Error::file(&job.out, refusal))
 }
@@ -70,14 +87,23 @@ impl RunFolder {
         fs::create_dir_all(&path).at(&path)?;
         let lock = files::lock_file(&lock_path)?;
         match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => return Err(Error::file(&path, "another run is using this folder")),
+            Err(TryLockError::WouldBlock) => {
+                return Err(Error::file(&path, "another run is using this folder"));
+            }
             other => other.map_err(std::io::Error::from).at(&lock_path)?,
         }
         check_usable(job)?;
-        for name in files::list(&path)?.iter().filter(|name| name.starts_with(TEMPORARY_PREFIX)) {
+        for name in files::list(&path)?
+            .iter()
+            .filter(|name| name.starts_with(TEMPORARY_PREFIX))
+        {
             files::remove(&path.join(name))?;
         }
-        Ok(Self { path, created, _lock: lock })
+        Ok(Self {
+            path,
+            created,
+            _lock: lock,
+        })
     }
 
     /// Writes the manifest of a new run, or checks that of an old one.
@@ -87,12 +113,24 @@ impl RunFolder {
             let data = PathBuf::from(&*data.to_string_lossy());
             return files::write_json(
                 &path,
-                &Manifest { version: VERSION, model: model.to_owned(), data, identity: identity.clone() },
+                &Manifest {
+                    version: VERSION,
+                    model: model.to_owned(),
+                    data,
+                    identity: identity.clone(),
+                },
             );
         }
-        match &*differences(identity, &files::read_versioned::<Manifest>(&path, VERSION)?.identity, ["now", "then"]) {
+        match &*differences(
+            identity,
+            &files::read_versioned::<Manifest>(&path, VERSION)?.identity,
+            ["now", "then"],
+        ) {
             "" => Ok(()),
-            lines => Err(Error::file(&self.path, format!("cannot resume, as this differs from the saved run:{lines}"))),
+            lines => Err(Error::file(
+                &self.path,
+                format!("cannot resume, as this differs from the saved run:{lines}"),
+            )),
         }
     }
 }
@@ -100,7 +138,10 @@ impl RunFolder {
 /// A run that failed before it began leaves nothing behind.
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        if !self.path.join(MANIFEST).exists() && fs::remove_file(self.path.join(LOCK)).is_ok() && self.created {
+        if !self.path.join(MANIFEST).exists()
+            && fs::remove_file(self.path.join(LOCK)).is_ok()
+            && self.created
+        {
             let _ = fs::remove_dir(&self.path);
         }
     }

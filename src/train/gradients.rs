@@ -44,7 +44,11 @@ impl GradientSum {
         let mut upstream = self.back_to(model, &loss, last);
         for (block, input) in model.blocks.iter().zip(inputs).rev() {
             let input = input.autodiff().require_grad();
-            upstream = self.back_to(model, &(block.forward(input.clone(), &pass, None) * upstream).sum(), input);
+            upstream = self.back_to(
+                model,
+                &(block.forward(input.clone(), &pass, None) * upstream).sum(),
+                input,
+            );
         }
         let (embedded, _) = model.embed(&batch.inputs, &batch.layout, 0)?;
         if embedded.is_tracked() {
@@ -57,7 +61,9 @@ impl GradientSum {
     fn back_to(&mut self, model: &Decoder, output: &Tensor<1>, input: Tensor<2>) -> Tensor<2> {
         let mut grads = output.backward();
         self.absorb(model, &mut grads);
-        input.grad_remove(&mut grads).expect("the output depends on the input")
+        input
+            .grad_remove(&mut grads)
+            .expect("the output depends on the input")
     }
 
     fn absorb(&mut self, model: &Decoder, grads: &mut Gradients) {
@@ -72,8 +78,12 @@ impl GradientSum {
     pub(super) fn total(mut self, model: &Decoder, ranks: &Ranks) -> Vec<Tensor<1>> {
         let values = parameters::values(model);
         self.0.resize(values.len(), None);
-        let mut own =
-            self.0.into_iter().zip(values).map(|(sum, value)| sum.unwrap_or_else(|| value.zeros_like())).peekable();
+        let mut own = self
+            .0
+            .into_iter()
+            .zip(values)
+            .map(|(sum, value)| sum.unwrap_or_else(|| value.zeros_like()))
+            .peekable();
         if ranks.size() == 1 {
             return own.collect();
         }

@@ -33,7 +33,11 @@ pub(super) struct Line {
 
 impl Line {
     pub(super) fn at(step: usize) -> Self {
-        Self { version: VERSION, step, ..Self::default() }
+        Self {
+            version: VERSION,
+            step,
+            ..Self::default()
+        }
     }
 }
 
@@ -47,17 +51,28 @@ impl Metrics {
     /// Keeps the lines up to a resumed step, and drops those that a killed run wrote after its last save.
     pub(super) fn open(folder: &Path, resumed: usize) -> Result<Self> {
         let path = folder.join("metrics.jsonl");
-        let old = if path.exists() && resumed > 0 { std::fs::read(&path).at(&path)? } else { Vec::new() };
+        let old = if path.exists() && resumed > 0 {
+            std::fs::read(&path).at(&path)?
+        } else {
+            Vec::new()
+        };
         let parsed = old
             .split_inclusive(|&byte| byte == b'\n')
             .filter_map(|text| Some((serde_json::from_slice::<Line>(text).ok()?, text)));
-        let (lines, texts): (Vec<Line>, Vec<&[u8]>) = parsed.filter(|(line, _)| line.step <= resumed).unzip();
+        let (lines, texts): (Vec<Line>, Vec<&[u8]>) =
+            parsed.filter(|(line, _)| line.step <= resumed).unzip();
         files::write(&path, texts.concat())?;
-        Ok(Self { file: File::options().append(true).open(&path).at(&path)?, path, lines })
+        Ok(Self {
+            file: File::options().append(true).open(&path).at(&path)?,
+            path,
+            lines,
+        })
     }
 
     pub(super) fn add(&mut self, line: Line) -> Result<()> {
-        self.file.write_all(format!("{}\n", serde_json::json!(line)).as_bytes()).at(&self.path)?;
+        self.file
+            .write_all(format!("{}\n", serde_json::json!(line)).as_bytes())
+            .at(&self.path)?;
         self.lines.push(line);
         Ok(())
     }
@@ -66,16 +81,42 @@ impl Metrics {
     pub(super) fn flush(&self) -> Result<()> {
         self.file.sync_all().at(&self.path)?;
         let points = |loss: fn(&Line) -> Option<f64>| {
-            Vec::from_iter(self.lines.iter().filter_map(|line| Some((line.step as f64, loss(line)?))))
+            Vec::from_iter(
+                self.lines
+                    .iter()
+                    .filter_map(|line| Some((line.step as f64, loss(line)?))),
+            )
         };
-        let (train, valid) = (points(|line| line.train_loss), points(|line| line.valid_loss));
+        let (train, valid) = (
+            points(|line| line.train_loss),
+            points(|line| line.valid_loss),
+        );
         let average = |run: &[(f64, f64)]| {
-            (run[run.len() / 2].0, run.iter().map(|point| point.1).sum::<f64>() / run.len() as f64)
+            (
+                run[run.len() / 2].0,
+                run.iter().map(|point| point.1).sum::<f64>() / run.len() as f64,
+            )
         };
-        let train = train.chunks(train.len().div_ceil(POINTS).max(1)).map(average).collect();
-        let mut series = vec![Series { name: "training".into(), colour: 0, points: train }];
-        series.extend((!valid.is_empty()).then(|| Series { name: "validation".into(), colour: 1, points: valid }));
-        let chart = Chart { x_label: "step", y_label: "loss (nats)", series, ..Chart::default() };
+        let train = train
+            .chunks(train.len().div_ceil(POINTS).max(1))
+            .map(average)
+            .collect();
+        let mut series = vec![Series {
+            name: "training".into(),
+            colour: 0,
+            points: train,
+        }];
+        series.extend((!valid.is_empty()).then(|| Series {
+            name: "validation".into(),
+            colour: 1,
+            points: valid,
+        }));
+        let chart = Chart {
+            x_label: "step",
+            y_label: "loss (nats)",
+            series,
+            ..Chart::default()
+        };
         files::write(&self.path.with_file_name("loss.svg"), chart.svg()?)
     }
 }

@@ -110,7 +110,13 @@ pub struct TrainReport {
 impl TrainJob {
     /// A job with the default settings. [`Start::Scratch`] also needs `config.model`.
     pub fn new(start: Start, data: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
-        Self { start, data: data.into(), out: out.into(), config: TrainConfig::default(), resume: false }
+        Self {
+            start,
+            data: data.into(),
+            out: out.into(),
+            config: TrainConfig::default(),
+            resume: false,
+        }
     }
 
     /// Trains in this process alone. `device` need not have autodiff turned on.
@@ -119,12 +125,27 @@ impl TrainJob {
     }
 
     /// Trains as one of several processes, each of which makes this call. After an error, call [`Ranks::abort`].
-    pub fn run_among(&self, ranks: &Ranks, device: &Device, watcher: &dyn Watcher) -> Result<TrainReport> {
+    pub fn run_among(
+        &self,
+        ranks: &Ranks,
+        device: &Device,
+        watcher: &dyn Watcher,
+    ) -> Result<TrainReport> {
         let started = Instant::now();
         self.config.training.check()?;
-        let folder = (ranks.rank() == 0).then(|| folder::RunFolder::claim(self)).transpose()?;
-        let scratch = folder.as_ref().map_or_else(std::env::temp_dir, |_| self.out.clone());
-        let prepared = prepare::prepare(self, ranks, &scratch, &device.clone().without_autodiff(), watcher)?;
+        let folder = (ranks.rank() == 0)
+            .then(|| folder::RunFolder::claim(self))
+            .transpose()?;
+        let scratch = folder
+            .as_ref()
+            .map_or_else(std::env::temp_dir, |_| self.out.clone());
+        let prepared = prepare::prepare(
+            self,
+            ranks,
+            &scratch,
+            &device.clone().without_autodiff(),
+            watcher,
+        )?;
         run::Run::begin(self, prepared, folder, ranks, watcher, started)?.finish()
     }
 
@@ -133,20 +154,37 @@ impl TrainJob {
         self.config.training.check()?;
         folder::check_usable(self)?;
         let device = device.clone().without_autodiff();
-        estimate::dry_run(self, prepare::prepare(self, &Ranks::alone(), &std::env::temp_dir(), &device, watcher)?)
+        estimate::dry_run(
+            self,
+            prepare::prepare(
+                self,
+                &Ranks::alone(),
+                &std::env::temp_dir(),
+                &device,
+                watcher,
+            )?,
+        )
     }
 }
 
 impl std::fmt::Display for TrainReport {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "step {} of {}", self.steps, self.planned_steps)?;
-        for (name, loss) in [("training", self.train_loss), ("validation", self.valid_loss)] {
+        for (name, loss) in [
+            ("training", self.train_loss),
+            ("validation", self.valid_loss),
+        ] {
             loss.map_or(Ok(()), |loss| write!(f, ", {name} loss {loss:.4}"))?;
         }
         if self.steps > self.resumed_from_step {
             write!(f, ", {:.0} tokens/s", self.tokens_per_second)?;
         }
-        writeln!(f, "\nthe weights of step {} are in {}", self.exported_step, self.out.display())?;
+        writeln!(
+            f,
+            "\nthe weights of step {} are in {}",
+            self.exported_step,
+            self.out.display()
+        )?;
         if self.ending == Ending::Finished {
             Ok(())
         } else {

@@ -14,13 +14,20 @@ pub(super) struct Optimizer {
 }
 
 pub(super) fn norm(grads: &[Tensor<1>]) -> f64 {
-    let squares = Host::take(Tensor::cat(grads.iter().map(ops::sum_of_squares).collect(), 0));
+    let squares = Host::take(Tensor::cat(
+        grads.iter().map(ops::sum_of_squares).collect(),
+        0,
+    ));
     squares.iter().copied().map(f64::from).sum::<f64>().sqrt()
 }
 
 /// What to multiply gradients of this norm by. A limit of 0 is no limit.
 pub(super) fn clip(norm: f64, limit: f64) -> f64 {
-    if limit > 0.0 { (limit / (norm + 1e-6)).min(1.0) } else { 1.0 }
+    if limit > 0.0 {
+        (limit / (norm + 1e-6)).min(1.0)
+    } else {
+        1.0
+    }
 }
 
 impl Optimizer {
@@ -31,7 +38,10 @@ impl Optimizer {
                 .map(|value| ops::upload(vec![0.0; value.dims()[0]], value.dims(), &value.device()))
                 .collect()
         };
-        Self { means: zeros(), variances: zeros() }
+        Self {
+            means: zeros(),
+            variances: zeros(),
+        }
     }
 
     /// Takes step number `count`, from 1, on `grads * scale`.
@@ -43,7 +53,12 @@ impl Optimizer {
         rate: f64,
         settings: &Training,
     ) -> Decoder {
-        let Training { beta1, beta2, weight_decay, .. } = *settings;
+        let Training {
+            beta1,
+            beta2,
+            weight_decay,
+            ..
+        } = *settings;
         let step = AdamStep {
             grad_scale: scale as f32,
             beta1,
@@ -53,10 +68,17 @@ impl Optimizer {
             step_size: (rate / (1.0 - beta1.powf(count as f64))) as f32,
             correction: (1.0 - beta2.powf(count as f64)).sqrt().recip() as f32,
         };
-        let mut old = std::mem::take(&mut self.means).into_iter().zip(std::mem::take(&mut self.variances)).zip(grads);
+        let mut old = std::mem::take(&mut self.means)
+            .into_iter()
+            .zip(std::mem::take(&mut self.variances))
+            .zip(grads);
         parameters::update(model, |weight, is_matrix| {
             let ((mean, variance), grad) = old.next().expect("one entry per parameter");
-            let step = if is_matrix { step } else { AdamStep { keep: 1.0, ..step } };
+            let step = if is_matrix {
+                step
+            } else {
+                AdamStep { keep: 1.0, ..step }
+            };
             let [weight, mean, variance] = ops::adamw([weight, mean, variance], grad, step);
             self.means.push(mean);
             self.variances.push(variance);
@@ -73,7 +95,10 @@ mod tests {
     fn clipping_uses_the_norm_of_all_gradients_together() {
         let device = crate::Backend::Auto.open().unwrap().device;
         let length = norm(&[3.0, 4.0].map(|value| ops::upload(vec![value], [1], &device)));
-        assert!((3.0 * clip(length, 1.0) - 0.6).abs() < 1e-6 && (4.0 * clip(length, 1.0) - 0.8).abs() < 1e-6);
+        assert!(
+            (3.0 * clip(length, 1.0) - 0.6).abs() < 1e-6
+                && (4.0 * clip(length, 1.0) - 0.8).abs() < 1e-6
+        );
         assert_eq!([clip(length, 6.0), clip(length, 0.0)], [1.0, 1.0]);
     }
 }

@@ -15,7 +15,11 @@ pub(super) fn values(model: &Decoder) -> Vec<Tensor<1>> {
     struct Collect(Vec<Tensor<1>>);
     impl ModuleVisitor for Collect {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.extend(param.is_require_grad().then(|| flat(param.val().without_autodiff())));
+            self.0.extend(
+                param
+                    .is_require_grad()
+                    .then(|| flat(param.val().without_autodiff())),
+            );
         }
     }
     let mut collect = Collect(Vec::new());
@@ -28,7 +32,11 @@ pub(super) fn gradients(model: &Decoder, grads: &mut Gradients) -> Vec<Option<Te
     struct Collect<'a>(&'a mut Gradients, Vec<Option<Tensor<1>>>);
     impl ModuleVisitor for Collect<'_> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.1.extend(param.is_require_grad().then(|| param.val().grad_remove(self.0).map(flat)));
+            self.1.extend(
+                param
+                    .is_require_grad()
+                    .then(|| param.val().grad_remove(self.0).map(flat)),
+            );
         }
     }
     let mut collect = Collect(grads, Vec::new());
@@ -46,7 +54,10 @@ pub(super) fn update(model: Decoder, change: impl FnMut(Tensor<1>, bool) -> Tens
             }
             param.map(|tensor| {
                 let shape = tensor.dims();
-                (self.0)(flat(tensor.without_autodiff()), D > 1).reshape(shape).autodiff().require_grad()
+                (self.0)(flat(tensor.without_autodiff()), D > 1)
+                    .reshape(shape)
+                    .autodiff()
+                    .require_grad()
             })
         }
     }

@@ -29,8 +29,13 @@ impl Plan {
     pub(super) fn new(settings: &Training, start: &Start, rows: usize) -> Self {
         let rows_per_step = settings.batch_size * settings.grad_accum;
         let enough = (30 * rows_per_step).div_ceil(rows).clamp(2, 10);
-        let epochs = settings.steps.is_none().then(|| settings.epochs.unwrap_or(enough));
-        let steps = settings.steps.unwrap_or((epochs.unwrap_or(1) * rows).div_ceil(rows_per_step));
+        let epochs = settings
+            .steps
+            .is_none()
+            .then(|| settings.epochs.unwrap_or(enough));
+        let steps = settings
+            .steps
+            .unwrap_or((epochs.unwrap_or(1) * rows).div_ceil(rows_per_step));
         let lr = match start {
             Start::Scratch => 1e-3,
             Start::Lora(_) => 5e-4,
@@ -66,7 +71,8 @@ impl Plan {
     /// The rows of a step, over all ranks.
     pub(super) fn rows(&mut self, step: usize) -> Vec<usize> {
         let count = self.order.len();
-        let end = ((step + 1) * self.rows_per_step).min(self.epochs.map_or(usize::MAX, |epochs| epochs * count));
+        let end = ((step + 1) * self.rows_per_step)
+            .min(self.epochs.map_or(usize::MAX, |epochs| epochs * count));
         let row = |place: usize| {
             if self.shuffled_for.replace(place / count) != Some(place / count) {
                 let mut generator = ChaCha8Rng::seed_from_u64(self.seed);

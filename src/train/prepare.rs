@@ -58,7 +58,10 @@ impl Data {
     }
 
     fn batch<'a>(&self, corpus: &Corpus, rows: impl Iterator<Item = &'a Row>) -> Batch {
-        Batch::new(&Vec::from_iter(rows.map(|row| row.iter().map(|&span| corpus.tokens(span)).collect())), self.seq_len)
+        Batch::new(
+            &Vec::from_iter(rows.map(|row| row.iter().map(|&span| corpus.tokens(span)).collect())),
+            self.seq_len,
+        )
     }
 
     /// The marked tokens of the data's first example.
@@ -91,7 +94,10 @@ pub(super) fn prepare(
     let settings = &job.config.training;
     let files = DataFiles::find(&job.data, watcher)?;
     if files.train.is_empty() {
-        return Err(Error::file(&job.data, "this folder has validation data but nothing to train on"));
+        return Err(Error::file(
+            &job.data,
+            "this folder has validation data but nothing to train on",
+        ));
     }
     let memory = Memory::of(settings, device);
     // Rank 0 downloads, and the others then read the cache.
@@ -100,16 +106,27 @@ pub(super) fn prepare(
     offline.then(wait);
     let (mut model, seq_len, weights) = match &job.start {
         Start::Scratch => new_model(job, &files, &memory, offline, device, watcher)?,
-        Start::Lora(options) | Start::Full(options) => loaded_model(job, options, &memory, offline, device, watcher)?,
+        Start::Lora(options) | Start::Full(options) => {
+            loaded_model(job, options, &memory, offline, device, watcher)?
+        }
     };
     (!offline).then(wait);
 
     let data = read_data(job, &model, &files, seq_len, scratch, watcher)?;
-    let longest = data.train.iter().flatten().map(|span| seq_len.min(span.len as usize)).max().unwrap_or(0);
+    let longest = data
+        .train
+        .iter()
+        .flatten()
+        .map(|span| seq_len.min(span.len as usize))
+        .max()
+        .unwrap_or(0);
     model.warn_if_past(longest, watcher);
     let mut config = model.decoder.config().clone();
     config.lengthen(longest);
-    model.decoder = model.decoder.with_rope(config.attention.rope_config(), config.max_length)?.train();
+    model.decoder = model
+        .decoder
+        .with_rope(config.attention.rope_config(), config.max_length)?
+        .train();
     model.check_savable()?;
 
     let plan = Plan::new(settings, &job.start, data.train.len());
@@ -120,7 +137,13 @@ pub(super) fn prepare(
     let workload = Workload::new(&model, &data, settings, ranks.size());
     memory.check(&workload)?;
     let identity = identity(job, &model, &data, &plan, weights);
-    Ok(Prepared { model, data, plan, identity, workload })
+    Ok(Prepared {
+        model,
+        data,
+        plan,
+        identity,
+        workload,
+    })
 }
 
 /// The model, the tokens per row, and a fingerprint of the starting weights.
@@ -135,11 +158,19 @@ fn new_model(
     watcher: &dyn Watcher,
 ) -> Result<Started> {
     let (config, choice) = (&job.config, &job.config.tokenizer);
-    let shape =
-        config.model.as_ref().ok_or_else(|| invalid!("training from scratch needs a [model] section in the config"))?;
+    let shape = config
+        .model
+        .as_ref()
+        .ok_or_else(|| invalid!("training from scratch needs a [model] section in the config"))?;
     let tokenizer = match (&choice.from, choice.bpe) {
         (Some(_), Some(_)) => return Err(invalid!("[tokenizer] takes `from` or `bpe`, not both")),
-        (Some(name), None) => Tokenizer::open(&Source { offline, ..Source::new(name) }, watcher)?,
+        (Some(name), None) => Tokenizer::open(
+            &Source {
+                offline,
+                ..Source::new(name)
+            },
+            watcher,
+        )?,
         (None, Some(size)) => Tokenizer::train_bpe(&data::sample_texts(files, BPE_SAMPLE)?, size)?,
         (None, None) => Tokenizer::bytes()?,
     };
@@ -147,7 +178,12 @@ fn new_model(
     let decoder = shape.decoder(tokenizer.vocab_size(), seq_len);
     decoder.check()?;
     memory.check_full_training(&decoder, "make the [model] smaller")?;
-    let mut model = Pretrained::random(&config.rope.apply(&decoder)?, tokenizer, config.training.seed, device)?;
+    let mut model = Pretrained::random(
+        &config.rope.apply(&decoder)?,
+        tokenizer,
+        config.training.seed,
+        device,
+    )?;
     if let Some(name) = &choice.chat_template {
         model.set_template(ChatTemplate::named(name)?)?;
     }
@@ -170,41 +206,77 @@ fn loaded_model(
     );
     let mut options = options.clone();
     options.rope = options.rope.or(config.rope);
-    options.model.iter_mut().chain(&mut options.adapter).for_each(|source| source.offline |= offline);
+    options
+        .model
+        .iter_mut()
+        .chain(&mut options.adapter)
+        .for_each(|source| source.offline |= offline);
     let resolved = options.resolve(watcher)?;
     let new_lora = config.lora != LoraConfig::default();
     if full {
-        ensure!(options.adapter.is_none(), "--full cannot start from an adapter; `rotary merge` it first");
-        ensure!(!new_lora, "--full trains every weight, so the LoRA settings do not apply; remove them");
-        let as_f32 = matches!(options.weight_type, WeightType::Auto | WeightType::Float(crate::FloatType::F32));
-        ensure!(as_f32, "--full trains in f32; --dtype {} is for a frozen LoRA base", options.weight_type);
+        ensure!(
+            options.adapter.is_none(),
+            "--full cannot start from an adapter; `rotary merge` it first"
+        );
+        ensure!(
+            !new_lora,
+            "--full trains every weight, so the LoRA settings do not apply; remove them"
+        );
+        let as_f32 = matches!(
+            options.weight_type,
+            WeightType::Auto | WeightType::Float(crate::FloatType::F32)
+        );
+        ensure!(
+            as_f32,
+            "--full trains in f32; --dtype {} is for a frozen LoRA base",
+            options.weight_type
+        );
         memory.check_full_training(&resolved.config, "leave out --full to train a LoRA adapter")?;
     }
     ensure!(
         !new_lora || options.adapter.is_none(),
         "an adapter keeps its own rank and targets; remove the LoRA settings"
     );
-    let holding = if full { Holding::Trainable } else { Holding::Frozen(options.weight_type) };
+    let holding = if full {
+        Holding::Trainable
+    } else {
+        Holding::Frozen(options.weight_type)
+    };
     let mut model = Pretrained::assemble(&resolved, &options, holding, true, device, watcher)?;
     if !full && model.lora.is_none() {
-        config.lora.attach_new(&mut model.decoder, config.training.seed)?;
+        config
+            .lora
+            .attach_new(&mut model.decoder, config.training.seed)?;
         model.lora = Some(config.lora.clone());
     }
 
     let mut hasher = Sha256::new();
-    resolved.checkpoint.samples().for_each(|values| hasher.update(bytemuck::cast_slice(&values)));
+    resolved
+        .checkpoint
+        .samples()
+        .for_each(|values| hasher.update(bytemuck::cast_slice(&values)));
     if options.adapter.is_some() {
         let factors = parameters::values(&model.decoder.clone().train());
-        factors.into_iter().for_each(|factor| hasher.update(bytemuck::cast_slice(&Host::take(factor))));
+        factors
+            .into_iter()
+            .for_each(|factor| hasher.update(bytemuck::cast_slice(&Host::take(factor))));
     }
     let stretched = matches!(options.rope, RopeOverride { scaling: Some(kind), .. } if kind != ScalingKind::None);
     let reach = resolved.config.reach();
-    let seq_len = config.training.seq_len.unwrap_or(if stretched || options.rope.max_length.is_some() {
-        reach
-    } else {
-        reach.min(SEQ_LEN)
-    });
-    Ok((model, seq_len.max(2), format!("{:x}", hasher.finalize())[..16].to_owned()))
+    let seq_len =
+        config
+            .training
+            .seq_len
+            .unwrap_or(if stretched || options.rope.max_length.is_some() {
+                reach
+            } else {
+                reach.min(SEQ_LEN)
+            });
+    Ok((
+        model,
+        seq_len.max(2),
+        format!("{:x}", hasher.finalize())[..16].to_owned(),
+    ))
 }
 
 fn read_data(
@@ -217,14 +289,27 @@ fn read_data(
 ) -> Result<Data> {
     let settings = &job.config.training;
     let read = |files: &[std::path::PathBuf], name: &str| {
-        let corpus =
-            Corpus::build(model, files, Cutting { seq_len, training: true, limit: usize::MAX }, scratch, watcher);
+        let corpus = Corpus::build(
+            model,
+            files,
+            Cutting {
+                seq_len,
+                training: true,
+                limit: usize::MAX,
+            },
+            scratch,
+            watcher,
+        );
         corpus.inspect(|corpus| watcher.note(&format!("{name}: {}", corpus.summary())))
     };
     let mut corpora = vec![read(&files.train, "data")?];
     let (train, valid) = if files.valid.is_empty() || settings.valid_fraction == Some(0.0) {
         let usual = (VALID_TOKENS / (corpora[0].bytes() / 4) as f64).min(0.05);
-        data::hold_out(&corpora[0].spans, settings.valid_fraction.unwrap_or(usual), settings.seed)
+        data::hold_out(
+            &corpora[0].spans,
+            settings.valid_fraction.unwrap_or(usual),
+            settings.seed,
+        )
     } else {
         corpora.push(read(&files.valid, "validation data")?);
         (corpora[0].spans.clone(), corpora[1].spans.clone())
@@ -239,28 +324,70 @@ fn read_data(
         "training on {examples} examples in {} rows of up to {seq_len} tokens; {held} held out",
         train.len()
     ));
-    Ok(Data { corpora, train, valid, seq_len })
+    Ok(Data {
+        corpora,
+        train,
+        valid,
+        seq_len,
+    })
 }
 
-fn identity(job: &TrainJob, model: &Pretrained, data: &Data, plan: &Plan, weights: String) -> Identity {
+fn identity(
+    job: &TrainJob,
+    model: &Pretrained,
+    data: &Data,
+    plan: &Plan,
+    weights: String,
+) -> Identity {
     let (settings, config) = (&job.config.training, model.decoder.config());
     let (attention, rope) = (&config.attention, config.attention.rope_config());
-    let held_as = if let Start::Lora(options) = &job.start { options.weight_type } else { WeightType::Auto };
+    let held_as = if let Start::Lora(options) = &job.start {
+        options.weight_type
+    } else {
+        WeightType::Auto
+    };
     // At a constant rate, the steps so far do not depend on how many follow, so a run can be made longer.
     let open_ended = settings.schedule == Schedule::Constant && plan.epochs.is_none();
     let entries = [
         ("model weights", json!(weights)),
-        ("model shape", json!([config.layers, attention.width, attention.heads, config.parameters()])),
+        (
+            "model shape",
+            json!([
+                config.layers,
+                attention.width,
+                attention.heads,
+                config.parameters()
+            ]),
+        ),
         ("initial deviation", json!(config.init_std)),
         ("dtype", json!(held_as.to_string())),
         ("rope base", json!(rope.base)),
         ("rope scaling", json!(rope.scaling.to_string())),
-        ("lora", json!(model.lora.as_ref().map(LoraConfig::to_string))),
-        ("data (tokens)", data.corpora.iter().map(|corpus| corpus.fingerprint.clone()).collect()),
-        ("validation examples", json!(data.valid.iter().map(Vec::len).sum::<usize>())),
+        (
+            "lora",
+            json!(model.lora.as_ref().map(LoraConfig::to_string)),
+        ),
+        (
+            "data (tokens)",
+            data.corpora
+                .iter()
+                .map(|corpus| corpus.fingerprint.clone())
+                .collect(),
+        ),
+        (
+            "validation examples",
+            json!(data.valid.iter().map(Vec::len).sum::<usize>()),
+        ),
         ("seq_len", json!(data.seq_len)),
         ("pack", json!(settings.pack)),
-        ("steps", if open_ended { json!("any") } else { json!(plan.steps) }),
+        (
+            "steps",
+            if open_ended {
+                json!("any")
+            } else {
+                json!(plan.steps)
+            },
+        ),
         ("epochs", json!(plan.epochs)),
         ("batch_size x grad_accum", json!(plan.rows_per_step)),
         ("lr", json!(plan.lr)),
@@ -271,5 +398,8 @@ fn identity(job: &TrainJob, model: &Pretrained, data: &Data, plan: &Plan, weight
         ("clip_norm", json!(settings.clip_norm)),
         ("seed", json!(settings.seed)),
     ];
-    entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    entries
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
 }

@@ -1,7 +1,9 @@
 //! The processes that train together. The loop asks only for sums and broadcasts, which one process does trivially.
 
 #[cfg(feature = "mpi")]
-use mpi::{collective::SystemOperation, environment::Universe, topology::SimpleCommunicator, traits::*};
+use mpi::{
+    collective::SystemOperation, environment::Universe, topology::SimpleCommunicator, traits::*,
+};
 
 use crate::error::{Result, invalid};
 
@@ -33,7 +35,10 @@ impl Ranks {
 
     /// Joins the other processes if `mpirun` or `srun` started several, which needs the `mpi` feature. Call it once.
     pub fn join() -> Result<Self> {
-        match LAUNCHERS.iter().find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok()) {
+        match LAUNCHERS
+            .iter()
+            .find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok())
+        {
             None | Some(0 | 1) => Ok(Self::alone()),
             Some(count) => Self::connect(count),
         }
@@ -49,7 +54,8 @@ impl Ranks {
     #[cfg(feature = "mpi")]
     fn connect(count: usize) -> Result<Self> {
         let started = mpi::initialize_with_threading(mpi::Threading::Funneled);
-        let (universe, _) = started.ok_or_else(|| invalid!("MPI has been started already in this process"))?;
+        let (universe, _) =
+            started.ok_or_else(|| invalid!("MPI has been started already in this process"))?;
         let (world, local) = (universe.world(), universe.world().split_shared(0));
         let [rank, size, local_rank, local_size] =
             [world.rank(), world.size(), local.rank(), local.size()].map(|n| n as usize);
@@ -59,7 +65,13 @@ impl Ranks {
                 "{count} processes were started, but MPI sees {size}; under Slurm use `srun --mpi=pmix`"
             ));
         }
-        Ok(Self { rank, size, local_rank, local_size, universe: Some(universe) })
+        Ok(Self {
+            rank,
+            size,
+            local_rank,
+            local_size,
+            universe: Some(universe),
+        })
     }
 
     /// This process's number. Rank 0 alone downloads and writes.
@@ -81,7 +93,11 @@ impl Ranks {
     pub fn cores(&self) -> usize {
         let allowed = crate::device::cores();
         // A launcher that binds each rank has divided the cores already, though perhaps only by socket.
-        let bound = ["OMPI_MCA_orte_bound_at_launch", "PRTE_MCA_prte_bound_at_launch", "SLURM_CPUS_PER_TASK"];
+        let bound = [
+            "OMPI_MCA_orte_bound_at_launch",
+            "PRTE_MCA_prte_bound_at_launch",
+            "SLURM_CPUS_PER_TASK",
+        ];
         let shared = match bound.iter().any(|name| std::env::var_os(name).is_some()) {
             true => sysinfo::System::physical_core_count().unwrap_or(allowed),
             false => allowed,
@@ -118,11 +134,17 @@ impl Ranks {
     pub(super) fn broadcast(&self, root: usize, bytes: Vec<u8>) -> Vec<u8> {
         #[cfg(feature = "mpi")]
         if let Some(world) = self.world() {
-            let (root, mut len, mut bytes) = (world.process_at_rank(root as i32), bytes.len() as u64, bytes);
+            let (root, mut len, mut bytes) = (
+                world.process_at_rank(root as i32),
+                bytes.len() as u64,
+                bytes,
+            );
             root.broadcast_into(&mut len);
             bytes.resize(len as usize, 0);
             // MPI counts in 32 bits.
-            bytes.chunks_mut(1 << 30).for_each(|chunk| root.broadcast_into(chunk));
+            bytes
+                .chunks_mut(1 << 30)
+                .for_each(|chunk| root.broadcast_into(chunk));
             return bytes;
         }
         let _ = root;
@@ -130,7 +152,11 @@ impl Ranks {
     }
 
     /// The value that rank `root` passed.
-    pub(super) fn share<T: serde::Serialize + serde::de::DeserializeOwned>(&self, root: usize, value: &T) -> Result<T> {
+    pub(super) fn share<T: serde::Serialize + serde::de::DeserializeOwned>(
+        &self,
+        root: usize,
+        value: &T,
+    ) -> Result<T> {
         let bytes = serde_json::to_vec(value).map(|bytes| self.broadcast(root, bytes));
         bytes
             .and_then(|bytes| serde_json::from_slice(&bytes))

@@ -50,7 +50,13 @@ impl<'a> Run<'a> {
     /// Checks that the ranks and any saved run agree with this one, and loads the saved state.
     pub(super) fn begin(
         job: &'a TrainJob,
-        Prepared { model, data, plan, identity, workload }: Prepared,
+        Prepared {
+            model,
+            data,
+            plan,
+            identity,
+            workload,
+        }: Prepared,
         folder: Option<RunFolder>,
         ranks: &'a Ranks,
         watcher: &'a dyn Watcher,
@@ -70,7 +76,9 @@ impl<'a> Run<'a> {
                 plan.steps
             );
             states.tidy(&progress)?;
-            workload.disk_warning(&folder.path).inspect(|warning| watcher.note(warning));
+            workload
+                .disk_warning(&folder.path)
+                .inspect(|warning| watcher.note(warning));
             let metrics = Metrics::open(&folder.path, progress.step)?;
             output = Some((folder, metrics));
         }
@@ -109,8 +117,10 @@ impl<'a> Run<'a> {
         if let step @ 1.. = run.progress.step {
             watcher.note(&format!("resuming from step {step}"));
             run = run.with_weights_of(step, ranks)?;
-            run.states.load(step, MEANS, &mut run.optimizer.means, ranks)?;
-            run.states.load(step, VARIANCES, &mut run.optimizer.variances, ranks)?;
+            run.states
+                .load(step, MEANS, &mut run.optimizer.means, ranks)?;
+            run.states
+                .load(step, VARIANCES, &mut run.optimizer.variances, ranks)?;
         }
         Ok(run)
     }
@@ -135,7 +145,8 @@ impl<'a> Run<'a> {
                 line.valid_loss = self.validate()?;
             }
             self.log(line)?;
-            if step.is_multiple_of(self.settings.save_every) || self.progress.best.is_some_and(|(best, _)| best == step)
+            if step.is_multiple_of(self.settings.save_every)
+                || self.progress.best.is_some_and(|(best, _)| best == step)
             {
                 self.save()?;
             }
@@ -145,13 +156,22 @@ impl<'a> Run<'a> {
         }
         self.save()?;
 
-        let Progress { step, train_loss, valid_loss, best, .. } = self.progress;
-        let exported_step = best.filter(|_| self.settings.export == Export::Best).map_or(step, |(best, _)| best);
+        let Progress {
+            step,
+            train_loss,
+            valid_loss,
+            best,
+            ..
+        } = self.progress;
+        let exported_step = best
+            .filter(|_| self.settings.export == Export::Best)
+            .map_or(step, |(best, _)| best);
         if self.output.is_some() {
             if exported_step != step {
                 self = self.with_weights_of(exported_step, &Ranks::alone())?;
             }
-            self.model.write_result(self.out, self.settings.save_dtype)?;
+            self.model
+                .write_result(self.out, self.settings.save_dtype)?;
         }
         Ok(TrainReport {
             steps: step,
@@ -172,22 +192,38 @@ impl<'a> Run<'a> {
         let clock = &self.clock;
         // A forward pass is under half of a step. The export is the size of a third of a save.
         let valid_tokens = self.data.valid.iter().map(inputs).sum::<usize>() as f64;
-        let validation = clock.last_validation.unwrap_or(0.5 * valid_tokens * clock.in_steps / clock.tokens.max(1.0));
-        let end = clock.started.elapsed().as_secs_f64() + 1.2 * (clock.last_step + validation) + 1.5 * clock.last_save;
+        let validation = clock
+            .last_validation
+            .unwrap_or(0.5 * valid_tokens * clock.in_steps / clock.tokens.max(1.0));
+        let end = clock.started.elapsed().as_secs_f64()
+            + 1.2 * (clock.last_step + validation)
+            + 1.5 * clock.last_save;
         let late = self.settings.max_time.is_some_and(|limit| end > limit);
-        let due = clock.saved.elapsed().as_secs_f64() > self.settings.save_interval && self.output.is_some();
-        let votes = self.ranks.sum(&[self.watcher.interrupted(), late, due].map(f64::from));
+        let due = clock.saved.elapsed().as_secs_f64() > self.settings.save_interval
+            && self.output.is_some();
+        let votes = self
+            .ranks
+            .sum(&[self.watcher.interrupted(), late, due].map(f64::from));
         let endings = [
             (self.progress.step == self.plan.steps, Ending::Finished),
             (votes[0] > 0.0, Ending::Interrupted),
             (votes[1] > 0.0, Ending::TimeLimit),
         ];
-        (endings.into_iter().find(|(now, _)| *now).map(|(_, ending)| ending), votes[2] > 0.0)
+        (
+            endings
+                .into_iter()
+                .find(|(now, _)| *now)
+                .map(|(_, ending)| ending),
+            votes[2] > 0.0,
+        )
     }
 
     /// This rank's share of some rows.
     fn own<T>(&self, rows: impl IntoIterator<Item = T>) -> Vec<T> {
-        rows.into_iter().skip(self.ranks.rank()).step_by(self.ranks.size()).collect()
+        rows.into_iter()
+            .skip(self.ranks.rank())
+            .step_by(self.ranks.size())
+            .collect()
     }
 
     fn step(mut self) -> Result<(Self, Line)> {
@@ -195,26 +231,50 @@ impl<'a> Run<'a> {
         let (rows, mut sum) = (self.plan.rows(step - 1), GradientSum::default());
         let (mut loss, mut targets, mut tokens) = (0.0, 0.0, 0.0);
         for rows in self.own(rows).chunks(settings.batch_size) {
-            let batch = self.data.training_batch(rows.iter().map(|&row| &self.data.train[row]));
+            let batch = self
+                .data
+                .training_batch(rows.iter().map(|&row| &self.data.train[row]));
             loss += sum.add(&self.model.decoder, &batch, settings.recompute)?;
-            (targets, tokens) = (targets + batch.target_count as f64, tokens + batch.token_count as f64);
+            (targets, tokens) = (
+                targets + batch.target_count as f64,
+                tokens + batch.token_count as f64,
+            );
         }
         let totals = self.ranks.sum(&[loss, targets, tokens]);
         let (loss, targets, tokens) = (totals[0] / totals[1], totals[1], totals[2]);
         let grads = sum.total(&self.model.decoder, self.ranks);
         let (norm, rate) = (optimizer::norm(&grads) / targets, self.plan.rate(step - 1));
         if !(loss.is_finite() && norm.is_finite()) {
-            return Err(not_finite(if loss.is_finite() { "the gradient" } else { "the loss" }, step));
+            return Err(not_finite(
+                if loss.is_finite() {
+                    "the gradient"
+                } else {
+                    "the loss"
+                },
+                step,
+            ));
         }
         let scale = optimizer::clip(norm, settings.clip_norm) / targets;
-        self.model.decoder = self.optimizer.step(self.model.decoder, (grads, scale), step, rate, settings);
+        self.model.decoder =
+            self.optimizer
+                .step(self.model.decoder, (grads, scale), step, rate, settings);
 
-        (self.progress.step, self.progress.train_loss, self.progress.valid_loss) = (step, Some(loss), None);
+        (
+            self.progress.step,
+            self.progress.train_loss,
+            self.progress.valid_loss,
+        ) = (step, Some(loss), None);
         self.clock.last_step = began.elapsed().as_secs_f64();
-        (self.clock.in_steps, self.clock.tokens) =
-            (self.clock.in_steps + self.clock.last_step, self.clock.tokens + tokens);
-        let detail = format!("loss {loss:.4}, {:.0} tokens/s", self.clock.tokens / self.clock.in_steps);
-        self.watcher.advance(Task::Train, step as u64, self.plan.steps as u64, &detail);
+        (self.clock.in_steps, self.clock.tokens) = (
+            self.clock.in_steps + self.clock.last_step,
+            self.clock.tokens + tokens,
+        );
+        let detail = format!(
+            "loss {loss:.4}, {:.0} tokens/s",
+            self.clock.tokens / self.clock.in_steps
+        );
+        self.watcher
+            .advance(Task::Train, step as u64, self.plan.steps as u64, &detail);
         let mut line = Line::at(step);
         (line.train_loss, line.lr, line.grad_norm) = (Some(loss), Some(rate), Some(norm));
         line.tokens_per_second = Some(tokens / self.clock.last_step);
@@ -223,16 +283,28 @@ impl<'a> Run<'a> {
 
     /// The validation loss, unless there is no such data or an interrupt came first.
     fn validate(&mut self) -> Result<Option<f64>> {
-        let (began, model, step) = (Instant::now(), self.model.decoder.valid(), self.progress.step);
+        let (began, model, step) = (
+            Instant::now(),
+            self.model.decoder.valid(),
+            self.progress.step,
+        );
         let (mut loss, mut targets) = (0.0, 0.0);
-        for rows in
-            self.own(&self.data.valid).chunks(self.settings.batch_size).take_while(|_| !self.watcher.interrupted())
+        for rows in self
+            .own(&self.data.valid)
+            .chunks(self.settings.batch_size)
+            .take_while(|_| !self.watcher.interrupted())
         {
             let batch = self.data.validation_batch(rows.iter().copied());
-            loss += f64::from(model.loss(&batch.inputs, &batch.targets, &batch.layout)?.into_scalar::<f32>());
+            loss += f64::from(
+                model
+                    .loss(&batch.inputs, &batch.targets, &batch.layout)?
+                    .into_scalar::<f32>(),
+            );
             targets += batch.target_count as f64;
         }
-        let totals = self.ranks.sum(&[loss, targets, self.watcher.interrupted().into()]);
+        let totals = self
+            .ranks
+            .sum(&[loss, targets, self.watcher.interrupted().into()]);
         if totals[1] == 0.0 || totals[2] > 0.0 {
             return Ok(None);
         }
@@ -240,33 +312,47 @@ impl<'a> Run<'a> {
         if !loss.is_finite() {
             return Err(not_finite("the validation loss", step));
         }
-        self.watcher.note(&format!("step {step}: validation loss {loss:.4}"));
+        self.watcher
+            .note(&format!("step {step}: validation loss {loss:.4}"));
         if step > 0 && self.progress.best.is_none_or(|(_, best)| loss < best) {
             self.progress.best = Some((step, loss));
         }
-        (self.progress.valid_loss, self.clock.last_validation) = (Some(loss), Some(began.elapsed().as_secs_f64()));
+        (self.progress.valid_loss, self.clock.last_validation) =
+            (Some(loss), Some(began.elapsed().as_secs_f64()));
         Ok(Some(loss))
     }
 
     fn validate_and_log(&mut self) -> Result<()> {
         let mut line = Line::at(self.progress.step);
         line.valid_loss = self.validate()?;
-        if line.valid_loss.is_some() { self.log(line) } else { Ok(()) }
+        if line.valid_loss.is_some() {
+            self.log(line)
+        } else {
+            Ok(())
+        }
     }
 
     fn log(&mut self, line: Line) -> Result<()> {
-        self.output.as_mut().map_or(Ok(()), |(_, metrics)| metrics.add(line))
+        self.output
+            .as_mut()
+            .map_or(Ok(()), |(_, metrics)| metrics.add(line))
     }
 
     fn save(&mut self) -> Result<()> {
         let began = Instant::now();
         if let Some((_, metrics)) = self.output.as_ref().filter(|_| self.progress.step > 0) {
             metrics.flush()?;
-            let (weights, Optimizer { means, variances }) = (parameters::values(&self.model.decoder), &self.optimizer);
-            self.states.save(&self.progress, [(WEIGHTS, &weights), (MEANS, means), (VARIANCES, variances)])?;
+            let (weights, Optimizer { means, variances }) =
+                (parameters::values(&self.model.decoder), &self.optimizer);
+            self.states.save(
+                &self.progress,
+                [(WEIGHTS, &weights), (MEANS, means), (VARIANCES, variances)],
+            )?;
         }
-        (self.clock.last_save, self.clock.saved) =
-            (self.clock.last_save.max(began.elapsed().as_secs_f64()), Instant::now());
+        (self.clock.last_save, self.clock.saved) = (
+            self.clock.last_save.max(began.elapsed().as_secs_f64()),
+            Instant::now(),
+        );
         Ok(())
     }
 
@@ -274,13 +360,19 @@ impl<'a> Run<'a> {
         let mut weights = parameters::values(&self.model.decoder);
         self.states.load(step, WEIGHTS, &mut weights, ranks)?;
         let mut weights = weights.into_iter();
-        self.model.decoder = parameters::update(self.model.decoder, |old, _| weights.next().unwrap_or(old));
+        self.model.decoder =
+            parameters::update(self.model.decoder, |old, _| weights.next().unwrap_or(old));
         Ok(self)
     }
 }
 
 /// Ranks must agree on the result, and on every setting that decides when they next wait for each other.
-fn check_agreement(identity: &Identity, plan: &Plan, settings: &Training, ranks: &Ranks) -> Result<()> {
+fn check_agreement(
+    identity: &Identity,
+    plan: &Plan,
+    settings: &Training,
+    ranks: &Ranks,
+) -> Result<()> {
     let mut ours = identity.clone();
     ours.insert("steps".into(), plan.steps.into());
     ours.insert("eval_every".into(), plan.eval_every.into());
@@ -288,7 +380,11 @@ fn check_agreement(identity: &Identity, plan: &Plan, settings: &Training, ranks:
     ours.insert("batch_size".into(), settings.batch_size.into());
     let first = ranks.share(0, &ours)?;
     for rank in 1..ranks.size() {
-        let lines = differences(&first, &ranks.share(rank, &ours)?, ["on rank 0", &format!("on rank {rank}")]);
+        let lines = differences(
+            &first,
+            &ranks.share(rank, &ours)?,
+            ["on rank 0", &format!("on rank {rank}")],
+        );
         if !lines.is_empty() {
             return Err(Error::Invalid(format!(
                 "the ranks disagree; give each the same model, data and flags:{lines}"

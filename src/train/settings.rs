@@ -138,7 +138,10 @@ impl Default for Training {
 
 impl Training {
     pub(super) fn check(&self) -> Result<()> {
-        ensure!(self.steps.is_none() || self.epochs.is_none(), "give steps or epochs, not both");
+        ensure!(
+            self.steps.is_none() || self.epochs.is_none(),
+            "give steps or epochs, not both"
+        );
         let counts = [
             ("steps", self.steps, 1, 1 << 30),
             ("epochs", self.epochs, 1, 1 << 20),
@@ -148,7 +151,10 @@ impl Training {
         ];
         for (name, value, low, high) in counts {
             let value = value.unwrap_or(low);
-            ensure!((low..=high).contains(&value), "{name} must be from {low} to {high}, not {value}");
+            ensure!(
+                (low..=high).contains(&value),
+                "{name} must be from {low} to {high}, not {value}"
+            );
         }
         let numbers = [
             ("lr", self.lr, f64::INFINITY),
@@ -161,8 +167,14 @@ impl Training {
             ("valid_fraction", self.valid_fraction, 1.0),
         ];
         for (name, value, above) in numbers {
-            let (value, limit) = (value.unwrap_or(0.0), if above == 1.0 { "below 1" } else { "finite" });
-            ensure!((0.0..above).contains(&value), "{name} must be at least 0 and {limit}, not {value}");
+            let (value, limit) = (
+                value.unwrap_or(0.0),
+                if above == 1.0 { "below 1" } else { "finite" },
+            );
+            ensure!(
+                (0.0..above).contains(&value),
+                "{name} must be at least 0 and {limit}, not {value}"
+            );
         }
         Ok(())
     }

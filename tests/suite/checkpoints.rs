@@ -8,27 +8,57 @@ use serde_json::json;
 use crate::support::*;
 
 fn scores(folder: &std::path::Path) -> Vec<f32> {
-    decoder(folder, &device()).unwrap().log_probs(&tokens()).unwrap()
+    decoder(folder, &device())
+        .unwrap()
+        .log_probs(&tokens())
+        .unwrap()
 }
 
 #[test]
 fn settings_that_cannot_be_honoured_are_refused_by_name() {
     for (changes, words) in [
-        (json!({"rope_scaling": {"type": "banana"}}), ["config.json", "banana"]),
-        (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), ["rope_parameters", "full_attention"]),
-        (json!({"rope_scaling": {"type": "yarn", "factor": -1}}), ["factor", "-1"]),
+        (
+            json!({"rope_scaling": {"type": "banana"}}),
+            ["config.json", "banana"],
+        ),
+        (
+            json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}),
+            ["rope_parameters", "full_attention"],
+        ),
+        (
+            json!({"rope_scaling": {"type": "yarn", "factor": -1}}),
+            ["factor", "-1"],
+        ),
         (json!({"model_type": "gemma"}), ["gemma", "qwen3"]),
         (json!({"hidden_act": "gelu"}), ["hidden_act", "gelu"]),
-        (json!({"quantization_config": {"bits": 4}}), ["quantization_config", "--dtype q8"]),
-        (json!({"attn_logit_softcapping": 30}), ["attn_logit_softcapping", "30"]),
+        (
+            json!({"quantization_config": {"bits": 4}}),
+            ["quantization_config", "--dtype q8"],
+        ),
+        (
+            json!({"attn_logit_softcapping": 30}),
+            ["attn_logit_softcapping", "30"],
+        ),
         (json!({"hidden_size": "wide"}), ["hidden_size", "wide"]),
-        (json!({"num_hidden_layers": 1e12}), ["layers", "1000000000000"]),
-        (json!({"vocab_size": 1e14}), ["vocabulary", "100000000000000"]),
+        (
+            json!({"num_hidden_layers": 1e12}),
+            ["layers", "1000000000000"],
+        ),
+        (
+            json!({"vocab_size": 1e14}),
+            ["vocabulary", "100000000000000"],
+        ),
         (json!({"num_attention_heads": 0}), ["heads", "not 0"]),
         (json!({"num_key_value_heads": 0}), ["heads", "0 key heads"]),
-        (json!({"tie_word_embeddings": false}), ["lm_head.weight", "missing"]),
+        (
+            json!({"tie_word_embeddings": false}),
+            ["lm_head.weight", "missing"],
+        ),
     ] {
-        assert_refused(decoder(&Scratch::new().model_with("llama", &changes), &device()), &words);
+        assert_refused(
+            decoder(&Scratch::new().model_with("llama", &changes), &device()),
+            &words,
+        );
     }
 }
 
@@ -38,9 +68,16 @@ fn missing_and_misshapen_tensors_are_reported_together() {
     let folder = scratch.model("llama");
     edit_tensors(&folder.join("model.safetensors"), |tensors| {
         tensors.remove("model.norm.weight");
-        tensors.get_mut("model.layers.1.mlp.up_proj.weight").unwrap().0.reverse();
+        tensors
+            .get_mut("model.layers.1.mlp.up_proj.weight")
+            .unwrap()
+            .0
+            .reverse();
     });
-    let words = ["model.norm.weight is missing", "layers.1.mlp.up_proj.weight is [24, 28], expected [28, 24]"];
+    let words = [
+        "model.norm.weight is missing",
+        "layers.1.mlp.up_proj.weight is [24, 28], expected [28, 24]",
+    ];
     assert_refused(decoder(&folder, &device()), &words);
 }
 
@@ -50,11 +87,20 @@ fn ordinary_variations_load_the_same_model() {
     let folder = scratch.model("llama");
     assert_eq!(scores(&folder.join("model.safetensors")), expected);
     edit_tensors(&folder.join("model.safetensors"), |tensors| {
-        tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
+        tensors.insert(
+            "lm_head.weight".into(),
+            tensors["model.embed_tokens.weight"].clone(),
+        );
     });
-    let config = fs::read_to_string(folder.join("config.json")).unwrap().replace("hidden_size", "Hidden_Size");
+    let config = fs::read_to_string(folder.join("config.json"))
+        .unwrap()
+        .replace("hidden_size", "Hidden_Size");
     let utf16 = format!("\u{FEFF}{}", config.replace('\n', "\r\n"));
-    fs::write(folder.join("config.json"), Vec::from_iter(utf16.encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+    fs::write(
+        folder.join("config.json"),
+        Vec::from_iter(utf16.encode_utf16().flat_map(u16::to_le_bytes)),
+    )
+    .unwrap();
     assert_eq!(scores(&folder), expected);
 }
 
@@ -65,10 +111,18 @@ fn broken_folders_name_their_cause() {
     let cases: [(&str, &[u8], &str); 7] = [
         ("model.safetensors", &whole[..whole.len() - 9], "truncated"),
         ("model.safetensors", b"", "truncated"),
-        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (
+            "model.safetensors",
+            b"version https://git-lfs.github.com/spec/v1\n",
+            "git lfs pull",
+        ),
         ("pytorch_model.bin", b"x", "save_pretrained"),
         ("model.gguf", b"GGUF", "GGUF"),
-        ("model.safetensors.index.json", climbing.as_bytes(), "outside the model's folder"),
+        (
+            "model.safetensors.index.json",
+            climbing.as_bytes(),
+            "outside the model's folder",
+        ),
         ("adapter_config.json", b"{}", "--adapter"),
     ];
     for (name, content, cause) in cases {
@@ -84,9 +138,16 @@ fn broken_folders_name_their_cause() {
 fn damaged_weights_are_an_error_and_not_token_zero() {
     let scratch = Scratch::new();
     let folder = scratch.model("chat");
-    edit_tensors(&folder.join("model.safetensors"), |all| all.get_mut("model.norm.weight").unwrap().1[3] = f32::NAN);
-    scratch.run("generate -m chat -p hi").refused(&["not finite"]);
-    assert_refused(decoder(&folder, &device()).unwrap().log_probs(&tokens()), &["not finite"]);
+    edit_tensors(&folder.join("model.safetensors"), |all| {
+        all.get_mut("model.norm.weight").unwrap().1[3] = f32::NAN
+    });
+    scratch
+        .run("generate -m chat -p hi")
+        .refused(&["not finite"]);
+    assert_refused(
+        decoder(&folder, &device()).unwrap().log_probs(&tokens()),
+        &["not finite"],
+    );
 }
 
 #[cfg(any(feature = "flex", feature = "ndarray"))]
@@ -95,20 +156,49 @@ fn each_weight_type_stays_near_the_file() {
     let checkpoint = Checkpoint::open(&Source::new(fixture("models/llama")), &()).unwrap();
     let exact: Vec<f32> = list(&cases("variants.jsonl")[0]["logprobs"][2]);
     let float = WeightType::Float;
-    for (held_as, tolerance) in [(float(FloatType::F16), 0.02), (float(FloatType::Bf16), 0.15), (WeightType::Q8, 0.3)] {
-        let found = checkpoint.load(held_as, &device()).unwrap().log_probs(&tokens()).unwrap();
+    for (held_as, tolerance) in [
+        (float(FloatType::F16), 0.02),
+        (float(FloatType::Bf16), 0.15),
+        (WeightType::Q8, 0.3),
+    ] {
+        let found = checkpoint
+            .load(held_as, &device())
+            .unwrap()
+            .log_probs(&tokens())
+            .unwrap();
         assert_close(&found, &exact, tolerance, held_as);
-        assert!(found.iter().zip(&exact).any(|(a, b)| (a - b).abs() > PARITY), "{held_as} changed nothing");
+        assert!(
+            found
+                .iter()
+                .zip(&exact)
+                .any(|(a, b)| (a - b).abs() > PARITY),
+            "{held_as} changed nothing"
+        );
     }
 }
 
 #[test]
 fn every_family_is_saved_as_it_was_read() {
-    for name in ["llama", "llama-bias", "mistral", "qwen2", "qwen3", "smollm3", "phi3"] {
+    for name in [
+        "llama",
+        "llama-bias",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "smollm3",
+        "phi3",
+    ] {
         let scratch = Scratch::new();
-        let (model, out) = (load(&LoadOptions::new(scratch.model(name))), scratch.path("out"));
+        let (model, out) = (
+            load(&LoadOptions::new(scratch.model(name))),
+            scratch.path("out"),
+        );
         model.save(&out, None).unwrap();
-        assert_same_tensors(&folder_tensors(&out), &folder_tensors(&scratch.path(name)), 0.0);
+        assert_same_tensors(
+            &folder_tensors(&out),
+            &folder_tensors(&scratch.path(name)),
+            0.0,
+        );
         assert_eq!(scores(&out), scores(&scratch.path(name)));
         assert_refused(model.save(&out, None), &["already holds files"]);
     }
@@ -118,7 +208,13 @@ fn every_family_is_saved_as_it_was_read() {
 fn adapters_that_do_not_fit_are_refused() {
     let scratch = Scratch::new();
     let (model, adapter) = (scratch.model("llama"), scratch.path("adapter"));
-    let open = |model| Pretrained::load(&LoadOptions::new(model).with_adapter(&adapter), &device(), &());
+    let open = |model| {
+        Pretrained::load(
+            &LoadOptions::new(model).with_adapter(&adapter),
+            &device(),
+            &(),
+        )
+    };
     for (changes, key) in [
         (json!({"use_dora": true}), "use_dora"),
         (json!({"modules_to_save": ["lm_head"]}), "modules_to_save"),
@@ -136,5 +232,8 @@ fn adapters_that_do_not_fit_are_refused() {
         let (name, tensor) = tensors.pop_first().unwrap();
         tensors.insert(name.replace("down_proj", "side_proj"), tensor);
     });
-    assert_refused(open(model), &["side_proj", "down_proj.lora_A.weight is missing"]);
+    assert_refused(
+        open(model),
+        &["side_proj", "down_proj.lora_A.weight is missing"],
+    );
 }

@@ -10,7 +10,12 @@ use crate::support::*;
 
 fn with_input(scratch: &Scratch, line: &str, input: &str) -> Outcome {
     let mut child = scratch.command(line).stdin(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(input.as_bytes())
+        .unwrap();
     Outcome::of(child).ok()
 }
 
@@ -22,18 +27,36 @@ fn generate_and_chat_put_the_answer_alone_on_stdout() {
     let plain = with_input(&scratch, "generate -m chat -n 12", "yes");
     assert_eq!(plain.stdout, expected);
     assert_says(&plain.stderr, &["running on"]);
-    assert_eq!(with_input(&scratch, "chat -m chat -n 12", "yes\n\n/reset\nyes\n").stdout, expected.repeat(2));
+    assert_eq!(
+        with_input(&scratch, "chat -m chat -n 12", "yes\n\n/reset\nyes\n").stdout,
+        expected.repeat(2)
+    );
 
     let answer = scratch.run("generate -m chat -n 12 -p yes --json").json();
-    assert!(["text", "tokens", "prompt_tokens"].iter().all(|&key| answer[key] == cases[0][key]));
+    assert!(
+        ["text", "tokens", "prompt_tokens"]
+            .iter()
+            .all(|&key| answer[key] == cases[0][key])
+    );
     assert!(answer["finish_reason"] == "length" && list::<f32>(&answer["logprobs"]).len() == 12);
-    assert!(["prefill", "decode"].iter().all(|kind| answer[format!("{kind}_tokens_per_second")].as_f64() > Some(0.0)));
+    assert!(
+        ["prefill", "decode"]
+            .iter()
+            .all(|kind| answer[format!("{kind}_tokens_per_second")].as_f64() > Some(0.0))
+    );
 
     scratch.write(
         "prompts.jsonl",
-        String::from_iter(cases.iter().step_by(2).map(|case| format!("{{\"prompt\": {}}}\n", case["prompt"]))),
+        String::from_iter(
+            cases
+                .iter()
+                .step_by(2)
+                .map(|case| format!("{{\"prompt\": {}}}\n", case["prompt"])),
+        ),
     );
-    let answers = scratch.run("generate -m chat -n 12 --prompts prompts.jsonl --batch-size 2 --json").json();
+    let answers = scratch
+        .run("generate -m chat -n 12 --prompts prompts.jsonl --batch-size 2 --json")
+        .json();
     assert!((0..3).all(|i| answers["results"][i]["tokens"] == cases[2 * i]["tokens"]));
 }
 
@@ -47,14 +70,27 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
         ("generate -m nowhere -p a", ["nowhere", "no such folder"]),
         ("generate -m no/where -p a", ["no/where", "offline"]),
         ("generate -m chat -p a --top-p 7", ["top-p", "7"]),
-        ("generate -m chat -p a --rope-scale 2", ["--rope-scale", "--rope-scaling"]),
+        (
+            "generate -m chat -p a --rope-scale 2",
+            ["--rope-scale", "--rope-scaling"],
+        ),
         ("generate -m chat -p a --device 9", ["device", "9"]),
-        ("perplexity -m chat --data absent.txt", ["absent.txt", "o such file"]),
-        ("train --config bad.toml --data a --out b", ["line 2", "`steps`"]),
+        (
+            "perplexity -m chat --data absent.txt",
+            ["absent.txt", "o such file"],
+        ),
+        (
+            "train --config bad.toml --data a --out b",
+            ["line 2", "`steps`"],
+        ),
     ] {
         scratch.run(line).refused(&words);
     }
-    for line in ["generate", "generate -m chat --dtype q4", "finetune -m chat --data a --out b --full --lora-rank 2"] {
+    for line in [
+        "generate",
+        "generate -m chat --dtype q4",
+        "finetune -m chat --data a --out b --full --lora-rank 2",
+    ] {
         assert_eq!(scratch.run(line).status, Some(2));
     }
 }
@@ -63,11 +99,23 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
 fn backends_are_named_chosen_or_explained() {
     let scratch = Scratch::new();
     scratch.model("chat");
-    for backend in [Backend::Flex, Backend::NdArray, Backend::Wgpu, Backend::Tch, Backend::Cuda] {
-        let outcome = scratch.run(&format!("generate -m chat -p yes -n 1 --backend {backend} --dtype q8"));
+    for backend in [
+        Backend::Flex,
+        Backend::NdArray,
+        Backend::Wgpu,
+        Backend::Tch,
+        Backend::Cuda,
+    ] {
+        let outcome = scratch.run(&format!(
+            "generate -m chat -p yes -n 1 --backend {backend} --dtype q8"
+        ));
         match backend {
-            _ if !Backend::compiled().contains(&backend) => outcome.refused(&[&format!("--features {backend}")]),
-            Backend::Flex | Backend::NdArray => assert_says(&outcome.ok().stderr, &[&format!("running on {backend}")]),
+            _ if !Backend::compiled().contains(&backend) => {
+                outcome.refused(&[&format!("--features {backend}")])
+            }
+            Backend::Flex | Backend::NdArray => {
+                assert_says(&outcome.ok().stderr, &[&format!("running on {backend}")])
+            }
             _ => outcome.refused(&[&format!("running on {backend}"), "q8 weights need"]),
         }
     }
@@ -79,7 +127,11 @@ fn backends_are_named_chosen_or_explained() {
 #[test]
 fn a_build_without_mpi_does_not_run_as_one_of_several_ranks() {
     let scratch = Scratch::new();
-    let child = scratch.command("train --data a --out b").env("OMPI_COMM_WORLD_SIZE", "2").spawn().unwrap();
+    let child = scratch
+        .command("train --data a --out b")
+        .env("OMPI_COMM_WORLD_SIZE", "2")
+        .spawn()
+        .unwrap();
     Outcome::of(child).refused(&["2 ranks", "--features mpi"]);
 }
 
@@ -87,7 +139,10 @@ fn a_build_without_mpi_does_not_run_as_one_of_several_ranks() {
 fn a_closed_pipe_ends_generation_quietly() {
     let scratch = Scratch::new();
     scratch.model("chat");
-    let mut child = scratch.command("generate -m chat -p yes --ignore-eos -n 9999999 --temperature 2").spawn().unwrap();
+    let mut child = scratch
+        .command("generate -m chat -p yes --ignore-eos -n 9999999 --temperature 2")
+        .spawn()
+        .unwrap();
     drop(child.stdout.take());
     assert!(!Outcome::of(child).ok().stderr.contains("error"));
 }
@@ -97,18 +152,41 @@ fn stock_configs_and_made_tokenizers_need_no_files() {
     let scratch = Scratch::new();
     scratch.write("a.txt", prose(200));
     let line = "train --config tiny --data a.txt --out out --steps 1 --batch-size 1 --seq-len 4 --valid-fraction 0";
-    let report = scratch.run(&format!("{line} --tokenizer bpe:270 --rope-base 500 --save-dtype bf16 --json")).json();
-    assert!(report["steps"] == 1 && report["resumed_from_step"] == 0 && report["valid_loss"].is_null());
+    let report = scratch
+        .run(&format!(
+            "{line} --tokenizer bpe:270 --rope-base 500 --save-dtype bf16 --json"
+        ))
+        .json();
+    assert!(
+        report["steps"] == 1 && report["resumed_from_step"] == 0 && report["valid_loss"].is_null()
+    );
     let summary = scratch.run("inspect -m out --json").json();
-    assert!(summary["vocab_size"] == 270 && summary["rope_base"] == 500.0 && summary["stored_dtype"] == "bf16");
+    assert!(
+        summary["vocab_size"] == 270
+            && summary["rope_base"] == 500.0
+            && summary["stored_dtype"] == "bf16"
+    );
 }
 
 #[test]
 fn every_verb_has_an_example_and_completions() {
     let scratch = Scratch::new();
     let script = scratch.run("completions bash").ok().stdout;
-    for verb in ["generate", "chat", "perplexity", "train", "finetune", "merge", "context", "passkey", "inspect"] {
-        assert_says(&scratch.run(&format!("{verb} --help")).ok().stdout, &[&format!("Example:\n  rotary {verb} ")]);
+    for verb in [
+        "generate",
+        "chat",
+        "perplexity",
+        "train",
+        "finetune",
+        "merge",
+        "context",
+        "passkey",
+        "inspect",
+    ] {
+        assert_says(
+            &scratch.run(&format!("{verb} --help")).ok().stdout,
+            &[&format!("Example:\n  rotary {verb} ")],
+        );
         assert_says(&script, &[verb]);
     }
 }

@@ -8,7 +8,9 @@
 use burn::config::Config;
 use burn::module::Module;
 use burn::tensor::{Tensor, TensorData};
-use rotary_lm::{DecoderConfig, MultiHeadAttentionConfig, RopeScaling, RotaryEncodingConfig, TokenLayout, Yarn};
+use rotary_lm::{
+    DecoderConfig, MultiHeadAttentionConfig, RopeScaling, RotaryEncodingConfig, TokenLayout, Yarn,
+};
 
 use crate::program::Outcome;
 use crate::support::*;
@@ -24,31 +26,61 @@ fn saved() -> (Scratch, serde_json::Value) {
 fn the_model_and_the_adapter_give_the_same_scores() {
     let (scratch, expected) = saved();
     for (name, flags) in [("model", ""), ("adapter", "--adapter run")] {
-        let found = scratch.run(&format!("perplexity -m model {flags} --data data.txt --per-token --json")).json();
-        assert_close(&list(&found["logprobs"]), &list(&expected[name]), PARITY, name);
+        let found = scratch
+            .run(&format!(
+                "perplexity -m model {flags} --data data.txt --per-token --json"
+            ))
+            .json();
+        assert_close(
+            &list(&found["logprobs"]),
+            &list(&expected[name]),
+            PARITY,
+            name,
+        );
     }
 }
 
 #[test]
 fn the_config_trains_the_same_model() {
     let (scratch, _) = saved();
-    scratch.run("train --config config.toml --data data.txt --out again").ok();
-    assert_same_tensors(&folder_tensors(&scratch.path("again")), &folder_tensors(&scratch.path("model")), 1e-3);
+    scratch
+        .run("train --config config.toml --data data.txt --out again")
+        .ok();
+    assert_same_tensors(
+        &folder_tensors(&scratch.path("again")),
+        &folder_tensors(&scratch.path("model")),
+        1e-3,
+    );
 }
 
 #[test]
 fn the_layers_configs_load_as_they_were_saved() {
     let rope = RotaryEncodingConfig::new(8).with_scaling(RopeScaling::Yarn(Yarn::new(4.0, 16)));
-    let expected = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2).with_rope(Some(rope)));
-    assert_eq!(DecoderConfig::load(fixture("saved-v1/decoder.json")).unwrap(), expected);
+    let expected = DecoderConfig::new(
+        100,
+        2,
+        48,
+        MultiHeadAttentionConfig::new(16, 2).with_rope(Some(rope)),
+    );
+    assert_eq!(
+        DecoderConfig::load(fixture("saved-v1/decoder.json")).unwrap(),
+        expected
+    );
 }
 
 #[test]
 fn the_run_resumes_to_the_same_end() {
     let (scratch, expected) = saved();
-    let report = scratch.run(&format!("{} --resume --json", text(&expected["command"]))).json();
+    let report = scratch
+        .run(&format!("{} --resume --json", text(&expected["command"])))
+        .json();
     assert!(report["resumed_from_step"] == 3 && report["steps"] == 6);
-    assert_close(&metric(&scratch.path("run"), "train_loss"), &list(&expected["losses"]), PARITY, "losses");
+    assert_close(
+        &metric(&scratch.path("run"), "train_loss"),
+        &list(&expected["losses"]),
+        PARITY,
+        "losses",
+    );
 }
 
 #[test]
@@ -57,10 +89,16 @@ fn the_full_run_and_the_run_from_scratch_resume_to_the_same_weights() {
     let runs = scratch.path("runs");
     for name in ["full", "scratch"] {
         let expected = &read_json(runs.join("expected.json"))[name];
-        let mut command = scratch.command(&format!("{} --resume --json", text(&expected["command"])));
+        let mut command =
+            scratch.command(&format!("{} --resume --json", text(&expected["command"])));
         let report = Outcome::of(command.current_dir(&runs).spawn().unwrap()).json();
         assert!(report["resumed_from_step"] == 3 && report["steps"] == 6);
-        assert_close(&metric(&runs.join(name), "train_loss"), &list(&expected["losses"]), PARITY, name);
+        assert_close(
+            &metric(&runs.join(name), "train_loss"),
+            &list(&expected["losses"]),
+            PARITY,
+            name,
+        );
         let end = read_tensors(runs.join(format!("{name}-end.safetensors")));
         assert_same_tensors(&folder_tensors(&runs.join(name)), &end, 1e-3);
     }
@@ -72,8 +110,17 @@ fn the_records_of_decoders_load_whole() {
         let case = &read_json(fixture("saved-v1/records/expected.json"))[name];
         let config: DecoderConfig = serde_json::from_value(case["config"].clone()).unwrap();
         let record = fixture(&format!("saved-v1/records/{name}.bpk"));
-        let model = config.init(0, &device()).unwrap().try_load_file(record).unwrap();
-        assert_close(&model.log_probs(&list(&case["tokens"])).unwrap(), &list(&case["logprobs"]), PARITY, name);
+        let model = config
+            .init(0, &device())
+            .unwrap()
+            .try_load_file(record)
+            .unwrap();
+        assert_close(
+            &model.log_probs(&list(&case["tokens"])).unwrap(),
+            &list(&case["logprobs"]),
+            PARITY,
+            name,
+        );
     }
 }
 
@@ -82,8 +129,15 @@ fn the_record_of_an_attention_layer_loads_whole() {
     let case = &read_json(fixture("saved-v1/records/expected.json"))["attention"];
     let config: MultiHeadAttentionConfig = serde_json::from_value(case["config"].clone()).unwrap();
     let record = fixture("saved-v1/records/attention.bpk");
-    let layer = config.init(&device()).unwrap().try_load_file(record).unwrap();
-    let x = Tensor::from_data(TensorData::new(list::<f32>(&case["x"]), [1, 3, 8]), &device());
+    let layer = config
+        .init(&device())
+        .unwrap()
+        .try_load_file(record)
+        .unwrap();
+    let x = Tensor::from_data(
+        TensorData::new(list::<f32>(&case["x"]), [1, 3, 8]),
+        &device(),
+    );
     let out = layer.forward(x, &TokenLayout::default(), None);
     assert_close(&values(out), &list(&case["out"]), PARITY, "output");
 }
@@ -94,6 +148,10 @@ fn files_from_a_later_version_are_refused() {
     for file in ["run/run.json", "run/rotary_adapter.json"] {
         edit_json(&scratch.path(file), &serde_json::json!({"version": 99}));
     }
-    scratch.run("inspect -m model --adapter run").refused(&["rotary_adapter.json", "version 99"]);
-    scratch.run(&format!("{} --resume", text(&expected["command"]))).refused(&["run.json", "version 99"]);
+    scratch
+        .run("inspect -m model --adapter run")
+        .refused(&["rotary_adapter.json", "version 99"]);
+    scratch
+        .run(&format!("{} --resume", text(&expected["command"])))
+        .refused(&["run.json", "version 99"]);
 }

@@ -4,8 +4,8 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{Device, Gradients, Tensor, TensorData};
 use rotary_lm::{
-    AttentionMask, AttentionTensors, Backend, Checkpoint, Decoder, DecoderCache, LoadOptions, MultiHeadAttentionConfig,
-    Positions, Pretrained, Source, TokenLayout,
+    AttentionMask, AttentionTensors, Backend, Checkpoint, Decoder, DecoderCache, LoadOptions,
+    MultiHeadAttentionConfig, Positions, Pretrained, Source, TokenLayout,
 };
 
 use crate::support::*;
@@ -42,21 +42,38 @@ use crate::training::training_steps;
 fn variants(device: &Device) -> impl Iterator<Item = (Decoder, Vec<Vec<f32>>, String)> {
     cases("variants.jsonl").into_iter().map(move |case| {
         let scratch = Scratch::new();
-        let model = decoder(&scratch.model_with(text(&case["model"]), &case["config"]), device).unwrap();
-        (model, list(&case["logprobs"]), format!("{} {}", case["model"], case["config"]))
+        let model = decoder(
+            &scratch.model_with(text(&case["model"]), &case["config"]),
+            device,
+        )
+        .unwrap();
+        (
+            model,
+            list(&case["logprobs"]),
+            format!("{} {}", case["model"], case["config"]),
+        )
     })
 }
 
 /// The log-probability that each row of `[1, seq, vocab]` logits gives to its token of `next`.
 fn picked(logits: Tensor<3>, next: &[u32]) -> Vec<f32> {
     let vocab = logits.dims()[2];
-    values(log_softmax(logits, 2)).chunks(vocab).zip(next).map(|(row, &id)| row[id as usize]).collect()
+    values(log_softmax(logits, 2))
+        .chunks(vocab)
+        .zip(next)
+        .map(|(row, &id)| row[id as usize])
+        .collect()
 }
 
 fn full_pass(device: &Device) {
     for (model, expected, name) in variants(device) {
         for expected in expected {
-            assert_close(&model.log_probs(&tokens()[..=expected.len()]).unwrap(), &expected, PARITY, &name);
+            assert_close(
+                &model.log_probs(&tokens()[..=expected.len()]).unwrap(),
+                &expected,
+                PARITY,
+                &name,
+            );
         }
     }
 }
@@ -67,8 +84,11 @@ fn cached_decode(device: &Device) {
         let (mut cache, mut found) = (DecoderCache::default(), Vec::new());
         for piece in [4, 3, 2, 1, 1, 21, 1, 6] {
             let at = cache.len();
-            let layout = TokenLayout::default().with_positions(Positions::offset(at).with_lengths(vec![40]));
-            let logits = model.forward(&[&tokens[at..at + piece]], &layout, Some(&mut cache)).unwrap();
+            let layout =
+                TokenLayout::default().with_positions(Positions::offset(at).with_lengths(vec![40]));
+            let logits = model
+                .forward(&[&tokens[at..at + piece]], &layout, Some(&mut cache))
+                .unwrap();
             found.extend(picked(logits, &tokens[at + 1..]));
         }
         assert_close(&found, &expected[2], PARITY, name);
@@ -80,30 +100,60 @@ fn padded_batch(device: &Device) {
     for (model, expected, name) in variants(device) {
         let rows = [[&[2; 24], &tokens[..16]].concat(), tokens.clone()];
         let layout = TokenLayout::default()
-            .with_positions(Positions::per_token(vec![[0; 24].into_iter().chain(0..16).collect(), (0..40).collect()]))
+            .with_positions(Positions::per_token(vec![
+                [0; 24].into_iter().chain(0..16).collect(),
+                (0..40).collect(),
+            ]))
             .with_mask(AttentionMask::left_padded(&[24, 0]));
         let logits = model.forward(&rows, &layout, None).unwrap();
-        assert!(values(logits.clone()).iter().all(|value| value.is_finite()), "{name}");
+        assert!(
+            values(logits.clone()).iter().all(|value| value.is_finite()),
+            "{name}"
+        );
         let short = logits.clone().narrow(0, 0, 1).narrow(1, 24, 15);
         assert_close(&picked(short, &tokens[1..]), &expected[0], PARITY, &name);
-        assert_close(&picked(logits.narrow(0, 1, 1), &tokens[1..]), &expected[2], PARITY, &name);
+        assert_close(
+            &picked(logits.narrow(0, 1, 1), &tokens[1..]),
+            &expected[2],
+            PARITY,
+            &name,
+        );
     }
 }
 
 fn bidirectional_layer(device: &Device) {
     let file = read_tensors(fixture("encoder_layer.safetensors"));
     let data = |name: &str| TensorData::new(file[name].1.clone(), file[name].0.clone());
-    let [q, k, v, o] = ["q", "k", "v", "o"].map(|name| Tensor::from_data(data(&format!("{name}_proj.weight")), device));
+    let [q, k, v, o] = ["q", "k", "v", "o"]
+        .map(|name| Tensor::from_data(data(&format!("{name}_proj.weight")), device));
     let bias = |name: &str| Tensor::from_data(data(&format!("{name}_proj.bias")), device);
-    let tensors =
-        AttentionTensors::new(q, k, v, o).with_qkv_bias(bias("q"), bias("k"), bias("v")).with_output_bias(bias("o"));
-    let config = MultiHeadAttentionConfig::new(24, 6).with_key_heads(Some(2)).with_head_dim(Some(8)).with_causal(false);
-    let layer = config.with_qkv_bias(true).with_output_bias(true).init_with(tensors).unwrap();
+    let tensors = AttentionTensors::new(q, k, v, o)
+        .with_qkv_bias(bias("q"), bias("k"), bias("v"))
+        .with_output_bias(bias("o"));
+    let config = MultiHeadAttentionConfig::new(24, 6)
+        .with_key_heads(Some(2))
+        .with_head_dim(Some(8))
+        .with_causal(false);
+    let layer = config
+        .with_qkv_bias(true)
+        .with_output_bias(true)
+        .init_with(tensors)
+        .unwrap();
     let layout = TokenLayout::default().with_mask(AttentionMask::right_padded(&[9, 5]));
-    let (out, weights) = layer.forward_with_weights(Tensor::from_data(data("x"), device), &layout, None);
+    let (out, weights) =
+        layer.forward_with_weights(Tensor::from_data(data("x"), device), &layout, None);
     let real = (9 + 5) * 24;
-    assert_close(&values(out)[..real], &file["out"].1[..real], PARITY, "output");
-    for (row, (found, expected)) in values(weights).chunks(9).zip(file["weights"].1.chunks(9)).enumerate() {
+    assert_close(
+        &values(out)[..real],
+        &file["out"].1[..real],
+        PARITY,
+        "output",
+    );
+    for (row, (found, expected)) in values(weights)
+        .chunks(9)
+        .zip(file["weights"].1.chunks(9))
+        .enumerate()
+    {
         if row < 6 * 9 || row % 9 < 5 {
             assert_close(found, expected, 1e-5, "weights");
         }
@@ -117,7 +167,11 @@ fn check_gradients(model: Decoder, name: &str, weights: &Tensors) {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
             let own = values(param.val());
             let listed = self.0.values().any(|(_, other)| *other == own);
-            if listed { Param::from_tensor(param.val().without_autodiff().autodiff()) } else { param }
+            if listed {
+                Param::from_tensor(param.val().without_autodiff().autodiff())
+            } else {
+                param
+            }
         }
     }
     struct Collect<'a>(&'a Tensors, Gradients, Tensors);
@@ -125,23 +179,43 @@ fn check_gradients(model: Decoder, name: &str, weights: &Tensors) {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
             let own = values(param.val());
             if let Some((name, (shape, _))) = self.0.iter().find(|(_, (_, other))| *other == own) {
-                self.2.insert(name.clone(), (shape.clone(), values(param.val().grad(&self.1).unwrap())));
+                self.2.insert(
+                    name.clone(),
+                    (shape.clone(), values(param.val().grad(&self.1).unwrap())),
+                );
             }
         }
     }
     let (model, tokens) = (model.map(&mut Unfreeze(weights)), tokens());
     let rows = [&tokens[..13], &tokens[13..26]];
     let targets = rows.map(|row| Vec::from_iter((1..13).map(|i| (i > 3).then_some(row[i]))));
-    let loss = model.loss(&rows.map(|row| &row[..12]), &targets, &TokenLayout::default()).unwrap();
-    let mut collect = Collect(weights, loss.backward(), [("loss".to_owned(), (vec![1], values(loss)))].into());
+    let loss = model
+        .loss(
+            &rows.map(|row| &row[..12]),
+            &targets,
+            &TokenLayout::default(),
+        )
+        .unwrap();
+    let mut collect = Collect(
+        weights,
+        loss.backward(),
+        [("loss".to_owned(), (vec![1], values(loss)))].into(),
+    );
     model.visit(&mut collect);
-    assert_same_tensors(&collect.2, &read_tensors(fixture(&format!("gradients/{name}.safetensors"))), 5e-4);
+    assert_same_tensors(
+        &collect.2,
+        &read_tensors(fixture(&format!("gradients/{name}.safetensors"))),
+        5e-4,
+    );
 }
 
 fn gradients(device: &Device) {
     for name in ["llama", "llama-bias", "qwen2", "qwen3", "phi3"] {
         let folder = fixture("models").join(name);
-        let model = Checkpoint::open(&Source::new(&folder), &()).unwrap().load_trainable(device).unwrap();
+        let model = Checkpoint::open(&Source::new(&folder), &())
+            .unwrap()
+            .load_trainable(device)
+            .unwrap();
         check_gradients(model, name, &folder_tensors(&folder));
     }
 }
@@ -152,10 +226,20 @@ fn adapters(device: &Device) {
         let (folder, expected) = (fixture("adapters").join(name), list(&case["logprobs"]));
         let options = LoadOptions::new(scratch.model(text(&case["model"]))).with_adapter(&folder);
         let model = Pretrained::load(&options, device, &()).unwrap();
-        assert_close(&model.decoder().log_probs(&tokens()).unwrap(), &expected, PARITY, name);
+        assert_close(
+            &model.decoder().log_probs(&tokens()).unwrap(),
+            &expected,
+            PARITY,
+            name,
+        );
         model.save(scratch.path("merged"), None).unwrap();
         let merged = decoder(&scratch.path("merged"), device).unwrap();
-        assert_close(&merged.log_probs(&tokens()).unwrap(), &expected, PARITY, "merged");
+        assert_close(
+            &merged.log_probs(&tokens()).unwrap(),
+            &expected,
+            PARITY,
+            "merged",
+        );
         check_gradients(model.decoder().clone(), name, &folder_tensors(&folder));
     }
 }
@@ -169,32 +253,63 @@ fn wgpu_splits_a_vocabulary_above_its_limits() {
         let folder = scratch.model_with("llama", &serde_json::json!({ "hidden_size": width }));
         edit_tensors(&folder.join("model.safetensors"), |tensors| {
             for (shape, all) in tensors.values_mut() {
-                shape.iter_mut().filter(|size| **size == 24).for_each(|size| *size = width);
-                let shrink = if shape.len() == 2 { (24.0 / width as f32).sqrt() } else { 1.0 };
+                shape
+                    .iter_mut()
+                    .filter(|size| **size == 24)
+                    .for_each(|size| *size = width);
+                let shrink = if shape.len() == 2 {
+                    (24.0 / width as f32).sqrt()
+                } else {
+                    1.0
+                };
                 *all = values(noise([shape.iter().product()], all.len(), &device()) * 0.4 * shrink);
             }
         });
         let ids = &tokens()[..4];
-        let logits =
-            values(decoder(&folder, &device()).unwrap().forward(&[ids], &TokenLayout::default(), None).unwrap());
+        let logits = values(
+            decoder(&folder, &device())
+                .unwrap()
+                .forward(&[ids], &TokenLayout::default(), None)
+                .unwrap(),
+        );
 
         // The 67 rows of that model come first and again last, with zeros between. The tokens use both copies.
         let large = scratch.path("large");
         copy_folder(&folder, &large);
-        edit_json(&large.join("config.json"), &serde_json::json!({ "vocab_size": vocab }));
+        edit_json(
+            &large.join("config.json"),
+            &serde_json::json!({ "vocab_size": vocab }),
+        );
         edit_tensors(&large.join("model.safetensors"), |tensors| {
             let (shape, rows) = tensors.get_mut("model.embed_tokens.weight").unwrap();
-            (shape[0], *rows) = (vocab, [&rows[..], &vec![0.0; (vocab - 2 * 67) * width], rows].concat());
+            (shape[0], *rows) = (
+                vocab,
+                [&rows[..], &vec![0.0; (vocab - 2 * 67) * width], rows].concat(),
+            );
         });
         let large = decoder(&large, &Backend::Wgpu.open().unwrap().device).unwrap();
-        let moved: Vec<u32> = ids.iter().zip([0, 1, 1, 0]).map(|(id, far)| id + far * (vocab as u32 - 67)).collect();
+        let moved: Vec<u32> = ids
+            .iter()
+            .zip([0, 1, 1, 0])
+            .map(|(id, far)| id + far * (vocab as u32 - 67))
+            .collect();
         let log_prob = |(row, &id): (&[f32], &u32)| {
-            let total = 2.0 * row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>() + (vocab - 2 * 67) as f64;
+            let total = 2.0 * row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>()
+                + (vocab - 2 * 67) as f64;
             row[id as usize] - total.ln() as f32
         };
         let expected: Vec<f32> = logits.chunks(67).zip(&ids[1..]).map(log_prob).collect();
         assert_close(&large.log_probs(&moved).unwrap(), &expected, 2e-3, "split");
-        let wide = values(large.forward(&[&moved[..2]], &TokenLayout::default(), None).unwrap());
-        assert_close(&wide[2 * vocab - 67..], &logits[67..2 * 67], PARITY, "logits");
+        let wide = values(
+            large
+                .forward(&[&moved[..2]], &TokenLayout::default(), None)
+                .unwrap(),
+        );
+        assert_close(
+            &wide[2 * vocab - 67..],
+            &logits[67..2 * 67],
+            PARITY,
+            "logits",
+        );
     }
 }

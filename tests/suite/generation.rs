@@ -2,7 +2,8 @@
 
 use burn::tensor::Device;
 use rotary_lm::{
-    Chat, Completion, FinishReason, GenerateConfig, LoadOptions, Pretrained, RopeOverride, ScalingKind, TokenLayout,
+    Chat, Completion, FinishReason, GenerateConfig, LoadOptions, Pretrained, RopeOverride,
+    ScalingKind, TokenLayout,
 };
 use serde_json::json;
 
@@ -14,7 +15,15 @@ fn twelve() -> GenerateConfig {
 
 fn answer(model: &Pretrained, prompt: &[u32], config: &GenerateConfig) -> Completion {
     let mut streamed = String::new();
-    let answer = model.generate(&[prompt.to_vec()], config, &mut |_, piece| streamed += piece, &()).unwrap().remove(0);
+    let answer = model
+        .generate(
+            &[prompt.to_vec()],
+            config,
+            &mut |_, piece| streamed += piece,
+            &(),
+        )
+        .unwrap()
+        .remove(0);
     assert_eq!(streamed, answer.text);
     answer
 }
@@ -24,14 +33,37 @@ pub fn greedy_answers(device: &Device) {
     let scratch = Scratch::new();
     let model = Pretrained::load(&LoadOptions::new(scratch.model("chat")), device, &()).unwrap();
     for penalty in [1.0, 1.5] {
-        let cases = Vec::from_iter(cases("answers.jsonl").into_iter().filter(|case| case["repeat_penalty"] == penalty));
-        let prompts = Vec::from_iter(cases.iter().map(|case| model.prompt(text(&case["prompt"]), None).unwrap()));
-        let answers = model.generate(&prompts, &twelve().with_repeat_penalty(penalty), &mut |_, _| {}, &()).unwrap();
+        let cases = Vec::from_iter(
+            cases("answers.jsonl")
+                .into_iter()
+                .filter(|case| case["repeat_penalty"] == penalty),
+        );
+        let prompts = Vec::from_iter(
+            cases
+                .iter()
+                .map(|case| model.prompt(text(&case["prompt"]), None).unwrap()),
+        );
+        let answers = model
+            .generate(
+                &prompts,
+                &twelve().with_repeat_penalty(penalty),
+                &mut |_, _| {},
+                &(),
+            )
+            .unwrap();
         assert_eq!(answers.len(), 3);
         for (answer, case) in answers.iter().zip(&cases) {
             assert_eq!(answer.prompt_tokens, list::<u32>(&case["prompt_tokens"]));
-            assert_eq!((&answer.tokens, &*answer.text), (&list(&case["tokens"]), text(&case["text"])));
-            assert_close(&answer.logprobs, &list(&case["logprobs"]), PARITY, "log-probabilities");
+            assert_eq!(
+                (&answer.tokens, &*answer.text),
+                (&list(&case["tokens"]), text(&case["text"]))
+            );
+            assert_close(
+                &answer.logprobs,
+                &list(&case["logprobs"]),
+                PARITY,
+                "log-probabilities",
+            );
         }
     }
 }
@@ -39,21 +71,49 @@ pub fn greedy_answers(device: &Device) {
 #[test]
 fn every_way_of_naming_an_end_token_stops_its_row_alone() {
     let cases = cases("answers.jsonl");
-    let [(prompt, whole), (other, other_whole)] =
-        [1, 3].map(|i| (list::<u32>(&cases[i]["prompt_tokens"]), list::<u32>(&cases[i]["tokens"])));
-    let end = *whole[1..].iter().find(|id| !other_whole.contains(id)).unwrap();
+    let [(prompt, whole), (other, other_whole)] = [1, 3].map(|i| {
+        (
+            list::<u32>(&cases[i]["prompt_tokens"]),
+            list::<u32>(&cases[i]["tokens"]),
+        )
+    });
+    let end = *whole[1..]
+        .iter()
+        .find(|id| !other_whole.contains(id))
+        .unwrap();
     let count = 1 + whole.iter().position(|&id| id == end).unwrap();
-    for (in_config, in_generation) in
-        [(json!(end), json!(null)), (json!([2, end]), json!(2)), (json!(null), json!([end]))]
-    {
+    for (in_config, in_generation) in [
+        (json!(end), json!(null)),
+        (json!([2, end]), json!(2)),
+        (json!(null), json!([end])),
+    ] {
         let scratch = Scratch::new();
         let folder = scratch.model_with("chat", &json!({ "eos_token_id": in_config }));
-        scratch.write("chat/generation_config.json", json!({ "eos_token_id": in_generation }).to_string());
-        let (model, config) = (load(&LoadOptions::new(folder)), twelve().with_repeat_penalty(1.5));
-        let answers = model.generate(&[prompt.clone(), other.clone()], &config, &mut |_, _| {}, &()).unwrap();
-        assert_eq!((&answers[0].tokens[..], answers[0].finish_reason), (&whole[..count], FinishReason::Stop));
+        scratch.write(
+            "chat/generation_config.json",
+            json!({ "eos_token_id": in_generation }).to_string(),
+        );
+        let (model, config) = (
+            load(&LoadOptions::new(folder)),
+            twelve().with_repeat_penalty(1.5),
+        );
+        let answers = model
+            .generate(
+                &[prompt.clone(), other.clone()],
+                &config,
+                &mut |_, _| {},
+                &(),
+            )
+            .unwrap();
+        assert_eq!(
+            (&answers[0].tokens[..], answers[0].finish_reason),
+            (&whole[..count], FinishReason::Stop)
+        );
         assert_eq!(answers[1].tokens, other_whole);
-        assert_eq!(answer(&model, &prompt, &config.with_ignore_eos(true)).tokens, whole);
+        assert_eq!(
+            answer(&model, &prompt, &config.with_ignore_eos(true)).tokens,
+            whole
+        );
     }
 }
 
@@ -61,18 +121,43 @@ fn every_way_of_naming_an_end_token_stops_its_row_alone() {
 fn sampling_repeats_by_seed_and_stop_texts_cut_the_stream() {
     let scratch = Scratch::new();
     let folder = scratch.model("chat");
-    scratch.write("chat/generation_config.json", r#"{"do_sample": true, "temperature": 9, "max_new_tokens": 100}"#);
+    scratch.write(
+        "chat/generation_config.json",
+        r#"{"do_sample": true, "temperature": 9, "max_new_tokens": 100}"#,
+    );
     let model = load(&LoadOptions::new(folder));
-    let config = model.generation_defaults().with_ignore_eos(true).with_seed(3);
+    let config = model
+        .generation_defaults()
+        .with_ignore_eos(true)
+        .with_seed(3);
     let whole = answer(&model, &[1, 70], &config);
-    assert_eq!((whole.tokens.len(), whole.finish_reason), (100, FinishReason::Length));
-    assert!(whole.tokens.iter().any(|&id| id as usize >= model.tokenizer().vocab_size()), "no spare id came up");
+    assert_eq!(
+        (whole.tokens.len(), whole.finish_reason),
+        (100, FinishReason::Length)
+    );
+    assert!(
+        whole
+            .tokens
+            .iter()
+            .any(|&id| id as usize >= model.tokenizer().vocab_size()),
+        "no spare id came up"
+    );
     assert_eq!(answer(&model, &[1, 70], &config).tokens, whole.tokens);
-    assert_ne!(answer(&model, &[1, 70], &config.clone().with_seed(4)).tokens, whole.tokens);
+    assert_ne!(
+        answer(&model, &[1, 70], &config.clone().with_seed(4)).tokens,
+        whole.tokens
+    );
 
     let stop: String = whole.text.chars().skip(20).take(5).collect();
-    let cut = answer(&model, &[1, 70], &config.with_stop(vec!["never said".into(), stop.clone()]));
-    assert_eq!((&*cut.text, cut.finish_reason), (whole.text.split(&stop).next().unwrap(), FinishReason::Stop));
+    let cut = answer(
+        &model,
+        &[1, 70],
+        &config.with_stop(vec!["never said".into(), stop.clone()]),
+    );
+    assert_eq!(
+        (&*cut.text, cut.finish_reason),
+        (whole.text.split(&stop).next().unwrap(), FinishReason::Stop)
+    );
 }
 
 #[test]
@@ -83,8 +168,18 @@ fn dynamic_ntk_switches_once_to_the_planned_length() {
     for _request in 0..2 {
         let found = answer(&model, &tokens()[..10], &twelve().with_ignore_eos(true));
         let all = [found.prompt_tokens, found.tokens].concat();
-        assert_close(&found.logprobs[..6], &model.decoder().log_probs(&all[..16]).unwrap()[9..], PARITY, "short");
-        assert_close(&found.logprobs[7..], &model.decoder().log_probs(&all).unwrap()[16..], PARITY, "long");
+        assert_close(
+            &found.logprobs[..6],
+            &model.decoder().log_probs(&all[..16]).unwrap()[9..],
+            PARITY,
+            "short",
+        );
+        assert_close(
+            &found.logprobs[7..],
+            &model.decoder().log_probs(&all).unwrap()[16..],
+            PARITY,
+            "long",
+        );
     }
 }
 
@@ -92,13 +187,28 @@ fn dynamic_ntk_switches_once_to_the_planned_length() {
 fn a_long_prompt_goes_in_chunks_with_the_frequencies_of_the_whole() {
     let scratch = Scratch::new();
     let config = json!({"num_hidden_layers": 1, "sliding_window": 9, "rope_scaling": {"type": "dynamic", "factor": 2}});
-    let (model, ids) = (load(&LoadOptions::new(scratch.model_with("mistral", &config))), tokens().repeat(27));
+    let (model, ids) = (
+        load(&LoadOptions::new(scratch.model_with("mistral", &config))),
+        tokens().repeat(27),
+    );
     let found = answer(&model, &ids, &twelve().with_max_tokens(1));
     let all = [ids, found.tokens].concat();
-    let logits = model.decoder().forward(&[&all], &TokenLayout::default(), None).unwrap();
+    let logits = model
+        .decoder()
+        .forward(&[&all], &TokenLayout::default(), None)
+        .unwrap();
     let rows = values(burn::tensor::activation::log_softmax(logits, 2));
-    let expected: Vec<f32> = rows.chunks(67).zip(&all[1..]).map(|(row, &id)| row[id as usize]).collect();
-    assert_close(&model.decoder().log_probs(&all).unwrap(), &expected, PARITY, "scoring");
+    let expected: Vec<f32> = rows
+        .chunks(67)
+        .zip(&all[1..])
+        .map(|(row, &id)| row[id as usize])
+        .collect();
+    assert_close(
+        &model.decoder().log_probs(&all).unwrap(),
+        &expected,
+        PARITY,
+        "scoring",
+    );
     assert_close(&found.logprobs, &expected[1079..], PARITY, "prefill");
 }
 
@@ -108,9 +218,15 @@ fn chat_with_its_cache_equals_starting_afresh_and_says_what_it_drops() {
     let model = load(&LoadOptions::new(scratch.model("chat")));
     let mut chat = Chat::new(&model, Some("no")).unwrap();
     for turn in 0..6 {
-        let said = chat.send(&prose(2 + turn), &twelve(), &mut |_| {}, &notes).unwrap();
+        let said = chat
+            .send(&prose(2 + turn), &twelve(), &mut |_| {}, &notes)
+            .unwrap();
         let seen = &chat.messages()[..chat.messages().len() - 1];
-        let afresh = answer(&model, &model.tokenizer().encode_chat(seen).unwrap(), &twelve());
+        let afresh = answer(
+            &model,
+            &model.tokenizer().encode_chat(seen).unwrap(),
+            &twelve(),
+        );
         assert_eq!((&said.tokens, &*seen[0].content), (&afresh.tokens, "no"));
         assert_close(&said.logprobs, &afresh.logprobs, PARITY, turn);
         assert!(said.prompt_tokens.len() + 12 <= 128);

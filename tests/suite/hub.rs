@@ -39,39 +39,73 @@ struct Mock {
 
 impl Mock {
     fn new(faults: &[Fault]) -> Self {
-        let (scratch, record) =
-            (Scratch::new(), Arc::new(Mutex::new(Record { faults: faults.into(), ..Record::default() })));
+        let (scratch, record) = (
+            Scratch::new(),
+            Arc::new(Mutex::new(Record {
+                faults: faults.into(),
+                ..Record::default()
+            })),
+        );
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let [address, store] =
-            listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));
+        let [address, store] = listeners
+            .each_ref()
+            .map(|listener| format!("http://{}", listener.local_addr().unwrap()));
         let files = scratch.model("chat");
         for listener in listeners {
             let (files, store, record) = (files.clone(), store.clone(), record.clone());
             std::thread::spawn(move || {
-                listener.incoming().flatten().for_each(|client| serve(client, &files, &store, &record))
+                listener
+                    .incoming()
+                    .flatten()
+                    .for_each(|client| serve(client, &files, &store, &record))
             });
         }
-        Self { scratch, address, record }
+        Self {
+            scratch,
+            address,
+            record,
+        }
     }
 
     fn start(&self, model: &str) -> Child {
-        let mut command = self.scratch.command(&format!("generate -p yes -n 12 --json -m {model}"));
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.address).env("HF_TOKEN", "mock-token");
-        command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1").spawn().unwrap()
+        let mut command = self
+            .scratch
+            .command(&format!("generate -p yes -n 12 --json -m {model}"));
+        command
+            .env_remove("HF_HUB_OFFLINE")
+            .env("HF_ENDPOINT", &self.address)
+            .env("HF_TOKEN", "mock-token");
+        command
+            .env("NO_PROXY", "127.0.0.1")
+            .env("no_proxy", "127.0.0.1")
+            .spawn()
+            .unwrap()
     }
 
     fn requests(&self, start: &str) -> Vec<String> {
-        self.record.lock().unwrap().requests.iter().filter(|head| head.starts_with(start)).cloned().collect()
+        self.record
+            .lock()
+            .unwrap()
+            .requests
+            .iter()
+            .filter(|head| head.starts_with(start))
+            .cloned()
+            .collect()
     }
 
     fn cache(&self, name: &str) -> PathBuf {
-        self.scratch.path("hub home/hub/models--mock--chat").join(name)
+        self.scratch
+            .path("hub home/hub/models--mock--chat")
+            .join(name)
     }
 }
 
 /// Small files come from the hub itself. For the weights it redirects to the store, as the real one does.
 fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &Mutex<Record>) {
-    let lines = BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let lines = BufReader::new(&client)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty());
     let head = lines.collect::<Vec<_>>().join("\n").to_lowercase();
     let path = head.split(' ').nth(1).unwrap_or_default();
     let name = path.rsplit('/').next().unwrap_or_default();
@@ -85,29 +119,40 @@ fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &M
         _ if path.contains("/resolve/v9/") => refusal(404, "RevisionNotFound"),
         (_, Err(_)) => refusal(404, "EntryNotFound"),
         (_, Ok(content)) if path.starts_with("/store/") => {
-            let from =
-                head.split("range: bytes=").nth(1).map_or(0, |rest| rest.split('-').next().unwrap().parse().unwrap());
+            let from = head
+                .split("range: bytes=")
+                .nth(1)
+                .map_or(0, |rest| rest.split('-').next().unwrap().parse().unwrap());
             fault = record.faults.pop();
             match fault {
                 Some(Fault::Status(status)) => (status, "retry-after: 0\r\n".into(), Vec::new()),
-                _ => {
-                    (206, format!("content-range: bytes {from}-{}/*\r\n", content.len() - 1), content[from..].to_vec())
-                }
+                _ => (
+                    206,
+                    format!("content-range: bytes {from}-{}/*\r\n", content.len() - 1),
+                    content[from..].to_vec(),
+                ),
             }
         }
         (_, Ok(content)) => {
-            let (hash, size, commit) =
-                (Sha256::digest(&content), content.len(), format!("x-repo-commit: {COMMIT}\r\n"));
-            let linked =
-                format!("x-linked-etag: \"{hash:x}\"\r\nx-linked-size: {size}\r\nlocation: {store}/store/{name}\r\n");
+            let (hash, size, commit) = (
+                Sha256::digest(&content),
+                content.len(),
+                format!("x-repo-commit: {COMMIT}\r\n"),
+            );
+            let linked = format!(
+                "x-linked-etag: \"{hash:x}\"\r\nx-linked-size: {size}\r\nlocation: {store}/store/{name}\r\n"
+            );
             match name {
                 "model.safetensors" => (302, commit + &linked, Vec::new()),
                 _ => (200, format!("{commit}etag: \"{hash:.40x}\"\r\n"), content),
             }
         }
     };
-    let _ =
-        write!(client, "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
+    let _ = write!(
+        client,
+        "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n",
+        body.len()
+    );
     match fault {
         _ if head.starts_with("head") => body.clear(),
         Some(Fault::Drop) => body.truncate(body.len() / 2),
@@ -118,35 +163,62 @@ fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &M
 }
 
 fn assert_answers(outcome: Outcome) {
-    assert_eq!(outcome.json()["tokens"], cases("answers.jsonl")[0]["tokens"]);
+    assert_eq!(
+        outcome.json()["tokens"],
+        cases("answers.jsonl")[0]["tokens"]
+    );
 }
 
 #[test]
 fn passing_faults_are_retried_and_the_token_stays_with_the_hub() {
     let mock = Mock::new(&[Fault::Status(503), Fault::Drop, Fault::Status(429)]);
-    assert_answers(Outcome::of(mock.start("https://huggingface.co/mock/chat/tree/main")));
+    assert_answers(Outcome::of(
+        mock.start("https://huggingface.co/mock/chat/tree/main"),
+    ));
     let downloads = mock.requests("get /store/");
-    assert!(downloads.len() == 4 && downloads[3].contains("range: bytes="), "{downloads:?}");
+    assert!(
+        downloads.len() == 4 && downloads[3].contains("range: bytes="),
+        "{downloads:?}"
+    );
     assert!(downloads.iter().all(|head| !head.contains("mock-token")));
-    assert!(mock.requests("head /mock/").iter().all(|head| head.contains("authorization: bearer mock-token")));
+    assert!(
+        mock.requests("head /mock/")
+            .iter()
+            .all(|head| head.contains("authorization: bearer mock-token"))
+    );
 
     let before = mock.requests("").len();
     assert_answers(Outcome::of(mock.start("mock/chat")));
-    assert_eq!(mock.requests("").len(), before, "a cached model needs no request");
+    assert_eq!(
+        mock.requests("").len(),
+        before,
+        "a cached model needs no request"
+    );
 }
 
 #[test]
 fn a_partial_or_damaged_download_never_passes_for_a_whole_one() {
-    let mock = Mock::new(&[Fault::Drop, Fault::Drop, Fault::Corrupt, Fault::Corrupt, Fault::Drop]);
+    let mock = Mock::new(&[
+        Fault::Drop,
+        Fault::Drop,
+        Fault::Corrupt,
+        Fault::Corrupt,
+        Fault::Drop,
+    ]);
     Outcome::of(mock.start("mock/chat")).refused(&["cannot get model.safetensors"]);
-    mock.scratch.run("generate -m mock/chat -p yes").refused(&["not cached"]);
+    mock.scratch
+        .run("generate -m mock/chat -p yes")
+        .refused(&["not cached"]);
     assert_answers(Outcome::of(mock.start("mock/chat")));
 }
 
 #[test]
 fn two_processes_fetch_one_model_once() {
     let mock = Mock::new(&[Fault::Drop]);
-    [mock.start("mock/chat"), mock.start("mock/chat")].map(Outcome::of).into_iter().for_each(assert_answers);
+    [mock.start("mock/chat"), mock.start("mock/chat")]
+        .map(Outcome::of)
+        .into_iter()
+        .for_each(assert_answers);
     assert_eq!(mock.requests("get /store/").len(), 2);
 }
 
@@ -171,7 +243,9 @@ fn the_cache_has_the_python_clients_layout_and_an_adapter_records_the_commit() {
     // The Python client leaves no marks for files that it was never asked for.
     fs::remove_dir_all(mock.cache(".no_exist")).unwrap();
     mock.scratch.write("a.txt", "say yes");
-    mock.scratch.run("finetune -m mock/chat --data a.txt --steps 1 --out out").ok();
+    mock.scratch
+        .run("finetune -m mock/chat --data a.txt --steps 1 --out out")
+        .ok();
     let config = read_json(mock.scratch.path("out/adapter_config.json"));
     assert!(config["base_model_name_or_path"] == "mock/chat" && config["revision"] == COMMIT);
 }

@@ -11,13 +11,30 @@ use crate::support::*;
 #[test]
 fn each_override_equals_transformers_and_survives_a_save() {
     for case in cases("overrides.jsonl") {
-        let (scratch, rope) = (Scratch::new(), serde_json::from_value::<RopeOverride>(case["flags"].clone()).unwrap());
+        let (scratch, rope) = (
+            Scratch::new(),
+            serde_json::from_value::<RopeOverride>(case["flags"].clone()).unwrap(),
+        );
         let model = load(&LoadOptions::new(scratch.model("llama")).with_rope(rope));
-        scratch.run(&format!("merge -m llama --out copy {rope}")).ok();
-        assert_same_tensors(&folder_tensors(&scratch.path("copy")), &folder_tensors(&scratch.path("llama")), 0.0);
-        for model in [model.decoder().clone(), decoder(&scratch.path("copy"), &device()).unwrap()] {
+        scratch
+            .run(&format!("merge -m llama --out copy {rope}"))
+            .ok();
+        assert_same_tensors(
+            &folder_tensors(&scratch.path("copy")),
+            &folder_tensors(&scratch.path("llama")),
+            0.0,
+        );
+        for model in [
+            model.decoder().clone(),
+            decoder(&scratch.path("copy"), &device()).unwrap(),
+        ] {
             for expected in list::<Vec<f32>>(&case["logprobs"]) {
-                assert_close(&model.log_probs(&tokens()[..=expected.len()]).unwrap(), &expected, PARITY, rope);
+                assert_close(
+                    &model.log_probs(&tokens()[..=expected.len()]).unwrap(),
+                    &expected,
+                    PARITY,
+                    rope,
+                );
             }
         }
     }
@@ -27,21 +44,39 @@ fn each_override_equals_transformers_and_survives_a_save() {
 fn a_fine_tune_records_its_scaling_and_length() {
     for (kind, length) in [("yarn", 32), ("ntk", 32), ("dynamic", 16)] {
         let scratch = Scratch::new();
-        scratch.model_with("chat", &json!({"max_position_embeddings": 16, "rope_theta": 77}));
+        scratch.model_with(
+            "chat",
+            &json!({"max_position_embeddings": 16, "rope_theta": 77}),
+        );
         scratch.write("data/train.txt", prose(90));
-        scratch.write("data/valid.txt", "the sea says no to salt, and then the user says yes");
-        let run =
-            format!("finetune -m chat --data data --steps 2 --lr 0.01 --json --rope-scaling {kind} --rope-scale 2");
-        let [adapted, full] =
-            ["--out lora", "--out full --full"].map(|rest| scratch.run(&format!("{run} {rest}")).json());
+        scratch.write(
+            "data/valid.txt",
+            "the sea says no to salt, and then the user says yes",
+        );
+        let run = format!(
+            "finetune -m chat --data data --steps 2 --lr 0.01 --json --rope-scaling {kind} --rope-scale 2"
+        );
+        let [adapted, full] = ["--out lora", "--out full --full"]
+            .map(|rest| scratch.run(&format!("{run} {rest}")).json());
         scratch.run("merge --adapter lora --out merged").ok();
-        for (model, report) in [("--adapter lora", &adapted), ("-m merged", &adapted), ("-m full", &full)] {
+        for (model, report) in [
+            ("--adapter lora", &adapted),
+            ("-m merged", &adapted),
+            ("-m full", &full),
+        ] {
             let again = scratch.run(&format!("perplexity {model} --data data --json"));
             assert!(!again.stderr.contains("going past"), "{}", again.stderr);
             let again = again.json();
             assert!(again["tokens"].as_u64() > Some(16));
-            assert!((again["loss"].as_f64().unwrap() - report["valid_loss"].as_f64().unwrap()).abs() < 1e-4, "{kind}");
-            assert_eq!(scratch.run(&format!("inspect {model} --json")).json()["max_length"], length);
+            assert!(
+                (again["loss"].as_f64().unwrap() - report["valid_loss"].as_f64().unwrap()).abs()
+                    < 1e-4,
+                "{kind}"
+            );
+            assert_eq!(
+                scratch.run(&format!("inspect {model} --json")).json()["max_length"],
+                length
+            );
         }
         if kind == "yarn" {
             let replaced = scratch.run("inspect -m merged --rope-scaling none").ok();
@@ -53,54 +88,114 @@ fn a_fine_tune_records_its_scaling_and_length() {
 #[test]
 fn context_scores_each_row_as_perplexity_does_under_its_flags() {
     let scratch = Scratch::new();
-    fs::rename(scratch.model_with("chat", &json!({"max_position_embeddings": 16})), scratch.path("<b>&")).unwrap();
+    fs::rename(
+        scratch.model_with("chat", &json!({"max_position_embeddings": 16})),
+        scratch.path("<b>&"),
+    )
+    .unwrap();
     scratch.write("<i>.txt", prose(90));
-    let report = scratch.run("context -m <b>& --data <i>.txt --seq-len 48 --search-budget 2 --out out --json").json();
+    let report = scratch
+        .run("context -m <b>& --data <i>.txt --seq-len 48 --search-budget 2 --out out --json")
+        .json();
     let rows: Vec<serde_json::Value> = list(&report["rows"]);
     let names = Vec::from_iter(rows.iter().map(|row| text(&row["scaling"])));
-    assert_eq!(names, ["none", "restart", "ntk", "yarn", "dynamic", "linear", "base", "base"]);
+    assert_eq!(
+        names,
+        [
+            "none", "restart", "ntk", "yarn", "dynamic", "linear", "base", "base"
+        ]
+    );
     for row in &rows {
-        let windows = if row["scaling"] == "restart" { "16 --max-windows 3" } else { "48 --max-windows 1" };
-        let line = format!("perplexity -m <b>& --data <i>.txt --json --seq-len {windows} {}", text(&row["flags"]));
+        let windows = if row["scaling"] == "restart" {
+            "16 --max-windows 3"
+        } else {
+            "48 --max-windows 1"
+        };
+        let line = format!(
+            "perplexity -m <b>& --data <i>.txt --json --seq-len {windows} {}",
+            text(&row["flags"])
+        );
         let expected = scratch.run(&line).json()["loss"].as_f64().unwrap();
-        assert!((row["loss"].as_f64().unwrap() - expected).abs() < 1e-6, "{row}");
+        assert!(
+            (row["loss"].as_f64().unwrap() - expected).abs() < 1e-6,
+            "{row}"
+        );
     }
     let rivals = rows.iter().filter(|row| row["scaling"] != "restart");
-    let best = rivals.min_by(|a, b| a["loss"].as_f64().partial_cmp(&b["loss"].as_f64()).unwrap()).unwrap();
+    let best = rivals
+        .min_by(|a, b| a["loss"].as_f64().partial_cmp(&b["loss"].as_f64()).unwrap())
+        .unwrap();
     assert_eq!(report["recommendation"], best["flags"]);
     let page = fs::read_to_string(scratch.path("out/context.html")).unwrap();
     assert_says(&page, &["&lt;b&gt;&amp;", "&lt;i&gt;.txt"]);
     assert!(page.matches("<svg").count() == 5 && !page.contains("<b>") && !page.contains("<i>"));
-    assert_eq!(fs::read_to_string(scratch.path("out/context.csv")).unwrap().lines().count(), 9);
+    assert_eq!(
+        fs::read_to_string(scratch.path("out/context.csv"))
+            .unwrap()
+            .lines()
+            .count(),
+        9
+    );
 }
 
 #[test]
 fn an_interrupted_comparison_keeps_its_rows() {
     let scratch = Scratch::new();
-    let model = load(&LoadOptions::new(scratch.model_with("chat", &json!({"max_position_embeddings": 16}))));
+    let model = load(&LoadOptions::new(
+        scratch.model_with("chat", &json!({"max_position_embeddings": 16})),
+    ));
     let data = scratch.write("a.txt", prose(90));
-    let mut stop =
-        |report: &rotary_lm::eval::ContextReport| if report.rows.len() == 2 { Err(Error::Interrupted) } else { Ok(()) };
-    let report = model.compare_scalings(&data, &ContextConfig::new(32), &mut stop, &()).unwrap();
+    let mut stop = |report: &rotary_lm::eval::ContextReport| {
+        if report.rows.len() == 2 {
+            Err(Error::Interrupted)
+        } else {
+            Ok(())
+        }
+    };
+    let report = model
+        .compare_scalings(&data, &ContextConfig::new(32), &mut stop, &())
+        .unwrap();
     assert!(report.rows.len() == 2 && !report.complete);
     assert_says(&report.to_string(), &["not finished"]);
-    assert_refused(model.compare_scalings(&data, &ContextConfig::new(9999), &mut stop, &()), &["9999 tokens"]);
+    assert_refused(
+        model.compare_scalings(&data, &ContextConfig::new(9999), &mut stop, &()),
+        &["9999 tokens"],
+    );
 }
 
 #[test]
 fn passkey_trials_are_seeded_and_fill_their_length() {
     let (scratch, notes) = (Scratch::new(), Notes::default());
     let model = load(&LoadOptions::new(scratch.model("chat")));
-    let config =
-        PasskeyConfig::new().with_lengths(Some(vec![200])).with_depths(vec![0.0, 1.0]).with_trials(1).with_raw(true);
-    let [first, again, other] = [1, 1, 2].map(|seed| model.passkey(&config.clone().with_seed(seed), &notes).unwrap());
+    let config = PasskeyConfig::new()
+        .with_lengths(Some(vec![200]))
+        .with_depths(vec![0.0, 1.0])
+        .with_trials(1)
+        .with_raw(true);
+    let [first, again, other] = [1, 1, 2].map(|seed| {
+        model
+            .passkey(&config.clone().with_seed(seed), &notes)
+            .unwrap()
+    });
     assert_eq!(notes.take().matches("going past").count(), 3);
     assert_eq!(json!(first), json!(again));
     assert_ne!(first.rows[0].keys, other.rows[0].keys);
-    let sentence = Tokenizer::bytes().unwrap().encode(" The river runs to the sea.").unwrap().len();
-    assert!(first.rows.iter().all(|row| row.correct == 0 && (192 - sentence..=192).contains(&row.prompt_tokens)));
+    let sentence = Tokenizer::bytes()
+        .unwrap()
+        .encode(" The river runs to the sea.")
+        .unwrap()
+        .len();
+    assert!(
+        first
+            .rows
+            .iter()
+            .all(|row| row.correct == 0 && (192 - sentence..=192).contains(&row.prompt_tokens))
+    );
     first.write(&scratch.path("out")).unwrap();
-    assert_says(&fs::read_to_string(scratch.path("out/passkey.html")).unwrap(), &["0/1", "depth 1"]);
+    assert_says(
+        &fs::read_to_string(scratch.path("out/passkey.html")).unwrap(),
+        &["0/1", "depth 1"],
+    );
 }
 
 #[test]
@@ -109,13 +204,20 @@ fn going_past_the_length_warns_once_and_cuts_nothing() {
     scratch.model_with("chat", &json!({"max_position_embeddings": 16}));
     scratch.write("a.txt", prose(90));
     let generate = "generate -m chat -p hi --raw -n 30 --ignore-eos --json";
-    assert_eq!(list::<u32>(&scratch.run(generate).json()["tokens"]).len(), 30);
+    assert_eq!(
+        list::<u32>(&scratch.run(generate).json()["tokens"]).len(),
+        30
+    );
     let others = [
         "perplexity -m chat --data a.txt --seq-len 30",
         "finetune -m chat --data a.txt --seq-len 30 --steps 1 --out out",
     ];
     for line in others.into_iter().chain([generate]) {
         let notes = scratch.run(line).ok().stderr;
-        assert_eq!(notes.matches("--rope-scaling yarn --rope-scale 2").count(), 1, "{notes}");
+        assert_eq!(
+            notes.matches("--rope-scaling yarn --rope-scale 2").count(),
+            1,
+            "{notes}"
+        );
     }
 }

@@ -11,13 +11,29 @@ use crate::training::metric;
 fn mpirun(scratch: &Scratch, lines: &[&str]) -> Child {
     let mut command = scratch.launcher("mpirun");
     command
-        .args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"])
+        .args([
+            "--allow-run-as-root",
+            "--oversubscribe",
+            "--bind-to",
+            "none",
+        ])
         .env("OMPI_MCA_oob_tcp_if_include", "lo");
-    command.env("OMPI_MCA_pml", "ob1").env("OMPI_MCA_btl", "self,tcp").env("OMPI_MCA_btl_tcp_if_include", "lo");
+    command
+        .env("OMPI_MCA_pml", "ob1")
+        .env("OMPI_MCA_btl", "self,tcp")
+        .env("OMPI_MCA_btl_tcp_if_include", "lo");
     for (rank, line) in lines.iter().enumerate() {
         command.args((rank > 0).then_some(":"));
         command
-            .args(["-n", "1", "sh", "-c", &format!("echo $$ > pid-{rank}; exec \"$@\""), "sh", ROTARY])
+            .args([
+                "-n",
+                "1",
+                "sh",
+                "-c",
+                &format!("echo $$ > pid-{rank}; exec \"$@\""),
+                "sh",
+                ROTARY,
+            ])
             .args(words(line));
     }
     command.spawn().unwrap()
@@ -25,7 +41,12 @@ fn mpirun(scratch: &Scratch, lines: &[&str]) -> Child {
 
 fn assert_same_run(scratch: &Scratch, found: &str, expected: &str) {
     let [found, expected] = [found, expected].map(|name| scratch.path(name));
-    assert_close(&metric(&found, "train_loss"), &metric(&expected, "train_loss"), 1e-4, "losses");
+    assert_close(
+        &metric(&found, "train_loss"),
+        &metric(&expected, "train_loss"),
+        1e-4,
+        "losses",
+    );
     assert_same_tensors(&folder_tensors(&found), &folder_tensors(&expected), 1e-3);
 }
 
@@ -34,13 +55,27 @@ fn assert_same_run(scratch: &Scratch, found: &str, expected: &str) {
 fn two_and_three_ranks_equal_one_process() {
     for kind in ["--full", "--lora-rank 4"] {
         let scratch = workshop();
-        let line = format!("{} {kind} --eval-every 2", RUN.replace("24", "6").replace("fraction 0", "fraction 0.3"));
+        let line = format!(
+            "{} {kind} --eval-every 2",
+            RUN.replace("24", "6").replace("fraction 0", "fraction 0.3")
+        );
         scratch.run(&format!("{line} --out 1")).ok();
         for ranks in [2, 3] {
-            let outcome = Outcome::of(mpirun(&scratch, &vec![&*format!("{line} --out {ranks}"); ranks])).ok();
-            assert_eq!([outcome.stdout.lines().count(), outcome.stderr.matches("running on").count()], [1, 1]);
+            let outcome = Outcome::of(mpirun(
+                &scratch,
+                &vec![&*format!("{line} --out {ranks}"); ranks],
+            ))
+            .ok();
+            assert_eq!(
+                [
+                    outcome.stdout.lines().count(),
+                    outcome.stderr.matches("running on").count()
+                ],
+                [1, 1]
+            );
             assert_same_run(&scratch, &ranks.to_string(), "1");
-            let [found, expected] = [ranks, 1].map(|name| metric(&scratch.path(&name.to_string()), "valid_loss"));
+            let [found, expected] =
+                [ranks, 1].map(|name| metric(&scratch.path(&name.to_string()), "valid_loss"));
             assert_close(&found, &expected, 1e-4, "validation");
         }
     }
@@ -48,11 +83,21 @@ fn two_and_three_ranks_equal_one_process() {
 
 #[test]
 fn a_killed_rank_ends_the_job_which_resumes_with_other_numbers_of_ranks() {
-    let (scratch, line) = (workshop(), format!("{RUN} --save-every 2 --out out --resume"));
+    let (scratch, line) = (
+        workshop(),
+        format!("{RUN} --save-every 2 --out out --resume"),
+    );
     for (ranks, step) in [(2, 3), (3, 9)] {
         let job = mpirun(&scratch, &vec![&*line; ranks]);
         wait_for_step(&scratch, step);
-        signal(std::fs::read_to_string(scratch.path("pid-1")).unwrap().trim().parse().unwrap(), "KILL");
+        signal(
+            std::fs::read_to_string(scratch.path("pid-1"))
+                .unwrap()
+                .trim()
+                .parse()
+                .unwrap(),
+            "KILL",
+        );
         assert_ne!(Outcome::of(job).status, Some(0));
     }
     assert!(scratch.run(&line).json()["resumed_from_step"].as_u64() >= Some(8));
@@ -65,6 +110,7 @@ fn ranks_that_disagree_or_fail_end_the_job_at_the_start() {
     let (scratch, line) = (workshop(), format!("{RUN} --out out"));
     Outcome::of(mpirun(&scratch, &[&line, &format!("{line} --seed 1")]))
         .refused(&["ranks disagree", "seed: 1 on rank 1"]);
-    Outcome::of(mpirun(&scratch, &[&line, &line.replace("chats", "absent")])).refused(&["rank 1", "absent.jsonl"]);
+    Outcome::of(mpirun(&scratch, &[&line, &line.replace("chats", "absent")]))
+        .refused(&["rank 1", "absent.jsonl"]);
     assert!(!scratch.path("out/run.json").exists());
 }

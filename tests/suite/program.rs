@@ -19,8 +19,13 @@ pub struct Outcome {
 impl Outcome {
     pub fn of(child: Child) -> Self {
         let output = child.wait_with_output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Self { status: output.status.code(), stdout, stderr }
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self {
+            status: output.status.code(),
+            stdout,
+            stderr,
+        }
     }
 
     #[track_caller]
@@ -46,11 +51,23 @@ impl Scratch {
     /// `program` in this folder, cut off from the hub and from the user's cache and token.
     pub fn launcher(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.path("")).env("HF_HOME", self.path("hub home")).env("HF_HUB_OFFLINE", "1");
-        for name in ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HF_ENDPOINT", "TRANSFORMERS_OFFLINE"] {
+        command
+            .current_dir(self.path(""))
+            .env("HF_HOME", self.path("hub home"))
+            .env("HF_HUB_OFFLINE", "1");
+        for name in [
+            "HF_TOKEN",
+            "HF_TOKEN_PATH",
+            "HF_HUB_CACHE",
+            "HF_ENDPOINT",
+            "TRANSFORMERS_OFFLINE",
+        ] {
             command.env_remove(name);
         }
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     }
 
@@ -68,8 +85,15 @@ impl Scratch {
 /// A command line's words. Unless it names a backend, it gets the first, which starts faster than a search for a GPU.
 pub fn words(line: &str) -> Vec<String> {
     let named = line.contains("--backend") || line.starts_with("completions");
-    let backend = if named { String::new() } else { format!("--backend {}", Backend::compiled()[0]) };
-    format!("{line} {backend}").split_whitespace().map(str::to_owned).collect()
+    let backend = if named {
+        String::new()
+    } else {
+        format!("--backend {}", Backend::compiled()[0])
+    };
+    format!("{line} {backend}")
+        .split_whitespace()
+        .map(str::to_owned)
+        .collect()
 }
 
 #[track_caller]
@@ -83,5 +107,11 @@ pub fn wait_until(done: impl Fn() -> bool) {
 
 #[cfg(unix)]
 pub fn signal(process: u32, name: &str) {
-    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success());
+    assert!(
+        Command::new("sh")
+            .args(["-c", &format!("kill -{name} {process}")])
+            .status()
+            .unwrap()
+            .success()
+    );
 }

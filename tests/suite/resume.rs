@@ -10,7 +10,8 @@ use crate::support::*;
 use crate::training::metric;
 
 /// Three rows and two to a step, so that steps cross epochs.
-pub const RUN: &str = "finetune -m chat --data chats.jsonl --no-pack --valid-fraction 0 --lr 0.01 --steps 24 --json";
+pub const RUN: &str =
+    "finetune -m chat --data chats.jsonl --no-pack --valid-fraction 0 --lr 0.01 --steps 24 --json";
 
 pub fn workshop() -> Scratch {
     let scratch = Scratch::new();
@@ -20,7 +21,10 @@ pub fn workshop() -> Scratch {
 }
 
 pub fn wait_for_step(scratch: &Scratch, step: usize) {
-    wait_until(|| fs::read_to_string(scratch.path("out/metrics.jsonl")).is_ok_and(|all| all.lines().count() >= step));
+    wait_until(|| {
+        fs::read_to_string(scratch.path("out/metrics.jsonl"))
+            .is_ok_and(|all| all.lines().count() >= step)
+    });
 }
 
 fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
@@ -39,12 +43,20 @@ fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
 }
 
 fn assert_resumes_exactly(scratch: &Scratch, line: &str) {
-    let report = scratch.run(&format!("{line} --out out --resume --threads 1")).json();
-    assert!(report["resumed_from_step"].as_u64() > Some(0) && report["steps"] == 24, "{report}");
+    let report = scratch
+        .run(&format!("{line} --out out --resume --threads 1"))
+        .json();
+    assert!(
+        report["resumed_from_step"].as_u64() > Some(0) && report["steps"] == 24,
+        "{report}"
+    );
     scratch.run(&format!("{line} --out unbroken")).ok();
     let [resumed, unbroken] = ["out", "unbroken"].map(|name| scratch.path(name));
     assert_same_tensors(&folder_tensors(&resumed), &folder_tensors(&unbroken), 0.0);
-    assert_eq!(metric(&resumed, "train_loss"), metric(&unbroken, "train_loss"));
+    assert_eq!(
+        metric(&resumed, "train_loss"),
+        metric(&unbroken, "train_loss")
+    );
 }
 
 #[test]
@@ -57,7 +69,10 @@ fn each_signal_saves_and_exits() {
         let outcome = Outcome::of(child);
         assert_eq!(outcome.status, Some(status), "{}", outcome.stderr);
         reached = metric(&scratch.path("out"), "train_loss").len();
-        assert_eq!(read_json(scratch.path("out/state/latest.json"))["step"], reached);
+        assert_eq!(
+            read_json(scratch.path("out/state/latest.json"))["step"],
+            reached
+        );
     }
     assert_resumes_exactly(&scratch, RUN);
 }
@@ -71,7 +86,11 @@ fn kills_in_the_middle_of_saves_lose_nothing() {
         child.kill().and(child.wait()).unwrap();
     }
     assert_resumes_exactly(&scratch, &line);
-    assert_eq!(fs::read_dir(scratch.path("out/state")).unwrap().count(), 3, "two states and their pointer");
+    assert_eq!(
+        fs::read_dir(scratch.path("out/state")).unwrap().count(),
+        3,
+        "two states and their pointer"
+    );
 }
 
 #[test]
@@ -80,7 +99,9 @@ fn a_write_that_runs_out_of_room_loses_nothing() {
     let mut child = started(&scratch, &line, 3);
     child.kill().and(child.wait()).unwrap();
     let mut limited = scratch.launcher("sh");
-    limited.args(["-c", "ulimit -f 60; exec \"$@\"", "sh", ROTARY]).args(words(&format!("{line} --out out --resume")));
+    limited
+        .args(["-c", "ulimit -f 60; exec \"$@\"", "sh", ROTARY])
+        .args(words(&format!("{line} --out out --resume")));
     Outcome::of(limited.spawn().unwrap()).refused(&["weights.f32", "too large"]);
     assert_resumes_exactly(&scratch, &line);
 }
@@ -92,16 +113,20 @@ fn a_folder_is_used_only_by_its_own_run() {
     let second = scratch.run(&format!("{RUN} --out out --resume"));
     child.kill().and(child.wait()).unwrap();
     second.refused(&["another run is using"]);
-    scratch.run(&format!("{RUN} --out out")).refused(&["--resume"]);
+    scratch
+        .run(&format!("{RUN} --out out"))
+        .refused(&["--resume"]);
     scratch.write("chats.jsonl", r#"{"text": "other data"}"#);
-    scratch.run(&format!("{RUN} --out out --resume --seed 5")).refused(&[
-        "data (tokens)",
-        "seed: 0 then, 5 now",
-        "steps",
-    ]);
+    scratch
+        .run(&format!("{RUN} --out out --resume --seed 5"))
+        .refused(&["data (tokens)", "seed: 0 then, 5 now", "steps"]);
 
-    scratch.run(&format!("{RUN} --out chat --resume")).refused(&["being read"]);
+    scratch
+        .run(&format!("{RUN} --out chat --resume"))
+        .refused(&["being read"]);
     scratch.write("mine/thesis.txt", "precious");
-    scratch.run(&format!("{RUN} --out mine --resume")).refused(&["thesis.txt"]);
+    scratch
+        .run(&format!("{RUN} --out mine --resume"))
+        .refused(&["thesis.txt"]);
     assert_eq!(fs::read_dir(scratch.path("mine")).unwrap().count(), 1);
 }

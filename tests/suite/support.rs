@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 use burn::tensor::{Device, Tensor, TensorData};
 use proptest::test_runner::{Config, RngSeed};
-use rotary_lm::{Backend, Checkpoint, Decoder, LoadOptions, Pretrained, Source, Watcher, WeightType};
+use rotary_lm::{
+    Backend, Checkpoint, Decoder, LoadOptions, Pretrained, Source, Watcher, WeightType,
+};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
@@ -21,11 +23,18 @@ pub fn device() -> Device {
 }
 
 pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(11), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(11),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures")
+        .join(name)
 }
 
 pub fn read_json(path: impl AsRef<Path>) -> Value {
@@ -33,7 +42,11 @@ pub fn read_json(path: impl AsRef<Path>) -> Value {
 }
 
 pub fn read_lines(path: impl AsRef<Path>) -> Vec<Value> {
-    let lines: Vec<Value> = fs::read_to_string(path).unwrap().lines().map(|line| line.parse().unwrap()).collect();
+    let lines: Vec<Value> = fs::read_to_string(path)
+        .unwrap()
+        .lines()
+        .map(|line| line.parse().unwrap())
+        .collect();
     assert!(!lines.is_empty());
     lines
 }
@@ -62,7 +75,10 @@ pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
 /// Values with no pattern, the same on every backend.
 pub fn noise<const D: usize>(shape: [usize; D], seed: usize, device: &Device) -> Tensor<D> {
     let value = |i: usize| ((i * i + 7 * i + 31 * seed) as f64 * 0.731).sin() as f32;
-    Tensor::from_data(TensorData::new((0..shape.iter().product()).map(value).collect(), shape), device)
+    Tensor::from_data(
+        TensorData::new((0..shape.iter().product()).map(value).collect(), shape),
+        device,
+    )
 }
 
 #[track_caller]
@@ -74,18 +90,30 @@ pub fn assert_close(found: &[f32], expected: &[f32], tolerance: f32, what: impl 
         expected.len()
     );
     for (i, (a, b)) in found.iter().zip(expected).enumerate() {
-        assert!((a - b).abs() <= tolerance, "{what}: element {i} is {a}, not {b}");
+        assert!(
+            (a - b).abs() <= tolerance,
+            "{what}: element {i} is {a}, not {b}"
+        );
     }
 }
 
 #[track_caller]
 pub fn assert_says(message: &str, words: &[&str]) {
-    assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
+    assert!(
+        words.iter().all(|word| message.contains(word)),
+        "expected {words:?} in: {message}"
+    );
 }
 
 #[track_caller]
 pub fn assert_refused<T>(result: rotary_lm::Result<T>, words: &[&str]) {
-    assert_says(&result.err().unwrap_or_else(|| panic!("expected an error with {words:?}")).to_string(), words);
+    assert_says(
+        &result
+            .err()
+            .unwrap_or_else(|| panic!("expected an error with {words:?}"))
+            .to_string(),
+        words,
+    );
 }
 
 /// Shapes and values by name.
@@ -95,24 +123,40 @@ pub fn read_tensors(path: impl AsRef<Path>) -> Tensors {
     let bytes = fs::read(path).unwrap();
     let widen = |view: &TensorView| match view.dtype() {
         Dtype::F32 => bytemuck::pod_collect_to_vec(view.data()),
-        Dtype::BF16 => bytemuck::pod_collect_to_vec::<_, half::bf16>(view.data()).into_iter().map(f32::from).collect(),
-        _ => bytemuck::pod_collect_to_vec::<_, half::f16>(view.data()).into_iter().map(f32::from).collect(),
+        Dtype::BF16 => bytemuck::pod_collect_to_vec::<_, half::bf16>(view.data())
+            .into_iter()
+            .map(f32::from)
+            .collect(),
+        _ => bytemuck::pod_collect_to_vec::<_, half::f16>(view.data())
+            .into_iter()
+            .map(f32::from)
+            .collect(),
     };
     let all = SafeTensors::deserialize(&bytes).unwrap().tensors();
-    all.into_iter().map(|(name, view)| (name, (view.shape().to_vec(), widen(&view)))).collect()
+    all.into_iter()
+        .map(|(name, view)| (name, (view.shape().to_vec(), widen(&view))))
+        .collect()
 }
 
 /// The tensors of every safetensors file in a folder.
 pub fn folder_tensors(folder: &Path) -> Tensors {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    paths.filter(|path| path.extension().is_some_and(|kind| kind == "safetensors")).flat_map(read_tensors).collect()
+    let paths = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    paths
+        .filter(|path| path.extension().is_some_and(|kind| kind == "safetensors"))
+        .flat_map(read_tensors)
+        .collect()
 }
 
 pub fn edit_tensors(path: &Path, edit: impl FnOnce(&mut Tensors)) {
     let mut tensors = read_tensors(path);
     edit(&mut tensors);
     let views = tensors.iter().map(|(name, (shape, values))| {
-        (name, TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap())
+        (
+            name,
+            TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values)).unwrap(),
+        )
     });
     fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
 }
@@ -120,13 +164,17 @@ pub fn edit_tensors(path: &Path, edit: impl FnOnce(&mut Tensors)) {
 #[track_caller]
 pub fn assert_same_tensors(found: &Tensors, expected: &Tensors, tolerance: f32) {
     assert!(found.keys().eq(expected.keys()) && !found.is_empty());
-    found.iter().for_each(|(name, (_, values))| assert_close(values, &expected[name].1, tolerance, name));
+    found
+        .iter()
+        .for_each(|(name, (_, values))| assert_close(values, &expected[name].1, tolerance, name));
 }
 
 /// Sets keys of a JSON file.
 pub fn edit_json(path: &Path, changes: &Value) {
     let mut all = read_json(path);
-    all.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    all.as_object_mut()
+        .unwrap()
+        .extend(changes.as_object().unwrap().clone());
     fs::write(path, all.to_string()).unwrap();
 }
 
@@ -134,7 +182,11 @@ pub fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let (from, to) = (entry.path(), to.join(entry.file_name()));
-        if from.is_dir() { copy_folder(&from, &to) } else { fs::copy(from, to).map(drop).unwrap() }
+        if from.is_dir() {
+            copy_folder(&from, &to)
+        } else {
+            fs::copy(from, to).map(drop).unwrap()
+        }
     }
 }
 
@@ -151,7 +203,12 @@ pub struct Scratch(tempfile::TempDir);
 
 impl Scratch {
     pub fn new() -> Self {
-        Self(tempfile::Builder::new().prefix("rotary tést ").tempdir().unwrap())
+        Self(
+            tempfile::Builder::new()
+                .prefix("rotary tést ")
+                .tempdir()
+                .unwrap(),
+        )
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -206,6 +263,10 @@ impl Watcher for Notes {
 
 /// About `words` words of varied text.
 pub fn prose(words: usize) -> String {
-    let known = ["the", "sea", "says", "no", "to", "salt", "and", "then", "yes,", "é\n", "user"];
-    (0..words).flat_map(|i| [known[(i * i + i / 7) % known.len()], " "]).collect()
+    let known = [
+        "the", "sea", "says", "no", "to", "salt", "and", "then", "yes,", "é\n", "user",
+    ];
+    (0..words)
+        .flat_map(|i| [known[(i * i + i / 7) % known.len()], " "])
+        .collect()
 }

@@ -20,13 +20,20 @@ fn reference_job(scratch: &Scratch, kind: &str, out: &str) -> TrainJob {
     let mut job = TrainJob::new(start, fixture("chats.jsonl"), scratch.path(out));
     let settings = &mut job.config.training;
     (settings.steps, settings.warmup_steps, settings.lr) = (Some(5), Some(2), Some(0.003));
-    (settings.weight_decay, settings.clip_norm, settings.valid_fraction) = (0.1, 0.5, Some(0.0));
+    (
+        settings.weight_decay,
+        settings.clip_norm,
+        settings.valid_fraction,
+    ) = (0.1, 0.5, Some(0.0));
     (settings.batch_size, settings.pack) = (3, false);
     job
 }
 
 pub fn metric(run: &Path, name: &str) -> Vec<f32> {
-    read_lines(run.join("metrics.jsonl")).iter().filter_map(|line| Some(line[name].as_f64()? as f32)).collect()
+    read_lines(run.join("metrics.jsonl"))
+        .iter()
+        .filter_map(|line| Some(line[name].as_f64()? as f32))
+        .collect()
 }
 
 fn assert_matches_pytorch(device: &Device, change: impl Fn(&mut Training)) {
@@ -35,8 +42,18 @@ fn assert_matches_pytorch(device: &Device, change: impl Fn(&mut Training)) {
         let mut job = reference_job(&scratch, kind, "out");
         change(&mut job.config.training);
         assert_eq!(job.run(device, &()).unwrap().steps, 5);
-        assert_close(&metric(&job.out, "train_loss"), &list(&case["losses"]), PARITY, "losses");
-        assert_close(&metric(&job.out, "grad_norm"), &list(&case["norms"]), 1e-3, "norms");
+        assert_close(
+            &metric(&job.out, "train_loss"),
+            &list(&case["losses"]),
+            PARITY,
+            "losses",
+        );
+        assert_close(
+            &metric(&job.out, "grad_norm"),
+            &list(&case["norms"]),
+            1e-3,
+            "norms",
+        );
         let expected = read_tensors(fixture(&format!("trained/{kind}.safetensors")));
         assert_same_tensors(&folder_tensors(&job.out), &expected, 1e-4);
     }
@@ -49,7 +66,9 @@ pub fn training_steps(device: &Device) {
 
 #[test]
 fn accumulation_is_weighted_by_targets() {
-    assert_matches_pytorch(&device(), |settings| (settings.batch_size, settings.grad_accum) = (1, 3));
+    assert_matches_pytorch(&device(), |settings| {
+        (settings.batch_size, settings.grad_accum) = (1, 3)
+    });
 }
 
 #[test]
@@ -65,9 +84,17 @@ fn small_steps_on_a_bf16_model_reach_the_saved_file() {
     let mut job = reference_job(&scratch, "full", "out");
     (job.config.training.lr, job.config.training.weight_decay) = (Some(1e-5), 0.0);
     job.run(&device(), &()).unwrap();
-    let [before, after] =
-        ["chat", "out"].map(|name| folder_tensors(&scratch.path(name))["model.norm.weight"].1.clone());
-    assert!(before.iter().zip(&after).all(|(a, b)| a != b && (a - b).abs() < 1e-4));
+    let [before, after] = ["chat", "out"].map(|name| {
+        folder_tensors(&scratch.path(name))["model.norm.weight"]
+            .1
+            .clone()
+    });
+    assert!(
+        before
+            .iter()
+            .zip(&after)
+            .all(|(a, b)| a != b && (a - b).abs() < 1e-4)
+    );
 }
 
 #[test]
@@ -80,14 +107,26 @@ fn a_new_adapter_starts_from_the_base_and_remembers_it() {
     assert!(!job.out.exists());
     job.config.lora.targets = vec!["v_proj".into(), "down_proj".into()];
     job.run(&device(), &()).unwrap();
-    let (losses, base) = (metric(&job.out, "train_loss"), list::<f32>(&cases("runs.jsonl")[0]["losses"])[0]);
-    assert!((losses[0] - base).abs() < PARITY && losses[4] < base - 0.05, "{losses:?}");
+    let (losses, base) = (
+        metric(&job.out, "train_loss"),
+        list::<f32>(&cases("runs.jsonl")[0]["losses"])[0],
+    );
+    assert!(
+        (losses[0] - base).abs() < PARITY && losses[4] < base - 0.05,
+        "{losses:?}"
+    );
     assert_eq!(folder_tensors(&job.out).len(), 2 * 2 * 2);
 
     scratch.run("generate --adapter out -p hi -n 2").ok();
-    reference_job(&scratch, "full", "other").run(&device(), &()).unwrap();
-    scratch.run("generate -m other --adapter out -p hi -n 2").refused(&["another base", "--any-base"]);
-    scratch.run("generate -m other --adapter out -p hi -n 2 --any-base").ok();
+    reference_job(&scratch, "full", "other")
+        .run(&device(), &())
+        .unwrap();
+    scratch
+        .run("generate -m other --adapter out -p hi -n 2")
+        .refused(&["another base", "--any-base"]);
+    scratch
+        .run("generate -m other --adapter out -p hi -n 2 --any-base")
+        .ok();
 }
 
 #[test]
@@ -100,10 +139,18 @@ fn a_model_from_scratch_learns_and_reloads_with_its_validation_loss() {
     let settings = &mut job.config.training;
     (settings.steps, settings.seq_len, settings.lr) = (Some(40), Some(16), Some(0.02));
     let loss = job.run(&device(), &()).unwrap().valid_loss.unwrap();
-    assert!((metric(&job.out, "valid_loss")[0] - 257_f32.ln()).abs() < 0.2 && loss < 0.5, "{loss}");
-    let again = load(&LoadOptions::new(&job.out)).perplexity(&job.data, &PerplexityConfig::new(), &()).unwrap();
+    assert!(
+        (metric(&job.out, "valid_loss")[0] - 257_f32.ln()).abs() < 0.2 && loss < 0.5,
+        "{loss}"
+    );
+    let again = load(&LoadOptions::new(&job.out))
+        .perplexity(&job.data, &PerplexityConfig::new(), &())
+        .unwrap();
     assert!((again.loss - loss).abs() < 1e-5);
-    assert_says(&std::fs::read_to_string(job.out.join("loss.svg")).unwrap(), &["<svg", "validation"]);
+    assert_says(
+        &std::fs::read_to_string(job.out.join("loss.svg")).unwrap(),
+        &["<svg", "validation"],
+    );
 }
 
 #[test]
@@ -117,9 +164,17 @@ fn the_best_state_can_be_exported() {
     (settings.steps, settings.eval_every, settings.valid_fraction) = (Some(8), Some(1), None);
     (settings.lr, settings.export) = (Some(0.1), Export::Best);
     let report = job.run(&device(), &()).unwrap();
-    let lowest = metric(&job.out, "valid_loss")[1..].iter().copied().fold(f32::MAX, f32::min);
-    let exported = load(&LoadOptions::new(&job.out)).perplexity(&job.data, &PerplexityConfig::new(), &()).unwrap();
-    assert!(report.exported_step < 8 && (exported.loss as f32 - lowest).abs() < 1e-4, "{report:?}");
+    let lowest = metric(&job.out, "valid_loss")[1..]
+        .iter()
+        .copied()
+        .fold(f32::MAX, f32::min);
+    let exported = load(&LoadOptions::new(&job.out))
+        .perplexity(&job.data, &PerplexityConfig::new(), &())
+        .unwrap();
+    assert!(
+        report.exported_step < 8 && (exported.loss as f32 - lowest).abs() < 1e-4,
+        "{report:?}"
+    );
 }
 
 #[test]
@@ -130,7 +185,11 @@ fn a_loss_that_is_not_finite_stops_the_run_with_a_good_save() {
     assert_refused(job.run(&device(), &()), &["not finite", "--lr"]);
     let step = &read_json(job.out.join("state/latest.json"))["step"];
     let saved = std::fs::read(job.out.join(format!("state/step-{step}/weights.f32"))).unwrap();
-    assert!(bytemuck::pod_collect_to_vec::<_, f32>(&saved).iter().all(|value| value.is_finite()));
+    assert!(
+        bytemuck::pod_collect_to_vec::<_, f32>(&saved)
+            .iter()
+            .all(|value| value.is_finite())
+    );
 }
 
 #[test]
@@ -139,7 +198,13 @@ fn a_time_limit_ends_the_run_with_a_result() {
     let mut job = reference_job(&scratch, "full", "out");
     (job.config.training.steps, job.config.training.max_time) = (Some(1_000_000), Some(1.0));
     assert_eq!(job.run(&device(), &()).unwrap().ending, Ending::TimeLimit);
-    assert_eq!(load(&LoadOptions::new(&job.out)).decoder().config().vocab_size, 290);
+    assert_eq!(
+        load(&LoadOptions::new(&job.out))
+            .decoder()
+            .config()
+            .vocab_size,
+        290
+    );
 }
 
 #[test]
@@ -149,7 +214,18 @@ fn a_run_too_large_for_memory_is_given_flags_that_fit() {
     scratch.write("a.txt", prose(2000));
     let line = "finetune -m chat --data a.txt --out out --seq-len 128 --max-memory 97M";
     let refusal = scratch.run(&format!("{line} --batch-size 64"));
-    let flags = refusal.stderr.split_once("would fit with").expect(&refusal.stderr).1.to_owned();
+    let flags = refusal
+        .stderr
+        .split_once("would fit with")
+        .expect(&refusal.stderr)
+        .1
+        .to_owned();
     refusal.refused(&["of memory"]);
-    assert!(scratch.run(&format!("{line} {flags} --dry-run --json")).json()["memory_bytes"].as_u64() <= Some(97 << 20));
+    assert!(
+        scratch
+            .run(&format!("{line} {flags} --dry-run --json"))
+            .json()["memory_bytes"]
+            .as_u64()
+            <= Some(97 << 20)
+    );
 }

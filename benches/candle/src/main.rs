@@ -20,6 +20,10 @@ fn main() -> Result<()> {
         times.sort_by(f64::total_cmp);
         Ok(times[5])
     };
-    println!("{{\"interleaved\": {}, \"half_split\": {}}}", median_ms(rope_i)?, median_ms(rope)?);
+    println!(
+        "{{\"interleaved\": {}, \"half_split\": {}}}",
+        median_ms(rope_i)?,
+        median_ms(rope)?
+    );
     Ok(())
 }

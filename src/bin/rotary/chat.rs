@@ -23,18 +23,29 @@ pub struct Flags {
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let model = self.model.load(terminal)?;
-        let (mut config, system) = (self.sampling.config(&model), self.sampling.system.as_deref());
+        let (mut config, system) = (
+            self.sampling.config(&model),
+            self.sampling.system.as_deref(),
+        );
         let (mut chat, interactive) = (Chat::new(&model, system)?, io::stdin().is_terminal());
         if interactive {
-            terminal.note("Ctrl-C stops an answer, /reset starts again, and /exit or Ctrl-D leaves.");
+            terminal
+                .note("Ctrl-C stops an answer, /reset starts again, and /exit or Ctrl-D leaves.");
         }
-        let mut lines = self.prompt.clone().map(Ok).into_iter().chain(io::stdin().lines());
+        let mut lines = self
+            .prompt
+            .clone()
+            .map(Ok)
+            .into_iter()
+            .chain(io::stdin().lines());
         while !terminal.interrupted() {
             if interactive {
                 let _ = write!(io::stderr(), "> ");
             }
-            let line =
-                lines.next().transpose().map_err(|error| Error::Invalid(format!("cannot read stdin: {error}")))?;
+            let line = lines
+                .next()
+                .transpose()
+                .map_err(|error| Error::Invalid(format!("cannot read stdin: {error}")))?;
             let Some(line) = line else { break };
             match line.trim() {
                 "" => {}

@@ -50,12 +50,19 @@ impl Flags {
             .with_bands(self.bands);
         let mut keep = |report: &ContextReport| {
             if let Some(row) = report.rows.last().filter(|_| !report.complete) {
-                terminal.note(&format!("{}: loss {:.4}  {}", row.scaling, row.loss, row.flags));
+                terminal.note(&format!(
+                    "{}: loss {:.4}  {}",
+                    row.scaling, row.loss, row.flags
+                ));
             }
-            self.out.as_deref().map_or(Ok(()), |folder| report.write(folder))
+            self.out
+                .as_deref()
+                .map_or(Ok(()), |folder| report.write(folder))
         };
         terminal.report(
-            &process::gracefully(|| model.compare_scalings(&self.data, &config, &mut keep, terminal))?,
+            &process::gracefully(|| {
+                model.compare_scalings(&self.data, &config, &mut keep, terminal)
+            })?,
             self.json,
         );
         Ok(())

@@ -36,14 +36,25 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        let mut config = self.config.map(TrainConfig::open).transpose()?.unwrap_or_default();
+        let mut config = self
+            .config
+            .map(TrainConfig::open)
+            .transpose()?
+            .unwrap_or_default();
         let lora = &mut config.lora;
         lora.rank = self.lora_rank.unwrap_or(lora.rank);
         lora.alpha = self.lora_alpha.or(lora.alpha);
-        lora.targets = self.lora_targets.unwrap_or(std::mem::take(&mut lora.targets));
+        lora.targets = self
+            .lora_targets
+            .unwrap_or(std::mem::take(&mut lora.targets));
         lora.rank_stabilized |= self.rslora;
         let options = self.model.options()?;
-        let start = if self.full { Start::Full(options) } else { Start::Lora(options) };
-        self.training.run(start, config, &self.model.machine, terminal)
+        let start = if self.full {
+            Start::Full(options)
+        } else {
+            Start::Lora(options)
+        };
+        self.training
+            .run(start, config, &self.model.machine, terminal)
     }
 }

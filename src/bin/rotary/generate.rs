@@ -58,16 +58,22 @@ impl Flags {
                     terminal.note("type the prompt, then Ctrl-D");
                 }
                 let prompt = std::io::read_to_string(std::io::stdin());
-                let prompt =
-                    prompt.map_err(|error| Error::Invalid(format!("cannot read the prompt from stdin: {error}")))?;
-                self.answer(prompt.trim_start_matches('\u{FEFF}').replace("\r\n", "\n"), terminal)
+                let prompt = prompt.map_err(|error| {
+                    Error::Invalid(format!("cannot read the prompt from stdin: {error}"))
+                })?;
+                self.answer(
+                    prompt.trim_start_matches('\u{FEFF}').replace("\r\n", "\n"),
+                    terminal,
+                )
             }
         }
     }
 
     fn answer(&self, prompt: String, terminal: &Terminal) -> Result<()> {
         if prompt.is_empty() {
-            return Err(Error::Invalid("the prompt is empty; pass one with -p or on standard input".into()));
+            return Err(Error::Invalid(
+                "the prompt is empty; pass one with -p or on standard input".into(),
+            ));
         }
         let model = self.model.load(terminal)?;
         let config = self.sampling.config(&model);
@@ -81,10 +87,16 @@ impl Flags {
                 terminal.print(piece);
             }
         };
-        let completion = process::gracefully(|| model.generate(&[tokens], &config, &mut show, terminal))?.remove(0);
+        let completion =
+            process::gracefully(|| model.generate(&[tokens], &config, &mut show, terminal))?
+                .remove(0);
         let speed = speed(&completion);
         if self.json {
-            terminal.print_json(&Answer { prompt, seed: config.seed, completion })
+            terminal.print_json(&Answer {
+                prompt,
+                seed: config.seed,
+                completion,
+            })
         } else {
             terminal.print("\n")
         }
@@ -97,20 +109,43 @@ impl Flags {
         let config = self.sampling.config(&model);
         let prompts = model.read_prompts(path, self.sampling.system.as_deref(), self.raw)?;
         let (mut results, watcher) = (Vec::new(), OneNote(terminal, Cell::new(false)));
-        for batch in prompts.chunks(self.batch_size.into()).take_while(|_| !terminal.interrupted()) {
-            terminal.advance(Task::Generate, results.len() as u64, prompts.len() as u64, "");
+        for batch in prompts
+            .chunks(self.batch_size.into())
+            .take_while(|_| !terminal.interrupted())
+        {
+            terminal.advance(
+                Task::Generate,
+                results.len() as u64,
+                prompts.len() as u64,
+                "",
+            );
             let (texts, tokens): (Vec<String>, Vec<Vec<u32>>) = batch.iter().cloned().unzip();
-            let completions = process::gracefully(|| model.generate(&tokens, &config, &mut |_, _| {}, &watcher))?;
+            let completions =
+                process::gracefully(|| model.generate(&tokens, &config, &mut |_, _| {}, &watcher))?;
             for (prompt, completion) in texts.into_iter().zip(completions) {
                 if !self.json {
-                    terminal.print(format_args!("> {}\n{}\n\n", prompt.replace('\n', "\n> "), completion.text));
+                    terminal.print(format_args!(
+                        "> {}\n{}\n\n",
+                        prompt.replace('\n', "\n> "),
+                        completion.text
+                    ));
                 }
-                results.push(Answer { prompt, seed: config.seed, completion });
+                results.push(Answer {
+                    prompt,
+                    seed: config.seed,
+                    completion,
+                });
             }
         }
         terminal.clear_progress();
-        let cut = results.iter().filter(|answer| answer.completion.finish_reason == FinishReason::Length).count();
-        terminal.note(&format!("{} answers, of which {cut} reached --max-tokens", results.len()));
+        let cut = results
+            .iter()
+            .filter(|answer| answer.completion.finish_reason == FinishReason::Length)
+            .count();
+        terminal.note(&format!(
+            "{} answers, of which {cut} reached --max-tokens",
+            results.len()
+        ));
         if self.json {
             terminal.print_json(&Answers { results });
         }
@@ -119,9 +154,17 @@ impl Flags {
 }
 
 pub fn speed(completion: &Completion) -> String {
-    let Completion { prefill_tokens_per_second: prefill, decode_tokens_per_second: decode, .. } = completion;
+    let Completion {
+        prefill_tokens_per_second: prefill,
+        decode_tokens_per_second: decode,
+        ..
+    } = completion;
     let (read, written) = (completion.prompt_tokens.len(), completion.tokens.len());
-    let cut = if completion.finish_reason == FinishReason::Length { "; stopped at --max-tokens" } else { "" };
+    let cut = if completion.finish_reason == FinishReason::Length {
+        "; stopped at --max-tokens"
+    } else {
+        ""
+    };
     format!("[{read} prompt tokens at {prefill:.0}/s, {written} new at {decode:.1}/s{cut}]")
 }
 

@@ -16,7 +16,9 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        self.model.machine.open(&rotary_lm::Ranks::alone(), terminal)?;
+        self.model
+            .machine
+            .open(&rotary_lm::Ranks::alone(), terminal)?;
         terminal.report(&self.model.options()?.inspect(terminal)?, self.json);
         Ok(())
     }

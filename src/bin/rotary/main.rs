@@ -41,7 +41,9 @@ enum Verb {
     )]
     Perplexity(perplexity::Flags),
     /// Train a new model from random weights.
-    #[command(after_help = "Example:\n  rotary train --config tiny --data book.txt --out runs/tiny")]
+    #[command(
+        after_help = "Example:\n  rotary train --config tiny --data book.txt --out runs/tiny"
+    )]
     Train(train::Flags),
     /// Fine-tune a model, with LoRA or fully.
     #[command(
@@ -49,7 +51,9 @@ enum Verb {
     )]
     Finetune(finetune::Flags),
     /// Write a full model with an adapter merged in, or with other RoPE settings.
-    #[command(after_help = "Example:\n  rotary merge --adapter runs/mine --out models/mine --save-dtype bf16")]
+    #[command(
+        after_help = "Example:\n  rotary merge --adapter runs/mine --out models/mine --save-dtype bf16"
+    )]
     Merge(merge::Flags),
     /// Compare RoPE scalings on a long text, and recommend one.
     #[command(
@@ -65,7 +69,9 @@ enum Verb {
     #[command(after_help = "Example:\n  rotary inspect -m HuggingFaceTB/SmolLM2-135M --dtype q8")]
     Inspect(inspect::Flags),
     /// Print a completion script for a shell.
-    #[command(after_help = "Example:\n  rotary completions bash > ~/.local/share/bash-completion/completions/rotary")]
+    #[command(
+        after_help = "Example:\n  rotary completions bash > ~/.local/share/bash-completion/completions/rotary"
+    )]
     Completions {
         /// The shell.
         shell: clap_complete::Shell,
@@ -100,7 +106,9 @@ fn main() -> ExitCode {
     let result = process::without_panics(|| verb.run(&terminal));
     terminal.clear_progress();
     match result.and(terminal.output_result()) {
-        Ok(()) | Err(Error::Interrupted) => ExitCode::from(process::signal().map_or(0, |number| 128 + number)),
+        Ok(()) | Err(Error::Interrupted) => {
+            ExitCode::from(process::signal().map_or(0, |number| 128 + number))
+        }
         Err(error) => {
             terminal.error(&error);
             ExitCode::FAILURE

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use rotary_lm::burn::tensor::Device;
 use rotary_lm::{
-    Backend, ChatTemplate, LoadOptions, Placement, Pretrained, Ranks, Result, RopeOverride, ScalingKind, Source,
-    Watcher, WeightType,
+    Backend, ChatTemplate, LoadOptions, Placement, Pretrained, Ranks, Result, RopeOverride,
+    ScalingKind, Source, Watcher, WeightType,
 };
 
 use crate::terminal::Terminal;
@@ -81,8 +81,12 @@ pub struct MachineFlags {
 impl RopeFlags {
     pub fn changes(&self) -> RopeOverride {
         let mut rope = RopeOverride::default();
-        (rope.base, rope.scaling, rope.scale, rope.max_length) =
-            (self.rope_base, self.rope_scaling, self.rope_scale, self.max_length);
+        (rope.base, rope.scaling, rope.scale, rope.max_length) = (
+            self.rope_base,
+            self.rope_scaling,
+            self.rope_scale,
+            self.max_length,
+        );
         rope
     }
 }
@@ -92,17 +96,33 @@ impl MachineFlags {
     pub fn open(&self, ranks: &Ranks, terminal: &Terminal) -> Result<Device> {
         let threads = self.threads.map_or_else(|| ranks.cores(), usize::from);
         rotary_lm::set_threads(threads)?;
-        self.simd.as_deref().map(rotary_lm::set_instruction_set).transpose()?;
-        let opened =
-            self.backend.open_on(&self.device.clone().map_or(Placement::Any(ranks.local_rank()), Placement::Named))?;
+        self.simd
+            .as_deref()
+            .map(rotary_lm::set_instruction_set)
+            .transpose()?;
+        let opened = self.backend.open_on(
+            &self
+                .device
+                .clone()
+                .map_or(Placement::Any(ranks.local_rank()), Placement::Named),
+        )?;
         let threads = format!(", {threads} thread{}", if threads == 1 { "" } else { "s" });
         let detail = match opened.backend {
-            Backend::Flex | Backend::NdArray => format!("{threads}, {}", rotary_lm::instruction_set()),
+            Backend::Flex | Backend::NdArray => {
+                format!("{threads}, {}", rotary_lm::instruction_set())
+            }
             Backend::Tch if !opened.is_gpu => threads,
             _ => String::new(),
         };
-        let others = if ranks.size() > 1 { format!(", as one of {} ranks", ranks.size()) } else { String::new() };
-        terminal.note(&format!("running on {} ({}{detail}){others}", opened.backend, opened.name));
+        let others = if ranks.size() > 1 {
+            format!(", as one of {} ranks", ranks.size())
+        } else {
+            String::new()
+        };
+        terminal.note(&format!(
+            "running on {} ({}{detail}){others}",
+            opened.backend, opened.name
+        ));
         Ok(opened.device)
     }
 }
@@ -111,18 +131,27 @@ impl ModelFlags {
     pub fn options(&self) -> Result<LoadOptions> {
         let source = |name: &PathBuf, revision: &Option<String>| {
             let mut source = Source::new(name);
-            (source.revision, source.offline, source.refresh) = (revision.clone(), self.offline, self.refresh);
+            (source.revision, source.offline, source.refresh) =
+                (revision.clone(), self.offline, self.refresh);
             source
         };
         let mut options = LoadOptions::default().with_rope(self.rope.changes());
         options.model = self.model.as_ref().map(|name| source(name, &self.revision));
         options.adapter = self.adapter.as_ref().map(|name| source(name, &None));
-        options.chat_template = self.chat_template.as_deref().map(ChatTemplate::named).transpose()?;
+        options.chat_template = self
+            .chat_template
+            .as_deref()
+            .map(ChatTemplate::named)
+            .transpose()?;
         (options.any_base, options.weight_type) = (self.any_base, self.dtype);
         Ok(options)
     }
 
     pub fn load(&self, terminal: &Terminal) -> Result<Pretrained> {
-        Pretrained::load(&self.options()?, &self.machine.open(&Ranks::alone(), terminal)?, terminal)
+        Pretrained::load(
+            &self.options()?,
+            &self.machine.open(&Ranks::alone(), terminal)?,
+            terminal,
+        )
     }
 }

@@ -35,7 +35,13 @@ impl Flags {
             .with_seq_len(self.seq_len)
             .with_max_windows(self.max_windows)
             .with_per_token(self.per_token);
-        terminal.report(&self.model.load(terminal)?.perplexity(&self.data, &config, terminal)?, self.json);
+        terminal.report(
+            &self
+                .model
+                .load(terminal)?
+                .perplexity(&self.data, &config, terminal)?,
+            self.json,
+        );
         Ok(())
     }
 }

@@ -42,7 +42,11 @@ pub fn set_up() {
 
     panic::set_hook(Box::new(|info| {
         if let Ok(mut first) = FIRST_PANIC.lock() {
-            first.get_or_insert_with(|| info.to_string().replace("panicked at ", "").replace('\n', " "));
+            first.get_or_insert_with(|| {
+                info.to_string()
+                    .replace("panicked at ", "")
+                    .replace('\n', " ")
+            });
         }
     }));
 }

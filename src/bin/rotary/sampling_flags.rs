@@ -48,11 +48,13 @@ impl SamplingFlags {
         let random_seed = || std::hash::RandomState::new().hash_one(0) >> 32;
         GenerateConfig::new()
             .with_max_tokens(self.max_tokens.unwrap_or(own.max_tokens))
-            .with_temperature(self.temperature.unwrap_or(if wants_sampling && own.temperature == 0.0 {
-                1.0
-            } else {
-                own.temperature
-            }))
+            .with_temperature(self.temperature.unwrap_or(
+                if wants_sampling && own.temperature == 0.0 {
+                    1.0
+                } else {
+                    own.temperature
+                },
+            ))
             .with_top_k(self.top_k.unwrap_or(own.top_k))
             .with_top_p(self.top_p.unwrap_or(own.top_p))
             .with_min_p(self.min_p.unwrap_or(own.min_p))

@@ -45,12 +45,20 @@ impl Terminal {
 
     pub fn report(&self, value: &(impl Serialize + Display), json: bool) {
         self.clear_progress();
-        if json { self.print_json(value) } else { self.print(value) }
+        if json {
+            self.print_json(value)
+        } else {
+            self.print(value)
+        }
     }
 
     /// A reader that has seen enough, such as `head`, is no failure.
     pub fn output_result(&self) -> Result<()> {
-        match self.output_error.take().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        match self
+            .output_error
+            .take()
+            .filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
+        {
             Some(error) => Err(Error::Invalid(format!("cannot write the output: {error}"))),
             None => Ok(()),
         }
@@ -62,7 +70,9 @@ impl Terminal {
     }
 
     pub fn clear_progress(&self) {
-        self.progress.take().inspect(|progress| progress.bar.finish_and_clear());
+        self.progress
+            .take()
+            .inspect(|progress| progress.bar.finish_and_clear());
     }
 
     fn beside_bar<T>(&self, write: impl FnOnce() -> T) -> T {
@@ -84,16 +94,28 @@ impl Watcher for Terminal {
         if done >= total || self.quiet.get() {
             return self.clear_progress();
         }
-        if self.progress.borrow().as_ref().is_none_or(|progress| progress.task != (task, total)) {
+        if self
+            .progress
+            .borrow()
+            .as_ref()
+            .is_none_or(|progress| progress.task != (task, total))
+        {
             self.clear_progress();
         }
         let mut current = self.progress.borrow_mut();
         let progress = current.get_or_insert_with(|| {
-            let style = ProgressStyle::with_template("{bar:24} {wide_msg}").expect("a valid template");
+            let style =
+                ProgressStyle::with_template("{bar:24} {wide_msg}").expect("a valid template");
             let (bar, now) = (ProgressBar::new(total).with_style(style), Instant::now());
-            Progress { task: (task, total), bar, first: (now, done), logged: now }
+            Progress {
+                task: (task, total),
+                bar,
+                first: (now, done),
+                logged: now,
+            }
         });
-        let mebibytes = |verb: &str| format!("{verb} {}/{} MiB", done >> 20, total.div_ceil(1 << 20));
+        let mebibytes =
+            |verb: &str| format!("{verb} {}/{} MiB", done >> 20, total.div_ceil(1 << 20));
         let mut parts = vec![match task {
             Task::Download => mebibytes("downloading"),
             Task::Tokenize => mebibytes("tokenizing"),
@@ -103,7 +125,11 @@ impl Watcher for Terminal {
         }];
         parts.extend((!detail.is_empty()).then(|| detail.to_owned()));
         if done > progress.first.1 {
-            let left = progress.first.0.elapsed().mul_f64((total - done) as f64 / (done - progress.first.1) as f64);
+            let left = progress
+                .first
+                .0
+                .elapsed()
+                .mul_f64((total - done) as f64 / (done - progress.first.1) as f64);
             parts.push(format!("{} left", HumanDuration(left)));
         }
         if io::stderr().is_terminal() {

@@ -37,6 +37,7 @@ impl Flags {
             choice.from = (choice.bpe.is_none() && name != "bytes").then(|| name.into());
         }
         choice.chat_template = self.chat_template.or(choice.chat_template.take());
-        self.training.run(Start::Scratch, config, &self.machine, terminal)
+        self.training
+            .run(Start::Scratch, config, &self.machine, terminal)
     }
 }

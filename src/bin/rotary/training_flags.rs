@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rotary_lm::{Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob, Training};
+use rotary_lm::{
+    Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob, Training,
+};
 
 use crate::model_flags::MachineFlags;
 use crate::process;
@@ -93,16 +95,30 @@ pub struct TrainingFlags {
 }
 
 fn seconds(text: &str) -> Result<f64, String> {
-    let with_units = || text.parse().map(|duration: jiff::SignedDuration| duration.as_secs_f64()).ok();
-    let parsed = text.parse().ok().or_else(with_units).filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
+    let with_units = || {
+        text.parse()
+            .map(|duration: jiff::SignedDuration| duration.as_secs_f64())
+            .ok()
+    };
+    let parsed = text
+        .parse()
+        .ok()
+        .or_else(with_units)
+        .filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
     parsed.ok_or("expected seconds, or a time such as 90s, 45m or 7h30m".into())
 }
 
 fn bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power =
-        ["", "K", "M", "G", "T"].iter().position(|&name| name == unit.to_uppercase().trim_end_matches(['I', 'B']));
-    let parsed = number.trim().parse::<f64>().ok().filter(|&number| number > 0.0).zip(power);
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|&name| name == unit.to_uppercase().trim_end_matches(['I', 'B']));
+    let parsed = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|&number| number > 0.0)
+        .zip(power);
     parsed
         .map(|(number, power)| (number * 1024_f64.powi(power as i32)) as u64)
         .ok_or("expected a size such as 800M or 6G".into())
@@ -113,8 +129,9 @@ impl TrainingFlags {
         if self.steps.is_some() || self.epochs.is_some() {
             (settings.steps, settings.epochs) = (self.steps, self.epochs);
             // A file's warm-up was meant for the file's number of steps.
-            settings.warmup_steps =
-                settings.warmup_steps.filter(|&warmup| self.steps.is_some_and(|steps| warmup <= steps / 10));
+            settings.warmup_steps = settings
+                .warmup_steps
+                .filter(|&warmup| self.steps.is_some_and(|steps| warmup <= steps / 10));
         }
         macro_rules! override_with_flags {
             ($($name:ident),*) => { $(if let Some(value) = self.$name { settings.$name = value.into(); })* };
@@ -144,7 +161,13 @@ impl TrainingFlags {
         settings.recompute |= self.recompute;
     }
 
-    pub fn run(&self, start: Start, config: TrainConfig, machine: &MachineFlags, terminal: &Terminal) -> Result<()> {
+    pub fn run(
+        &self,
+        start: Start,
+        config: TrainConfig,
+        machine: &MachineFlags,
+        terminal: &Terminal,
+    ) -> Result<()> {
         let mut job = TrainJob::new(start, &self.data, &self.out);
         (job.config, job.resume) = (config, self.resume);
         self.apply(&mut job.config.training);

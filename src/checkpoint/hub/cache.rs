@@ -10,13 +10,23 @@ use crate::files;
 use crate::watcher::Watcher;
 
 fn home() -> Option<PathBuf> {
-    let cache = || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(cache()?.join("huggingface")))
+    let cache = || {
+        variable("XDG_CACHE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".cache")))
+    };
+    variable("HF_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(cache()?.join("huggingface")))
 }
 
 /// From `HF_TOKEN`, or from the file that `hf auth login` writes.
 pub(super) fn token() -> Option<String> {
-    let path = || variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(home()?.join("token")));
+    let path = || {
+        variable("HF_TOKEN_PATH")
+            .map(PathBuf::from)
+            .or_else(|| Some(home()?.join("token")))
+    };
     let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(path()?).ok())?;
     Some(token.trim().to_owned()).filter(|token| !token.is_empty())
 }
@@ -33,22 +43,43 @@ pub(super) struct Cache {
 
 impl Cache {
     pub(super) fn of(repo: &str) -> Result<Self> {
-        let hub = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
-        let hub = hub.ok_or_else(|| Error::Hub("there is no home folder for the hub's cache; set HF_HOME".into()))?;
+        let hub = variable("HF_HUB_CACHE")
+            .map(PathBuf::from)
+            .or_else(|| Some(home()?.join("hub")));
+        let hub = hub.ok_or_else(|| {
+            Error::Hub("there is no home folder for the hub's cache; set HF_HOME".into())
+        })?;
         let name = format!("models--{}", repo.replace('/', "--"));
-        Ok(Self { root: hub.join(&name), locks: hub.join(".locks").join(name) })
+        Ok(Self {
+            root: hub.join(&name),
+            locks: hub.join(".locks").join(name),
+        })
     }
 
     pub(super) fn commit(&self, revision: &str) -> Option<String> {
-        let named = || Some(fs::read_to_string(self.root.join("refs").join(revision)).ok()?.trim().to_owned());
-        if is_hex(revision, 40) { Some(revision.to_owned()) } else { named().filter(|commit| is_hex(commit, 40)) }
+        let named = || {
+            Some(
+                fs::read_to_string(self.root.join("refs").join(revision))
+                    .ok()?
+                    .trim()
+                    .to_owned(),
+            )
+        };
+        if is_hex(revision, 40) {
+            Some(revision.to_owned())
+        } else {
+            named().filter(|commit| is_hex(commit, 40))
+        }
     }
 
     pub(super) fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        files::write(&with_parents(self.root.join("refs").join(revision))?, commit)
+        files::write(
+            &with_parents(self.root.join("refs").join(revision))?,
+            commit,
+        )
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
@@ -84,7 +115,9 @@ impl Cache {
                 Ok(()) => break,
                 Err(TryLockError::Error(error)) => return Err(error).at(&lock_path),
                 Err(TryLockError::WouldBlock) if attempt == 20 => {
-                    watcher.note(&format!("waiting for another process that is downloading {file}"));
+                    watcher.note(&format!(
+                        "waiting for another process that is downloading {file}"
+                    ));
                 }
                 Err(TryLockError::WouldBlock) => watcher.check()?,
             }
@@ -102,12 +135,17 @@ impl Cache {
         }
         files::remove(&link)?;
         #[cfg(unix)]
-        if std::os::unix::fs::symlink(format!("{}blobs/{etag}", "../".repeat(file.split('/').count() + 1)), &link)
-            .is_ok()
+        if std::os::unix::fs::symlink(
+            format!("{}blobs/{etag}", "../".repeat(file.split('/').count() + 1)),
+            &link,
+        )
+        .is_ok()
         {
             return Ok(());
         }
-        files::write_with(&link, |copy| std::io::copy(&mut File::open(&blob)?, copy).map(drop))
+        files::write_with(&link, |copy| {
+            std::io::copy(&mut File::open(&blob)?, copy).map(drop)
+        })
     }
 }
 

@@ -65,13 +65,23 @@ impl Client {
         let config = Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(
+                TlsConfig::builder()
+                    .root_certs(RootCerts::PlatformVerifier)
+                    .build(),
+            )
             .user_agent(concat!("rotary-lm/", env!("CARGO_PKG_VERSION")))
             .timeout_resolve(Some(Duration::from_secs(10)))
             .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_per_read(Some(Duration::from_secs(60)));
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
-        Self { agent: config.build().into(), endpoint, repo: repo.to_owned(), token }
+        let endpoint =
+            variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        Self {
+            agent: config.build().into(),
+            endpoint,
+            repo: repo.to_owned(),
+            token,
+        }
     }
 
     /// Describes a file, or returns `None` if the repository has none of that name.
@@ -82,39 +92,85 @@ impl Client {
         patient: bool,
         watcher: &dyn Watcher,
     ) -> Result<Option<Remote>> {
-        let bad_endpoint = || Error::Hub(format!("HF_ENDPOINT is {:?}, which is not a web address", self.endpoint));
+        let bad_endpoint = || {
+            Error::Hub(format!(
+                "HF_ENDPOINT is {:?}, which is not a web address",
+                self.endpoint
+            ))
+        };
         let mut url = Url::parse(&self.endpoint).map_err(|_| bad_endpoint())?;
-        let path = self.repo.split('/').chain(["resolve", revision]).chain(file.split('/'));
-        url.path_segments_mut().map_err(|()| bad_endpoint())?.pop_if_empty().extend(path);
+        let path = self
+            .repo
+            .split('/')
+            .chain(["resolve", revision])
+            .chain(file.split('/'));
+        url.path_segments_mut()
+            .map_err(|()| bad_endpoint())?
+            .pop_if_empty()
+            .extend(path);
         self.retrying(file, if patient { ATTEMPTS } else { 1 }, watcher, || {
-            let response = self.send(Method::HEAD, &url, 0, (!patient).then_some(Duration::from_secs(5)))?;
-            if response.status() == 404 && matches!(header(&response, "x-error-code"), None | Some("EntryNotFound")) {
+            let response = self.send(
+                Method::HEAD,
+                &url,
+                0,
+                (!patient).then_some(Duration::from_secs(5)),
+            )?;
+            if response.status() == 404
+                && matches!(
+                    header(&response, "x-error-code"),
+                    None | Some("EntryNotFound")
+                )
+            {
                 return Ok(None);
             }
             self.check_status(&response, revision)?;
-            let either = |linked: &str, plain: &str| header(&response, linked).or(header(&response, plain));
-            let etag = either("x-linked-etag", "etag").map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-            let etag =
-                etag.filter(|etag| !etag.is_empty() && etag.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-'));
+            let either =
+                |linked: &str, plain: &str| header(&response, linked).or(header(&response, plain));
+            let etag = either("x-linked-etag", "etag")
+                .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+            let etag = etag.filter(|etag| {
+                !etag.is_empty() && etag.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+            });
             let commit = header(&response, "x-repo-commit").filter(|commit| is_hex(commit, 40));
             let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
             let (Some(etag), Some(commit), Some(size)) = (etag, commit, size) else {
-                let cause = format!("{} gave no commit, etag or size for {file}; is it a hub?", self.endpoint);
+                let cause = format!(
+                    "{} gave no commit, etag or size for {file}; is it a hub?",
+                    self.endpoint
+                );
                 return Err(Error::Hub(cause).into());
             };
-            Ok(Some(Remote { commit: commit.into(), etag: etag.into(), size, name: file.into(), url: url.clone() }))
+            Ok(Some(Remote {
+                commit: commit.into(),
+                etag: etag.into(),
+                size,
+                name: file.into(),
+                url: url.clone(),
+            }))
         })
     }
 
     /// Completes `partial`, and returns only if it has the size and the checksum that the hub stated.
-    pub(super) fn download(&self, remote: &Remote, partial: &Path, watcher: &dyn Watcher) -> Result<()> {
-        let mut file = File::options().create(true).truncate(false).read(true).write(true).open(partial).at(partial)?;
+    pub(super) fn download(
+        &self,
+        remote: &Remote,
+        partial: &Path,
+        watcher: &dyn Watcher,
+    ) -> Result<()> {
+        let mut file = File::options()
+            .create(true)
+            .truncate(false)
+            .read(true)
+            .write(true)
+            .open(partial)
+            .at(partial)?;
         self.retrying(&remote.name, ATTEMPTS, watcher, || {
             let mut have = file.seek(io::SeekFrom::End(0)).at(partial)?;
             if have < remote.size {
                 let mut response = self.send(Method::GET, &remote.url, have, None)?;
                 self.check_status(&response, &remote.commit)?;
-                if !header(&response, "content-range").is_some_and(|range| range.starts_with(&format!("bytes {have}-")))
+                if !header(&response, "content-range")
+                    .is_some_and(|range| range.starts_with(&format!("bytes {have}-")))
                 {
                     file.set_len(0).and_then(|()| file.rewind()).at(partial)?;
                     have = 0;
@@ -124,7 +180,10 @@ impl Client {
                     watcher.check()?;
                     let count = body.read(&mut block).map_err(passing)?;
                     if count == 0 {
-                        return Err(passing(format!("the connection closed after {have} of {} bytes", remote.size)));
+                        return Err(passing(format!(
+                            "the connection closed after {have} of {} bytes",
+                            remote.size
+                        )));
                     }
                     file.write_all(&block[..count]).at(partial)?;
                     have += count as u64;
@@ -132,8 +191,12 @@ impl Client {
                 }
             }
             let mut hasher = Sha256::new();
-            file.rewind().and_then(|()| io::copy(&mut file, &mut hasher)).at(partial)?;
-            if have != remote.size || (is_hex(&remote.etag, 64) && format!("{:x}", hasher.finalize()) != remote.etag) {
+            file.rewind()
+                .and_then(|()| io::copy(&mut file, &mut hasher))
+                .at(partial)?;
+            if have != remote.size
+                || (is_hex(&remote.etag, 64) && format!("{:x}", hasher.finalize()) != remote.etag)
+            {
                 file.set_len(0).at(partial)?;
                 return Err(passing("what arrived does not match the hub's checksum"));
             }
@@ -142,23 +205,46 @@ impl Client {
     }
 
     /// Follows redirects by hand, so that the token goes to the hub and to no other host.
-    fn send(&self, method: Method, start: &Url, from: u64, limit: Option<Duration>) -> Result<Response<Body>, Failure> {
+    fn send(
+        &self,
+        method: Method,
+        start: &Url,
+        from: u64,
+        limit: Option<Duration>,
+    ) -> Result<Response<Body>, Failure> {
         let mut url = start.clone();
         for _ in 0..REDIRECTS {
-            let mut request =
-                Request::builder().method(&method).uri(url.as_str()).header("accept-encoding", "identity");
-            if let Some(token) = self.token.as_ref().filter(|_| url.origin() == start.origin()) {
+            let mut request = Request::builder()
+                .method(&method)
+                .uri(url.as_str())
+                .header("accept-encoding", "identity");
+            if let Some(token) = self
+                .token
+                .as_ref()
+                .filter(|_| url.origin() == start.origin())
+            {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if from > 0 {
                 request = request.header("range", format!("bytes={from}-"));
             }
-            let request = request.body(()).map_err(|error| Error::Hub(format!("bad token or address: {error}")))?;
-            let response =
-                self.agent.run(self.agent.configure_request(request).timeout_global(limit).build()).map_err(passing)?;
+            let request = request
+                .body(())
+                .map_err(|error| Error::Hub(format!("bad token or address: {error}")))?;
+            let response = self
+                .agent
+                .run(
+                    self.agent
+                        .configure_request(request)
+                        .timeout_global(limit)
+                        .build(),
+                )
+                .map_err(passing)?;
             // The redirect to a large file's storage already says all that a HEAD request is after.
             let described = method == Method::HEAD && header(&response, "x-linked-size").is_some();
-            match header(&response, "location").filter(|_| response.status().is_redirection() && !described) {
+            match header(&response, "location")
+                .filter(|_| response.status().is_redirection() && !described)
+            {
                 Some(location) => url = url.join(location).map_err(passing)?,
                 None => return Ok(response),
             }
@@ -172,18 +258,27 @@ impl Client {
             (..=399, _) => return Ok(()),
             (408 | 429 | 500.., _) => {
                 let wait = header(response, "retry-after").and_then(|seconds| seconds.parse().ok());
-                return Err(Failure::Passing(format!("HTTP {status}"), wait.map(Duration::from_secs)));
+                return Err(Failure::Passing(
+                    format!("HTTP {status}"),
+                    wait.map(Duration::from_secs),
+                ));
             }
             (_, Some("GatedRepo")) => {
-                format!("{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN")
+                format!(
+                    "{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
+                )
             }
-            (_, Some("RevisionNotFound")) => format!("{repo} has no revision {revision:?} on the hub"),
+            (_, Some("RevisionNotFound")) => {
+                format!("{repo} has no revision {revision:?} on the hub")
+            }
             (401 | 404, _) => {
                 format!(
                     "{repo} is not a folder and was not found on the hub; check the name, or set HF_TOKEN if it is private"
                 )
             }
-            _ => format!("{repo} is not a folder, and the hub refused it (HTTP {status}); check the name and HF_TOKEN"),
+            _ => format!(
+                "{repo} is not a folder, and the hub refused it (HTTP {status}); check the name and HF_TOKEN"
+            ),
         };
         Err(Error::Hub(cause).into())
     }
@@ -205,10 +300,17 @@ impl Client {
             };
             if tries == attempts {
                 let (repo, endpoint) = (&self.repo, &self.endpoint);
-                return Err(Error::Hub(format!("cannot get {file} of {repo} from {endpoint}: {cause}")));
+                return Err(Error::Hub(format!(
+                    "cannot get {file} of {repo} from {endpoint}: {cause}"
+                )));
             }
-            let wait = asked.unwrap_or(Duration::from_millis(125 << tries)).min(Duration::from_secs(60));
-            watcher.note(&format!("{file}: {cause}; trying again in {:.1} s", wait.as_secs_f64()));
+            let wait = asked
+                .unwrap_or(Duration::from_millis(125 << tries))
+                .min(Duration::from_secs(60));
+            watcher.note(&format!(
+                "{file}: {cause}; trying again in {:.1} s",
+                wait.as_secs_f64()
+            ));
             let since = Instant::now();
             while since.elapsed() < wait {
                 watcher.check()?;

@@ -15,8 +15,12 @@ use super::tensors::{INDEX, SINGLE, shard_names};
 use crate::error::{Error, Result};
 use crate::watcher::Watcher;
 
-const TEXT_FILES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+const TEXT_FILES: [&str; 4] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
@@ -29,12 +33,25 @@ pub(super) fn fetch(
     wanted: Wanted,
     watcher: &dyn Watcher,
 ) -> Result<Found> {
-    let switched_on = |name| variable(name).is_some_and(|v| ["1", "true", "yes", "on"].contains(&&*v.to_lowercase()));
-    let offline = source.offline || switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE");
+    let switched_on = |name| {
+        variable(name).is_some_and(|v| ["1", "true", "yes", "on"].contains(&&*v.to_lowercase()))
+    };
+    let offline =
+        source.offline || switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE");
     let cache = Cache::of(repo)?;
-    let commit = cache.commit(revision).filter(|_| offline || !source.refresh);
+    let commit = cache
+        .commit(revision)
+        .filter(|_| offline || !source.refresh);
     let client = (!offline).then(|| Client::new(repo, cache::token()));
-    let mut fetch = Fetch { repo, revision, cache, commit, client, downloaded: false, watcher };
+    let mut fetch = Fetch {
+        repo,
+        revision,
+        cache,
+        commit,
+        client,
+        downloaded: false,
+        watcher,
+    };
 
     let optional: &[&str] = match wanted {
         Wanted::Model => {
@@ -58,7 +75,11 @@ pub(super) fn fetch(
     let commit = fetch.commit.expect("a required file was found in it");
     // The reference moves last, so that a broken refresh leaves the old commit in use.
     fetch.cache.set_commit(revision, &commit)?;
-    Ok(Found { folder: fetch.cache.snapshot(&commit), name: repo.to_owned(), commit: Some(commit) })
+    Ok(Found {
+        folder: fetch.cache.snapshot(&commit),
+        name: repo.to_owned(),
+        commit: Some(commit),
+    })
 }
 
 struct Fetch<'a> {
@@ -80,21 +101,35 @@ impl Fetch<'_> {
 
     /// The file, or `None` if the repository has none (or, offline, the cache).
     fn get(&mut self, file: &str, patient: bool) -> Result<Option<PathBuf>> {
-        let known_absent = self.commit.as_ref().is_some_and(|commit| self.cache.is_absent(commit, file));
-        let Some(client) = self.client.as_ref().filter(|_| !known_absent && self.cached(file).is_none()) else {
+        let known_absent = self
+            .commit
+            .as_ref()
+            .is_some_and(|commit| self.cache.is_absent(commit, file));
+        let Some(client) = self
+            .client
+            .as_ref()
+            .filter(|_| !known_absent && self.cached(file).is_none())
+        else {
             return Ok(self.cached(file));
         };
-        let Some(remote) =
-            client.look_up(self.commit.as_deref().unwrap_or(self.revision), file, patient, self.watcher)?
+        let Some(remote) = client.look_up(
+            self.commit.as_deref().unwrap_or(self.revision),
+            file,
+            patient,
+            self.watcher,
+        )?
         else {
-            self.commit.iter().for_each(|commit| self.cache.mark_absent(commit, file));
+            self.commit
+                .iter()
+                .for_each(|commit| self.cache.mark_absent(commit, file));
             return Ok(None);
         };
         let commit = self.commit.get_or_insert_with(|| remote.commit.clone());
         self.downloaded = true;
-        self.cache.store(commit, file, &remote.etag, self.watcher, |partial| {
-            client.download(&remote, partial, self.watcher)
-        })?;
+        self.cache
+            .store(commit, file, &remote.etag, self.watcher, |partial| {
+                client.download(&remote, partial, self.watcher)
+            })?;
         Ok(self.cached(file))
     }
 
@@ -105,20 +140,30 @@ impl Fetch<'_> {
     fn lacks(&self, file: &str) -> Error {
         let (repo, revision) = (self.repo, self.revision);
         Error::Hub(match (&self.client, &self.commit) {
-            (None, _) => format!("{repo} is not a folder, its {file} is not cached, and offline mode is on"),
-            (_, None) => {
-                format!("{repo} is not a folder, and the hub has no {file} for it at {revision}; check the name")
+            (None, _) => {
+                format!("{repo} is not a folder, its {file} is not cached, and offline mode is on")
             }
-            (_, Some(_)) => format!("{repo} has no {file} on the hub (GGUF and .bin weights are not supported)"),
+            (_, None) => {
+                format!(
+                    "{repo} is not a folder, and the hub has no {file} for it at {revision}; check the name"
+                )
+            }
+            (_, Some(_)) => {
+                format!("{repo} has no {file} on the hub (GGUF and .bin weights are not supported)")
+            }
         })
     }
 
     fn weights(&mut self) -> Result<()> {
-        if self.cached(INDEX).is_none() && self.get(SINGLE, true)?.is_some() || self.cached(SINGLE).is_some() {
+        if self.cached(INDEX).is_none() && self.get(SINGLE, true)?.is_some()
+            || self.cached(SINGLE).is_some()
+        {
             return Ok(());
         }
         let index = self.get(INDEX, true)?.ok_or_else(|| self.lacks(SINGLE))?;
-        shard_names(&index)?.iter().try_for_each(|shard| self.required(shard).map(drop))
+        shard_names(&index)?
+            .iter()
+            .try_for_each(|shard| self.required(shard).map(drop))
     }
 
     /// A model that is already cached must start without a network, so the hub then gets one short try.
@@ -126,7 +171,8 @@ impl Fetch<'_> {
         for file in files {
             match self.get(file, self.downloaded) {
                 Err(Error::Hub(cause)) if !self.downloaded => {
-                    self.watcher.note(&format!("using the cached files alone: {cause}"));
+                    self.watcher
+                        .note(&format!("using the cached files alone: {cause}"));
                     self.client = None;
                 }
                 result => drop(result?),

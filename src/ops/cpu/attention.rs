@@ -57,7 +57,10 @@ impl Tile {
         let dim = panel.len() / PANEL;
         panel.fill(0.0);
         for (lane, row) in self.rows.iter().enumerate() {
-            for (to, value) in panel.chunks_exact_mut(PANEL).zip(&source[row * dim..][..dim]) {
+            for (to, value) in panel
+                .chunks_exact_mut(PANEL)
+                .zip(&source[row * dim..][..dim])
+            {
                 to[lane] = value * scale;
             }
         }
@@ -72,17 +75,25 @@ impl Tile {
         for (lane, row) in self.rows.iter().enumerate() {
             // SAFETY: promised by the caller.
             let (out, scale) = (unsafe { out.slice(row * dim, dim) }, scale(lane));
-            out.iter_mut().zip(panel.chunks_exact(PANEL)).for_each(|(to, from)| *to = from[lane] * scale);
+            out.iter_mut()
+                .zip(panel.chunks_exact(PANEL))
+                .for_each(|(to, from)| *to = from[lane] * scale);
         }
     }
 
     pub(super) fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        self.keys.clone().step_by(KEY_BLOCK).map(|start| start..self.keys.end.min(start + KEY_BLOCK))
+        self.keys
+            .clone()
+            .step_by(KEY_BLOCK)
+            .map(|start| start..self.keys.end.min(start + KEY_BLOCK))
     }
 
     /// Sets the scores of hidden keys to minus infinity.
     pub(super) fn hide(&self, block: &Range<usize>, scores: &mut [f32]) {
-        let [first, after] = self.bounds.each_ref().map(|bounds| bounds.as_chunks::<LANES>().0);
+        let [first, after] = self
+            .bounds
+            .each_ref()
+            .map(|bounds| bounds.as_chunks::<LANES>().0);
         simd!(s => for (key, row) in block.clone().zip(scores.chunks_exact_mut(PANEL)) {
             if self.common.contains(&key) {
                 continue;
@@ -114,7 +125,9 @@ impl Attention<'_> {
         let ([_, seq, heads, _], group) = (self.shape, self.group());
         let (batch, head) = (head / self.key_heads, head % self.key_heads);
         let folded = index * PANEL..(seq * group).min((index + 1) * PANEL);
-        let rows: Vec<usize> = folded.map(|i| (batch * seq + i / group) * heads + head * group + i % group).collect();
+        let rows: Vec<usize> = folded
+            .map(|i| (batch * seq + i / group) * heads + head * group + i % group)
+            .collect();
         let seen = |lane: usize| &self.visible[rows[lane.min(rows.len() - 1)] / heads];
         let keys = seen(0).start..seen(PANEL).end;
         let bounds = [
@@ -122,23 +135,61 @@ impl Attention<'_> {
             std::array::from_fn(|lane| (seen(lane).end - keys.start) as f32),
         ];
         let key_offset = batch * self.key_strides[0] + head * self.key_strides[1];
-        Tile { common: seen(PANEL).start..seen(0).end, rows, key_offset, keys, bounds }
+        Tile {
+            common: seen(PANEL).start..seen(0).end,
+            rows,
+            key_offset,
+            keys,
+            bounds,
+        }
     }
 
     /// `out[key, lane] = source[key] . panel[.., lane]`, where `source` is the keys or the values.
-    pub(super) fn score(&self, tile: &Tile, source: &[f32], block: &Range<usize>, panel: &[f32], out: &mut [f32]) {
+    pub(super) fn score(
+        &self,
+        tile: &Tile,
+        source: &[f32],
+        block: &Range<usize>,
+        panel: &[f32],
+        out: &mut [f32],
+    ) {
         let stride = self.key_strides[2];
         let left = Left::rows(&source[tile.key_offset + block.start * stride..], stride);
         let (rows, depth, width) = (block.len(), self.shape[3], tile.width());
-        Product { left, panel, panel_stride: PANEL, rows, depth, width, accumulate: false }.write(out, PANEL);
+        Product {
+            left,
+            panel,
+            panel_stride: PANEL,
+            rows,
+            depth,
+            width,
+            accumulate: false,
+        }
+        .write(out, PANEL);
     }
 
     /// `out[.., lane] += source[key] * panel[key, lane]`, summed over the block's keys.
-    pub(super) fn mix(&self, tile: &Tile, source: &[f32], block: &Range<usize>, panel: &[f32], out: &mut [f32]) {
+    pub(super) fn mix(
+        &self,
+        tile: &Tile,
+        source: &[f32],
+        block: &Range<usize>,
+        panel: &[f32],
+        out: &mut [f32],
+    ) {
         let stride = self.key_strides[2];
         let left = Left::columns(&source[tile.key_offset + block.start * stride..], stride);
         let (rows, depth, width) = (self.shape[3], block.len(), tile.width());
-        Product { left, panel, panel_stride: PANEL, rows, depth, width, accumulate: true }.write(out, PANEL);
+        Product {
+            left,
+            panel,
+            panel_stride: PANEL,
+            rows,
+            depth,
+            width,
+            accumulate: true,
+        }
+        .write(out, PANEL);
     }
 
     /// The result, and for each query the log of its softmax's denominator.
@@ -155,24 +206,31 @@ impl Attention<'_> {
         pool::run(batch * self.key_heads * tiles, |task| {
             // Late tiles see the most keys, so they go first.
             let tile = self.tile(task / tiles, tiles - 1 - task % tiles);
-            with_scratch([dim * PANEL, dim * PANEL, KEY_BLOCK * PANEL], |[queries, mixed, scores]| {
-                tile.spread(self.queries, self.scale(), queries);
-                mixed.fill(0.0);
-                let mut running = Running { top: [f32::MIN; PANEL], total: [0.0; PANEL] };
-                for block in tile.blocks() {
-                    self.score(&tile, self.keys, &block, queries, scores);
-                    tile.hide(&block, scores);
-                    running.absorb(&mut scores[..block.len() * PANEL], tile.width(), mixed);
-                    self.mix(&tile, self.values, &block, scores, mixed);
-                }
-                // SAFETY: each query belongs to one tile.
-                unsafe {
-                    tile.collect(mixed, |lane| running.total[lane].recip(), shared_out);
-                    for (lane, &row) in tile.rows.iter().enumerate() {
-                        shared_sums.slice(row, 1)[0] = running.top[lane] + running.total[lane].ln();
+            with_scratch(
+                [dim * PANEL, dim * PANEL, KEY_BLOCK * PANEL],
+                |[queries, mixed, scores]| {
+                    tile.spread(self.queries, self.scale(), queries);
+                    mixed.fill(0.0);
+                    let mut running = Running {
+                        top: [f32::MIN; PANEL],
+                        total: [0.0; PANEL],
+                    };
+                    for block in tile.blocks() {
+                        self.score(&tile, self.keys, &block, queries, scores);
+                        tile.hide(&block, scores);
+                        running.absorb(&mut scores[..block.len() * PANEL], tile.width(), mixed);
+                        self.mix(&tile, self.values, &block, scores, mixed);
                     }
-                }
-            });
+                    // SAFETY: each query belongs to one tile.
+                    unsafe {
+                        tile.collect(mixed, |lane| running.total[lane].recip(), shared_out);
+                        for (lane, &row) in tile.rows.iter().enumerate() {
+                            shared_sums.slice(row, 1)[0] =
+                                running.top[lane] + running.total[lane].ln();
+                        }
+                    }
+                },
+            );
         });
         (out, log_sums)
     }
@@ -180,7 +238,12 @@ impl Attention<'_> {
     /// Too few queries to fill the lanes: the lanes run along each key, and the keys are shared out in chunks.
     fn decode(&self, out: &mut [f32], log_sums: &mut [f32]) {
         let (dim, group, stride) = (self.shape[3], self.group(), self.key_strides[2]);
-        let chunks = self.visible.iter().map(|seen| seen.len().div_ceil(KEY_CHUNK)).max().unwrap_or(0);
+        let chunks = self
+            .visible
+            .iter()
+            .map(|seen| seen.len().div_ceil(KEY_CHUNK))
+            .max()
+            .unwrap_or(0);
         // Each task leaves, for each head of its group, a mixed value, the top score and the total weight.
         let part = dim + 2;
         let tasks = self.visible.len() * self.key_heads * chunks;
@@ -192,37 +255,75 @@ impl Attention<'_> {
             // SAFETY: each task has its own part.
             let result = unsafe { shared.slice(task * group * part, group * part) };
             let start = self.visible[position].start + chunk * KEY_CHUNK;
-            let count = self.visible[position].end.saturating_sub(start).min(KEY_CHUNK);
+            let count = self.visible[position]
+                .end
+                .saturating_sub(start)
+                .min(KEY_CHUNK);
             if count == 0 {
-                return result.chunks_exact_mut(part).for_each(|result| result[dim] = f32::MIN);
+                return result
+                    .chunks_exact_mut(part)
+                    .for_each(|result| result[dim] = f32::MIN);
             }
-            let offset = position / self.shape[1] * self.key_strides[0] + head * self.key_strides[1] + start * stride;
+            let offset = position / self.shape[1] * self.key_strides[0]
+                + head * self.key_strides[1]
+                + start * stride;
             with_scratch([group * KEY_CHUNK], |[scores]| {
                 let x = &self.queries[unit * group * dim..][..group * dim];
                 let matrix = Matrix::strided(Values::F32(&self.keys[offset..]), count, dim, stride);
                 let out = Shared::new(scores);
                 // SAFETY: the scores are this task's own.
-                unsafe { Dots { x, matrix, rows: 0..count, out, stride: KEY_CHUNK, accumulate: false }.write() };
-                for (scores, result) in scores.chunks_exact_mut(KEY_CHUNK).zip(result.chunks_exact_mut(part)) {
+                unsafe {
+                    Dots {
+                        x,
+                        matrix,
+                        rows: 0..count,
+                        out,
+                        stride: KEY_CHUNK,
+                        accumulate: false,
+                    }
+                    .write()
+                };
+                for (scores, result) in scores
+                    .chunks_exact_mut(KEY_CHUNK)
+                    .zip(result.chunks_exact_mut(part))
+                {
                     let top = largest(&scores[..count]);
                     result[dim] = top * self.scale();
                     result[dim + 1] = exponentiate(&mut scores[..count], top, self.scale());
                 }
                 for col in (0..dim).step_by(PANEL) {
-                    let (left, panel) = (Left::rows(scores, KEY_CHUNK), &self.values[offset + col..]);
+                    let (left, panel) =
+                        (Left::rows(scores, KEY_CHUNK), &self.values[offset + col..]);
                     let width = PANEL.min(dim - col);
-                    Product { left, panel, panel_stride: stride, rows: group, depth: count, width, accumulate: false }
-                        .write(&mut result[col..], part);
+                    Product {
+                        left,
+                        panel,
+                        panel_stride: stride,
+                        rows: group,
+                        depth: count,
+                        width,
+                        accumulate: false,
+                    }
+                    .write(&mut result[col..], part);
                 }
             });
         });
         for (row, (out, log_sum)) in out.chunks_exact_mut(dim).zip(log_sums).enumerate() {
-            let piece = |chunk| &parts[((row / group * chunks + chunk) * group + row % group) * part..][..part];
-            let top = (0..chunks).map(|chunk| piece(chunk)[dim]).fold(f32::MIN, f32::max);
-            let total: f32 = (0..chunks).map(piece).map(|piece| piece[dim + 1] * (piece[dim] - top).exp()).sum();
+            let piece = |chunk| {
+                &parts[((row / group * chunks + chunk) * group + row % group) * part..][..part]
+            };
+            let top = (0..chunks)
+                .map(|chunk| piece(chunk)[dim])
+                .fold(f32::MIN, f32::max);
+            let total: f32 = (0..chunks)
+                .map(piece)
+                .map(|piece| piece[dim + 1] * (piece[dim] - top).exp())
+                .sum();
             for piece in (0..chunks).map(piece) {
                 let weight = (piece[dim] - top).exp() / total;
-                out.iter_mut().zip(piece).for_each(|(out, value)| *out += value * weight);
+                out.iter_mut()
+                    .zip(piece)
+                    .for_each(|(out, value)| *out += value * weight);
             }
             *log_sum = top + total.ln();
         }

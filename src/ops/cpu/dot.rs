@@ -40,7 +40,9 @@ impl Dots<'_> {
             // SAFETY: each arm takes no more rows than remain.
             row += unsafe {
                 match self.rows.end - row {
-                    4.. if S::WIDE || tokens == 1 => self.all_tokens::<S, M, 4>(s, source, row, tokens, out),
+                    4.. if S::WIDE || tokens == 1 => {
+                        self.all_tokens::<S, M, 4>(s, source, row, tokens, out)
+                    }
                     2.. if !S::WIDE => self.all_tokens::<S, M, 2>(s, source, row, tokens, out),
                     _ => self.all_tokens::<S, M, 1>(s, source, row, tokens, out),
                 }
@@ -119,7 +121,10 @@ impl Dots<'_> {
             }
             for r in 0..R {
                 for t in 0..T {
-                    let (to, sum) = (out.add((token + t) * self.stride + row + r), s.sum(sums[r][t]));
+                    let (to, sum) = (
+                        out.add((token + t) * self.stride + row + r),
+                        s.sum(sums[r][t]),
+                    );
                     *to = if self.accumulate { *to + sum } else { sum };
                 }
             }

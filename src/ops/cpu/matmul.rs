@@ -49,13 +49,24 @@ pub(crate) fn times_transposed(x: &[f32], w: Matrix, out: &mut [f32], write: Wri
         with_scratch([x.len()], |[aligned]| {
             aligned.copy_from_slice(x);
             for rows in runs {
-                let dots = Dots { x: aligned, matrix: w, rows, out, stride: w.rows, accumulate: write == Write::Add };
+                let dots = Dots {
+                    x: aligned,
+                    matrix: w,
+                    rows,
+                    out,
+                    stride: w.rows,
+                    accumulate: write == Write::Add,
+                };
                 // SAFETY: each row is in one run.
                 unsafe { dots.write() };
             }
         });
     };
-    if tokens * w.rows * w.cols < SMALL { multiply(&mut once(0..w.rows)) } else { share_rows(w, &multiply) }
+    if tokens * w.rows * w.cols < SMALL {
+        multiply(&mut once(0..w.rows))
+    } else {
+        share_rows(w, &multiply)
+    }
 }
 
 /// Hands each thread runs of rows: first its own part of the matrix in order, which is one stream from memory, and then
@@ -66,7 +77,10 @@ fn share_rows(w: Matrix, body: &(dyn Fn(&mut dyn Iterator<Item = Range<usize>>) 
     struct Taken(AtomicUsize);
 
     let threads = pool::threads();
-    let (share, run) = (w.rows.div_ceil(threads).next_multiple_of(4), RUN.div_ceil(w.cols).next_multiple_of(4));
+    let (share, run) = (
+        w.rows.div_ceil(threads).next_multiple_of(4),
+        RUN.div_ceil(w.cols).next_multiple_of(4),
+    );
     let part = |index: usize| w.rows.min(index * share)..w.rows.min((index + 1) * share);
     let taken: Vec<Taken> = (0..threads).map(|_| Taken::default()).collect();
     let take = |index: usize| {
@@ -76,13 +90,19 @@ fn share_rows(w: Matrix, body: &(dyn Fn(&mut dyn Iterator<Item = Range<usize>>) 
     pool::run(threads, |_| {
         let own = pool::thread_index();
         read_ahead::note(w.addresses(part(own)));
-        body(&mut (own..threads).chain(0..own).flat_map(|index| from_fn(move || take(index))));
+        body(
+            &mut (own..threads)
+                .chain(0..own)
+                .flat_map(|index| from_fn(move || take(index))),
+        );
     });
 }
 
 /// `out[tokens, w.cols] = x[tokens, w.rows] * w`: the gradient of a projection's input.
 pub(crate) fn times(x: &[f32], w: Matrix, out: &mut [f32], write: Write) {
-    by_panels(x, w.rows, w.cols, out, write, &|cols, depth, panel| pack(w, depth, cols, panel));
+    by_panels(x, w.rows, w.cols, out, write, &|cols, depth, panel| {
+        pack(w, depth, cols, panel)
+    });
 }
 
 /// `out[a.cols, b.cols] = a^T * b`: the gradient of a projection's weight.
@@ -95,7 +115,13 @@ pub(crate) fn transpose(matrix: Matrix) -> Vec<f32> {
     let Matrix { rows, cols, .. } = matrix;
     let mut out = vec![0.0; rows * cols];
     pool::for_blocks([&mut out], rows * PANEL, |range, [out]| {
-        pack_transposed(matrix, 0..rows, range.start / rows..range.end / rows, out, rows);
+        pack_transposed(
+            matrix,
+            0..rows,
+            range.start / rows..range.end / rows,
+            out,
+            rows,
+        );
     });
     out
 }
@@ -106,8 +132,14 @@ type Pack<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [f32]) + Sync + 'a;
 fn by_panels(x: &[f32], depth: usize, width: usize, out: &mut [f32], write: Write, pack: &Pack) {
     let tokens = x.len() / depth;
     assert_eq!(out.len(), tokens * width);
-    let threads = if tokens * depth * width < SMALL { 1 } else { pool::threads() };
-    let depth_block = depth.div_ceil(depth.div_ceil(DEPTH)).next_multiple_of(PANEL);
+    let threads = if tokens * depth * width < SMALL {
+        1
+    } else {
+        pool::threads()
+    };
+    let depth_block = depth
+        .div_ceil(depth.div_ceil(DEPTH))
+        .next_multiple_of(PANEL);
     let tasks = plan(tokens, width.div_ceil(PANEL), threads);
     let out = Shared::new(out);
     let run = |task: usize| {
@@ -131,20 +163,36 @@ fn by_panels(x: &[f32], depth: usize, width: usize, out: &mut [f32], write: Writ
             }
         });
     };
-    if threads == 1 { (0..tasks.len()).for_each(run) } else { pool::run(tasks.len(), run) }
+    if threads == 1 {
+        (0..tasks.len()).for_each(run)
+    } else {
+        pool::run(tasks.len(), run)
+    }
 }
 
 /// One task per block of tokens and panel. Those left over after whole rounds are cut up, so that no thread idles.
 fn plan(tokens: usize, panels: usize, threads: usize) -> Vec<(Range<usize>, usize)> {
     let cut = |rows: Range<usize>, parts: usize| {
-        let share = rows.len().div_ceil(parts.max(1)).next_multiple_of(TILE_ROWS).max(4 * TILE_ROWS);
-        rows.clone().step_by(share).map(move |start| start..rows.end.min(start + share))
+        let share = rows
+            .len()
+            .div_ceil(parts.max(1))
+            .next_multiple_of(TILE_ROWS)
+            .max(4 * TILE_ROWS);
+        rows.clone()
+            .step_by(share)
+            .map(move |start| start..rows.end.min(start + share))
     };
     let blocks = cut(0..tokens, tokens.div_ceil(TOKENS));
-    let mut tasks: Vec<_> = blocks.flat_map(|rows| (0..panels).map(move |panel| (rows.clone(), panel))).collect();
+    let mut tasks: Vec<_> = blocks
+        .flat_map(|rows| (0..panels).map(move |panel| (rows.clone(), panel)))
+        .collect();
     let left_over = tasks.split_off(tasks.len() - tasks.len() % threads);
     let parts = threads.div_ceil(left_over.len().max(1));
-    tasks.extend(left_over.into_iter().flat_map(|(rows, panel)| cut(rows, parts).map(move |rows| (rows, panel))));
+    tasks.extend(
+        left_over
+            .into_iter()
+            .flat_map(|(rows, panel)| cut(rows, parts).map(move |rows| (rows, panel))),
+    );
     tasks
 }
 
@@ -164,7 +212,13 @@ fn pack(matrix: Matrix, rows: Range<usize>, cols: Range<usize>, panel: &mut [f32
 }
 
 /// `out[c * stride + r] = matrix[rows.start + r, cols.start + c]`, with zeros up to a whole vector where they fit.
-fn pack_transposed(matrix: Matrix, rows: Range<usize>, cols: Range<usize>, out: &mut [f32], stride: usize) {
+fn pack_transposed(
+    matrix: Matrix,
+    rows: Range<usize>,
+    cols: Range<usize>,
+    out: &mut [f32],
+    stride: usize,
+) {
     assert!(rows.end <= matrix.rows && cols.end <= matrix.cols && cols.start.is_multiple_of(LANES));
     with_source!(matrix, s, source => {
         for row in rows.clone().step_by(LANES) {

@@ -49,7 +49,11 @@ pub(super) use with_source;
 
 impl<'a> Matrix<'a> {
     pub(crate) fn new(values: Values<'a>, rows: usize, cols: usize) -> Self {
-        let stride = if matches!(values, Values::Q8(_)) { cols.next_multiple_of(Q8_BLOCK) } else { cols };
+        let stride = if matches!(values, Values::Q8(_)) {
+            cols.next_multiple_of(Q8_BLOCK)
+        } else {
+            cols
+        };
         Self::strided(values, rows, cols, stride)
     }
 
@@ -64,8 +68,16 @@ impl<'a> Matrix<'a> {
             Values::F16(values) => values.len(),
             Values::Q8(q8) => q8.quants.len().min(q8.scales.len() * Q8_BLOCK),
         };
-        assert!(rows == 0 || (rows - 1) * stride + cols <= len, "the matrix is larger than its values");
-        Self { values, rows, cols, stride }
+        assert!(
+            rows == 0 || (rows - 1) * stride + cols <= len,
+            "the matrix is larger than its values"
+        );
+        Self {
+            values,
+            rows,
+            cols,
+            stride,
+        }
     }
 
     /// Where some rows lie in memory.
@@ -108,9 +120,12 @@ impl<'a> Matrix<'a> {
         pool::for_blocks([&mut words], stride / 4, |range, [words]| {
             let quants: &mut [i8] = bytemuck::cast_slice_mut(words);
             // SAFETY: these are the scales of this task's own quants.
-            let scales = unsafe { shared.slice(range.start * 4 / Q8_BLOCK, quants.len() / Q8_BLOCK) };
+            let scales =
+                unsafe { shared.slice(range.start * 4 / Q8_BLOCK, quants.len() / Q8_BLOCK) };
             let mut row = vec![0.0; stride];
-            let rows = quants.chunks_mut(stride).zip(scales.chunks_mut(stride / Q8_BLOCK));
+            let rows = quants
+                .chunks_mut(stride)
+                .zip(scales.chunks_mut(stride / Q8_BLOCK));
             for (i, (quants, scales)) in rows.enumerate() {
                 self.read_row(range.start * 4 / stride + i, &mut row[..self.cols]);
                 simd!(_s => quantize_row(&row, quants, scales));
@@ -122,7 +137,11 @@ impl<'a> Matrix<'a> {
 
 #[inline(always)]
 fn quantize_row(row: &[f32], quants: &mut [i8], scales: &mut [f32]) {
-    let blocks = row.as_chunks::<Q8_BLOCK>().0.iter().zip(quants.as_chunks_mut::<Q8_BLOCK>().0);
+    let blocks = row
+        .as_chunks::<Q8_BLOCK>()
+        .0
+        .iter()
+        .zip(quants.as_chunks_mut::<Q8_BLOCK>().0);
     for ((values, quants), scale) in blocks.zip(scales) {
         // Magnitudes order as their bits do, and a NaN wins, so it reaches the scale and is not hidden.
         let mut largest = 0;
@@ -130,7 +149,11 @@ fn quantize_row(row: &[f32], quants: &mut [i8], scales: &mut [f32]) {
             largest = value.abs().to_bits().max(largest);
         }
         *scale = f32::from_bits(largest) / 127.0;
-        let inverse = if *scale >= f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
+        let inverse = if *scale >= f32::MIN_POSITIVE {
+            scale.recip()
+        } else {
+            0.0
+        };
         for (quant, value) in quants.iter_mut().zip(values) {
             // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
             *quant = (value * inverse + 12_582_912.0).to_bits() as i8;
@@ -166,7 +189,13 @@ pub(super) trait Source: Copy {
 
     #[cold]
     fn gather(self, index: usize, count: usize) -> [f32; LANES] {
-        std::array::from_fn(|lane| if lane < count { self.get(index + lane) } else { 0.0 })
+        std::array::from_fn(|lane| {
+            if lane < count {
+                self.get(index + lane)
+            } else {
+                0.0
+            }
+        })
     }
 }
 
@@ -214,8 +243,12 @@ impl Source for Q8<'_> {
     unsafe fn load<S: Simd>(self, s: S, index: usize) -> S::V {
         debug_assert!(index + LANES <= self.quants.len() && index % Q8_BLOCK + LANES <= Q8_BLOCK);
         // SAFETY: the caller promises that sixteen values exist, so their block's scale does too.
-        let (quants, scale) =
-            unsafe { (&*self.quants.as_ptr().add(index).cast(), *self.scales.get_unchecked(index / Q8_BLOCK)) };
+        let (quants, scale) = unsafe {
+            (
+                &*self.quants.as_ptr().add(index).cast(),
+                *self.scales.get_unchecked(index / Q8_BLOCK),
+            )
+        };
         s.mul(s.load_i8(quants), s.splat(scale))
     }
 }

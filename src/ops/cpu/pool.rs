@@ -30,8 +30,16 @@ static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
 static PANICKED: AtomicBool = AtomicBool::new(false);
 static WORKERS: LazyLock<Vec<Thread>> = LazyLock::new(|| {
     // A worker that cannot start only leaves more tasks to the others.
-    let start = |index| thread::Builder::new().name("rotary-kernel".into()).spawn(move || work(index)).ok();
-    (1..threads()).filter_map(start).map(|handle| handle.thread().clone()).collect()
+    let start = |index| {
+        thread::Builder::new()
+            .name("rotary-kernel".into())
+            .spawn(move || work(index))
+            .ok()
+    };
+    (1..threads())
+        .filter_map(start)
+        .map(|handle| handle.thread().clone())
+        .collect()
 });
 
 thread_local! {
@@ -75,7 +83,8 @@ fn run_job(job: &Job) {
 }
 
 fn run_one_task() -> bool {
-    let Ok(unclaimed) = UNCLAIMED.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1)) else {
+    let Ok(unclaimed) = UNCLAIMED.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1))
+    else {
         return false;
     };
     // SAFETY: the claim above belongs to the job that was published before it, and `run_job` keeps that job alive
@@ -133,7 +142,10 @@ pub(crate) fn for_blocks<const N: usize>(
     run(len.div_ceil(block), |task| {
         let range = task * block..len.min((task + 1) * block);
         // SAFETY: the ranges of different tasks do not overlap.
-        body(range.clone(), buffers.map(|buffer| unsafe { buffer.slice(range.start, range.len()) }));
+        body(
+            range.clone(),
+            buffers.map(|buffer| unsafe { buffer.slice(range.start, range.len()) }),
+        );
     });
 }
 
@@ -150,7 +162,11 @@ unsafe impl Sync for Shared<'_> {}
 
 impl<'a> Shared<'a> {
     pub(crate) fn new(buffer: &'a mut [f32]) -> Self {
-        Self { start: buffer.as_mut_ptr(), len: buffer.len(), borrow: PhantomData }
+        Self {
+            start: buffer.as_mut_ptr(),
+            len: buffer.len(),
+            borrow: PhantomData,
+        }
     }
 
     /// The address of `len` values at `offset`, checked against the buffer's end.
@@ -183,6 +199,8 @@ mod tests {
                 assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
             }
         };
-        thread::scope(|scope| [scope.spawn(caller), scope.spawn(caller)].map(|handle| handle.join().unwrap()));
+        thread::scope(|scope| {
+            [scope.spawn(caller), scope.spawn(caller)].map(|handle| handle.join().unwrap())
+        });
     }
 }

@@ -32,20 +32,33 @@ thread_local! {
 
 /// Says that this thread is about to read these addresses.
 pub(super) fn note(part: Range<usize>) {
-    HISTORY.with_borrow_mut(|History { next, latest, expected }| {
-        if next.len() >= REMEMBERED {
-            next.clear();
-        }
-        next.insert(std::mem::replace(latest, part.start), part.start..part.end.min(part.start + BYTES));
-        *expected = next.get(latest).cloned().unwrap_or_default();
-    });
+    HISTORY.with_borrow_mut(
+        |History {
+             next,
+             latest,
+             expected,
+         }| {
+            if next.len() >= REMEMBERED {
+                next.clear();
+            }
+            next.insert(
+                std::mem::replace(latest, part.start),
+                part.start..part.end.min(part.start + BYTES),
+            );
+            *expected = next.get(latest).cloned().unwrap_or_default();
+        },
+    );
 }
 
 /// Asks for a little more of what is expected next. Returns false if there is nothing to ask for.
 pub(super) fn step() -> bool {
     HISTORY.with_borrow_mut(|History { expected, .. }| {
         let lines = expected.len().div_ceil(64).min(LINES);
-        (0..lines).for_each(|line| prefetch(std::ptr::without_provenance::<u8>(expected.start + 64 * line)));
+        (0..lines).for_each(|line| {
+            prefetch(std::ptr::without_provenance::<u8>(
+                expected.start + 64 * line,
+            ))
+        });
         expected.start += 64 * lines;
         lines > 0
     })
@@ -62,6 +75,9 @@ mod tests {
             note(part.clone());
             (0..).take_while(|_| step()).count()
         };
-        assert_eq!([&short, &long, &short, &long].map(steps_after), [0, 0, BYTES / 64 / LINES, 2]);
+        assert_eq!(
+            [&short, &long, &short, &long].map(steps_after),
+            [0, 0, BYTES / 64 / LINES, 2]
+        );
     }
 }

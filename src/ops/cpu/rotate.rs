@@ -37,13 +37,21 @@ impl Turn<'_> {
         let [_, outer, inner, dim] = self.shape;
         let seq = if self.heads_first { inner } else { outer };
         // One row of angles per position, or one per position of each batch row.
-        let per_batch = if self.cos.len() > seq * self.turned { seq } else { 0 };
+        let per_batch = if self.cos.len() > seq * self.turned {
+            seq
+        } else {
+            0
+        };
         pool::for_blocks([out], dim, |range, [out]| {
             if let Some(source) = source {
                 out.copy_from_slice(&source[range.clone()]);
             }
             let first = range.start / dim;
-            let (mut batch, mut i, mut j) = (first / (outer * inner), first / inner % outer, first % inner);
+            let (mut batch, mut i, mut j) = (
+                first / (outer * inner),
+                first / inner % outer,
+                first % inner,
+            );
             simd!(s => for head in out.chunks_exact_mut(dim) {
                 let row = batch * per_batch + if self.heads_first { j } else { i };
                 self.turn_head(s, &mut head[..self.turned], row * self.turned);
@@ -60,7 +68,10 @@ impl Turn<'_> {
 
     #[inline(always)]
     fn turn_head<S: Simd>(&self, s: S, head: &mut [f32], offset: usize) {
-        let (cos, sin) = (&self.cos[offset..][..head.len()], &self.sin[offset..][..head.len()]);
+        let (cos, sin) = (
+            &self.cos[offset..][..head.len()],
+            &self.sin[offset..][..head.len()],
+        );
         let sign = s.splat(if self.backward { -1.0 } else { 1.0 });
         if self.interleaved {
             each_vector!(at in head.len() => {

@@ -12,7 +12,9 @@ pub(super) fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
 
 #[inline(always)]
 fn inverse_rms<S: Simd>(s: S, row: &[f32], epsilon: f32) -> f32 {
-    (dot(s, row, row) / row.len() as f32 + epsilon).sqrt().recip()
+    (dot(s, row, row) / row.len() as f32 + epsilon)
+        .sqrt()
+        .recip()
 }
 
 pub(crate) fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
@@ -31,7 +33,12 @@ pub(crate) fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
 }
 
 /// The gradients of the input and of the weight.
-pub(crate) fn rms_norm_backward(x: &[f32], weight: &[f32], epsilon: f32, grad: &[f32]) -> (Vec<f32>, Vec<f32>) {
+pub(crate) fn rms_norm_backward(
+    x: &[f32],
+    weight: &[f32],
+    epsilon: f32,
+    grad: &[f32],
+) -> (Vec<f32>, Vec<f32>) {
     let width = weight.len();
     let block = pool::rows_per_task(width) * width;
     let mut grad_x = vec![0.0; x.len()];
@@ -40,7 +47,9 @@ pub(crate) fn rms_norm_backward(x: &[f32], weight: &[f32], epsilon: f32, grad: &
     pool::for_blocks([&mut grad_x], width, |range, [grad_x]| {
         // SAFETY: each block has its own row of partial sums.
         let grad_weight = unsafe { shared.slice(range.start / block * width, width) };
-        let rows = x[range.clone()].chunks_exact(width).zip(grad[range].chunks_exact(width));
+        let rows = x[range.clone()]
+            .chunks_exact(width)
+            .zip(grad[range].chunks_exact(width));
         simd!(s => for ((x, grad), grad_x) in rows.zip(grad_x.chunks_exact_mut(width)) {
             let scale = s.splat(inverse_rms(s, x, epsilon));
             let mut along = s.splat(0.0);
@@ -64,7 +73,10 @@ pub(crate) fn rms_norm_backward(x: &[f32], weight: &[f32], epsilon: f32, grad: &
 fn sum_rows(rows: &[f32], width: usize) -> Vec<f32> {
     let mut total = vec![0.0; width];
     for row in rows.chunks_exact(width) {
-        total.iter_mut().zip(row).for_each(|(total, value)| *total += value);
+        total
+            .iter_mut()
+            .zip(row)
+            .for_each(|(total, value)| *total += value);
     }
     total
 }
@@ -90,17 +102,21 @@ pub(crate) fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
 /// The gradients of `gate` and `up`.
 pub(crate) fn swiglu_backward(gate: &[f32], up: &[f32], grad: &[f32]) -> [Vec<f32>; 2] {
     let (mut grad_gate, mut grad_up) = (vec![0.0; grad.len()], vec![0.0; grad.len()]);
-    pool::for_blocks([&mut grad_gate, &mut grad_up], 1, |range, [grad_gate, grad_up]| {
-        let (gate, up, grad) = (&gate[range.clone()], &up[range.clone()], &grad[range]);
-        simd!(s => each_vector!(at in grad.len() => {
-            let (gate, up) = (s.load_some(&gate[at()], 0.0), s.load_some(&up[at()], 0.0));
-            let (grad, sigmoid) = (s.load_some(&grad[at()], 0.0), sigmoid(s, gate));
-            let silu = s.mul(gate, sigmoid);
-            let slope = s.fma(silu, s.sub(s.splat(1.0), sigmoid), sigmoid);
-            s.store_some(&mut grad_gate[at()], s.mul(s.mul(grad, up), slope));
-            s.store_some(&mut grad_up[at()], s.mul(grad, silu));
-        }));
-    });
+    pool::for_blocks(
+        [&mut grad_gate, &mut grad_up],
+        1,
+        |range, [grad_gate, grad_up]| {
+            let (gate, up, grad) = (&gate[range.clone()], &up[range.clone()], &grad[range]);
+            simd!(s => each_vector!(at in grad.len() => {
+                let (gate, up) = (s.load_some(&gate[at()], 0.0), s.load_some(&up[at()], 0.0));
+                let (grad, sigmoid) = (s.load_some(&grad[at()], 0.0), sigmoid(s, gate));
+                let silu = s.mul(gate, sigmoid);
+                let slope = s.fma(silu, s.sub(s.splat(1.0), sigmoid), sigmoid);
+                s.store_some(&mut grad_gate[at()], s.mul(s.mul(grad, up), slope));
+                s.store_some(&mut grad_up[at()], s.mul(grad, silu));
+            }));
+        },
+    );
     [grad_gate, grad_up]
 }
 

@@ -9,8 +9,15 @@ thread_local! {
 }
 
 /// Lends one buffer of each size. They hold whatever an earlier kernel left, NaN included.
-pub(super) fn with_scratch<const N: usize, T>(sizes: [usize; N], body: impl FnOnce([&mut [f32]; N]) -> T) -> T {
-    let needed = sizes.iter().map(|size| size.next_multiple_of(LANES)).sum::<usize>() + LANES;
+pub(super) fn with_scratch<const N: usize, T>(
+    sizes: [usize; N],
+    body: impl FnOnce([&mut [f32]; N]) -> T,
+) -> T {
+    let needed = sizes
+        .iter()
+        .map(|size| size.next_multiple_of(LANES))
+        .sum::<usize>()
+        + LANES;
     let mut memory = SPARE.take();
     if memory.len() < needed {
         memory = vec![0.0; needed];

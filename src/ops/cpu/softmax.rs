@@ -40,7 +40,11 @@ pub(crate) fn score_targets(logits: &mut [f32], targets: &[u32], gradient: bool)
         let first = range.start / width;
         // SAFETY: these are the results of this task's own rows.
         let log_probs = unsafe { shared.slice(first, logits.len() / width) };
-        for ((row, &target), log_prob) in logits.chunks_exact_mut(width).zip(&targets[first..]).zip(log_probs) {
+        for ((row, &target), log_prob) in logits
+            .chunks_exact_mut(width)
+            .zip(&targets[first..])
+            .zip(log_probs)
+        {
             let (top, chosen) = (largest(row), row[target as usize]);
             let total = exponentiate(row, top, 1.0);
             *log_prob = chosen - top - total.ln();

@@ -22,12 +22,20 @@ pub(super) struct Left<'a> {
 
 impl<'a> Left<'a> {
     pub(super) fn rows(values: &'a [f32], stride: usize) -> Self {
-        Self { values, row_stride: stride, depth_stride: 1 }
+        Self {
+            values,
+            row_stride: stride,
+            depth_stride: 1,
+        }
     }
 
     /// The transpose of [`Left::rows`].
     pub(super) fn columns(values: &'a [f32], stride: usize) -> Self {
-        Self { values, row_stride: 1, depth_stride: stride }
+        Self {
+            values,
+            row_stride: 1,
+            depth_stride: stride,
+        }
     }
 }
 
@@ -53,10 +61,18 @@ impl Product<'_> {
     /// # Safety
     /// No other task may touch the `rows` by `width` values at `offset`.
     pub(super) unsafe fn write_shared(self, out: Shared, offset: usize, stride: usize) {
-        let Self { left, rows, depth, width, .. } = self;
+        let Self {
+            left,
+            rows,
+            depth,
+            width,
+            ..
+        } = self;
         assert!(rows > 0 && depth > 0 && (1..=PANEL).contains(&width));
         assert!((rows - 1) * left.row_stride + (depth - 1) * left.depth_stride < left.values.len());
-        assert!((depth - 1) * self.panel_stride + width.next_multiple_of(LANES) <= self.panel.len());
+        assert!(
+            (depth - 1) * self.panel_stride + width.next_multiple_of(LANES) <= self.panel.len()
+        );
         let out = out.span(offset, (rows - 1) * stride + width);
         // SAFETY: the checks above cover every read and write.
         simd!(s => unsafe { self.all_tiles(s, out, stride) });
@@ -80,7 +96,13 @@ impl Product<'_> {
 
     /// Computes `R` rows at the full width, and returns `R`.
     #[inline(always)]
-    unsafe fn strip<S: Simd, const R: usize>(&self, s: S, row: usize, out: *mut f32, stride: usize) -> usize {
+    unsafe fn strip<S: Simd, const R: usize>(
+        &self,
+        s: S,
+        row: usize,
+        out: *mut f32,
+        stride: usize,
+    ) -> usize {
         let mut col = 0;
         while col < self.width {
             // SAFETY: each arm takes no more vectors than remain.
@@ -107,7 +129,11 @@ impl Product<'_> {
         out: *mut f32,
         stride: usize,
     ) -> usize {
-        let Left { values, row_stride, depth_stride } = self.left;
+        let Left {
+            values,
+            row_stride,
+            depth_stride,
+        } = self.left;
         let mut left = values.as_ptr().wrapping_add(row * row_stride);
         let mut panel = self.panel.as_ptr().wrapping_add(col);
         let mut sums = [[s.splat(0.0); W]; R];
@@ -149,7 +175,14 @@ impl Product<'_> {
                 for r in 0..R {
                     for w in 0..W {
                         let to = &mut *out.add(r * stride + w * LANES).cast::<[f32; LANES]>();
-                        s.store(to, if self.accumulate { s.add(s.load(to), sums[r][w]) } else { sums[r][w] });
+                        s.store(
+                            to,
+                            if self.accumulate {
+                                s.add(s.load(to), sums[r][w])
+                            } else {
+                                sums[r][w]
+                            },
+                        );
                     }
                 }
             } else {

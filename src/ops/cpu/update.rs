@@ -20,21 +20,32 @@ pub(crate) struct AdamStep {
     pub(crate) correction: f32,
 }
 
-pub(crate) fn adamw(weight: &mut [f32], mean: &mut [f32], variance: &mut [f32], grad: &[f32], step: AdamStep) {
-    let [beta1, rest1, beta2, rest2] = [step.beta1, 1.0 - step.beta1, step.beta2, 1.0 - step.beta2].map(|x| x as f32);
-    pool::for_blocks([weight, mean, variance], 1, |range, [weight, mean, variance]| {
-        let grad = &grad[range];
-        simd!(s => each_vector!(at in grad.len() => {
-            let g = s.mul(s.load_some(&grad[at()], 0.0), s.splat(step.grad_scale));
-            let m = s.fma(s.load_some(&mean[at()], 0.0), s.splat(beta1), s.mul(g, s.splat(rest1)));
-            let v = s.fma(s.load_some(&variance[at()], 0.0), s.splat(beta2), s.mul(s.mul(g, g), s.splat(rest2)));
-            let direction = s.div(m, s.fma(s.sqrt(v), s.splat(step.correction), s.splat(step.epsilon)));
-            let kept = s.mul(s.load_some(&weight[at()], 0.0), s.splat(step.keep));
-            s.store_some(&mut weight[at()], s.fma(direction, s.splat(-step.step_size), kept));
-            s.store_some(&mut mean[at()], m);
-            s.store_some(&mut variance[at()], v);
-        }));
-    });
+pub(crate) fn adamw(
+    weight: &mut [f32],
+    mean: &mut [f32],
+    variance: &mut [f32],
+    grad: &[f32],
+    step: AdamStep,
+) {
+    let [beta1, rest1, beta2, rest2] =
+        [step.beta1, 1.0 - step.beta1, step.beta2, 1.0 - step.beta2].map(|x| x as f32);
+    pool::for_blocks(
+        [weight, mean, variance],
+        1,
+        |range, [weight, mean, variance]| {
+            let grad = &grad[range];
+            simd!(s => each_vector!(at in grad.len() => {
+                let g = s.mul(s.load_some(&grad[at()], 0.0), s.splat(step.grad_scale));
+                let m = s.fma(s.load_some(&mean[at()], 0.0), s.splat(beta1), s.mul(g, s.splat(rest1)));
+                let v = s.fma(s.load_some(&variance[at()], 0.0), s.splat(beta2), s.mul(s.mul(g, g), s.splat(rest2)));
+                let direction = s.div(m, s.fma(s.sqrt(v), s.splat(step.correction), s.splat(step.epsilon)));
+                let kept = s.mul(s.load_some(&weight[at()], 0.0), s.splat(step.keep));
+                s.store_some(&mut weight[at()], s.fma(direction, s.splat(-step.step_size), kept));
+                s.store_some(&mut mean[at()], m);
+                s.store_some(&mut variance[at()], v);
+            }));
+        },
+    );
 }
 
 pub(crate) fn sum_of_squares(values: &[f32]) -> f32 {

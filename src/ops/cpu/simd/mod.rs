@@ -84,14 +84,27 @@ pub(crate) trait Simd: Copy {
         const LN2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
         let floor = self.splat(-60.0);
         let clamped = self.min(self.splat(88.0), self.max(floor, x));
-        let shifted = self.fma(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(ROUND));
+        let shifted = self.fma(
+            clamped,
+            self.splat(std::f32::consts::LOG2_E),
+            self.splat(ROUND),
+        );
         let n = self.sub(shifted, self.splat(ROUND));
-        let r = self.fma(n, self.splat(-LN2_LOW), self.fma(n, self.splat(-LN2_HIGH), clamped));
+        let r = self.fma(
+            n,
+            self.splat(-LN2_LOW),
+            self.fma(n, self.splat(-LN2_HIGH), clamped),
+        );
         let mut series = self.splat(1.0 / 720.0);
         for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
             series = self.fma(series, r, self.splat(coefficient));
         }
-        self.if_less(x, floor, self.splat(0.0), self.mul(series, self.into_exponent(shifted)))
+        self.if_less(
+            x,
+            floor,
+            self.splat(0.0),
+            self.mul(series, self.into_exponent(shifted)),
+        )
     }
 }
 
@@ -156,8 +169,12 @@ impl Level {
 
     /// Switches every kernel to the named level. Returns false if this processor lacks it.
     pub(crate) fn choose(name: &str) -> bool {
-        let found = Self::available().iter().position(|level| level.name() == name);
-        found.inspect(|&index| CHOSEN.store(index, Ordering::Relaxed)).is_some()
+        let found = Self::available()
+            .iter()
+            .position(|level| level.name() == name);
+        found
+            .inspect(|&index| CHOSEN.store(index, Ordering::Relaxed))
+            .is_some()
     }
 
     pub(crate) fn name(self) -> &'static str {
