@@ -26,7 +26,8 @@ fn main() -> rotary_lm::Result<()> {
             .init()?;
         rotary_lm::Result::Ok(median_ms(|| rope.forward(x.clone(), 0, Axes::HeadsFirst)))
     };
-    let (interleaved, half_split) = (ours(Pairing::Interleaved)?, ours(Pairing::HalfSplit)?);
+    let interleaved = ours(Pairing::Interleaved)?;
+    let half_split = ours(Pairing::HalfSplit)?;
     let theirs = burn::nn::RotaryEncodingConfig::new(2048, 128).init(&device);
     let burn = median_ms(|| theirs.forward(x.clone()));
     println!(

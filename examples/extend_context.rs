@@ -8,7 +8,8 @@ const SHORT: usize = 64;
 const LONG: usize = 4 * SHORT;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (device, scratch) = (Backend::Auto.open()?.device, tempfile::tempdir()?);
+    let device = Backend::Auto.open()?.device;
+    let scratch = tempfile::tempdir()?;
     let [train, held_out, short, long] =
         ["train.txt", "held.txt", "short", "long"].map(|name| scratch.path().join(name));
     let text = std::fs::read(DATA)?;
@@ -25,7 +26,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let mut bands = [(0.0, 0.0); 4];
         for (index, score) in scores.into_iter().flatten().enumerate() {
             let (sum, count) = &mut bands[(index % (LONG - 1) + 1) / SHORT];
-            (*sum, *count) = (*sum - score, *count + 1.0);
+            *sum = *sum - score;
+            *count = *count + 1.0;
         }
         println!("{label:<24}{:>7.3?}", bands.map(|(sum, count)| sum / count));
         Ok(())
@@ -34,7 +36,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("Held-out loss in each quarter of {LONG} tokens:");
     let mut job = TrainJob::new(Start::Scratch, &train, &short);
     job.config = TrainConfig::open("tiny")?;
-    (job.config.training.steps, job.config.training.seq_len) = (Some(600), Some(SHORT));
+    job.config.training.steps = Some(600);
+    job.config.training.seq_len = Some(SHORT);
     job.run(&device, &())?;
     show("trained at 64", &LoadOptions::new(&short))?;
 
@@ -43,12 +46,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let mut job = TrainJob::new(Start::Full(raised), &train, &long);
     let settings = &mut job.config.training;
-    (
-        settings.steps,
-        settings.seq_len,
-        settings.batch_size,
-        settings.lr,
-    ) = (Some(60), Some(LONG), 4, Some(5e-4));
+    settings.steps = Some(60);
+    settings.seq_len = Some(LONG);
+    settings.batch_size = 4;
+    settings.lr = Some(5e-4);
     job.run(&device, &())?;
     // The saved model records its new base and length, so it needs no options.
     show("then 60 steps at 256", &LoadOptions::new(&long))?;

@@ -5,13 +5,12 @@ use rotary_lm::{Backend, GenerateConfig, LoadOptions, Pretrained, Start, TrainJo
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/data/captain.jsonl");
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (device, out) = (Backend::Auto.open()?.device, tempfile::tempdir()?);
+    let device = Backend::Auto.open()?.device;
+    let out = tempfile::tempdir()?;
     let ask = |options: &LoadOptions| -> rotary_lm::Result<String> {
         let model = Pretrained::load(options, &device, &())?;
-        let (prompt, config) = (
-            model.prompt("Why is the sea salty?", None)?,
-            GenerateConfig::new().with_max_tokens(60),
-        );
+        let prompt = model.prompt("Why is the sea salty?", None)?;
+        let config = GenerateConfig::new().with_max_tokens(60);
         Ok(model
             .generate(&[prompt], &config, &mut |_, _| {}, &())?
             .remove(0)

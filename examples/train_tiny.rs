@@ -15,10 +15,12 @@ impl Watcher for Print {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (device, out) = (Backend::Auto.open()?.device, tempfile::tempdir()?);
+    let device = Backend::Auto.open()?.device;
+    let out = tempfile::tempdir()?;
     let mut job = TrainJob::new(Start::Scratch, DATA, out.path());
     job.config = TrainConfig::open("tiny")?;
-    (job.config.training.steps, job.config.training.seq_len) = (Some(400), Some(128));
+    job.config.training.steps = Some(400);
+    job.config.training.seq_len = Some(128);
     job.run(&device, &Print)?;
 
     let model = Pretrained::load(&LoadOptions::new(out.path()), &device, &())?;

@@ -185,7 +185,8 @@ impl Pretrained {
                 decoder,
             )
         });
-        let (mut tokenizer, mut decoder) = (tokenizer?, decoder?);
+        let mut tokenizer = tokenizer?;
+        let mut decoder = decoder?;
         let mut generation = GenerationFile::read(&checkpoint.folder, &checkpoint.file.fields)?;
         tokenizer.default_end_token(generation.end_tokens.first().copied());
         generation.add_end_tokens(tokenizer.special_id("eos_token"));
@@ -227,7 +228,9 @@ impl Pretrained {
         let file = ModelFile::llama(config, end, start)?;
         let mut generation = GenerationFile::default();
         generation.add_end_tokens(end);
-        let (decoder, base, reach) = (config.init(seed, device)?, Base::default(), config.reach());
+        let decoder = config.init(seed, device)?;
+        let base = Base::default();
+        let reach = config.reach();
         Ok(Self {
             decoder,
             tokenizer,
@@ -242,8 +245,8 @@ impl Pretrained {
     }
 
     pub(crate) fn set_template(&mut self, template: ChatTemplate) -> Result<()> {
-        (self.tokenizer, self.new_template) =
-            (self.tokenizer.clone().with_template(template), true);
+        self.tokenizer = self.tokenizer.clone().with_template(template);
+        self.new_template = true;
         self.generation
             .add_end_tokens(self.tokenizer.end_of_turn()?);
         Ok(())
@@ -313,10 +316,8 @@ impl Pretrained {
 
     /// Refuses text that the tokenizer maps outside the model.
     pub(crate) fn check_tokens(&self, ids: &[u32]) -> Result<()> {
-        let (largest, size) = (
-            ids.iter().max().copied().unwrap_or(0),
-            self.decoder.config().vocab_size,
-        );
+        let largest = ids.iter().max().copied().unwrap_or(0);
+        let size = self.decoder.config().vocab_size;
         ensure!(
             (largest as usize) < size,
             "the tokenizer gave id {largest}, but the model has only {size}; do they match?"

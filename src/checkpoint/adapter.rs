@@ -327,7 +327,8 @@ impl Adapter {
         if !other {
             return Ok(());
         }
-        let (ours, theirs) = (&self.base.name, &model.name);
+        let ours = &self.base.name;
+        let theirs = &model.name;
         let hint = "load that one, or pass --any-base to apply it anyway";
         Err(Error::file(
             &self.folder,
@@ -339,8 +340,8 @@ impl Adapter {
     pub(crate) fn adjust(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
         let mut config = config.clone();
         if let Some(rope) = &self.rope {
-            (config.attention.rope, config.max_length) =
-                (Some(rope.encoding.clone()), rope.max_length);
+            config.attention.rope = Some(rope.encoding.clone());
+            config.max_length = rope.max_length;
             config
                 .check()
                 .map_err(|error| error.in_file(&self.folder.join(OURS)))?;

@@ -52,11 +52,9 @@ impl ModelFile {
         };
         let flag = |key: &str| fields.flag(key).map(|flag| flag.unwrap_or(false));
 
-        let (width, heads, layers) = (
-            count("hidden_size")?,
-            count("num_attention_heads")?,
-            count("num_hidden_layers")?,
-        );
+        let width = count("hidden_size")?;
+        let heads = count("num_attention_heads")?;
+        let layers = count("num_hidden_layers")?;
         let epsilon = fields.number("rms_norm_eps")?.unwrap_or(family.epsilon);
         let attention_bias =
             !matches!(family.biases, Biases::Never | Biases::Qkv) && flag("attention_bias")?;
@@ -109,7 +107,8 @@ impl ModelFile {
         start_token: Option<u32>,
     ) -> Result<Self> {
         let attention = &decoder.attention;
-        let (width, heads) = (attention.width, attention.heads);
+        let width = attention.width;
+        let heads = attention.heads;
         ensure!(
             width.is_multiple_of(heads),
             "transformers needs the width ({width}) to divide into the heads ({heads})"
@@ -227,10 +226,8 @@ fn read_windows(fields: &Fields, family: &Family, decoder: &mut DecoderConfig) -
             Ok(default)
         }
     };
-    let (enabled, layers) = (
-        fields.flag("use_sliding_window")? == Some(true),
-        0..decoder.layers,
-    );
+    let enabled = fields.flag("use_sliding_window")? == Some(true);
+    let layers = 0..decoder.layers;
     let (window, mut unwindowed): (_, Vec<usize>) = match family.windows {
         Windows::Never => (None, layers.collect()),
         Windows::Everywhere(default) => (size(default)?, Vec::new()),
@@ -261,7 +258,8 @@ fn read_windows(fields: &Fields, family: &Family, decoder: &mut DecoderConfig) -
             .collect();
     }
     if window.is_some() && unwindowed.len() < decoder.layers {
-        (decoder.attention.window, decoder.unwindowed_layers) = (window, unwindowed);
+        decoder.attention.window = window;
+        decoder.unwindowed_layers = unwindowed;
     }
     Ok(())
 }

@@ -131,7 +131,8 @@ fn read_scaling(
 /// Writes transformers 4's spelling, which transformers 5 and llama.cpp's converter read too.
 pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfig) -> Result<()> {
     let rope = decoder.attention.rope_config();
-    let (mut base, factor) = (rope.base, rope.scaling.factor());
+    let mut base = rope.base;
+    let factor = rope.scaling.factor();
     let mut scaling = match &rope.scaling {
         RopeScaling::None => Value::Null,
         RopeScaling::Ntk { .. } => {
@@ -143,7 +144,8 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
             "attention_factor": rope.scaling.magnitude(),
         }),
         other if family.phi => {
-            let (kind, model_type) = (other.name(), family.model_type);
+            let kind = other.name();
+            let model_type = family.model_type;
             return Err(invalid!(
                 "a {model_type} config cannot record {kind} scaling; use --rope-base or ntk"
             ));

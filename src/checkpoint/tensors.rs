@@ -252,7 +252,8 @@ pub(super) fn write(
         .iter()
         .find(|(other, _)| *other == float)
         .map(|(_, dtype)| dtype);
-    let (mut header, mut offset) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    let mut header = json!({"__metadata__": {"format": "pt"}});
+    let mut offset = 0;
     for (name, shape) in listing {
         let end = offset + shape.iter().product::<usize>() * float.bytes();
         header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, end]});

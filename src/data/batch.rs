@@ -19,11 +19,12 @@ impl Batch {
     /// `rows` holds the marked tokens of each example. Shorter rows are padded to the longest.
     pub(crate) fn new(rows: &[Vec<&[u32]>], seq_len: usize) -> Self {
         let used = |row: &Vec<&[u32]>| row.iter().map(|example| example.len() - 1).sum::<usize>();
-        let (width, count) = (rows.iter().map(used).max().unwrap_or(0), rows.len());
-        let (mut inputs, mut targets) =
-            (vec![vec![0; width]; count], vec![vec![None; width]; count]);
-        let (mut positions, mut lengths) =
-            (vec![vec![0; width]; count], vec![vec![0; width]; count]);
+        let width = rows.iter().map(used).max().unwrap_or(0);
+        let count = rows.len();
+        let mut inputs = vec![vec![0; width]; count];
+        let mut targets = vec![vec![None; width]; count];
+        let mut positions = vec![vec![0; width]; count];
+        let mut lengths = vec![vec![0; width]; count];
         let mut starts = vec![Vec::new(); count];
         for (row, examples) in rows.iter().enumerate() {
             let mut column = 0;
@@ -31,8 +32,8 @@ impl Batch {
                 for (position, pair) in example.windows(2).enumerate() {
                     inputs[row][column] = id(pair[0]);
                     targets[row][column] = (pair[1] & TARGET != 0).then_some(id(pair[1]));
-                    (positions[row][column], lengths[row][column]) =
-                        (position, example.len().min(seq_len));
+                    positions[row][column] = position;
+                    lengths[row][column] = example.len().min(seq_len);
                     column += 1;
                 }
                 starts[row].push(column);
@@ -41,10 +42,8 @@ impl Batch {
         let layout = TokenLayout::default()
             .with_positions(Positions::packed(positions, lengths))
             .with_mask(AttentionMask::segments(starts));
-        let (token_count, target_count) = (
-            rows.iter().map(used).sum(),
-            targets.iter().flatten().flatten().count(),
-        );
+        let token_count = rows.iter().map(used).sum();
+        let target_count = targets.iter().flatten().flatten().count();
         Self {
             inputs,
             targets,

@@ -74,7 +74,8 @@ impl Corpus {
         watcher: &dyn Watcher,
     ) -> Result<Self> {
         let file = BufWriter::new(tempfile::tempfile_in(folder).at(folder)?);
-        let (hasher, counts) = (Sha256::new(), Counts::default());
+        let hasher = Sha256::new();
+        let counts = Counts::default();
         let mut builder = Builder {
             model,
             cutting,
@@ -89,7 +90,8 @@ impl Corpus {
             .iter()
             .map(|path| path.metadata().map_or(0, |found| found.len()))
             .collect();
-        let (total, mut before) = (sizes.iter().sum(), 0);
+        let total = sizes.iter().sum();
+        let mut before = 0;
         for (path, size) in files.iter().zip(sizes) {
             builder.add_file(path, files.len() > 1, &|read| {
                 watcher.advance(Task::Tokenize, before + read.min(size), total, "");
@@ -195,15 +197,13 @@ impl Builder<'_> {
         one_of_many: bool,
         progress: &dyn Fn(u64) -> Result<()>,
     ) -> Result<()> {
-        let (
-            model,
-            Cutting {
-                seq_len,
-                training,
-                limit,
-            },
-            start,
-        ) = (self.model, self.cutting, self.written);
+        let model = self.model;
+        let Cutting {
+            seq_len,
+            training,
+            limit,
+        } = self.cutting;
+        let start = self.written;
         let encoder = Encoder::new(&model.tokenizer, seq_len)?;
         let flow = |full: bool| {
             if full {
@@ -235,7 +235,9 @@ impl Builder<'_> {
         }
         read_records(reader, format, path, &mut |fields, read| {
             let (record, keys) = Record::parse(&fields, Answer::Required)?;
-            let (example, start, keys) = (encoder.encode(&record)?, self.written, keys.join(" + "));
+            let example = encoder.encode(&record)?;
+            let start = self.written;
+            let keys = keys.join(" + ");
             self.counts.records += 1;
             self.counts.cut += usize::from(example.cut);
             self.counts.with_empty_turn += usize::from(record.has_empty_turn());

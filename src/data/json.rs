@@ -46,16 +46,15 @@ impl<R: Read> Read for Cursor<R> {
 }
 
 pub(super) fn read(source: impl BufRead, path: &Path, visit: &mut Visit) -> Result<()> {
-    let (mut cursor, mut in_array) = (
-        Cursor {
-            source,
-            line: 1,
-            bytes: 0,
-        },
-        false,
-    );
+    let mut cursor = Cursor {
+        source,
+        line: 1,
+        bytes: 0,
+    };
+    let mut in_array = false;
     loop {
-        let (next, line) = (cursor.peek().at(path)?, cursor.line);
+        let next = cursor.peek().at(path)?;
+        let line = cursor.line;
         let refuse = |message: &str| Err(at_line(invalid!("{message}"), path, line));
         match (next, in_array) {
             (None, false) => return Ok(()),
@@ -75,10 +74,8 @@ pub(super) fn read(source: impl BufRead, path: &Path, visit: &mut Visit) -> Resu
                     }
                     Err(error) if error.is_io() => return Err(io::Error::from(error)).at(path),
                     Err(error) => {
-                        let (cause, at) = (
-                            error.to_string(),
-                            line + error.line().saturating_sub(1) as u64,
-                        );
+                        let cause = error.to_string();
+                        let at = line + error.line().saturating_sub(1) as u64;
                         let cause = cause.split(" at line ").next().unwrap_or_default();
                         return refuse(&format!(
                             "this record is not valid JSON: {cause} (line {at})"

@@ -86,7 +86,8 @@ fn at_line(error: Error, path: &Path, line: u64) -> Error {
 
 /// The texts of the data, up to about `limit` bytes, for training a tokenizer.
 pub(crate) fn sample_texts(files: &DataFiles, limit: usize) -> Result<Vec<String>> {
-    let (mut texts, mut bytes) = (Vec::new(), 0);
+    let mut texts = Vec::new();
+    let mut bytes = 0;
     let mut add = |text: String| {
         bytes += text.len();
         texts.push(text);

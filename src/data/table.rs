@@ -62,7 +62,8 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
     let tabs_first = path
         .extension()
         .is_some_and(|extension| extension.eq_ignore_ascii_case("tsv"));
-    let (mut above, mut first) = (0, String::new());
+    let mut above = 0;
+    let mut first = String::new();
     let Header {
         delimiter,
         names,
@@ -75,7 +76,8 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
             Some(found) => break found,
             None if ended && first.trim().is_empty() => return Ok(()),
             None if ended || above == TITLE_LINES => {
-                let (first, expected) = (excerpt(first.trim()), record::EXPECTED);
+                let first = excerpt(first.trim());
+                let expected = record::EXPECTED;
                 return Err(Error::file(
                     path,
                     format!("no header row found (the file starts {first:?}); {expected}"),
@@ -98,10 +100,8 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
     }
 
     let ending = format!("\n{END}\n");
-    let (mut rows, mut row) = (
-        reader(source.chain(ending.as_bytes()).take(0), delimiter),
-        StringRecord::new(),
-    );
+    let mut rows = reader(source.chain(ending.as_bytes()).take(0), delimiter);
+    let mut row = StringRecord::new();
     loop {
         rows.get_mut().set_limit(RECORD_LIMIT);
         let more = rows
@@ -138,7 +138,9 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
             .skip(row.len())
             .any(|name| record::is_key(name));
         if lacks_a_key || row.iter().skip(names.len()).any(|cell| !cell.is_empty()) {
-            let (found, expected, delimiter) = (row.len(), names.len(), char::from(delimiter));
+            let found = row.len();
+            let expected = names.len();
+            let delimiter = char::from(delimiter);
             return refuse(format!(
                 "{found} cells under {expected} columns; quote each cell that holds a {delimiter:?}"
             ));

@@ -139,7 +139,8 @@ impl ContextReport {
     /// The next base to try: the one that NTK implies, then upwards while that helps, then into the wider gap beside
     /// the best. The loss is taken to have one dip in the logarithm of the base.
     fn next_base(&self, factor: f64) -> Option<f64> {
-        let (own, dim) = (self.unscaled.config().base, self.unscaled.config().turned());
+        let own = self.unscaled.config().base;
+        let dim = self.unscaled.config().turned();
         let raised = self
             .rows
             .iter()
@@ -150,7 +151,8 @@ impl ContextReport {
         tried.push((own, f64::INFINITY));
         tried.sort_by(|a, b| a.0.total_cmp(&b.0));
         let best = (0..tried.len()).min_by(|&a, &b| tried[a].1.total_cmp(&tried[b].1))?;
-        let (below, here) = (tried[best.saturating_sub(1)].0, tried[best].0);
+        let below = tried[best.saturating_sub(1)].0;
+        let here = tried[best].0;
         let next = match tried.get(best + 1) {
             _ if tried.len() == 1 => raised_base(own, factor, dim),
             None => here * factor.max(2.0),
@@ -231,7 +233,8 @@ impl Pretrained {
         on_row: &mut dyn FnMut(&ContextReport) -> crate::Result<()>,
         watcher: &dyn Watcher,
     ) -> crate::Result<ContextReport> {
-        let (seq_len, trained) = (config.seq_len, self.decoder.config().trained_length());
+        let seq_len = config.seq_len;
+        let trained = self.decoder.config().trained_length();
         ensure!(
             seq_len > trained,
             "--seq-len {seq_len} is within the trained length of {trained}; ask for more than that"
@@ -269,10 +272,8 @@ impl Pretrained {
         }
 
         let own = self.decoder.config().attention.rope_config();
-        let (candidates, scaled) = (
-            candidates(config, &own.scaling),
-            own.scaling != RopeScaling::None,
-        );
+        let candidates = candidates(config, &own.scaling);
+        let scaled = own.scaling != RopeScaling::None;
         let plain = RopeOverride::default().with_scaling(ScalingKind::None, 1.0);
         for candidate in &candidates {
             if let Candidate::Base(base) = candidate {

@@ -270,10 +270,8 @@ impl ContextReport {
         )?;
 
         let decay = |rope: &RotaryEncoding| {
-            let (frequencies, gain) = (
-                rope.frequencies(*seq_len),
-                rope.config().scaling.magnitude().powi(2),
-            );
+            let frequencies = rope.frequencies(*seq_len);
+            let gain = rope.config().scaling.magnitude().powi(2);
             self.smoothed(16, |distance| {
                 gain * mean(frequencies.iter().map(|f| (distance as f64 * f).cos()))
             })

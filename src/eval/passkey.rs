@@ -126,10 +126,8 @@ impl Pretrained {
         let keys: Vec<String> = (0..config.trials)
             .map(|_| generator.random_range(10_000..100_000).to_string())
             .collect();
-        let (mut done, total) = (
-            0,
-            (lengths.iter().sum::<usize>() * config.depths.len() * keys.len()) as u64,
-        );
+        let mut done = 0;
+        let total = (lengths.iter().sum::<usize>() * config.depths.len() * keys.len()) as u64;
         let mut report = PasskeyReport {
             model: self.base.name.clone(),
             rows: Vec::new(),
@@ -140,7 +138,8 @@ impl Pretrained {
             .iter()
             .flat_map(|length| config.depths.iter().map(move |depth| (length, depth)))
         {
-            let (mut answers, mut prompt_tokens) = (Vec::new(), 0);
+            let mut answers = Vec::new();
+            let mut prompt_tokens = 0;
             for key in &keys {
                 let prompt =
                     self.longest_passkey_prompt(key, length - generate.max_tokens, depth, chat)?;
@@ -176,7 +175,8 @@ impl Pretrained {
                 .zip(&answers)
                 .filter(|(key, answer)| numbers(answer).contains(key))
                 .count();
-            let (trials, keys) = (keys.len(), keys.clone());
+            let trials = keys.len();
+            let keys = keys.clone();
             let accuracy = correct as f64 / trials as f64;
             report.rows.push(PasskeyRow {
                 length,

@@ -71,8 +71,10 @@ impl Pretrained {
             .iter()
             .map(|span| u64::from(span.len - 1))
             .sum();
-        let (mut done, mut sum, mut tokens, mut logprobs) =
-            (0, 0.0, 0, config.per_token.then(Vec::new));
+        let mut done = 0;
+        let mut sum = 0.0;
+        let mut tokens = 0;
+        let mut logprobs = config.per_token.then(Vec::new);
         for &span in &corpus.spans {
             let marked = corpus.tokens(span);
             let ids: Vec<u32> = marked.iter().copied().map(id).collect();
@@ -93,7 +95,8 @@ impl Pretrained {
                 .zip(&marked[1..])
                 .filter(|(_, token)| *token & TARGET != 0)
             {
-                (sum, tokens) = (sum + f64::from(score), tokens + 1);
+                sum = sum + f64::from(score);
+                tokens = tokens + 1;
                 logprobs.iter_mut().for_each(|all| all.push(score));
             }
         }

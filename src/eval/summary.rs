@@ -77,11 +77,9 @@ impl LoadOptions {
         } = self.resolve(watcher)?;
         let tokenizer = Tokenizer::in_folder(&checkpoint.folder)
             .inspect_err(|error| watcher.note(&error.to_string()));
-        let (attention, rope, stored_dtype) = (
-            &config.attention,
-            config.attention.rope_config(),
-            checkpoint.float_type(),
-        );
+        let attention = &config.attention;
+        let rope = config.attention.rope_config();
+        let stored_dtype = checkpoint.float_type();
         let bytes = config
             .specs()
             .into_iter()

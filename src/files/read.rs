@@ -77,7 +77,8 @@ impl<R: Read> TextReader<R> {
             });
         }
         self.lines += block.iter().filter(|&&byte| byte == b'\n').count();
-        (self.ready, self.taken) = (block, 0);
+        self.ready = block;
+        self.taken = 0;
         if nul {
             return Err(
                 self.refuse("holds a NUL byte: it is binary, or UTF-16 without a byte-order mark")

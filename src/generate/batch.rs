@@ -110,7 +110,10 @@ pub(super) fn run(
             .min(longest - 1),
     );
 
-    let (mut clock, mut prefill_speed, mut decoded, mut warned) = (Instant::now(), None, 0, false);
+    let mut clock = Instant::now();
+    let mut prefill_speed = None;
+    let mut decoded = 0;
+    let mut warned = false;
     while !rows.is_empty() {
         if cached_regimes != regimes(&rows) {
             cache.truncate(0);
@@ -207,7 +210,8 @@ fn check_memory(model: &Pretrained, tokens: usize) -> Result<()> {
     let needed = (tokens * model.decoder.config().cache_bytes_per_token()) as u64;
     // Asking the system takes a moment, which a short prompt need not spend.
     if needed > 1 << 28 && needed > available_memory() {
-        let (needed, free) = (size(needed), size(available_memory()));
+        let needed = size(needed);
+        let free = size(available_memory());
         return Err(Error::Device(format!(
             "{tokens} prompt tokens need a cache of {needed}, but {free} is free"
         )));

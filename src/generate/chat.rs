@@ -46,7 +46,8 @@ impl<'a> Chat<'a> {
         ensure!(!text.is_empty(), "the message is empty");
         let mut messages = [&self.messages[..], &[Message::new(Role::User, text)]].concat();
         let first = usize::from(messages[0].role == Role::System);
-        let (reach, before) = (self.model.reach, messages.len());
+        let reach = self.model.reach;
+        let before = messages.len();
         let mut prompt = self.model.tokenizer.encode_chat(&messages)?;
         while prompt.len() + config.max_tokens.min(reach / 2) > reach && messages.len() > first + 2
         {

@@ -117,7 +117,8 @@ pub struct Completion {
 impl Pretrained {
     /// The settings that the model's `generation_config.json` states. Without one, decoding is greedy.
     pub fn generation_defaults(&self) -> GenerateConfig {
-        let (file, plain) = (&self.generation, GenerateConfig::new());
+        let file = &self.generation;
+        let plain = GenerateConfig::new();
         GenerateConfig {
             repeat_penalty: file.repeat_penalty.unwrap_or(plain.repeat_penalty),
             temperature: if file.sample {

@@ -103,7 +103,8 @@ fn candidates(weights: &[f32], total: f64, config: &GenerateConfig) -> Vec<(f32,
         }
         found
     };
-    let (top_k, min_p) = (config.top_k, (config.min_p as f32).max(f32::MIN_POSITIVE));
+    let top_k = config.top_k;
+    let min_p = (config.min_p as f32).max(f32::MIN_POSITIVE);
     if top_k == 0 && config.top_p == 1.0 {
         return above(min_p);
     }

@@ -79,7 +79,8 @@ impl MultiHeadAttention {
         cache: Option<&mut KvCache>,
         keep_weights: bool,
     ) -> (Tensor<3>, Option<Tensor<4>>) {
-        let ([batch, seq, width], dtype) = (x.dims(), x.dtype());
+        let [batch, seq, width] = x.dims();
+        let dtype = x.dtype();
         assert!(batch > 0 && seq > 0, "attention needs at least one token");
         let pass = layout.pass(
             self.rope.as_ref(),
@@ -102,8 +103,11 @@ impl MultiHeadAttention {
         cache: Option<&mut KvCache>,
         keep_weights: bool,
     ) -> (Tensor<2>, Option<Tensor<4>>) {
-        let (&Pass { batch, seq, .. }, config) = (pass, &self.config);
-        let (heads, key_heads, dim) = (config.heads, config.key_head_count(), config.head_size());
+        let &Pass { batch, seq, .. } = pass;
+        let config = &self.config;
+        let heads = config.heads;
+        let key_heads = config.key_head_count();
+        let dim = config.head_size();
 
         let [queries, keys, values] = project_all(
             &self.inputs,

@@ -85,7 +85,8 @@ impl MultiHeadAttentionConfig {
     /// A trainable layer with random weights from the device's generator, uniform within `1 / sqrt(inputs)`.
     pub fn init(&self, device: &Device) -> crate::Result<MultiHeadAttention> {
         self.check()?;
-        let (mut matrices, mut vectors) = (Vec::new(), Vec::new());
+        let mut matrices = Vec::new();
+        let mut vectors = Vec::new();
         for Spec { slot, role, shape } in self.specs(0, false) {
             let Slot::Block(_, part) = slot else { continue };
             match role {
@@ -137,7 +138,8 @@ impl MultiHeadAttentionConfig {
                 .collect::<Vec<_>>()
                 .join(", ")
         };
-        let (missing, unused) = (only_in(&needed, &shapes), only_in(&shapes, &needed));
+        let missing = only_in(&needed, &shapes);
+        let unused = only_in(&shapes, &needed);
         if !missing.is_empty() || !unused.is_empty() {
             return Err(invalid!(
                 "the weights do not fit the settings: needed ({missing}), given instead ({unused})"
@@ -162,12 +164,10 @@ impl MultiHeadAttentionConfig {
     }
 
     pub(crate) fn check(&self) -> crate::Result<()> {
-        let (width, heads, key_heads, dim) = (
-            self.width,
-            self.heads,
-            self.key_head_count(),
-            self.head_size(),
-        );
+        let width = self.width;
+        let heads = self.heads;
+        let key_heads = self.key_head_count();
+        let dim = self.head_size();
         within("the width", width, 1 << 17)?;
         within("the number of heads", heads, 1 << 12)?;
         ensure!(
@@ -198,8 +198,10 @@ impl MultiHeadAttentionConfig {
 
     /// The tensors of this layer in a given block.
     pub(super) fn specs(&self, block: usize, fused: bool) -> Vec<Spec> {
-        let (dim, slot) = (self.head_size(), |part| Slot::Block(block, part));
-        let (queries, keys) = (self.heads * dim, self.key_head_count() * dim);
+        let dim = self.head_size();
+        let slot = |part| Slot::Block(block, part);
+        let queries = self.heads * dim;
+        let keys = self.key_head_count() * dim;
         let inputs = match fused {
             true => vec![(Part::Qkv, queries + 2 * keys)],
             false => vec![

@@ -41,8 +41,10 @@ impl KvCache {
 
     /// Adds `[batch, seq, key_heads, dim]` and returns everything held.
     pub(super) fn extend(&mut self, keys: Tensor<4>, values: Tensor<4>) -> Keys {
-        let ([batch, seq, heads, dim], device) = (keys.dims(), keys.device().without_autodiff());
-        let (at, needed) = (self.len, self.len + seq);
+        let [batch, seq, heads, dim] = keys.dims();
+        let device = keys.device().without_autodiff();
+        let at = self.len;
+        let needed = self.len + seq;
         let room = |capacity: usize| {
             Tensor::zeros(
                 [batch, heads, capacity.max(needed).next_multiple_of(32), dim],
@@ -70,11 +72,10 @@ impl KvCache {
             Some(stored) => stored.map(with_room),
             None => [room(self.reserved), room(self.reserved)],
         };
-        let (keys, values) = (
-            ops::append(old_keys, keys, at),
-            ops::append(old_values, values, at),
-        );
-        (self.stored, self.len) = (Some([keys.clone(), values.clone()]), needed);
+        let keys = ops::append(old_keys, keys, at);
+        let values = ops::append(old_values, values, at);
+        self.stored = Some([keys.clone(), values.clone()]);
+        self.len = needed;
         Keys {
             keys,
             values,

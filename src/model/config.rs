@@ -87,7 +87,8 @@ impl DecoderConfig {
         within("the number of layers", self.layers, 1 << 10)?;
         within("the feed-forward width", self.feed_forward_width, 1 << 20)?;
         within("the maximum length", self.max_length, 1 << 30)?;
-        let (epsilon, std) = (self.norm_epsilon, self.init_std);
+        let epsilon = self.norm_epsilon;
+        let std = self.init_std;
         ensure!(
             epsilon > 0.0 && epsilon.is_finite(),
             "the norm's epsilon must be above 0, not {epsilon}"
@@ -105,11 +106,9 @@ impl DecoderConfig {
 
     /// Every tensor, in the order of the forward pass.
     pub(crate) fn specs(&self) -> Vec<Spec> {
-        let (width, inner, bias) = (
-            self.attention.width,
-            self.feed_forward_width,
-            self.feed_forward_bias,
-        );
+        let width = self.attention.width;
+        let inner = self.feed_forward_width;
+        let bias = self.feed_forward_bias;
         let mut specs = Vec::from_iter(Spec::projection(
             Slot::Embedding,
             [self.vocab_size, width],
@@ -195,12 +194,12 @@ impl DecoderConfig {
             Holding::Frozen(WeightType::Float(float)) if has_kernels(device) => float.bytes(),
             _ => 4,
         };
-        let (needed, available) = (
-            (self.parameters() as u64).saturating_mul(bytes_each as u64),
-            available_memory(),
-        );
+        let needed = (self.parameters() as u64).saturating_mul(bytes_each as u64);
+        let available = available_memory();
         if needed > available {
-            let (count, needed, available) = (self.parameters(), size(needed), size(available));
+            let count = self.parameters();
+            let needed = size(needed);
+            let available = size(available);
             return Err(Error::Device(format!(
                 "{count} parameters need {needed}, but {available} of memory is free"
             )));

@@ -56,12 +56,11 @@ impl Decoder {
             tokens.first().map_or(0, |row| row.as_ref().len()),
             self.config.vocab_size,
         ];
-        let (needed, limit) = (
-            4 * shape.iter().product::<usize>(),
-            tensor_limit(&self.device()),
-        );
+        let needed = 4 * shape.iter().product::<usize>();
+        let limit = tensor_limit(&self.device());
         if needed > limit {
-            let (needed, limit) = (size(needed as u64), size(limit as u64));
+            let needed = size(needed as u64);
+            let limit = size(limit as u64);
             let hint = "pass fewer tokens, or use `log_probs` or `loss`, which split them";
             return Err(Error::Device(format!(
                 "{needed} of logits exceed this device's {limit} per tensor; {hint}"
@@ -101,7 +100,8 @@ impl Decoder {
 
     /// The same weights under another rotation, meant for sequences of up to `max_length`.
     pub fn with_rope(mut self, rope: RotaryEncodingConfig, max_length: usize) -> Result<Self> {
-        (self.config.attention.rope, self.config.max_length) = (Some(rope.clone()), max_length);
+        self.config.attention.rope = Some(rope.clone());
+        self.config.max_length = max_length;
         self.config.check()?;
         self.rope = self.rope.map(|_| rope.init()).transpose()?;
         Ok(self)
@@ -121,10 +121,8 @@ impl Decoder {
     }
 
     fn check_ids(&self, ids: &[u32]) -> Result<()> {
-        let (largest, size) = (
-            ids.iter().max().copied().unwrap_or(0),
-            self.config.vocab_size,
-        );
+        let largest = ids.iter().max().copied().unwrap_or(0);
+        let size = self.config.vocab_size;
         ensure!(
             (largest as usize) < size,
             "token id {largest} is outside the model's vocabulary of {size}"

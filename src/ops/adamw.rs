@@ -63,7 +63,8 @@ pub(crate) fn sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
 /// Sums in two stages, so that no loop on the device is long enough to lose precision or to be cut short.
 pub(super) fn portable_sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
     const ROW: usize = 1024;
-    let (len, squares) = (x.dims()[0], x.clone() * x.clone());
+    let len = x.dims()[0];
+    let squares = x.clone() * x.clone();
     let rows = (len - 1) / ROW;
     let rest = squares
         .clone()

@@ -101,7 +101,8 @@ pub(super) fn portable(
     visible: &[Range<usize>],
     budget: usize,
 ) -> Tensor<4> {
-    let ([batch, seq, heads, dim], device) = (queries.dims(), queries.device());
+    let [batch, seq, heads, dim] = queries.dims();
+    let device = queries.device();
     let [keys, values] = keys.by_head();
     let [_, key_heads, capacity, _] = keys.dims();
     let per_chunk = (budget / (batch * heads * capacity)).clamp(1, seq);
@@ -161,7 +162,8 @@ fn mask_means_visible(device: &Device) -> bool {
 }
 
 pub(super) fn tuned(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) -> Tensor<4> {
-    let (shape, device) = (queries.dims(), queries.device());
+    let shape = queries.dims();
+    let device = queries.device();
     let links = [&queries, &keys.keys, &keys.values].map(Link::to);
     let [_, outer, inner, dim] = keys.keys.dims();
     let (key_heads, key_strides) = match keys.heads_first {
@@ -181,7 +183,10 @@ pub(super) fn tuned(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) 
     let (out, log_sums) = attention.forward();
     let out = Host::new(out, &shape, &device);
     record(links, out.clone().into_tensor(), move |grad| {
-        let (queries, keys, values, visible) = (&*queries, &*keys, &*values, &*visible);
+        let queries = &*queries;
+        let keys = &*keys;
+        let values = &*values;
+        let visible = &*visible;
         let attention = Attention {
             queries,
             keys,
@@ -209,8 +214,9 @@ pub(crate) fn attention_weights(
     visible: &[Range<usize>],
     count: usize,
 ) -> Tensor<4> {
-    let ([batch, seq, heads, _], device, [keys, _]) =
-        (queries.dims(), queries.device(), keys.by_head());
+    let [batch, seq, heads, _] = queries.dims();
+    let device = queries.device();
+    let [keys, _] = keys.by_head();
     let key_heads = keys.dims()[1];
     let group = heads / key_heads;
     let hidden = hidden(
@@ -243,11 +249,14 @@ pub(super) fn portable_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Te
 }
 
 pub(super) fn tuned_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
-    let (capacity, [_, seq, heads, dim]) = (cache.dims()[2], new.dims());
+    let capacity = cache.dims()[2];
+    let [_, seq, heads, dim] = new.dims();
     let mut cache = Host::take(cache);
     let slots = cache.make_mut();
     for (i, vector) in Host::take(new).chunks_exact(dim).enumerate() {
-        let (row, token, head) = (i / (seq * heads), i / heads % seq, i % heads);
+        let row = i / (seq * heads);
+        let token = i / heads % seq;
+        let head = i % heads;
         slots[((row * heads + head) * capacity + at + token) * dim..][..dim]
             .copy_from_slice(vector);
     }

@@ -27,8 +27,11 @@ pub(super) fn portable_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> 
 }
 
 pub(super) fn tuned_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
-    let (links, shape, device) = ([Link::to(&x), Link::to(&gain)], x.dims(), x.device());
-    let (x, gain) = (Host::take(x), Host::take(gain));
+    let links = [Link::to(&x), Link::to(&gain)];
+    let shape = x.dims();
+    let device = x.device();
+    let x = Host::take(x);
+    let gain = Host::take(gain);
     record(
         links,
         upload(rows::rms_norm(&x, &gain, epsilon), shape, &device),
@@ -53,8 +56,11 @@ pub(super) fn portable_swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
 }
 
 pub(super) fn tuned_swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-    let (links, shape, device) = ([Link::to(&gate), Link::to(&up)], gate.dims(), gate.device());
-    let (gate, up) = (Host::take(gate), Host::take(up));
+    let links = [Link::to(&gate), Link::to(&up)];
+    let shape = gate.dims();
+    let device = gate.device();
+    let gate = Host::take(gate);
+    let up = Host::take(up);
     record(
         links,
         upload(rows::swiglu(&gate, &up), shape, &device),

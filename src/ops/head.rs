@@ -60,10 +60,8 @@ fn portable_log_probs(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: us
         let top = logits.clone().detach().max_dim(1);
         (logits - top.clone()).exp().sum_dim(1).log() + top
     };
-    let (shards, step) = (
-        weight.shards(),
-        rows_per_chunk(targets.len(), weight, budget),
-    );
+    let shards = weight.shards();
+    let step = rows_per_chunk(targets.len(), weight, budget);
     let normalizers = (0..targets.len()).step_by(step).map(|first| {
         let rows = x.clone().narrow(0, first, step.min(targets.len() - first));
         let per_shard = shards
@@ -77,7 +75,8 @@ fn portable_log_probs(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: us
 
 /// The gradients are computed while each chunk's logits are at hand, so the backward pass only scales them.
 pub(super) fn tuned(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> Tensor<1> {
-    let (links, device) = ([Link::to(&x), weight.borrow().1], x.device());
+    let links = [Link::to(&x), weight.borrow().1];
+    let device = x.device();
     let (log_probs, mut grads) = score(
         &Host::take(x),
         weight,
@@ -110,17 +109,13 @@ fn score(
     budget: usize,
     [wants_x, wants_weight]: [bool; 2],
 ) -> (Vec<f32>, [Option<Vec<f32>>; 2]) {
-    let ([vocabulary, width], step) = (
-        weight.shape(),
-        rows_per_chunk(targets.len(), weight, budget),
-    );
+    let [vocabulary, width] = weight.shape();
+    let step = rows_per_chunk(targets.len(), weight, budget);
     let (weight, _) = weight.borrow();
     let mut grad_x = wants_x.then(|| vec![0.0; x.len()]);
     let mut grad_weight = wants_weight.then(|| vec![0.0; vocabulary * width]);
-    let (mut log_probs, mut buffer) = (
-        Vec::with_capacity(targets.len()),
-        vec![0.0; step * vocabulary],
-    );
+    let mut log_probs = Vec::with_capacity(targets.len());
+    let mut buffer = vec![0.0; step * vocabulary];
     for (chunk, (rows, targets)) in x.chunks(step * width).zip(targets.chunks(step)).enumerate() {
         let logits = &mut buffer[..targets.len() * vocabulary];
         times_transposed(rows, weight.matrix(), logits, Write::Replace);

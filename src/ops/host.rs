@@ -63,7 +63,8 @@ impl Host {
     /// Like [`Host::read`], but if this was the last handle, [`Host::make_mut`] then works in place.
     pub(crate) fn take<const D: usize>(tensor: Tensor<D>) -> Self {
         let tensor = to_f32(tensor.without_autodiff());
-        let (device, shape) = (tensor.device(), tensor.dims());
+        let device = tensor.device();
+        let shape = tensor.dims();
         match device.as_dispatch() {
             #[cfg(feature = "flex")]
             DispatchDevice::Flex(_) => {

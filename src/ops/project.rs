@@ -60,7 +60,9 @@ fn scaled(mut values: Vec<f32>, scale: f32) -> Vec<f32> {
 }
 
 pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
-    let ([tokens, inputs], outputs, device) = (x.dims(), weight.shape()[0], x.device());
+    let [tokens, inputs] = x.dims();
+    let outputs = weight.shape()[0];
+    let device = x.device();
     let (weight, weight_link) = weight.borrow();
     let [down_link, up_link] = lora
         .as_ref()
@@ -74,7 +76,9 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Ten
         times_transposed(&x, weight.matrix(), out, write)
     });
     let lora = lora.map(|LowRank { down, up, scale }| {
-        let (rank, down, up) = (down.dims()[0], Host::take(down), Host::take(up));
+        let rank = down.dims()[0];
+        let down = Host::take(down);
+        let up = Host::take(up);
         let thin = product(tokens * rank, |out, write| {
             times_transposed(&x, Matrix::f32(&down, inputs), out, write)
         });
@@ -89,7 +93,8 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Ten
         links,
         upload(out, [tokens, outputs], &device),
         move |grad| {
-            let (x_rows, grad_rows) = (Matrix::f32(&x, inputs), Matrix::f32(grad, outputs));
+            let x_rows = Matrix::f32(&x, inputs);
+            let grad_rows = Matrix::f32(grad, outputs);
             let mut grad_x = wants_x.then(|| {
                 product(x.len(), |out, write| {
                     times(grad, weight.matrix(), out, write)
@@ -138,7 +143,8 @@ pub(crate) fn embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
 }
 
 pub(super) fn portable_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
-    let (device, mut first) = (weight.device(), 0);
+    let device = weight.device();
+    let mut first = 0;
     let parts = weight.shards().into_iter().filter_map(|shard| {
         let rows = first..first + shard.dims()[0];
         first = rows.end;
@@ -164,7 +170,9 @@ pub(super) fn portable_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
 }
 
 pub(super) fn tuned_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
-    let ([rows, width], (values, link), ids) = (weight.shape(), weight.borrow(), ids.to_vec());
+    let [rows, width] = weight.shape();
+    let (values, link) = weight.borrow();
+    let ids = ids.to_vec();
     let mut out = vec![0.0; ids.len() * width];
     for (&id, out) in ids.iter().zip(out.chunks_exact_mut(width)) {
         values.matrix().read_row(id as usize, out);

@@ -30,11 +30,10 @@ impl Angles {
         mut fill: impl FnMut(usize, &mut [f32], &mut [f32]),
     ) -> Self {
         let turned = 2 * pairs;
-        let (mut cos, mut sin) = (
-            vec![0.0; rows * seq * turned],
-            vec![0.0; rows * seq * turned],
-        );
-        let (mut pair_cos, mut pair_sin) = (vec![0.0; pairs], vec![0.0; pairs]);
+        let mut cos = vec![0.0; rows * seq * turned];
+        let mut sin = vec![0.0; rows * seq * turned];
+        let mut pair_cos = vec![0.0; pairs];
+        let mut pair_sin = vec![0.0; pairs];
         for (token, (cos, sin)) in cos
             .chunks_exact_mut(turned)
             .zip(sin.chunks_exact_mut(turned))
@@ -47,7 +46,10 @@ impl Angles {
                 } else {
                     (pair, pair + pairs)
                 };
-                (cos[a], cos[b], sin[a], sin[b]) = (c, c, -s, s);
+                cos[a] = c;
+                cos[b] = c;
+                sin[a] = -s;
+                sin[b] = s;
             }
         }
         Self(Arc::new(Table {
@@ -81,7 +83,9 @@ impl Angles {
 
 /// Rotates `[batch, heads, seq, dim]` if `heads_first`, else `[batch, seq, heads, dim]`. The arithmetic is in f32.
 pub(crate) fn rotate(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
-    let ([rows, seq, turned], shape, dtype) = (angles.0.shape, x.dims(), x.dtype());
+    let [rows, seq, turned] = angles.0.shape;
+    let shape = x.dims();
+    let dtype = x.dtype();
     let fits = (rows == 1 || rows == shape[0])
         && seq == shape[1 + usize::from(heads_first)]
         && turned <= shape[3];
@@ -106,7 +110,9 @@ pub(crate) fn rotate(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor
 }
 
 pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
-    let (table, device, dim) = (&*angles.0, x.device(), x.dims()[3]);
+    let table = &*angles.0;
+    let device = x.device();
+    let dim = x.dims()[3];
     let turned = table.shape[2];
     let uploaded = table
         .uploaded
@@ -140,7 +146,10 @@ pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tens
 }
 
 pub(super) fn tuned(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
-    let (link, shape, device, angles) = (Link::to(&x), x.dims(), x.device(), angles.clone());
+    let link = Link::to(&x);
+    let shape = x.dims();
+    let device = x.device();
+    let angles = angles.clone();
     let mut x = Host::take(x);
     let turn = angles.turn(shape, heads_first, false);
     let out = if x.is_shared() {

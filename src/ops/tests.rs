@@ -119,10 +119,8 @@ fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
 
 fn check_projection([tokens, inputs, outputs, rank]: [usize; 4], held_as: Option<WeightType>) {
     twins_agree(|with| {
-        let (x, weight) = (
-            with.tensor([tokens, inputs]),
-            with.weight([outputs, inputs], held_as),
-        );
+        let x = with.tensor([tokens, inputs]);
+        let weight = with.weight([outputs, inputs], held_as);
         let lora = (rank > 0).then(|| LowRank {
             down: with.tensor([rank, inputs]),
             up: with.tensor([outputs, rank]),

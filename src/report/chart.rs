@@ -57,7 +57,8 @@ impl Chart<'_> {
                 .collect()
         };
         let (xs, ys): (Vec<f64>, Vec<f64>) = self.series.iter().flat_map(shown).unzip();
-        let (x_range, y_range) = (0.0..xs.into_iter().fold(1.0, f64::max), padded(&ys));
+        let x_range = 0.0..xs.into_iter().fold(1.0, f64::max);
+        let y_range = padded(&ys);
 
         let root = SVGBackend::with_string(svg, (PLOT.0 + LEGEND, PLOT.1)).into_drawing_area();
         root.fill(&WHITE)?;

@@ -45,7 +45,9 @@ impl RotaryEncodingConfig {
     /// # Panics
     /// If the first axis is not a whole number of heads.
     pub fn convert_weight<const D: usize>(&self, weight: Tensor<D>, from: Pairing) -> Tensor<D> {
-        let (rows, half, device) = (weight.dims()[0], self.turned() / 2, weight.device());
+        let rows = weight.dims()[0];
+        let half = self.turned() / 2;
+        let device = weight.device();
         assert!(
             rows.is_multiple_of(self.head_dim),
             "{rows} rows are not whole heads of {}",
@@ -70,7 +72,9 @@ impl RotaryEncodingConfig {
     }
 
     pub(crate) fn check(&self) -> crate::Result<()> {
-        let (turned, head_dim, base) = (self.turned(), self.head_dim, self.base);
+        let turned = self.turned();
+        let head_dim = self.head_dim;
+        let base = self.base;
         ensure!(
             turned > 0 && turned.is_multiple_of(2) && turned <= head_dim,
             "RoPE turns pairs, so it needs an even number of elements from 2 to the head size ({head_dim}), not {turned}"

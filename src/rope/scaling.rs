@@ -132,7 +132,8 @@ impl RopeScaling {
                     blend(plain, yarn.factor, (pair as f64 - first) / (last - first))
                 }
                 Self::Llama3(llama) => {
-                    let (low, high) = (llama.low_frequency_factor, llama.high_frequency_factor);
+                    let low = llama.low_frequency_factor;
+                    let high = llama.high_frequency_factor;
                     blend(
                         plain,
                         llama.factor,
@@ -227,7 +228,8 @@ impl RopeScaling {
                 numbers.extend([("beta_fast", yarn.beta_fast), ("beta_slow", yarn.beta_slow)])
             }
             Self::Llama3(llama) => {
-                let (low, high) = (llama.low_frequency_factor, llama.high_frequency_factor);
+                let low = llama.low_frequency_factor;
+                let high = llama.high_frequency_factor;
                 ensure!(
                     low < high,
                     "llama3's high frequency factor ({high}) must be above its low one ({low})"
@@ -242,7 +244,8 @@ impl RopeScaling {
                     ("short factor", &long.short_factors),
                     ("long factor", &long.long_factors),
                 ] {
-                    let (needed, found) = (dim / 2, list.len());
+                    let needed = dim / 2;
+                    let found = list.len();
                     ensure!(
                         found == needed,
                         "longrope needs one {name} for each of {needed} pairs, but has {found}"
@@ -252,7 +255,8 @@ impl RopeScaling {
             }
             _ => {}
         }
-        let (kind, original) = (self.name(), self.original_length().unwrap_or(2));
+        let kind = self.name();
+        let original = self.original_length().unwrap_or(2);
         ensure!(
             (2..=1 << 40).contains(&original),
             "{kind} scaling cannot have an original length of {original}"
@@ -273,13 +277,15 @@ impl Yarn {
         let pair_making = |turns: f64| {
             dim as f64 * (self.original_length as f64 / (turns * TAU)).ln() / (2.0 * base.ln())
         };
-        let (first, last) = (pair_making(self.beta_fast), pair_making(self.beta_slow));
+        let first = pair_making(self.beta_fast);
+        let last = pair_making(self.beta_slow);
         let (first, last) = if self.truncate {
             (first.floor(), last.ceil())
         } else {
             (first, last)
         };
-        let (first, last) = (first.max(0.0), last.min(dim as f64 - 1.0));
+        let first = first.max(0.0);
+        let last = last.min(dim as f64 - 1.0);
         (first, if first == last { last + 0.001 } else { last })
     }
 }

@@ -42,8 +42,8 @@ impl Table {
             for (i, row) in page.chunks_exact_mut(turned).enumerate() {
                 for (pair, frequency) in frequencies.iter().enumerate() {
                     let (sin, cos) = ((position / PAGE * PAGE + i) as f64 * frequency).sin_cos();
-                    (row[pair], row[turned / 2 + pair]) =
-                        ((cos * magnitude) as f32, (sin * magnitude) as f32);
+                    row[pair] = (cos * magnitude) as f32;
+                    row[turned / 2 + pair] = (sin * magnitude) as f32;
                 }
             }
             page
@@ -68,7 +68,8 @@ mod tests {
 
     #[test]
     fn the_table_is_sized_by_need() {
-        let (config, mut table) = (RotaryEncodingConfig::new(8), Table::default());
+        let config = RotaryEncodingConfig::new(8);
+        let mut table = Table::default();
         for position in (0..5).chain([131_071]) {
             table.row(&config, position, 131_072);
         }

@@ -78,7 +78,8 @@ impl Tokenizer {
     ) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
         let text = self.render_chat(messages, false)?;
         let encoding = self.inner.encode(text.as_str(), false).map_err(failed)?;
-        let (mut ids, offsets) = (encoding.get_ids().to_vec(), encoding.get_offsets());
+        let mut ids = encoding.get_ids().to_vec();
+        let offsets = encoding.get_offsets();
         let mut turns = Vec::new();
         let mut probed = messages.to_vec();
         for (index, message) in messages

@@ -24,7 +24,8 @@ impl Tokenizer {
         emit: &mut impl FnMut(&[u32], u64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let (before, after) = self.wrapping()?;
-        let (mut blocks, mut read) = (Blocks::new(self), 0);
+        let mut blocks = Blocks::new(self);
+        let mut read = 0;
         let mut flow = emit(&before, 0)?;
         while flow.is_continue() {
             let piece = reader.next_piece().at(path)?;
@@ -44,7 +45,8 @@ impl Tokenizer {
 
     /// [`Tokenizer::encode_plain`] without the library's 200 bytes of working memory for every token.
     pub(crate) fn encode_long(&self, mut text: &str) -> Result<Vec<u32>> {
-        let (mut blocks, mut ids) = (Blocks::new(self), Vec::new());
+        let mut blocks = Blocks::new(self);
+        let mut ids = Vec::new();
         while !text.is_empty() {
             let (piece, rest) = text.split_at(text.floor_char_boundary(BLOCK));
             ids.extend(blocks.push(piece)?);
@@ -91,7 +93,8 @@ impl<'a> Blocks<'a> {
         };
         ids.truncate(ids.len() - held);
         self.text.drain(..restart);
-        (self.covered, self.target) = (tail - held, BLOCK);
+        self.covered = tail - held;
+        self.target = BLOCK;
         Ok(ids)
     }
 

@@ -52,10 +52,8 @@ impl<'a> TextStream<'a> {
     }
 
     fn held(&self) -> Result<String> {
-        let (before, all) = (
-            self.tokenizer.decode(&self.window[..self.shown])?,
-            self.tokenizer.decode(&self.window)?,
-        );
+        let before = self.tokenizer.decode(&self.window[..self.shown])?;
+        let all = self.tokenizer.decode(&self.window)?;
         Ok(all.chars().skip(before.chars().count()).collect())
     }
 }

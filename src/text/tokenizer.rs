@@ -195,7 +195,8 @@ impl Tokenizer {
     /// The ids that [`Tokenizer::encode`] puts before and after any text.
     pub(crate) fn wrapping(&self) -> Result<(Vec<u32>, Vec<u32>)> {
         let encoding = self.inner.encode("a", true).map_err(failed)?;
-        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let ids = encoding.get_ids();
+        let added = encoding.get_special_tokens_mask();
         let before = added.iter().take_while(|&&flag| flag == 1).count();
         let after = added[before..]
             .iter()

@@ -65,7 +65,8 @@ impl Workload {
     }
 
     fn memory(&self) -> u64 {
-        let (config, attention) = (&self.config, &self.config.attention);
+        let config = &self.config;
+        let attention = &self.config.attention;
         let [layers, width, inner, vocab] = [
             config.layers,
             attention.width,
@@ -160,7 +161,8 @@ impl Memory {
         let Some(budget) = self.0.filter(|&budget| workload.memory() > budget) else {
             return Ok(());
         };
-        let (rows, seq) = (workload.rows_per_step, workload.seq);
+        let rows = workload.rows_per_step;
+        let seq = workload.seq;
         let sizes = || {
             (1..=workload.batch_size)
                 .rev()
@@ -260,11 +262,15 @@ pub(super) fn dry_run(
             .take(settings.batch_size)
             .map(|row| &data.train[row]),
     );
-    let (mut optimizer, mut decoder) = (Optimizer::new(&model.decoder), model.decoder);
-    let (began, mut batch_time, mut update_time) = (Instant::now(), 0.0, 0.0);
+    let mut optimizer = Optimizer::new(&model.decoder);
+    let mut decoder = model.decoder;
+    let began = Instant::now();
+    let mut batch_time = 0.0;
+    let mut update_time = 0.0;
     // The first pass also faults memory in and compiles kernels, so a quick one is repeated.
     for _ in (0..4).take_while(|&pass| pass == 0 || began.elapsed().as_secs() < 10) {
-        let (clock, mut sum) = (Instant::now(), GradientSum::default());
+        let clock = Instant::now();
+        let mut sum = GradientSum::default();
         sum.add(&decoder, &batch, settings.recompute)?;
         batch_time = clock.elapsed().as_secs_f64();
         let grads = sum.total(&decoder, &Ranks::alone());

@@ -78,7 +78,8 @@ pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
 
 impl RunFolder {
     pub(super) fn claim(job: &TrainJob) -> Result<Self> {
-        let (path, created) = (job.out.clone(), !job.out.exists());
+        let path = job.out.clone();
+        let created = !job.out.exists();
         let lock_path = path.join(LOCK);
         // A stranger's folder is not given a lock file, and a run in progress is reported as such.
         if !lock_path.exists() {

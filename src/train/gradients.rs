@@ -89,7 +89,8 @@ impl GradientSum {
         }
         let mut totals = Vec::new();
         while own.peek().is_some() {
-            let (mut buffer, mut lengths) = (Vec::new(), Vec::new());
+            let mut buffer = Vec::new();
+            let mut lengths = Vec::new();
             while let Some(grad) = own.next_if(|_| buffer.len() < BUCKET) {
                 lengths.push(grad.dims()[0]);
                 buffer.extend_from_slice(&Host::take(grad));

@@ -87,10 +87,8 @@ impl Metrics {
                     .filter_map(|line| Some((line.step as f64, loss(line)?))),
             )
         };
-        let (train, valid) = (
-            points(|line| line.train_loss),
-            points(|line| line.valid_loss),
-        );
+        let train = points(|line| line.train_loss);
+        let valid = points(|line| line.valid_loss);
         let average = |run: &[(f64, f64)]| {
             (
                 run[run.len() / 2].0,

@@ -157,7 +157,8 @@ fn new_model(
     device: &Device,
     watcher: &dyn Watcher,
 ) -> Result<Started> {
-    let (config, choice) = (&job.config, &job.config.tokenizer);
+    let config = &job.config;
+    let choice = &job.config.tokenizer;
     let shape = config
         .model
         .as_ref()
@@ -198,7 +199,8 @@ fn loaded_model(
     device: &Device,
     watcher: &dyn Watcher,
 ) -> Result<Started> {
-    let (config, full) = (&job.config, matches!(job.start, Start::Full(_)));
+    let config = &job.config;
+    let full = matches!(job.start, Start::Full(_));
     let for_new_model = config.model.is_some() || config.tokenizer != Default::default();
     ensure!(
         !for_new_model,
@@ -314,12 +316,14 @@ fn read_data(
         corpora.push(read(&files.valid, "validation data")?);
         (corpora[0].spans.clone(), corpora[1].spans.clone())
     };
-    let (examples, held) = (train.len(), valid.len());
+    let examples = train.len();
+    let held = valid.len();
     let rows = |spans: Vec<Span>| match settings.pack {
         true => data::pack(spans, seq_len, settings.seed),
         false => spans.into_iter().map(|span| vec![span]).collect(),
     };
-    let (train, valid) = (rows(train), rows(valid));
+    let train = rows(train);
+    let valid = rows(valid);
     watcher.note(&format!(
         "training on {examples} examples in {} rows of up to {seq_len} tokens; {held} held out",
         train.len()
@@ -339,8 +343,10 @@ fn identity(
     plan: &Plan,
     weights: String,
 ) -> Identity {
-    let (settings, config) = (&job.config.training, model.decoder.config());
-    let (attention, rope) = (&config.attention, config.attention.rope_config());
+    let settings = &job.config.training;
+    let config = model.decoder.config();
+    let attention = &config.attention;
+    let rope = config.attention.rope_config();
     let held_as = if let Start::Lora(options) = &job.start {
         options.weight_type
     } else {

@@ -56,7 +56,8 @@ impl Ranks {
         let started = mpi::initialize_with_threading(mpi::Threading::Funneled);
         let (universe, _) =
             started.ok_or_else(|| invalid!("MPI has been started already in this process"))?;
-        let (world, local) = (universe.world(), universe.world().split_shared(0));
+        let world = universe.world();
+        let local = universe.world().split_shared(0);
         let [rank, size, local_rank, local_size] =
             [world.rank(), world.size(), local.rank(), local.size()].map(|n| n as usize);
         drop(local);
@@ -134,11 +135,9 @@ impl Ranks {
     pub(super) fn broadcast(&self, root: usize, bytes: Vec<u8>) -> Vec<u8> {
         #[cfg(feature = "mpi")]
         if let Some(world) = self.world() {
-            let (root, mut len, mut bytes) = (
-                world.process_at_rank(root as i32),
-                bytes.len() as u64,
-                bytes,
-            );
+            let root = world.process_at_rank(root as i32);
+            let mut len = bytes.len() as u64;
+            let mut bytes = bytes;
             root.broadcast_into(&mut len);
             bytes.resize(len as usize, 0);
             // MPI counts in 32 bits.

@@ -64,7 +64,8 @@ impl<'a> Run<'a> {
     ) -> Result<Self> {
         let settings = &job.config.training;
         check_agreement(&identity, &plan, settings, ranks)?;
-        let (states, mut progress) = (States::of(&job.out), Progress::default());
+        let states = States::of(&job.out);
+        let mut progress = Progress::default();
         let mut output = None;
         if let Some(folder) = folder {
             folder.record(&model.base.name, &job.data, &identity)?;
@@ -83,7 +84,9 @@ impl<'a> Run<'a> {
             output = Some((folder, metrics));
         }
         let progress = ranks.share(0, &progress)?;
-        let (steps, trainable, rate) = (plan.steps, workload.trainable, plan.lr);
+        let steps = plan.steps;
+        let trainable = workload.trainable;
+        let rate = plan.lr;
         watcher.note(&format!(
             "{steps} steps of {} rows, training {trainable} parameters at a rate of {rate}",
             plan.rows_per_step
@@ -227,23 +230,29 @@ impl<'a> Run<'a> {
     }
 
     fn step(mut self) -> Result<(Self, Line)> {
-        let (began, settings, step) = (Instant::now(), self.settings, self.progress.step + 1);
-        let (rows, mut sum) = (self.plan.rows(step - 1), GradientSum::default());
-        let (mut loss, mut targets, mut tokens) = (0.0, 0.0, 0.0);
+        let began = Instant::now();
+        let settings = self.settings;
+        let step = self.progress.step + 1;
+        let rows = self.plan.rows(step - 1);
+        let mut sum = GradientSum::default();
+        let mut loss = 0.0;
+        let mut targets = 0.0;
+        let mut tokens = 0.0;
         for rows in self.own(rows).chunks(settings.batch_size) {
             let batch = self
                 .data
                 .training_batch(rows.iter().map(|&row| &self.data.train[row]));
             loss += sum.add(&self.model.decoder, &batch, settings.recompute)?;
-            (targets, tokens) = (
-                targets + batch.target_count as f64,
-                tokens + batch.token_count as f64,
-            );
+            targets = targets + batch.target_count as f64;
+            tokens = tokens + batch.token_count as f64;
         }
         let totals = self.ranks.sum(&[loss, targets, tokens]);
-        let (loss, targets, tokens) = (totals[0] / totals[1], totals[1], totals[2]);
+        let loss = totals[0] / totals[1];
+        let targets = totals[1];
+        let tokens = totals[2];
         let grads = sum.total(&self.model.decoder, self.ranks);
-        let (norm, rate) = (optimizer::norm(&grads) / targets, self.plan.rate(step - 1));
+        let norm = optimizer::norm(&grads) / targets;
+        let rate = self.plan.rate(step - 1);
         if !(loss.is_finite() && norm.is_finite()) {
             return Err(not_finite(
                 if loss.is_finite() {
@@ -259,16 +268,12 @@ impl<'a> Run<'a> {
             self.optimizer
                 .step(self.model.decoder, (grads, scale), step, rate, settings);
 
-        (
-            self.progress.step,
-            self.progress.train_loss,
-            self.progress.valid_loss,
-        ) = (step, Some(loss), None);
+        self.progress.step = step;
+        self.progress.train_loss = Some(loss);
+        self.progress.valid_loss = None;
         self.clock.last_step = began.elapsed().as_secs_f64();
-        (self.clock.in_steps, self.clock.tokens) = (
-            self.clock.in_steps + self.clock.last_step,
-            self.clock.tokens + tokens,
-        );
+        self.clock.in_steps = self.clock.in_steps + self.clock.last_step;
+        self.clock.tokens = self.clock.tokens + tokens;
         let detail = format!(
             "loss {loss:.4}, {:.0} tokens/s",
             self.clock.tokens / self.clock.in_steps
@@ -276,19 +281,20 @@ impl<'a> Run<'a> {
         self.watcher
             .advance(Task::Train, step as u64, self.plan.steps as u64, &detail);
         let mut line = Line::at(step);
-        (line.train_loss, line.lr, line.grad_norm) = (Some(loss), Some(rate), Some(norm));
+        line.train_loss = Some(loss);
+        line.lr = Some(rate);
+        line.grad_norm = Some(norm);
         line.tokens_per_second = Some(tokens / self.clock.last_step);
         Ok((self, line))
     }
 
     /// The validation loss, unless there is no such data or an interrupt came first.
     fn validate(&mut self) -> Result<Option<f64>> {
-        let (began, model, step) = (
-            Instant::now(),
-            self.model.decoder.valid(),
-            self.progress.step,
-        );
-        let (mut loss, mut targets) = (0.0, 0.0);
+        let began = Instant::now();
+        let model = self.model.decoder.valid();
+        let step = self.progress.step;
+        let mut loss = 0.0;
+        let mut targets = 0.0;
         for rows in self
             .own(&self.data.valid)
             .chunks(self.settings.batch_size)
@@ -317,8 +323,8 @@ impl<'a> Run<'a> {
         if step > 0 && self.progress.best.is_none_or(|(_, best)| loss < best) {
             self.progress.best = Some((step, loss));
         }
-        (self.progress.valid_loss, self.clock.last_validation) =
-            (Some(loss), Some(began.elapsed().as_secs_f64()));
+        self.progress.valid_loss = Some(loss);
+        self.clock.last_validation = Some(began.elapsed().as_secs_f64());
         Ok(Some(loss))
     }
 
@@ -342,17 +348,15 @@ impl<'a> Run<'a> {
         let began = Instant::now();
         if let Some((_, metrics)) = self.output.as_ref().filter(|_| self.progress.step > 0) {
             metrics.flush()?;
-            let (weights, Optimizer { means, variances }) =
-                (parameters::values(&self.model.decoder), &self.optimizer);
+            let weights = parameters::values(&self.model.decoder);
+            let Optimizer { means, variances } = &self.optimizer;
             self.states.save(
                 &self.progress,
                 [(WEIGHTS, &weights), (MEANS, means), (VARIANCES, variances)],
             )?;
         }
-        (self.clock.last_save, self.clock.saved) = (
-            self.clock.last_save.max(began.elapsed().as_secs_f64()),
-            Instant::now(),
-        );
+        self.clock.last_save = self.clock.last_save.max(began.elapsed().as_secs_f64());
+        self.clock.saved = Instant::now();
         Ok(())
     }
 

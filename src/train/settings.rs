@@ -167,10 +167,8 @@ impl Training {
             ("valid_fraction", self.valid_fraction, 1.0),
         ];
         for (name, value, above) in numbers {
-            let (value, limit) = (
-                value.unwrap_or(0.0),
-                if above == 1.0 { "below 1" } else { "finite" },
-            );
+            let value = value.unwrap_or(0.0);
+            let limit = if above == 1.0 { "below 1" } else { "finite" };
             ensure!(
                 (0.0..above).contains(&value),
                 "{name} must be at least 0 and {limit}, not {value}"

@@ -74,7 +74,8 @@ impl States {
         progress: &Progress,
         tensors: [(&str, &[Tensor<1>]); 3],
     ) -> Result<()> {
-        let (step, before) = (progress.step, self.pointer()?);
+        let step = progress.step;
+        let before = self.pointer()?;
         let write_progress = |folder: &Path| {
             files::write_json(
                 &folder.join(PROGRESS),

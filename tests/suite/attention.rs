@@ -38,8 +38,11 @@ proptest! {
         pieces in proptest::collection::vec(1..20_usize, 1..6),
         window in proptest::option::of(1..9_usize),
     ) {
-        let (layer, x) = (layer(&config().with_window(window)), noise([2, pieces.iter().sum(), 20], 0, &device()));
-        let (mut cache, layout, mut parts) = (KvCache::default(), TokenLayout::default(), Vec::new());
+        let layer = layer(&config().with_window(window));
+        let x = noise([2, pieces.iter().sum(), 20], 0, &device());
+        let mut cache = KvCache::default();
+        let layout = TokenLayout::default();
+        let mut parts = Vec::new();
         for piece in pieces {
             // Tokens that are taken back leave no trace.
             let before = cache.len();
@@ -70,10 +73,8 @@ fn a_window_of_four_at_position_nine_sees_six_to_nine() {
 #[test]
 fn packed_examples_are_computed_as_if_alone() {
     for causal in [true, false] {
-        let (layer, [a, b]) = (
-            layer(&config().with_causal(causal)),
-            [4, 5].map(|n| noise([1, n, 20], n, &device())),
-        );
+        let layer = layer(&config().with_causal(causal));
+        let [a, b] = [4, 5].map(|n| noise([1, n, 20], n, &device()));
         let layout = TokenLayout::default()
             .with_positions(Positions::per_token(vec![(0..4).chain(0..5).collect()]))
             .with_mask(AttentionMask::segments(vec![vec![4]]));
@@ -92,7 +93,8 @@ fn converted_weights_give_the_same_attention_under_the_other_pairing() {
     for turned in [8, 4] {
         let half_split = RotaryEncodingConfig::new(8).with_rotary_dim(Some(turned));
         let interleaved = half_split.clone().with_pairing(Pairing::Interleaved);
-        let ([q, k, v, o], x) = (matrices(), noise([1, 7, 20], 0, &device()));
+        let [q, k, v, o] = matrices();
+        let x = noise([1, 7, 20], 0, &device());
         let [new_q, new_k] =
             [&q, &k].map(|weight| interleaved.convert_weight(weight.clone(), Pairing::HalfSplit));
         assert_eq!(
@@ -112,10 +114,8 @@ fn converted_weights_give_the_same_attention_under_the_other_pairing() {
 #[test]
 fn normed_queries_forget_their_weights_size_and_take_the_gains() {
     let run = |size: f32, gains: [f32; 2]| {
-        let ([q, k, v, o], [on_q, on_k]) = (
-            matrices(),
-            gains.map(|gain| Tensor::full([8], gain, &device())),
-        );
+        let [q, k, v, o] = matrices();
+        let [on_q, on_k] = gains.map(|gain| Tensor::full([8], gain, &device()));
         let tensors = AttentionTensors::new(q * size, k, v, o).with_qk_norm(on_q, on_k);
         plain(
             &config()

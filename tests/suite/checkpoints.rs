@@ -83,7 +83,8 @@ fn missing_and_misshapen_tensors_are_reported_together() {
 
 #[test]
 fn ordinary_variations_load_the_same_model() {
-    let (scratch, expected) = (Scratch::new(), scores(&fixture("models/llama")));
+    let scratch = Scratch::new();
+    let expected = scores(&fixture("models/llama"));
     let folder = scratch.model("llama");
     assert_eq!(scores(&folder.join("model.safetensors")), expected);
     edit_tensors(&folder.join("model.safetensors"), |tensors| {
@@ -189,10 +190,8 @@ fn every_family_is_saved_as_it_was_read() {
         "phi3",
     ] {
         let scratch = Scratch::new();
-        let (model, out) = (
-            load(&LoadOptions::new(scratch.model(name))),
-            scratch.path("out"),
-        );
+        let model = load(&LoadOptions::new(scratch.model(name)));
+        let out = scratch.path("out");
         model.save(&out, None).unwrap();
         assert_same_tensors(
             &folder_tensors(&out),
@@ -207,7 +206,8 @@ fn every_family_is_saved_as_it_was_read() {
 #[test]
 fn adapters_that_do_not_fit_are_refused() {
     let scratch = Scratch::new();
-    let (model, adapter) = (scratch.model("llama"), scratch.path("adapter"));
+    let model = scratch.model("llama");
+    let adapter = scratch.path("adapter");
     let open = |model| {
         Pretrained::load(
             &LoadOptions::new(model).with_adapter(&adapter),

@@ -21,7 +21,8 @@ fn with_input(scratch: &Scratch, line: &str, input: &str) -> Outcome {
 
 #[test]
 fn generate_and_chat_put_the_answer_alone_on_stdout() {
-    let (scratch, cases) = (Scratch::new(), cases("answers.jsonl"));
+    let scratch = Scratch::new();
+    let cases = cases("answers.jsonl");
     scratch.model("chat");
     let expected = format!("{}\n", text(&cases[0]["text"]));
     let plain = with_input(&scratch, "generate -m chat -n 12", "yes");

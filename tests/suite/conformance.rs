@@ -81,7 +81,8 @@ fn full_pass(device: &Device) {
 fn cached_decode(device: &Device) {
     let tokens = tokens();
     for (model, expected, name) in variants(device) {
-        let (mut cache, mut found) = (DecoderCache::default(), Vec::new());
+        let mut cache = DecoderCache::default();
+        let mut found = Vec::new();
         for piece in [4, 3, 2, 1, 1, 21, 1, 6] {
             let at = cache.len();
             let layout =
@@ -186,7 +187,8 @@ fn check_gradients(model: Decoder, name: &str, weights: &Tensors) {
             }
         }
     }
-    let (model, tokens) = (model.map(&mut Unfreeze(weights)), tokens());
+    let model = model.map(&mut Unfreeze(weights));
+    let tokens = tokens();
     let rows = [&tokens[..13], &tokens[13..26]];
     let targets = rows.map(|row| Vec::from_iter((1..13).map(|i| (i > 3).then_some(row[i]))));
     let loss = model
@@ -222,8 +224,10 @@ fn gradients(device: &Device) {
 
 fn adapters(device: &Device) {
     for case in cases("adapters.jsonl") {
-        let (scratch, name) = (Scratch::new(), text(&case["adapter"]));
-        let (folder, expected) = (fixture("adapters").join(name), list(&case["logprobs"]));
+        let scratch = Scratch::new();
+        let name = text(&case["adapter"]);
+        let folder = fixture("adapters").join(name);
+        let expected = list(&case["logprobs"]);
         let options = LoadOptions::new(scratch.model(text(&case["model"]))).with_adapter(&folder);
         let model = Pretrained::load(&options, device, &()).unwrap();
         assert_close(
@@ -282,10 +286,8 @@ fn wgpu_splits_a_vocabulary_above_its_limits() {
         );
         edit_tensors(&large.join("model.safetensors"), |tensors| {
             let (shape, rows) = tensors.get_mut("model.embed_tokens.weight").unwrap();
-            (shape[0], *rows) = (
-                vocab,
-                [&rows[..], &vec![0.0; (vocab - 2 * 67) * width], rows].concat(),
-            );
+            shape[0] = vocab;
+            *rows = [&rows[..], &vec![0.0; (vocab - 2 * 67) * width], rows].concat();
         });
         let large = decoder(&large, &Backend::Wgpu.open().unwrap().device).unwrap();
         let moved: Vec<u32> = ids

@@ -17,10 +17,8 @@ fn scores(model: &Pretrained, data: &Path) -> rotary_lm::Result<Vec<f32>> {
 
 /// The first example with its targets marked, and the notes.
 fn dry_run(options: LoadOptions, data: &Path, seq_len: usize) -> (String, String) {
-    let (mut job, notes) = (
-        TrainJob::new(Start::Lora(options), data, data.with_file_name("out")),
-        Notes::default(),
-    );
+    let mut job = TrainJob::new(Start::Lora(options), data, data.with_file_name("out"));
+    let notes = Notes::default();
     job.config.training.seq_len = Some(seq_len);
     let example = job.dry_run(&device(), &notes).unwrap().example;
     assert!(!job.out.exists());
@@ -31,7 +29,8 @@ fn dry_run(options: LoadOptions, data: &Path, seq_len: usize) -> (String, String
 fn every_spelling_of_a_record_scores_the_same() {
     let scratch = Scratch::new();
     let model = load(&LoadOptions::new(scratch.model("chat")));
-    let (ask, say) = ("say\n\né, no;", " yes \"x\"");
+    let ask = "say\n\né, no;";
+    let say = " yes \"x\"";
     let pair = json!({"prompt": ask, "completion": say});
     let expected = scores(
         &model,
@@ -153,10 +152,8 @@ fn broken_data_names_its_file_line_and_cause() {
 #[test]
 fn text_is_scored_in_windows_that_do_not_overlap() {
     let scratch = Scratch::new();
-    let (model, content) = (
-        load(&LoadOptions::new(scratch.model("chat"))),
-        format!("  {}\n", prose(150)),
-    );
+    let model = load(&LoadOptions::new(scratch.model("chat")));
+    let content = format!("  {}\n", prose(150));
     let windows = model.tokenizer().encode(&content).unwrap();
     let expected: Vec<f32> = windows
         .chunks(128)
@@ -207,10 +204,8 @@ fn targets_are_every_answer_with_its_end_and_nothing_else() {
     let chat =
         json!({"messages": turns.map(|(role, content)| json!({"role": role, "content": content}))});
     let late = json!({"prompt": prose(60), "completion": "yes"});
-    let (model, data) = (
-        scratch.model("chat"),
-        scratch.write("a.jsonl", format!("{chat}\n{late}")),
-    );
+    let model = scratch.model("chat");
+    let data = scratch.write("a.jsonl", format!("{chat}\n{late}"));
     let first = "<s><|turn|>user\nsay yes<|end|>\n<|turn|>assistant\n«yes<|end|>»";
     let (example, notes) = dry_run(LoadOptions::new(&model), &data, 60);
     assert_eq!(

@@ -93,10 +93,8 @@ fn every_way_of_naming_an_end_token_stops_its_row_alone() {
             "chat/generation_config.json",
             json!({ "eos_token_id": in_generation }).to_string(),
         );
-        let (model, config) = (
-            load(&LoadOptions::new(folder)),
-            twelve().with_repeat_penalty(1.5),
-        );
+        let model = load(&LoadOptions::new(folder));
+        let config = twelve().with_repeat_penalty(1.5);
         let answers = model
             .generate(
                 &[prompt.clone(), other.clone()],
@@ -187,10 +185,8 @@ fn dynamic_ntk_switches_once_to_the_planned_length() {
 fn a_long_prompt_goes_in_chunks_with_the_frequencies_of_the_whole() {
     let scratch = Scratch::new();
     let config = json!({"num_hidden_layers": 1, "sliding_window": 9, "rope_scaling": {"type": "dynamic", "factor": 2}});
-    let (model, ids) = (
-        load(&LoadOptions::new(scratch.model_with("mistral", &config))),
-        tokens().repeat(27),
-    );
+    let model = load(&LoadOptions::new(scratch.model_with("mistral", &config)));
+    let ids = tokens().repeat(27);
     let found = answer(&model, &ids, &twelve().with_max_tokens(1));
     let all = [ids, found.tokens].concat();
     let logits = model
@@ -214,7 +210,8 @@ fn a_long_prompt_goes_in_chunks_with_the_frequencies_of_the_whole() {
 
 #[test]
 fn chat_with_its_cache_equals_starting_afresh_and_says_what_it_drops() {
-    let (scratch, notes) = (Scratch::new(), Notes::default());
+    let scratch = Scratch::new();
+    let notes = Notes::default();
     let model = load(&LoadOptions::new(scratch.model("chat")));
     let mut chat = Chat::new(&model, Some("no")).unwrap();
     for turn in 0..6 {

@@ -39,20 +39,20 @@ struct Mock {
 
 impl Mock {
     fn new(faults: &[Fault]) -> Self {
-        let (scratch, record) = (
-            Scratch::new(),
-            Arc::new(Mutex::new(Record {
-                faults: faults.into(),
-                ..Record::default()
-            })),
-        );
+        let scratch = Scratch::new();
+        let record = Arc::new(Mutex::new(Record {
+            faults: faults.into(),
+            ..Record::default()
+        }));
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [address, store] = listeners
             .each_ref()
             .map(|listener| format!("http://{}", listener.local_addr().unwrap()));
         let files = scratch.model("chat");
         for listener in listeners {
-            let (files, store, record) = (files.clone(), store.clone(), record.clone());
+            let files = files.clone();
+            let store = store.clone();
+            let record = record.clone();
             std::thread::spawn(move || {
                 listener
                     .incoming()
@@ -134,11 +134,9 @@ fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &M
             }
         }
         (_, Ok(content)) => {
-            let (hash, size, commit) = (
-                Sha256::digest(&content),
-                content.len(),
-                format!("x-repo-commit: {COMMIT}\r\n"),
-            );
+            let hash = Sha256::digest(&content);
+            let size = content.len();
+            let commit = format!("x-repo-commit: {COMMIT}\r\n");
             let linked = format!(
                 "x-linked-etag: \"{hash:x}\"\r\nx-linked-size: {size}\r\nlocation: {store}/store/{name}\r\n"
             );

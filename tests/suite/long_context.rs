@@ -11,10 +11,8 @@ use crate::support::*;
 #[test]
 fn each_override_equals_transformers_and_survives_a_save() {
     for case in cases("overrides.jsonl") {
-        let (scratch, rope) = (
-            Scratch::new(),
-            serde_json::from_value::<RopeOverride>(case["flags"].clone()).unwrap(),
-        );
+        let scratch = Scratch::new();
+        let rope = serde_json::from_value::<RopeOverride>(case["flags"].clone()).unwrap();
         let model = load(&LoadOptions::new(scratch.model("llama")).with_rope(rope));
         scratch
             .run(&format!("merge -m llama --out copy {rope}"))
@@ -165,7 +163,8 @@ fn an_interrupted_comparison_keeps_its_rows() {
 
 #[test]
 fn passkey_trials_are_seeded_and_fill_their_length() {
-    let (scratch, notes) = (Scratch::new(), Notes::default());
+    let scratch = Scratch::new();
+    let notes = Notes::default();
     let model = load(&LoadOptions::new(scratch.model("chat")));
     let config = PasskeyConfig::new()
         .with_lengths(Some(vec![200]))

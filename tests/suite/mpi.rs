@@ -83,10 +83,8 @@ fn two_and_three_ranks_equal_one_process() {
 
 #[test]
 fn a_killed_rank_ends_the_job_which_resumes_with_other_numbers_of_ranks() {
-    let (scratch, line) = (
-        workshop(),
-        format!("{RUN} --save-every 2 --out out --resume"),
-    );
+    let scratch = workshop();
+    let line = format!("{RUN} --save-every 2 --out out --resume");
     for (ranks, step) in [(2, 3), (3, 9)] {
         let job = mpirun(&scratch, &vec![&*line; ranks]);
         wait_for_step(&scratch, step);
@@ -107,7 +105,8 @@ fn a_killed_rank_ends_the_job_which_resumes_with_other_numbers_of_ranks() {
 
 #[test]
 fn ranks_that_disagree_or_fail_end_the_job_at_the_start() {
-    let (scratch, line) = (workshop(), format!("{RUN} --out out"));
+    let scratch = workshop();
+    let line = format!("{RUN} --out out");
     Outcome::of(mpirun(&scratch, &[&line, &format!("{line} --seed 1")]))
         .refused(&["ranks disagree", "seed: 1 on rank 1"]);
     Outcome::of(mpirun(&scratch, &[&line, &line.replace("chats", "absent")]))

@@ -79,7 +79,8 @@ fn each_signal_saves_and_exits() {
 
 #[test]
 fn kills_in_the_middle_of_saves_lose_nothing() {
-    let (scratch, line) = (workshop(), format!("{RUN} --full --save-every 1"));
+    let scratch = workshop();
+    let line = format!("{RUN} --full --save-every 1");
     for (round, step) in [2, 5, 8, 11, 14].into_iter().enumerate() {
         let mut child = started(&scratch, &line, step);
         std::thread::sleep(std::time::Duration::from_millis(3 * round as u64));
@@ -95,7 +96,8 @@ fn kills_in_the_middle_of_saves_lose_nothing() {
 
 #[test]
 fn a_write_that_runs_out_of_room_loses_nothing() {
-    let (scratch, line) = (workshop(), format!("{RUN} --full --save-interval 0"));
+    let scratch = workshop();
+    let line = format!("{RUN} --full --save-interval 0");
     let mut child = started(&scratch, &line, 3);
     child.kill().and(child.wait()).unwrap();
     let mut limited = scratch.launcher("sh");

@@ -47,18 +47,24 @@ fn pairs(
 
 /// The rotation as a matrix product, elementwise, and as a product of complex numbers in polar form.
 fn three_statements(x: &[f32], base: f64, position: usize, pairing: Pairing) -> [Vec<f32>; 3] {
-    let (dim, x) = (
-        x.len(),
-        Vec::from_iter(x.iter().map(|&value| f64::from(value))),
-    );
+    let dim = x.len();
+    let x = Vec::from_iter(x.iter().map(|&value| f64::from(value)));
     let mut matrix = vec![vec![0.0; dim]; dim];
     let [mut swapped, mut angles, mut complex] = [(); 3].map(|()| vec![0.0; dim]);
     for (a, b, angle) in pairs(dim, base, position, pairing) {
         let (sin, cos) = angle.sin_cos();
-        (matrix[a][a], matrix[a][b], matrix[b][a], matrix[b][b]) = (cos, -sin, sin, cos);
-        (swapped[a], swapped[b], angles[a], angles[b]) = (-x[b], x[a], angle, angle);
-        let (modulus, argument) = (x[a].hypot(x[b]), x[b].atan2(x[a]) + angle);
-        (complex[a], complex[b]) = (modulus * argument.cos(), modulus * argument.sin());
+        matrix[a][a] = cos;
+        matrix[a][b] = -sin;
+        matrix[b][a] = sin;
+        matrix[b][b] = cos;
+        swapped[a] = -x[b];
+        swapped[b] = x[a];
+        angles[a] = angle;
+        angles[b] = angle;
+        let modulus = x[a].hypot(x[b]);
+        let argument = x[b].atan2(x[a]) + angle;
+        complex[a] = modulus * argument.cos();
+        complex[b] = modulus * argument.sin();
     }
     let product = matrix
         .iter()
@@ -89,7 +95,8 @@ proptest! {
 
     #[test]
     fn length_is_kept_and_scores_depend_on_distance_alone(at in [0..9000_usize, 0..9000, 0..99_000], kind in 0..2_usize) {
-        let ([m, n, shift], rope) = (at, RotaryEncodingConfig::new(16).with_pairing(PAIRINGS[kind]).init().unwrap());
+        let [m, n, shift] = at;
+        let rope = RotaryEncodingConfig::new(16).with_pairing(PAIRINGS[kind]).init().unwrap();
         let [q, k] = [m, n + 1].map(|seed| values(noise([16], seed, &device())));
         prop_assert!((dot(&turn(&rope, &q, m), &turn(&rope, &q, m)) - dot(&q, &q)).abs() < 1e-5);
         let score = |shift| dot(&turn(&rope, &q, m + shift), &turn(&rope, &k, n + shift));
@@ -135,10 +142,8 @@ fn known_values_near_and_far() {
 
 #[test]
 fn partial_rotary_leaves_the_rest_untouched() {
-    let (rope, x) = (
-        RotaryEncodingConfig::new(8).with_rotary_dim(Some(4)),
-        values(noise([8], 1, &device())),
-    );
+    let rope = RotaryEncodingConfig::new(8).with_rotary_dim(Some(4));
+    let x = values(noise([8], 1, &device()));
     let expected = [
         &three_statements(&x[..4], 1e4, 5, Pairing::HalfSplit)[0],
         &x[4..],
@@ -154,14 +159,10 @@ fn partial_rotary_leaves_the_rest_untouched() {
 
 #[test]
 fn per_token_positions_in_both_layouts() {
-    let (rope, positions) = (
-        RotaryEncodingConfig::new(6).init().unwrap(),
-        vec![vec![7, 0, 3], vec![1, 1, 900]],
-    );
-    let (queries, keys) = (
-        noise([2, 4, 3, 6], 0, &device()),
-        noise([2, 2, 3, 6], 1, &device()),
-    );
+    let rope = RotaryEncodingConfig::new(6).init().unwrap();
+    let positions = vec![vec![7, 0, 3], vec![1, 1, 900]];
+    let queries = noise([2, 4, 3, 6], 0, &device());
+    let keys = noise([2, 2, 3, 6], 1, &device());
     let at = || Positions::per_token(positions.clone());
     let first = rope.forward_qk(queries.clone(), keys.clone(), at(), Axes::HeadsFirst);
     let second = rope.forward_qk(
@@ -171,7 +172,8 @@ fn per_token_positions_in_both_layouts() {
         Axes::SeqFirst,
     );
     for (x, first, second) in [(queries, first.0, second.0), (keys, first.1, second.1)] {
-        let (per_row, x) = (x.dims()[1] * 3, values(x));
+        let per_row = x.dims()[1] * 3;
+        let x = values(x);
         let turned = |(i, head): (usize, _)| {
             three_statements(head, 1e4, positions[i / per_row][i % 3], Pairing::HalfSplit)[0]
                 .clone()
@@ -189,14 +191,10 @@ fn per_token_positions_in_both_layouts() {
 
 #[test]
 fn the_gradient_is_the_opposite_rotation() {
-    let (rope, device) = (
-        RotaryEncodingConfig::new(8).init().unwrap(),
-        device().autodiff(),
-    );
-    let (x, upstream) = (
-        noise([1, 2, 3, 8], 0, &device).require_grad(),
-        noise([1, 2, 3, 8], 1, &device),
-    );
+    let rope = RotaryEncodingConfig::new(8).init().unwrap();
+    let device = device().autodiff();
+    let x = noise([1, 2, 3, 8], 0, &device).require_grad();
+    let upstream = noise([1, 2, 3, 8], 1, &device);
     let grads = (rope.forward(x.clone(), 40, Axes::HeadsFirst) * upstream.clone())
         .sum()
         .backward();

@@ -30,10 +30,8 @@ fn messages(value: &Value) -> Vec<Message> {
 #[test]
 fn texts_encode_decode_and_stream_as_in_transformers() {
     for case in cases("encodings.jsonl") {
-        let (tokenizer, ids) = (
-            tokenizer(text(&case["tokenizer"])),
-            list::<u32>(&case["ids"]),
-        );
+        let tokenizer = tokenizer(text(&case["tokenizer"]));
+        let ids = list::<u32>(&case["ids"]);
         assert_eq!(tokenizer.encode(text(&case["text"])).unwrap(), ids);
         assert_eq!(tokenizer.decode(&ids).unwrap(), case["decoded"]);
         assert_eq!(streamed(&tokenizer, &ids).concat(), case["decoded"]);
@@ -99,10 +97,8 @@ fn templates_render_the_bytes_of_transformers() {
 #[test]
 fn a_template_may_be_a_string_or_a_named_list_in_the_settings() {
     let scratch = Scratch::new();
-    let (folder, source) = (
-        scratch.base_model(),
-        "{{ bos_token }}{{ messages[0].content }}",
-    );
+    let folder = scratch.base_model();
+    let source = "{{ bos_token }}{{ messages[0].content }}";
     for value in [
         json!(source),
         json!([{"name": "tools", "template": "x"}, {"name": "default", "template": source}]),

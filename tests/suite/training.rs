@@ -19,13 +19,14 @@ fn reference_job(scratch: &Scratch, kind: &str, out: &str) -> TrainJob {
     };
     let mut job = TrainJob::new(start, fixture("chats.jsonl"), scratch.path(out));
     let settings = &mut job.config.training;
-    (settings.steps, settings.warmup_steps, settings.lr) = (Some(5), Some(2), Some(0.003));
-    (
-        settings.weight_decay,
-        settings.clip_norm,
-        settings.valid_fraction,
-    ) = (0.1, 0.5, Some(0.0));
-    (settings.batch_size, settings.pack) = (3, false);
+    settings.steps = Some(5);
+    settings.warmup_steps = Some(2);
+    settings.lr = Some(0.003);
+    settings.weight_decay = 0.1;
+    settings.clip_norm = 0.5;
+    settings.valid_fraction = Some(0.0);
+    settings.batch_size = 3;
+    settings.pack = false;
     job
 }
 
@@ -38,7 +39,8 @@ pub fn metric(run: &Path, name: &str) -> Vec<f32> {
 
 fn assert_matches_pytorch(device: &Device, change: impl Fn(&mut Training)) {
     for case in cases("runs.jsonl") {
-        let (scratch, kind) = (Scratch::new(), text(&case["name"]));
+        let scratch = Scratch::new();
+        let kind = text(&case["name"]);
         let mut job = reference_job(&scratch, kind, "out");
         change(&mut job.config.training);
         assert_eq!(job.run(device, &()).unwrap().steps, 5);
@@ -74,7 +76,9 @@ fn accumulation_is_weighted_by_targets() {
 #[test]
 fn packed_examples_train_as_if_alone() {
     assert_matches_pytorch(&device(), |settings| {
-        (settings.batch_size, settings.pack, settings.seq_len) = (1, true, Some(128));
+        settings.batch_size = 1;
+        settings.pack = true;
+        settings.seq_len = Some(128);
     });
 }
 
@@ -82,7 +86,8 @@ fn packed_examples_train_as_if_alone() {
 fn small_steps_on_a_bf16_model_reach_the_saved_file() {
     let scratch = Scratch::new();
     let mut job = reference_job(&scratch, "full", "out");
-    (job.config.training.lr, job.config.training.weight_decay) = (Some(1e-5), 0.0);
+    job.config.training.lr = Some(1e-5);
+    job.config.training.weight_decay = 0.0;
     job.run(&device(), &()).unwrap();
     let [before, after] = ["chat", "out"].map(|name| {
         folder_tensors(&scratch.path(name))["model.norm.weight"]
@@ -137,7 +142,9 @@ fn a_model_from_scratch_learns_and_reloads_with_its_validation_loss() {
     let mut job = TrainJob::new(Start::Scratch, scratch.path("data"), scratch.path("out"));
     job.config.model.insert(ModelShape::new(1, 16, 2)).tied = Some(false);
     let settings = &mut job.config.training;
-    (settings.steps, settings.seq_len, settings.lr) = (Some(40), Some(16), Some(0.02));
+    settings.steps = Some(40);
+    settings.seq_len = Some(16);
+    settings.lr = Some(0.02);
     let loss = job.run(&device(), &()).unwrap().valid_loss.unwrap();
     assert!(
         (metric(&job.out, "valid_loss")[0] - 257_f32.ln()).abs() < 0.2 && loss < 0.5,
@@ -161,8 +168,11 @@ fn the_best_state_can_be_exported() {
     scratch.write("data/valid.jsonl", json!({"text": "abcdefgh"}).to_string());
     job.data = scratch.path("data");
     let settings = &mut job.config.training;
-    (settings.steps, settings.eval_every, settings.valid_fraction) = (Some(8), Some(1), None);
-    (settings.lr, settings.export) = (Some(0.1), Export::Best);
+    settings.steps = Some(8);
+    settings.eval_every = Some(1);
+    settings.valid_fraction = None;
+    settings.lr = Some(0.1);
+    settings.export = Export::Best;
     let report = job.run(&device(), &()).unwrap();
     let lowest = metric(&job.out, "valid_loss")[1..]
         .iter()
@@ -181,7 +191,8 @@ fn the_best_state_can_be_exported() {
 fn a_loss_that_is_not_finite_stops_the_run_with_a_good_save() {
     let scratch = Scratch::new();
     let mut job = reference_job(&scratch, "full", "out");
-    (job.config.training.lr, job.config.training.save_every) = (Some(1e30), 1);
+    job.config.training.lr = Some(1e30);
+    job.config.training.save_every = 1;
     assert_refused(job.run(&device(), &()), &["not finite", "--lr"]);
     let step = &read_json(job.out.join("state/latest.json"))["step"];
     let saved = std::fs::read(job.out.join(format!("state/step-{step}/weights.f32"))).unwrap();
@@ -196,7 +207,8 @@ fn a_loss_that_is_not_finite_stops_the_run_with_a_good_save() {
 fn a_time_limit_ends_the_run_with_a_result() {
     let scratch = Scratch::new();
     let mut job = reference_job(&scratch, "full", "out");
-    (job.config.training.steps, job.config.training.max_time) = (Some(1_000_000), Some(1.0));
+    job.config.training.steps = Some(1_000_000);
+    job.config.training.max_time = Some(1.0);
     assert_eq!(job.run(&device(), &()).unwrap().ending, Ending::TimeLimit);
     assert_eq!(
         load(&LoadOptions::new(&job.out))

@@ -23,11 +23,10 @@ pub struct Flags {
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let model = self.model.load(terminal)?;
-        let (mut config, system) = (
-            self.sampling.config(&model),
-            self.sampling.system.as_deref(),
-        );
-        let (mut chat, interactive) = (Chat::new(&model, system)?, io::stdin().is_terminal());
+        let mut config = self.sampling.config(&model);
+        let system = self.sampling.system.as_deref();
+        let mut chat = Chat::new(&model, system)?;
+        let interactive = io::stdin().is_terminal();
         if interactive {
             terminal
                 .note("Ctrl-C stops an answer, /reset starts again, and /exit or Ctrl-D leaves.");

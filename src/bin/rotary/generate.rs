@@ -108,7 +108,8 @@ impl Flags {
         let model = self.model.load(terminal)?;
         let config = self.sampling.config(&model);
         let prompts = model.read_prompts(path, self.sampling.system.as_deref(), self.raw)?;
-        let (mut results, watcher) = (Vec::new(), OneNote(terminal, Cell::new(false)));
+        let mut results = Vec::new();
+        let watcher = OneNote(terminal, Cell::new(false));
         for batch in prompts
             .chunks(self.batch_size.into())
             .take_while(|_| !terminal.interrupted())
@@ -159,7 +160,8 @@ pub fn speed(completion: &Completion) -> String {
         decode_tokens_per_second: decode,
         ..
     } = completion;
-    let (read, written) = (completion.prompt_tokens.len(), completion.tokens.len());
+    let read = completion.prompt_tokens.len();
+    let written = completion.tokens.len();
     let cut = if completion.finish_reason == FinishReason::Length {
         "; stopped at --max-tokens"
     } else {

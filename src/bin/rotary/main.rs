@@ -101,7 +101,8 @@ impl Verb {
 }
 
 fn main() -> ExitCode {
-    let (verb, terminal) = (Verb::parse(), Terminal::default());
+    let verb = Verb::parse();
+    let terminal = Terminal::default();
     process::set_up();
     let result = process::without_panics(|| verb.run(&terminal));
     terminal.clear_progress();

@@ -81,12 +81,10 @@ pub struct MachineFlags {
 impl RopeFlags {
     pub fn changes(&self) -> RopeOverride {
         let mut rope = RopeOverride::default();
-        (rope.base, rope.scaling, rope.scale, rope.max_length) = (
-            self.rope_base,
-            self.rope_scaling,
-            self.rope_scale,
-            self.max_length,
-        );
+        rope.base = self.rope_base;
+        rope.scaling = self.rope_scaling;
+        rope.scale = self.rope_scale;
+        rope.max_length = self.max_length;
         rope
     }
 }
@@ -131,8 +129,9 @@ impl ModelFlags {
     pub fn options(&self) -> Result<LoadOptions> {
         let source = |name: &PathBuf, revision: &Option<String>| {
             let mut source = Source::new(name);
-            (source.revision, source.offline, source.refresh) =
-                (revision.clone(), self.offline, self.refresh);
+            source.revision = revision.clone();
+            source.offline = self.offline;
+            source.refresh = self.refresh;
             source
         };
         let mut options = LoadOptions::default().with_rope(self.rope.changes());
@@ -143,7 +142,8 @@ impl ModelFlags {
             .as_deref()
             .map(ChatTemplate::named)
             .transpose()?;
-        (options.any_base, options.weight_type) = (self.any_base, self.dtype);
+        options.any_base = self.any_base;
+        options.weight_type = self.dtype;
         Ok(options)
     }
 

@@ -106,7 +106,8 @@ impl Watcher for Terminal {
         let progress = current.get_or_insert_with(|| {
             let style =
                 ProgressStyle::with_template("{bar:24} {wide_msg}").expect("a valid template");
-            let (bar, now) = (ProgressBar::new(total).with_style(style), Instant::now());
+            let bar = ProgressBar::new(total).with_style(style);
+            let now = Instant::now();
             Progress {
                 task: (task, total),
                 bar,

@@ -127,7 +127,8 @@ fn bytes(text: &str) -> Result<u64, String> {
 impl TrainingFlags {
     fn apply(&self, settings: &mut Training) {
         if self.steps.is_some() || self.epochs.is_some() {
-            (settings.steps, settings.epochs) = (self.steps, self.epochs);
+            settings.steps = self.steps;
+            settings.epochs = self.epochs;
             // A file's warm-up was meant for the file's number of steps.
             settings.warmup_steps = settings
                 .warmup_steps
@@ -169,7 +170,8 @@ impl TrainingFlags {
         terminal: &Terminal,
     ) -> Result<()> {
         let mut job = TrainJob::new(start, &self.data, &self.out);
-        (job.config, job.resume) = (config, self.resume);
+        job.config = config;
+        job.resume = self.resume;
         self.apply(&mut job.config.training);
         let ranks = Ranks::join()?;
         let first = ranks.rank() == 0;

@@ -175,7 +175,8 @@ impl Client {
                     file.set_len(0).and_then(|()| file.rewind()).at(partial)?;
                     have = 0;
                 }
-                let (mut body, mut block) = (response.body_mut().as_reader(), vec![0; 1 << 18]);
+                let mut body = response.body_mut().as_reader();
+                let mut block = vec![0; 1 << 18];
                 while have < remote.size {
                     watcher.check()?;
                     let count = body.read(&mut block).map_err(passing)?;
@@ -253,7 +254,8 @@ impl Client {
     }
 
     fn check_status(&self, response: &Response<Body>, revision: &str) -> Result<(), Failure> {
-        let (repo, status) = (&self.repo, response.status().as_u16());
+        let repo = &self.repo;
+        let status = response.status().as_u16();
         let cause = match (status, header(response, "x-error-code")) {
             (..=399, _) => return Ok(()),
             (408 | 429 | 500.., _) => {
@@ -299,7 +301,8 @@ impl Client {
                 Err(Failure::Passing(cause, asked)) => (cause, asked),
             };
             if tries == attempts {
-                let (repo, endpoint) = (&self.repo, &self.endpoint);
+                let repo = &self.repo;
+                let endpoint = &self.endpoint;
                 return Err(Error::Hub(format!(
                     "cannot get {file} of {repo} from {endpoint}: {cause}"
                 )));

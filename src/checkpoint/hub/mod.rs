@@ -138,7 +138,8 @@ impl Fetch<'_> {
     }
 
     fn lacks(&self, file: &str) -> Error {
-        let (repo, revision) = (self.repo, self.revision);
+        let repo = self.repo;
+        let revision = self.revision;
         Error::Hub(match (&self.client, &self.commit) {
             (None, _) => {
                 format!("{repo} is not a folder, its {file} is not cached, and offline mode is on")

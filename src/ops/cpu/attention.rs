@@ -74,7 +74,8 @@ impl Tile {
         let dim = panel.len() / PANEL;
         for (lane, row) in self.rows.iter().enumerate() {
             // SAFETY: promised by the caller.
-            let (out, scale) = (unsafe { out.slice(row * dim, dim) }, scale(lane));
+            let out = unsafe { out.slice(row * dim, dim) };
+            let scale = scale(lane);
             out.iter_mut()
                 .zip(panel.chunks_exact(PANEL))
                 .for_each(|(to, from)| *to = from[lane] * scale);
@@ -98,7 +99,8 @@ impl Tile {
             if self.common.contains(&key) {
                 continue;
             }
-            let (key, hidden) = (s.splat((key - self.keys.start) as f32), s.splat(f32::NEG_INFINITY));
+            let key = s.splat((key - self.keys.start) as f32);
+            let hidden = s.splat(f32::NEG_INFINITY);
             for (i, scores) in row[..self.width()].as_chunks_mut().0.iter_mut().enumerate() {
                 let kept = s.if_less(key, s.load(&after[i]), s.load(scores), hidden);
                 s.store(scores, s.if_less(key, s.load(&first[i]), hidden, kept));
@@ -122,8 +124,10 @@ impl Attention<'_> {
 
     /// `head` counts key heads through the whole batch.
     pub(super) fn tile(&self, head: usize, index: usize) -> Tile {
-        let ([_, seq, heads, _], group) = (self.shape, self.group());
-        let (batch, head) = (head / self.key_heads, head % self.key_heads);
+        let [_, seq, heads, _] = self.shape;
+        let group = self.group();
+        let batch = head / self.key_heads;
+        let head = head % self.key_heads;
         let folded = index * PANEL..(seq * group).min((index + 1) * PANEL);
         let rows: Vec<usize> = folded
             .map(|i| (batch * seq + i / group) * heads + head * group + i % group)
@@ -155,7 +159,9 @@ impl Attention<'_> {
     ) {
         let stride = self.key_strides[2];
         let left = Left::rows(&source[tile.key_offset + block.start * stride..], stride);
-        let (rows, depth, width) = (block.len(), self.shape[3], tile.width());
+        let rows = block.len();
+        let depth = self.shape[3];
+        let width = tile.width();
         Product {
             left,
             panel,
@@ -179,7 +185,9 @@ impl Attention<'_> {
     ) {
         let stride = self.key_strides[2];
         let left = Left::columns(&source[tile.key_offset + block.start * stride..], stride);
-        let (rows, depth, width) = (self.shape[3], block.len(), tile.width());
+        let rows = self.shape[3];
+        let depth = block.len();
+        let width = tile.width();
         Product {
             left,
             panel,
@@ -201,7 +209,8 @@ impl Attention<'_> {
             self.decode(&mut out, &mut log_sums);
             return (out, log_sums);
         }
-        let (shared_out, shared_sums) = (Shared::new(&mut out), Shared::new(&mut log_sums));
+        let shared_out = Shared::new(&mut out);
+        let shared_sums = Shared::new(&mut log_sums);
         let tiles = self.tiles_per_head();
         pool::run(batch * self.key_heads * tiles, |task| {
             // Late tiles see the most keys, so they go first.
@@ -237,7 +246,9 @@ impl Attention<'_> {
 
     /// Too few queries to fill the lanes: the lanes run along each key, and the keys are shared out in chunks.
     fn decode(&self, out: &mut [f32], log_sums: &mut [f32]) {
-        let (dim, group, stride) = (self.shape[3], self.group(), self.key_strides[2]);
+        let dim = self.shape[3];
+        let group = self.group();
+        let stride = self.key_strides[2];
         let chunks = self
             .visible
             .iter()
@@ -250,8 +261,10 @@ impl Attention<'_> {
         let mut parts = vec![0.0; tasks * group * part];
         let shared = Shared::new(&mut parts);
         pool::run(tasks, |task| {
-            let (unit, chunk) = (task / chunks, task % chunks);
-            let (position, head) = (unit / self.key_heads, unit % self.key_heads);
+            let unit = task / chunks;
+            let chunk = task % chunks;
+            let position = unit / self.key_heads;
+            let head = unit % self.key_heads;
             // SAFETY: each task has its own part.
             let result = unsafe { shared.slice(task * group * part, group * part) };
             let start = self.visible[position].start + chunk * KEY_CHUNK;
@@ -292,8 +305,8 @@ impl Attention<'_> {
                     result[dim + 1] = exponentiate(&mut scores[..count], top, self.scale());
                 }
                 for col in (0..dim).step_by(PANEL) {
-                    let (left, panel) =
-                        (Left::rows(scores, KEY_CHUNK), &self.values[offset + col..]);
+                    let left = Left::rows(scores, KEY_CHUNK);
+                    let panel = &self.values[offset + col..];
                     let width = PANEL.min(dim - col);
                     Product {
                         left,

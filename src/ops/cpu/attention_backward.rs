@@ -20,7 +20,8 @@ pub(crate) struct Outcome<'a> {
 impl Attention<'_> {
     /// The gradients of the queries, keys and values.
     pub(crate) fn backward(&self, outcome: Outcome) -> [Vec<f32>; 3] {
-        let (heads, tiles) = (self.shape[0] * self.key_heads, self.tiles_per_head());
+        let heads = self.shape[0] * self.key_heads;
+        let tiles = self.tiles_per_head();
         // Every tile of a head adds to that head's keys. To keep threads busy when there are few heads, the tiles are
         // dealt into a fixed number of parts, each with sums of its own.
         let parts = 8_usize
@@ -65,9 +66,12 @@ impl Attention<'_> {
         outcome: Outcome,
         [grad_queries, grad_keys, grad_values]: [Shared; 3],
     ) {
-        let (dim, stride) = (self.shape[3], self.key_strides[2]);
+        let dim = self.shape[3];
+        let stride = self.key_strides[2];
         let padded = dim.next_multiple_of(LANES);
-        let (across, along, block) = (dim * PANEL, padded * PANEL, KEY_BLOCK * PANEL);
+        let across = dim * PANEL;
+        let along = padded * PANEL;
+        let block = KEY_BLOCK * PANEL;
         let sizes = [across, across, across, along, along, block, block];
         with_scratch(
             sizes,
@@ -85,7 +89,8 @@ impl Attention<'_> {
                 [&mut *result, query_rows, grad_rows]
                     .into_iter()
                     .for_each(|buffer| buffer.fill(0.0));
-                let (mut log_sums, mut expected) = ([0.0; PANEL], [0.0; PANEL]);
+                let mut log_sums = [0.0; PANEL];
+                let mut expected = [0.0; PANEL];
                 for (lane, &row) in tile.rows.iter().enumerate() {
                     let at = || row * dim..(row + 1) * dim;
                     let scaled = self.queries[at()].iter().map(|value| value * self.scale());

@@ -137,7 +137,8 @@ pub(crate) fn for_blocks<const N: usize>(
     width: usize,
     body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
 ) {
-    let (len, block) = (buffers[0].len(), rows_per_task(width) * width.max(1));
+    let len = buffers[0].len();
+    let block = rows_per_task(width) * width.max(1);
     let buffers = buffers.map(Shared::new);
     run(len.div_ceil(block), |task| {
         let range = task * block..len.min((task + 1) * block);

@@ -70,7 +70,8 @@ mod tests {
 
     #[test]
     fn the_second_round_expects_what_followed_in_the_first() {
-        let (short, long) = (4096..4096 + 64 * LINES + 1, 1 << 20..1 << 30);
+        let short = 4096..4096 + 64 * LINES + 1;
+        let long = 1 << 20..1 << 30;
         let steps_after = |part: &Range<usize>| {
             note(part.clone());
             (0..).take_while(|_| step()).count()

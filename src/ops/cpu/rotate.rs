@@ -47,19 +47,19 @@ impl Turn<'_> {
                 out.copy_from_slice(&source[range.clone()]);
             }
             let first = range.start / dim;
-            let (mut batch, mut i, mut j) = (
-                first / (outer * inner),
-                first / inner % outer,
-                first % inner,
-            );
+            let mut batch = first / (outer * inner);
+            let mut i = first / inner % outer;
+            let mut j = first % inner;
             simd!(s => for head in out.chunks_exact_mut(dim) {
                 let row = batch * per_batch + if self.heads_first { j } else { i };
                 self.turn_head(s, &mut head[..self.turned], row * self.turned);
                 j += 1;
                 if j == inner {
-                    (i, j) = (i + 1, 0);
+                    i = i + 1;
+                    j = 0;
                     if i == outer {
-                        (batch, i) = (batch + 1, 0);
+                        batch = batch + 1;
+                        i = 0;
                     }
                 }
             });
@@ -68,21 +68,22 @@ impl Turn<'_> {
 
     #[inline(always)]
     fn turn_head<S: Simd>(&self, s: S, head: &mut [f32], offset: usize) {
-        let (cos, sin) = (
-            &self.cos[offset..][..head.len()],
-            &self.sin[offset..][..head.len()],
-        );
+        let cos = &self.cos[offset..][..head.len()];
+        let sin = &self.sin[offset..][..head.len()];
         let sign = s.splat(if self.backward { -1.0 } else { 1.0 });
         if self.interleaved {
             each_vector!(at in head.len() => {
-                let (x, sin) = (s.load_some(&head[at()], 0.0), s.mul(s.load_some(&sin[at()], 0.0), sign));
+                let x = s.load_some(&head[at()], 0.0);
+                let sin = s.mul(s.load_some(&sin[at()], 0.0), sign);
                 s.store_some(&mut head[at()], s.fma(x, s.load_some(&cos[at()], 0.0), s.mul(s.swap_pairs(x), sin)));
             });
         } else {
             let (first, second) = head.split_at_mut(head.len() / 2);
             each_vector!(at in first.len() => {
-                let (a, b) = (s.load_some(&first[at()], 0.0), s.load_some(&second[at()], 0.0));
-                let (cos, minus_sin) = (s.load_some(&cos[at()], 0.0), s.mul(s.load_some(&sin[at()], 0.0), sign));
+                let a = s.load_some(&first[at()], 0.0);
+                let b = s.load_some(&second[at()], 0.0);
+                let cos = s.load_some(&cos[at()], 0.0);
+                let minus_sin = s.mul(s.load_some(&sin[at()], 0.0), sign);
                 s.store_some(&mut first[at()], s.fma(a, cos, s.mul(b, minus_sin)));
                 s.store_some(&mut second[at()], s.sub(s.mul(b, cos), s.mul(a, minus_sin)));
             });

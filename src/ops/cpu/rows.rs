@@ -90,7 +90,8 @@ fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
 pub(crate) fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
     let mut out = vec![0.0; gate.len()];
     pool::for_blocks([&mut out], 1, |range, [out]| {
-        let (gate, up) = (&gate[range.clone()], &up[range]);
+        let gate = &gate[range.clone()];
+        let up = &up[range];
         simd!(s => each_vector!(at in out.len() => {
             let gate = s.load_some(&gate[at()], 0.0);
             s.store_some(&mut out[at()], s.mul(s.mul(gate, sigmoid(s, gate)), s.load_some(&up[at()], 0.0)));
@@ -101,15 +102,20 @@ pub(crate) fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
 
 /// The gradients of `gate` and `up`.
 pub(crate) fn swiglu_backward(gate: &[f32], up: &[f32], grad: &[f32]) -> [Vec<f32>; 2] {
-    let (mut grad_gate, mut grad_up) = (vec![0.0; grad.len()], vec![0.0; grad.len()]);
+    let mut grad_gate = vec![0.0; grad.len()];
+    let mut grad_up = vec![0.0; grad.len()];
     pool::for_blocks(
         [&mut grad_gate, &mut grad_up],
         1,
         |range, [grad_gate, grad_up]| {
-            let (gate, up, grad) = (&gate[range.clone()], &up[range.clone()], &grad[range]);
+            let gate = &gate[range.clone()];
+            let up = &up[range.clone()];
+            let grad = &grad[range];
             simd!(s => each_vector!(at in grad.len() => {
-                let (gate, up) = (s.load_some(&gate[at()], 0.0), s.load_some(&up[at()], 0.0));
-                let (grad, sigmoid) = (s.load_some(&grad[at()], 0.0), sigmoid(s, gate));
+                let gate = s.load_some(&gate[at()], 0.0);
+                let up = s.load_some(&up[at()], 0.0);
+                let grad = s.load_some(&grad[at()], 0.0);
+                let sigmoid = sigmoid(s, gate);
                 let silu = s.mul(gate, sigmoid);
                 let slope = s.fma(silu, s.sub(s.splat(1.0), sigmoid), sigmoid);
                 s.store_some(&mut grad_gate[at()], s.mul(s.mul(grad, up), slope));

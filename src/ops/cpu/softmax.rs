@@ -45,7 +45,8 @@ pub(crate) fn score_targets(logits: &mut [f32], targets: &[u32], gradient: bool)
             .zip(&targets[first..])
             .zip(log_probs)
         {
-            let (top, chosen) = (largest(row), row[target as usize]);
+            let top = largest(row);
+            let chosen = row[target as usize];
             let total = exponentiate(row, top, 1.0);
             *log_prob = chosen - top - total.ln();
             if gradient {
