@@ -18,6 +18,8 @@ mod watcher;
 
 mod device;
 
+mod kernels;
+
 mod ops;
 
 mod rope;

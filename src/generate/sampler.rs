@@ -7,7 +7,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::GenerateConfig;
 use crate::error::{Error, Result};
-use crate::ops::{exponentiate, largest};
+use crate::kernels::cpu::softmax::{exponentiate, largest};
 
 pub(super) struct Sampler<'a> {
     config: &'a GenerateConfig,

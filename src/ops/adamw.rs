@@ -2,9 +2,9 @@
 
 use burn::tensor::Tensor;
 
-use super::cpu::update;
-pub(crate) use super::cpu::update::AdamStep;
 use super::host::{Host, has_kernels, upload};
+use crate::kernels::cpu::update;
+pub(crate) use crate::kernels::cpu::update::AdamStep;
 
 /// Takes and returns the weight, the gradient's running mean and its running mean square, all outside the graph.
 pub(crate) fn adamw<const D: usize>(

@@ -6,9 +6,9 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, Device, Tensor, s};
 
 use super::autodiff::{Link, record};
-use super::cpu::attention::Attention;
-use super::cpu::attention_backward::Outcome;
 use super::host::{Host, has_kernels, indices};
+use crate::kernels::cpu::attention::Attention;
+use crate::kernels::cpu::attention_backward::Outcome;
 
 /// The most scores that the portable path holds at once: 64 MiB, half of the smallest binding limit.
 const SCORES: usize = 1 << 24;

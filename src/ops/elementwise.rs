@@ -4,8 +4,8 @@ use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
 
 use super::autodiff::{Link, record};
-use super::cpu::rows;
 use super::host::{Host, has_kernels, upload};
+use crate::kernels::cpu::rows;
 
 /// Scales each row to a root mean square of 1, then each column by `gain`.
 pub(crate) fn rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {

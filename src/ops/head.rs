@@ -3,12 +3,12 @@
 use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
-use super::cpu::matmul::{Write, times, times_transposed, transposed_times};
-use super::cpu::matrix::Matrix;
-use super::cpu::softmax::score_targets;
 use super::host::{Host, has_kernels, upload};
 use super::project::{portable_embed, project};
 use super::weight::Weight;
+use crate::kernels::cpu::matmul::{Write, times, times_transposed, transposed_times};
+use crate::kernels::cpu::matrix::Matrix;
+use crate::kernels::cpu::softmax::score_targets;
 
 /// The most logits held at once: 64 MiB, half of the smallest binding limit.
 const LOGITS: usize = 1 << 24;

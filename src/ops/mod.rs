@@ -1,11 +1,10 @@
 //! The few hot operations. Each is defined once in plain `Tensor` code, in a function called `portable`, which runs
-//! and differentiates on every backend. On Flex and ndarray its `tuned` twin runs the kernels in [`cpu`] instead,
+//! and differentiates on every backend. On Flex and ndarray its `tuned` twin runs the kernels in `kernels::cpu` instead,
 //! forward and backward. The choice is made here, so the model never asks which backend it is on.
 
 mod adamw;
 mod attend;
 mod autodiff;
-mod cpu;
 mod elementwise;
 mod head;
 mod host;
@@ -19,7 +18,6 @@ mod weight;
 
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
 pub(crate) use attend::{Keys, append, attend, attention_weights};
-pub(crate) use cpu::softmax::{exponentiate, largest};
 pub(crate) use elementwise::{add, rms_norm, swiglu};
 pub(crate) use head::{cross_entropy, log_probs, logits};
 pub(crate) use host::{Host, has_kernels, indices, upload};
@@ -32,7 +30,7 @@ pub use stored::{FloatType, WeightType};
 pub(crate) use weight::Weight;
 
 use crate::error::{Result, ensure};
-use cpu::simd::Level;
+use crate::kernels::cpu::simd::Level;
 
 /// The instruction set that the CPU kernels use: `avx512`, `avx2` or `portable` (which compiles to NEON on AArch64).
 pub fn instruction_set() -> &'static str {

@@ -3,10 +3,10 @@
 use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
-use super::cpu::matmul::{Write, times, times_transposed, transpose, transposed_times};
-use super::cpu::matrix::Matrix;
 use super::host::{Host, has_kernels, indices, upload};
 use super::weight::Weight;
+use crate::kernels::cpu::matmul::{Write, times, times_transposed, transpose, transposed_times};
+use crate::kernels::cpu::matrix::Matrix;
 
 /// Adds `scale * x * down^T * up^T` to a projection, as two thin products.
 pub(crate) struct LowRank {

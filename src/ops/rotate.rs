@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use burn::tensor::{DType, Tensor};
 
 use super::autodiff::{Link, record};
-use super::cpu::rotate::Turn;
 use super::host::{Host, has_kernels, indices, to_f32, upload};
+use crate::kernels::cpu::rotate::Turn;
 
 /// The angles of one forward pass, which every layer shares.
 #[derive(Clone)]

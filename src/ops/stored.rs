@@ -9,8 +9,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use super::cpu::matrix::{Matrix, Values};
 use crate::error::{Error, Result, invalid};
+use crate::kernels::cpu::matrix::{Matrix, Values};
 
 /// A floating-point type of a saved tensor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

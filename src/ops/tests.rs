@@ -8,9 +8,9 @@ use proptest::test_runner::RngSeed;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
-use super::cpu::simd::Level;
 use super::*;
 use crate::Backend;
+use crate::kernels::cpu::simd::Level;
 
 const HELD_AS: [Option<WeightType>; 5] = [
     None,

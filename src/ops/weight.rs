@@ -9,11 +9,11 @@ use burn::module::{
 use burn::tensor::{Device, Tensor};
 
 use super::autodiff::Link;
-use super::cpu::matrix::{Matrix, Q8, Q8_BLOCK, Values};
 use super::host::{Host, has_kernels, to_f32, upload};
 use super::stored::{Stored, WeightType};
 use crate::device::row_limit;
 use crate::error::{Error, Result};
+use crate::kernels::cpu::matrix::{Matrix, Q8, Q8_BLOCK, Values};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {

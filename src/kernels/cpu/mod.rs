@@ -2,17 +2,17 @@
 //!
 //! Every sum runs in an order that depends on shapes alone, so results do not change with the thread count.
 
-pub(super) mod attention;
-pub(super) mod attention_backward;
+pub(crate) mod attention;
+pub(crate) mod attention_backward;
 mod dot;
-pub(super) mod matmul;
-pub(super) mod matrix;
-pub(super) mod pool;
+pub(crate) mod matmul;
+pub(crate) mod matrix;
+pub(crate) mod pool;
 mod read_ahead;
-pub(super) mod rotate;
-pub(super) mod rows;
+pub(crate) mod rotate;
+pub(crate) mod rows;
 mod scratch;
-pub(super) mod simd;
-pub(super) mod softmax;
+pub(crate) mod simd;
+pub(crate) mod softmax;
 mod tile;
-pub(super) mod update;
+pub(crate) mod update;

@@ -191,18 +191,18 @@ impl Level {
 /// Runs `body` with `s` bound to the current instruction set. Whatever it calls with `s` must be `#[inline(always)]`.
 macro_rules! simd {
     ($s:ident => $body:expr) => {
-        match $crate::ops::cpu::simd::Level::current() {
+        match $crate::kernels::cpu::simd::Level::current() {
             #[cfg(target_arch = "x86_64")]
-            $crate::ops::cpu::simd::Level::Avx512($s) => $s.enable(
+            $crate::kernels::cpu::simd::Level::Avx512($s) => $s.enable(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::ops::cpu::simd::Level::Avx2($s) => $s.enable(
+            $crate::kernels::cpu::simd::Level::Avx2($s) => $s.enable(
                 #[inline(always)]
                 || $body,
             ),
-            $crate::ops::cpu::simd::Level::Portable($s) => $body,
+            $crate::kernels::cpu::simd::Level::Portable($s) => $body,
         }
     };
 }
@@ -212,7 +212,7 @@ macro_rules! simd {
 macro_rules! each_vector {
     ($at:ident in $len:expr => $body:expr) => {{
         let len: usize = $len;
-        let lanes = $crate::ops::cpu::simd::LANES;
+        let lanes = $crate::kernels::cpu::simd::LANES;
         for index in 0..len / lanes {
             let $at = || index * lanes..index * lanes + lanes;
             $body;

@@ -38,10 +38,10 @@ pub(crate) struct Matrix<'a> {
 macro_rules! with_source {
     ($matrix:expr, $s:ident, $source:ident => $body:expr) => {
         match $matrix.values {
-            $crate::ops::cpu::matrix::Values::F32($source) => $crate::ops::cpu::simd::simd!($s => $body),
-            $crate::ops::cpu::matrix::Values::Bf16($source) => $crate::ops::cpu::simd::simd!($s => $body),
-            $crate::ops::cpu::matrix::Values::F16($source) => $crate::ops::cpu::simd::simd!($s => $body),
-            $crate::ops::cpu::matrix::Values::Q8($source) => $crate::ops::cpu::simd::simd!($s => $body),
+            $crate::kernels::cpu::matrix::Values::F32($source) => $crate::kernels::cpu::simd::simd!($s => $body),
+            $crate::kernels::cpu::matrix::Values::Bf16($source) => $crate::kernels::cpu::simd::simd!($s => $body),
+            $crate::kernels::cpu::matrix::Values::F16($source) => $crate::kernels::cpu::simd::simd!($s => $body),
+            $crate::kernels::cpu::matrix::Values::Q8($source) => $crate::kernels::cpu::simd::simd!($s => $body),
         }
     };
 }

@@ -1,0 +1,3 @@
+//! The fast twins of the operations in `ops`, one module for each kind of hardware.
+
+pub(crate) mod cpu;
