@@ -97,7 +97,7 @@ impl LoadOptions {
         // A raised base slows the longest wave, which is the most that it can add to the length.
         let stretch = (after.base / before.base)
             .max(1.0)
-            .powf(1.0 - 2.0 / after.turned() as f64);
+            .powf(1.0 - 2.0 / after.rotary_size() as f64);
         let reach = (config.reach() as f64 * stretch) as usize;
         Ok(Resolved {
             checkpoint,

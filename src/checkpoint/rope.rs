@@ -136,7 +136,7 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
     let mut scaling = match &rope.scaling {
         RopeScaling::None => Value::Null,
         RopeScaling::Ntk { .. } => {
-            base = raised_base(base, factor, rope.turned());
+            base = raised_base(base, factor, rope.rotary_size());
             Value::Null
         }
         RopeScaling::LongRope(long) => json!({

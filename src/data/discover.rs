@@ -23,7 +23,7 @@ fn lowercase(part: Option<&std::ffi::OsStr>) -> String {
 pub(super) fn format_of(path: &Path) -> Result<Format> {
     match lowercase(path.extension()).as_str() {
         "json" | "jsonl" | "ndjson" => Ok(Format::Json),
-        "csv" | "tsv" => Ok(Format::Table),
+        "csv" | "tsv" => Ok(Format::Csv),
         "gz" | "zst" | "zip" | "bz2" | "xz" => Err(Error::file(
             path,
             "this file is compressed; unpack it first",

@@ -36,7 +36,7 @@ type Visit<'a> = dyn FnMut(Fields, u64) -> Result<ControlFlow<()>> + 'a;
 enum Format {
     Text,
     Json,
-    Table,
+    Csv,
 }
 
 /// Opens a data file. The extension decides its format; under an unknown one, JSON records are still recognised.
@@ -70,7 +70,7 @@ fn read_records(
     path: &Path,
     visit: &mut Visit,
 ) -> Result<()> {
-    if format == Format::Table {
+    if format == Format::Csv {
         table::read(reader, path, visit)
     } else {
         json::read(reader, path, visit)

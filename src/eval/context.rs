@@ -140,7 +140,7 @@ impl ContextReport {
     /// the best. The loss is taken to have one dip in the logarithm of the base.
     fn next_base(&self, factor: f64) -> Option<f64> {
         let own = self.unscaled.config().base;
-        let dim = self.unscaled.config().turned();
+        let dim = self.unscaled.config().rotary_size();
         let raised = self
             .rows
             .iter()

@@ -108,7 +108,7 @@ impl LoadOptions {
             window: attention.window,
             max_length: config.max_length,
             rope_base: rope.base,
-            rotary_dim: rope.turned(),
+            rotary_dim: rope.rotary_size(),
             rope_scaling: rope.scaling,
             chat_template: self.chat_template.is_some()
                 || tokenizer.is_ok_and(|found| found.template().is_some()),

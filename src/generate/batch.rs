@@ -18,14 +18,14 @@ const ROOM: usize = 256;
 
 /// What a single sequence leaves for the next request that starts the same way.
 #[derive(Debug, Default)]
-pub(super) struct Memory {
+pub(super) struct PrefixCache {
     cache: DecoderCache,
     tokens: Vec<u32>,
     /// Which frequencies the cached keys were turned with.
     regime: usize,
 }
 
-struct Row<'a> {
+struct Sequence<'a> {
     index: usize,
     /// The prompt, then the answer so far.
     tokens: Vec<u32>,
@@ -36,7 +36,7 @@ struct Row<'a> {
     writer: Writer<'a>,
 }
 
-impl Row<'_> {
+impl Sequence<'_> {
     /// The length that sets the frequencies: the planned one, once the row has outgrown the usual frequencies.
     fn rope_length(&self, scaling: &RopeScaling) -> usize {
         if scaling
@@ -54,7 +54,7 @@ pub(super) fn run(
     model: &Pretrained,
     prompts: &[Vec<u32>],
     config: &GenerateConfig,
-    memory: &mut Memory,
+    prefix: &mut PrefixCache,
     on_text: &mut dyn FnMut(usize, &str),
     watcher: &dyn Watcher,
 ) -> Result<Vec<Completion>> {
@@ -77,9 +77,9 @@ pub(super) fn run(
     };
     check_memory(
         model,
-        prompts.len() * longest.saturating_sub(memory.tokens.len()),
+        prompts.len() * longest.saturating_sub(prefix.tokens.len()),
     )?;
-    let new_row = |(index, prompt): (usize, &Vec<u32>)| Row {
+    let new_row = |(index, prompt): (usize, &Vec<u32>)| Sequence {
         index,
         tokens: prompt.clone(),
         padding: longest - prompt.len(),
@@ -87,19 +87,19 @@ pub(super) fn run(
         sampler: Sampler::new(config, prompt),
         writer: Writer::new(&model.tokenizer, &config.stop),
     };
-    let mut rows: Vec<Row> = prompts.iter().enumerate().map(new_row).collect();
+    let mut rows: Vec<Sequence> = prompts.iter().enumerate().map(new_row).collect();
 
     let scaling = model.decoder.config().attention.rope_config().scaling;
-    let regimes = |rows: &[Row]| {
+    let regimes = |rows: &[Sequence]| {
         rows.iter()
             .map(|row| scaling.regime(row.rope_length(&scaling)))
             .collect::<Vec<_>>()
     };
-    let Memory {
+    let PrefixCache {
         mut cache,
         tokens: cached,
         regime,
-    } = std::mem::take(memory);
+    } = std::mem::take(prefix);
     let mut cached_regimes = vec![regime];
     cache.truncate(
         cached
@@ -167,7 +167,7 @@ pub(super) fn run(
             }
         }
         if going.is_empty() && prompts.len() == 1 {
-            *memory = Memory {
+            *prefix = PrefixCache {
                 tokens: rows[0].tokens[..cache.len()].to_vec(),
                 cache,
                 regime: cached_regimes[0],
@@ -222,7 +222,7 @@ fn check_memory(model: &Pretrained, tokens: usize) -> Result<()> {
 /// Runs the columns that the cache lacks. Returns each row's next logits, or nothing if interrupted.
 fn feed(
     model: &Pretrained,
-    rows: &[Row],
+    rows: &[Sequence],
     scaling: &RopeScaling,
     cache: &mut DecoderCache,
     watcher: &dyn Watcher,
@@ -232,7 +232,7 @@ fn feed(
     while !watcher.interrupted() {
         let columns = cache.len()..end.min(cache.len() + PREFILL_CHUNK.div_ceil(rows.len()));
         // Padding repeats the row's first token at position 0. No real token sees it.
-        let places = |row: &Row| {
+        let places = |row: &Sequence| {
             columns
                 .clone()
                 .map(|column| column.saturating_sub(row.padding))
@@ -259,7 +259,7 @@ fn feed(
 fn advance(
     model: &Pretrained,
     config: &GenerateConfig,
-    row: &mut Row,
+    row: &mut Sequence,
     answer: &mut Completion,
     logits: Option<&[f32]>,
 ) -> Result<Option<FinishReason>> {

@@ -1,6 +1,6 @@
 //! A conversation that keeps its cache between turns.
 
-use super::batch::{self, Memory};
+use super::batch::{self, PrefixCache};
 use super::{Completion, GenerateConfig};
 use crate::error::{Result, ensure};
 use crate::pretrained::Pretrained;
@@ -12,7 +12,7 @@ use crate::watcher::Watcher;
 pub struct Chat<'a> {
     model: &'a Pretrained,
     messages: Vec<Message>,
-    memory: Memory,
+    prefix: PrefixCache,
 }
 
 impl<'a> Chat<'a> {
@@ -26,7 +26,7 @@ impl<'a> Chat<'a> {
         Ok(Self {
             model,
             messages,
-            memory: Memory::default(),
+            prefix: PrefixCache::default(),
         })
     }
 
@@ -64,7 +64,7 @@ impl<'a> Chat<'a> {
             self.model,
             &[prompt],
             config,
-            &mut self.memory,
+            &mut self.prefix,
             &mut |_, piece| on_text(piece),
             watcher,
         )?;

@@ -158,7 +158,7 @@ impl Pretrained {
             self,
             prompts,
             config,
-            &mut batch::Memory::default(),
+            &mut batch::PrefixCache::default(),
             on_text,
             watcher,
         )

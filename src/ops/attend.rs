@@ -52,7 +52,7 @@ fn fold(queries: Tensor<4>, key_heads: usize) -> Tensor<4> {
 }
 
 /// True where a folded query must not see one of `keys`. `None` if it sees them all.
-fn hidden(
+fn blocked(
     seen: &[&Range<usize>],
     keys: &Range<usize>,
     shape: [usize; 4],
@@ -81,12 +81,12 @@ fn hidden(
     Some(outside.expand(shape))
 }
 
-fn weights(queries: Tensor<4>, keys: Tensor<4>, hidden: Option<Tensor<4, Bool>>) -> Tensor<4> {
+fn weights(queries: Tensor<4>, keys: Tensor<4>, blocked: Option<Tensor<4, Bool>>) -> Tensor<4> {
     let scale = (queries.dims()[3] as f32).sqrt().recip();
     let scores = (queries * scale).matmul(keys.swap_dims(2, 3));
     softmax(
-        if let Some(hidden) = hidden {
-            scores.mask_fill(hidden, f32::NEG_INFINITY)
+        if let Some(blocked) = blocked {
+            scores.mask_fill(blocked, f32::NEG_INFINITY)
         } else {
             scores
         },
@@ -118,7 +118,7 @@ pub(super) fn portable(
         let queries = fold(queries.clone().narrow(1, first, count), key_heads);
         let [keys, values] =
             [&keys, &values].map(|all| all.clone().narrow(2, span.start, span.len()));
-        let hidden = hidden(
+        let blocked = blocked(
             &seen,
             &span,
             [batch, key_heads, queries.dims()[2], span.len()],
@@ -128,14 +128,14 @@ pub(super) fn portable(
             .iter()
             .any(|tensor| tensor.is_autodiff())
         {
-            weights(queries, keys, hidden).matmul(values)
+            weights(queries, keys, blocked).matmul(values)
         } else {
             // The mask is always explicit: libtorch aligns `is_causal` to the first key, and the others to the last.
-            let mask = hidden.map(|hidden| {
+            let mask = blocked.map(|blocked| {
                 if mask_means_visible(&device) {
-                    hidden.bool_not()
+                    blocked.bool_not()
                 } else {
-                    hidden
+                    blocked
                 }
             });
             burn::tensor::module::attention(queries, keys, values, mask, None, Default::default())
@@ -219,13 +219,13 @@ pub(crate) fn attention_weights(
     let [keys, _] = keys.by_head();
     let key_heads = keys.dims()[1];
     let group = heads / key_heads;
-    let hidden = hidden(
+    let blocked = blocked(
         &Vec::from_iter(visible),
         &(0..count),
         [batch, key_heads, seq * group, count],
         &device,
     );
-    let folded = weights(fold(queries, key_heads), keys.narrow(2, 0, count), hidden);
+    let folded = weights(fold(queries, key_heads), keys.narrow(2, 0, count), blocked);
     folded
         .reshape([batch * key_heads, seq, group, count])
         .swap_dims(1, 2)

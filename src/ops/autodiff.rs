@@ -23,7 +23,7 @@ const INPUTS: usize = 4;
 
 /// One gradient per input, in order. An input that is not tracked needs none.
 pub(super) type Grads = Vec<Option<Vec<f32>>>;
-type Pass = Box<dyn FnOnce(&[f32]) -> Grads + Send>;
+type BackwardFn = Box<dyn FnOnce(&[f32]) -> Grads + Send>;
 
 /// An input's place in the graph, if it has one.
 #[derive(Default)]
@@ -134,7 +134,7 @@ where
 }
 
 struct Pending {
-    backward: Pass,
+    backward: BackwardFn,
     shapes: Vec<Option<Vec<usize>>>,
     device: Device,
 }

@@ -6,7 +6,7 @@ use super::autodiff::{Link, record};
 use super::host::{Host, has_kernels, upload};
 use super::project::{portable_embed, project};
 use super::weight::Weight;
-use crate::kernels::cpu::matmul::{Write, times, times_transposed, transposed_times};
+use crate::kernels::cpu::matmul::{Write, matmul_nn, matmul_nt, matmul_tn};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::softmax::score_targets;
 
@@ -118,10 +118,10 @@ fn score(
     let mut buffer = vec![0.0; step * vocabulary];
     for (chunk, (rows, targets)) in x.chunks(step * width).zip(targets.chunks(step)).enumerate() {
         let logits = &mut buffer[..targets.len() * vocabulary];
-        times_transposed(rows, weight.matrix(), logits, Write::Replace);
+        matmul_nt(rows, weight.matrix(), logits, Write::Replace);
         log_probs.extend(score_targets(logits, targets, wants_x || wants_weight));
         if let Some(grad_x) = &mut grad_x {
-            times(
+            matmul_nn(
                 logits,
                 weight.matrix(),
                 &mut grad_x[chunk * step * width..][..rows.len()],
@@ -129,7 +129,7 @@ fn score(
             );
         }
         if let Some(grad_weight) = &mut grad_weight {
-            transposed_times(
+            matmul_tn(
                 Matrix::f32(logits, vocabulary),
                 Matrix::f32(rows, width),
                 grad_weight,

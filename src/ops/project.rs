@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 use super::autodiff::{Link, record};
 use super::host::{Host, has_kernels, indices, upload};
 use super::weight::Weight;
-use crate::kernels::cpu::matmul::{Write, times, times_transposed, transpose, transposed_times};
+use crate::kernels::cpu::matmul::{Write, matmul_nn, matmul_nt, matmul_tn, transpose};
 use crate::kernels::cpu::matrix::Matrix;
 
 /// Adds `scale * x * down^T * up^T` to a projection, as two thin products.
@@ -73,19 +73,19 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Ten
     let x = Host::take(x);
 
     let mut out = product(tokens * outputs, |out, write| {
-        times_transposed(&x, weight.matrix(), out, write)
+        matmul_nt(&x, weight.matrix(), out, write)
     });
     let lora = lora.map(|LowRank { down, up, scale }| {
         let rank = down.dims()[0];
         let down = Host::take(down);
         let up = Host::take(up);
         let thin = product(tokens * rank, |out, write| {
-            times_transposed(&x, Matrix::f32(&down, inputs), out, write)
+            matmul_nt(&x, Matrix::f32(&down, inputs), out, write)
         });
         let thin = scaled(thin, scale);
         // With so few columns, `up` is faster as `rank` long rows than as many short ones.
         let up_rows = transpose(Matrix::f32(&up, rank));
-        times(&thin, Matrix::f32(&up_rows, outputs), &mut out, Write::Add);
+        matmul_nn(&thin, Matrix::f32(&up_rows, outputs), &mut out, Write::Add);
         (rank, scale, down, up, thin)
     });
 
@@ -97,12 +97,12 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Ten
             let grad_rows = Matrix::f32(grad, outputs);
             let mut grad_x = wants_x.then(|| {
                 product(x.len(), |out, write| {
-                    times(grad, weight.matrix(), out, write)
+                    matmul_nn(grad, weight.matrix(), out, write)
                 })
             });
             let grad_weight = wants_weight.then(|| {
                 product(outputs * inputs, |out, write| {
-                    transposed_times(grad_rows, x_rows, out, write)
+                    matmul_tn(grad_rows, x_rows, out, write)
                 })
             });
             let Some((rank, scale, down, up, thin)) = lora else {
@@ -110,18 +110,18 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Ten
             };
             let grad_thin = scaled(
                 product(thin.len(), |out, write| {
-                    times(grad, Matrix::f32(&up, rank), out, write)
+                    matmul_nn(grad, Matrix::f32(&up, rank), out, write)
                 }),
                 scale,
             );
             if let Some(grad_x) = &mut grad_x {
-                times(&grad_thin, Matrix::f32(&down, inputs), grad_x, Write::Add);
+                matmul_nn(&grad_thin, Matrix::f32(&down, inputs), grad_x, Write::Add);
             }
             let grad_down = product(down.len(), |out, w| {
-                transposed_times(Matrix::f32(&grad_thin, rank), x_rows, out, w)
+                matmul_tn(Matrix::f32(&grad_thin, rank), x_rows, out, w)
             });
             let grad_up = product(up.len(), |out, write| {
-                transposed_times(Matrix::f32(&thin, rank), grad_rows, out, write)
+                matmul_tn(Matrix::f32(&thin, rank), grad_rows, out, write)
             });
             vec![
                 grad_x,

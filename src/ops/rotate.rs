@@ -6,14 +6,14 @@ use burn::tensor::{DType, Tensor};
 
 use super::autodiff::{Link, record};
 use super::host::{Host, has_kernels, indices, to_f32, upload};
-use crate::kernels::cpu::rotate::Turn;
+use crate::kernels::cpu::rotate::Rotation;
 
 /// The angles of one forward pass, which every layer shares.
 #[derive(Clone)]
-pub(crate) struct Angles(Arc<Table>);
+pub(crate) struct Angles(Arc<CosSin>);
 
-/// `[rows, seq, turned]`, with a value for each turned element and the minus sign already in `sin`.
-struct Table {
+/// `[rows, seq, rotary_dim]`, with a value for each rotated element and the minus sign already in `sin`.
+struct CosSin {
     cos: Vec<f32>,
     sin: Vec<f32>,
     shape: [usize; 3],
@@ -29,14 +29,14 @@ impl Angles {
         interleaved: bool,
         mut fill: impl FnMut(usize, &mut [f32], &mut [f32]),
     ) -> Self {
-        let turned = 2 * pairs;
-        let mut cos = vec![0.0; rows * seq * turned];
-        let mut sin = vec![0.0; rows * seq * turned];
+        let rotary_dim = 2 * pairs;
+        let mut cos = vec![0.0; rows * seq * rotary_dim];
+        let mut sin = vec![0.0; rows * seq * rotary_dim];
         let mut pair_cos = vec![0.0; pairs];
         let mut pair_sin = vec![0.0; pairs];
         for (token, (cos, sin)) in cos
-            .chunks_exact_mut(turned)
-            .zip(sin.chunks_exact_mut(turned))
+            .chunks_exact_mut(rotary_dim)
+            .zip(sin.chunks_exact_mut(rotary_dim))
             .enumerate()
         {
             fill(token, &mut pair_cos, &mut pair_sin);
@@ -52,27 +52,27 @@ impl Angles {
                 sin[b] = s;
             }
         }
-        Self(Arc::new(Table {
+        Self(Arc::new(CosSin {
             cos,
             sin,
-            shape: [rows, seq, turned],
+            shape: [rows, seq, rotary_dim],
             interleaved,
             uploaded: OnceLock::new(),
         }))
     }
 
-    fn turn(&self, shape: [usize; 4], heads_first: bool, backward: bool) -> Turn<'_> {
-        let Table {
+    fn rotation(&self, shape: [usize; 4], heads_first: bool, backward: bool) -> Rotation<'_> {
+        let CosSin {
             cos,
             sin,
-            shape: [.., turned],
+            shape: [.., rotary_dim],
             interleaved,
             ..
         } = &*self.0;
-        Turn {
+        Rotation {
             cos,
             sin,
-            turned: *turned,
+            rotary_dim: *rotary_dim,
             interleaved: *interleaved,
             shape,
             heads_first,
@@ -83,12 +83,12 @@ impl Angles {
 
 /// Rotates `[batch, heads, seq, dim]` if `heads_first`, else `[batch, seq, heads, dim]`. The arithmetic is in f32.
 pub(crate) fn rotate(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
-    let [rows, seq, turned] = angles.0.shape;
+    let [rows, seq, rotary_dim] = angles.0.shape;
     let shape = x.dims();
     let dtype = x.dtype();
     let fits = (rows == 1 || rows == shape[0])
         && seq == shape[1 + usize::from(heads_first)]
-        && turned <= shape[3];
+        && rotary_dim <= shape[3];
     assert!(
         fits,
         "positions for {rows} rows of {seq} tokens do not fit a tensor of shape {shape:?}"
@@ -113,33 +113,33 @@ pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tens
     let table = &*angles.0;
     let device = x.device();
     let dim = x.dims()[3];
-    let turned = table.shape[2];
+    let rotary_dim = table.shape[2];
     let uploaded = table
         .uploaded
         .get_or_init(|| [&table.cos, &table.sin].map(|t| upload(t.clone(), table.shape, &device)));
     let [cos, sin] = uploaded
         .clone()
         .map(|t| t.unsqueeze_dim::<4>(if heads_first { 1 } else { 2 }));
-    let head = if turned < dim {
-        x.clone().narrow(3, 0, turned)
+    let head = if rotary_dim < dim {
+        x.clone().narrow(3, 0, rotary_dim)
     } else {
         x.clone()
     };
     let partner = if table.interleaved {
         head.clone()
-            .select(3, indices((0..turned).map(|i| i ^ 1), &device))
+            .select(3, indices((0..rotary_dim).map(|i| i ^ 1), &device))
     } else {
         Tensor::cat(
             vec![
-                head.clone().narrow(3, turned / 2, turned / 2),
-                head.clone().narrow(3, 0, turned / 2),
+                head.clone().narrow(3, rotary_dim / 2, rotary_dim / 2),
+                head.clone().narrow(3, 0, rotary_dim / 2),
             ],
             3,
         )
     };
     let head = head * cos + partner * sin;
-    if turned < dim {
-        Tensor::cat(vec![head, x.narrow(3, turned, dim - turned)], 3)
+    if rotary_dim < dim {
+        Tensor::cat(vec![head, x.narrow(3, rotary_dim, dim - rotary_dim)], 3)
     } else {
         head
     }
@@ -151,14 +151,14 @@ pub(super) fn tuned(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<
     let device = x.device();
     let angles = angles.clone();
     let mut x = Host::take(x);
-    let turn = angles.turn(shape, heads_first, false);
+    let rotation = angles.rotation(shape, heads_first, false);
     let out = if x.is_shared() {
-        upload(turn.copy(&x), shape, &device)
+        upload(rotation.copy(&x), shape, &device)
     } else {
-        turn.in_place(x.make_mut());
+        rotation.in_place(x.make_mut());
         x.into_tensor()
     };
     record([link], out, move |grad| {
-        vec![Some(angles.turn(shape, heads_first, true).copy(grad))]
+        vec![Some(angles.rotation(shape, heads_first, true).copy(grad))]
     })
 }

@@ -46,7 +46,7 @@ impl RotaryEncodingConfig {
     /// If the first axis is not a whole number of heads.
     pub fn convert_weight<const D: usize>(&self, weight: Tensor<D>, from: Pairing) -> Tensor<D> {
         let rows = weight.dims()[0];
-        let half = self.turned() / 2;
+        let half = self.rotary_size() / 2;
         let device = weight.device();
         assert!(
             rows.is_multiple_of(self.head_dim),
@@ -67,22 +67,22 @@ impl RotaryEncodingConfig {
         )
     }
 
-    pub(crate) fn turned(&self) -> usize {
+    pub(crate) fn rotary_size(&self) -> usize {
         self.rotary_dim.unwrap_or(self.head_dim)
     }
 
     pub(crate) fn check(&self) -> crate::Result<()> {
-        let turned = self.turned();
+        let rotary_dim = self.rotary_size();
         let head_dim = self.head_dim;
         let base = self.base;
         ensure!(
-            turned > 0 && turned.is_multiple_of(2) && turned <= head_dim,
-            "RoPE turns pairs, so it needs an even number of elements from 2 to the head size ({head_dim}), not {turned}"
+            rotary_dim > 0 && rotary_dim.is_multiple_of(2) && rotary_dim <= head_dim,
+            "RoPE turns pairs, so it needs an even number of elements from 2 to the head size ({head_dim}), not {rotary_dim}"
         );
         ensure!(
             base > 1.0 && base.is_finite(),
             "the RoPE base must be a finite number above 1, not {base}"
         );
-        self.scaling.check(turned)
+        self.scaling.check(rotary_dim)
     }
 }

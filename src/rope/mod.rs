@@ -106,7 +106,7 @@ impl RotaryEncoding {
     pub fn frequencies(&self, length: usize) -> Vec<f64> {
         self.config
             .scaling
-            .frequencies(self.config.base, self.config.turned(), length)
+            .frequencies(self.config.base, self.config.rotary_size(), length)
     }
 
     /// One row of the table: each pair's cosine and sine at `position`, times the scaling's magnitude.
@@ -138,7 +138,7 @@ impl RotaryEncoding {
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
         let interleaved = self.config.pairing == Pairing::Interleaved;
         Angles::new(
-            [rows, seq, self.config.turned() / 2],
+            [rows, seq, self.config.rotary_size() / 2],
             interleaved,
             |token, cos, sin| {
                 let (position, length) = tokens[token];

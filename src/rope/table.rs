@@ -34,21 +34,21 @@ impl Table {
                 &mut self.stretched
             }
         };
-        let turned = config.turned();
+        let rotary_dim = config.rotary_size();
         let page = pages.entry(position / PAGE).or_insert_with(|| {
-            let frequencies = config.scaling.frequencies(config.base, turned, length);
+            let frequencies = config.scaling.frequencies(config.base, rotary_dim, length);
             let magnitude = config.scaling.magnitude();
-            let mut page = vec![0.0; PAGE * turned];
-            for (i, row) in page.chunks_exact_mut(turned).enumerate() {
+            let mut page = vec![0.0; PAGE * rotary_dim];
+            for (i, row) in page.chunks_exact_mut(rotary_dim).enumerate() {
                 for (pair, frequency) in frequencies.iter().enumerate() {
                     let (sin, cos) = ((position / PAGE * PAGE + i) as f64 * frequency).sin_cos();
                     row[pair] = (cos * magnitude) as f32;
-                    row[turned / 2 + pair] = (sin * magnitude) as f32;
+                    row[rotary_dim / 2 + pair] = (sin * magnitude) as f32;
                 }
             }
             page
         });
-        page[position % PAGE * turned..][..turned].split_at(turned / 2)
+        page[position % PAGE * rotary_dim..][..rotary_dim].split_at(rotary_dim / 2)
     }
 }
 

@@ -129,9 +129,9 @@ impl Workload {
 }
 
 /// The memory that a run may use, measured before it takes any. A GPU's is not known.
-pub(super) struct Memory(Option<u64>);
+pub(super) struct MemoryBudget(Option<u64>);
 
-impl Memory {
+impl MemoryBudget {
     pub(super) fn of(settings: &Training, device: &Device) -> Self {
         Self(
             settings

@@ -7,7 +7,7 @@ use burn::tensor::Device;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::estimate::{Memory, Workload};
+use super::estimate::{MemoryBudget, Workload};
 use super::plan::Plan;
 use super::{Ranks, Schedule, Start, TrainJob, parameters};
 use crate::checkpoint::{LoraConfig, Source};
@@ -99,7 +99,7 @@ pub(super) fn prepare(
             "this folder has validation data but nothing to train on",
         ));
     }
-    let memory = Memory::of(settings, device);
+    let memory = MemoryBudget::of(settings, device);
     // Rank 0 downloads, and the others then read the cache.
     let wait = || drop(ranks.broadcast(0, Vec::new()));
     let offline = ranks.rank() > 0;
@@ -152,7 +152,7 @@ type Started = (Pretrained, usize, String);
 fn new_model(
     job: &TrainJob,
     files: &DataFiles,
-    memory: &Memory,
+    memory: &MemoryBudget,
     offline: bool,
     device: &Device,
     watcher: &dyn Watcher,
@@ -194,7 +194,7 @@ fn new_model(
 fn loaded_model(
     job: &TrainJob,
     options: &LoadOptions,
-    memory: &Memory,
+    memory: &MemoryBudget,
     offline: bool,
     device: &Device,
     watcher: &dyn Watcher,

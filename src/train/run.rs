@@ -135,7 +135,7 @@ impl<'a> Run<'a> {
             self.validate_and_log()?;
         }
         let ending = loop {
-            let (ending, save_is_due) = self.confer();
+            let (ending, save_is_due) = self.should_stop();
             match ending {
                 Some(ending) => break ending,
                 None if save_is_due => self.save()?,
@@ -191,7 +191,7 @@ impl<'a> Run<'a> {
     }
 
     /// Whether to end, and whether the clock calls for a save. Every rank gets the same answer.
-    fn confer(&self) -> (Option<Ending>, bool) {
+    fn should_stop(&self) -> (Option<Ending>, bool) {
         let clock = &self.clock;
         // A forward pass is under half of a step. The export is the size of a third of a save.
         let valid_tokens = self.data.valid.iter().map(inputs).sum::<usize>() as f64;

@@ -89,8 +89,8 @@ impl Tile {
             .map(|start| start..self.keys.end.min(start + KEY_BLOCK))
     }
 
-    /// Sets the scores of hidden keys to minus infinity.
-    pub(super) fn hide(&self, block: &Range<usize>, scores: &mut [f32]) {
+    /// Sets the scores of blocked keys to minus infinity.
+    pub(super) fn mask(&self, block: &Range<usize>, scores: &mut [f32]) {
         let [first, after] = self
             .bounds
             .each_ref()
@@ -100,10 +100,10 @@ impl Tile {
                 continue;
             }
             let key = s.splat((key - self.keys.start) as f32);
-            let hidden = s.splat(f32::NEG_INFINITY);
+            let blocked = s.splat(f32::NEG_INFINITY);
             for (i, scores) in row[..self.width()].as_chunks_mut().0.iter_mut().enumerate() {
-                let kept = s.if_less(key, s.load(&after[i]), s.load(scores), hidden);
-                s.store(scores, s.if_less(key, s.load(&first[i]), hidden, kept));
+                let kept = s.if_less(key, s.load(&after[i]), s.load(scores), blocked);
+                s.store(scores, s.if_less(key, s.load(&first[i]), blocked, kept));
             }
         });
     }
@@ -226,7 +226,7 @@ impl Attention<'_> {
                     };
                     for block in tile.blocks() {
                         self.score(&tile, self.keys, &block, queries, scores);
-                        tile.hide(&block, scores);
+                        tile.mask(&block, scores);
                         running.absorb(&mut scores[..block.len() * PANEL], tile.width(), mixed);
                         self.mix(&tile, self.values, &block, scores, mixed);
                     }

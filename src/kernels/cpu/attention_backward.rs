@@ -128,7 +128,7 @@ impl Attention<'_> {
                 for keys in tile.blocks() {
                     self.score(tile, self.keys, &keys, queries, weights);
                     self.score(tile, self.values, &keys, grads, slopes);
-                    tile.hide(&keys, weights);
+                    tile.mask(&keys, weights);
                     let rows = weights
                         .chunks_exact_mut(PANEL)
                         .zip(slopes.chunks_exact_mut(PANEL))

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::matrix::{Matrix, Source, with_source};
+use super::matrix::{Matrix, Widen, with_source};
 use super::pool::Shared;
 use super::simd::{LANES, Simd};
 
@@ -34,7 +34,7 @@ impl Dots<'_> {
     }
 
     #[inline(always)]
-    unsafe fn all_rows<S: Simd, M: Source>(&self, s: S, source: M, tokens: usize, out: *mut f32) {
+    unsafe fn all_rows<S: Simd, M: Widen>(&self, s: S, source: M, tokens: usize, out: *mut f32) {
         let mut row = self.rows.start;
         while row < self.rows.end {
             // SAFETY: each arm takes no more rows than remain.
@@ -51,7 +51,7 @@ impl Dots<'_> {
     }
 
     #[inline(always)]
-    unsafe fn all_tokens<S: Simd, M: Source, const R: usize>(
+    unsafe fn all_tokens<S: Simd, M: Widen, const R: usize>(
         &self,
         s: S,
         source: M,
@@ -77,7 +77,7 @@ impl Dots<'_> {
     /// Computes `R` rows for `T` tokens, and returns `T`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn block<S: Simd, M: Source, const R: usize, const T: usize>(
+    unsafe fn block<S: Simd, M: Widen, const R: usize, const T: usize>(
         &self,
         s: S,
         source: M,
@@ -93,7 +93,7 @@ impl Dots<'_> {
                 ($col:expr, $count:expr) => {
                     let mut x = [s.splat(0.0); T];
                     for t in 0..T {
-                        x[t] = Source::load_some(self.x, s, (token + t) * cols + $col, $count);
+                        x[t] = Widen::load_some(self.x, s, (token + t) * cols + $col, $count);
                     }
                     for r in 0..R {
                         let weights = source.load_some(s, (row + r) * stride + $col, $count);

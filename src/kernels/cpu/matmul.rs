@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::dot::Dots;
-use super::matrix::{Matrix, Source, with_source};
+use super::matrix::{Matrix, Widen, with_source};
 use super::pool::{self, Shared};
 use super::read_ahead;
 use super::scratch::with_scratch;
@@ -34,7 +34,7 @@ pub(crate) enum Write {
 }
 
 /// `out[tokens, w.rows] = x[tokens, w.cols] * w^T`: a projection.
-pub(crate) fn times_transposed(x: &[f32], w: Matrix, out: &mut [f32], write: Write) {
+pub(crate) fn matmul_nt(x: &[f32], w: Matrix, out: &mut [f32], write: Write) {
     let tokens = x.len() / w.cols;
     assert_eq!(out.len(), tokens * w.rows);
     if tokens > FEW_TOKENS {
@@ -99,16 +99,16 @@ fn share_rows(w: Matrix, body: &(dyn Fn(&mut dyn Iterator<Item = Range<usize>>) 
 }
 
 /// `out[tokens, w.cols] = x[tokens, w.rows] * w`: the gradient of a projection's input.
-pub(crate) fn times(x: &[f32], w: Matrix, out: &mut [f32], write: Write) {
+pub(crate) fn matmul_nn(x: &[f32], w: Matrix, out: &mut [f32], write: Write) {
     by_panels(x, w.rows, w.cols, out, write, &|cols, depth, panel| {
         pack(w, depth, cols, panel)
     });
 }
 
 /// `out[a.cols, b.cols] = a^T * b`: the gradient of a projection's weight.
-pub(crate) fn transposed_times(a: Matrix, b: Matrix, out: &mut [f32], write: Write) {
+pub(crate) fn matmul_tn(a: Matrix, b: Matrix, out: &mut [f32], write: Write) {
     // Walking down columns in the microkernel would touch a new cache line at every step.
-    times(&transpose(a), b, out, write);
+    matmul_nn(&transpose(a), b, out, write);
 }
 
 pub(crate) fn transpose(matrix: Matrix) -> Vec<f32> {
@@ -229,10 +229,10 @@ fn pack_transposed(
                 // SAFETY: the ranges were checked above. The first call is the second with its sizes known.
                 unsafe {
                     if height == LANES && width == LANES {
-                        turn_block(s, source, (from, matrix.stride), [LANES; 3], to, stride);
+                        transpose_block(s, source, (from, matrix.stride), [LANES; 3], to, stride);
                     } else {
                         let keep = LANES.min(stride - r);
-                        turn_block(s, source, (from, matrix.stride), [height, width, keep], to, stride);
+                        transpose_block(s, source, (from, matrix.stride), [height, width, keep], to, stride);
                     }
                 }
             }
@@ -243,7 +243,7 @@ fn pack_transposed(
 /// Transposes `height` rows of `width` values, and stores the first `keep` values of each new row.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn turn_block<S: Simd, M: Source>(
+unsafe fn transpose_block<S: Simd, M: Widen>(
     s: S,
     source: M,
     (from, from_stride): (usize, usize),

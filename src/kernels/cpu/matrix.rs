@@ -34,7 +34,7 @@ pub(crate) struct Matrix<'a> {
     pub(super) stride: usize,
 }
 
-/// Runs `body` with `source` bound to the matrix's values as a [`Source`], and `s` as in [`simd!`].
+/// Runs `body` with `source` bound to the matrix's values as a [`Widen`], and `s` as in [`simd!`].
 macro_rules! with_source {
     ($matrix:expr, $s:ident, $source:ident => $body:expr) => {
         match $matrix.values {
@@ -162,7 +162,7 @@ fn quantize_row(row: &[f32], quants: &mut [i8], scales: &mut [f32]) {
 }
 
 /// Values that widen to f32 as they are loaded.
-pub(super) trait Source: Copy {
+pub(super) trait Widen: Copy {
     /// Bytes per value.
     const SIZE: usize;
 
@@ -177,7 +177,7 @@ pub(super) trait Source: Copy {
     /// Loads `count` values, at most sixteen, and zeros after them.
     ///
     /// # Safety
-    /// As for [`Source::load`], for `count` values.
+    /// As for [`Widen::load`], for `count` values.
     #[inline(always)]
     unsafe fn load_some<S: Simd>(self, s: S, index: usize, count: usize) -> S::V {
         if count >= LANES {
@@ -199,9 +199,9 @@ pub(super) trait Source: Copy {
     }
 }
 
-macro_rules! float_source {
+macro_rules! widen_float {
     ($float:ty, $load:ident) => {
-        impl Source for &[$float] {
+        impl Widen for &[$float] {
             const SIZE: usize = size_of::<$float>();
 
             fn get(self, index: usize) -> f32 {
@@ -223,11 +223,11 @@ macro_rules! float_source {
     };
 }
 
-float_source!(f32, load);
-float_source!(bf16, load_bf16);
-float_source!(f16, load_f16);
+widen_float!(f32, load);
+widen_float!(bf16, load_bf16);
+widen_float!(f16, load_f16);
 
-impl Source for Q8<'_> {
+impl Widen for Q8<'_> {
     const SIZE: usize = 1;
 
     fn get(self, index: usize) -> f32 {

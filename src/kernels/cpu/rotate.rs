@@ -6,14 +6,14 @@ use super::simd::{Simd, each_vector, simd};
 
 /// Which row of angles turns each head, and how.
 ///
-/// Both pairings are `x * cos + partner(x) * sin`, with a value of `cos` and `sin` for each turned element and the
+/// Both pairings are `x * cos + partner(x) * sin`, with a value of `cos` and `sin` for each rotated element and the
 /// minus sign already in `sin`.
 #[derive(Clone, Copy)]
-pub(crate) struct Turn<'a> {
+pub(crate) struct Rotation<'a> {
     pub(crate) cos: &'a [f32],
     pub(crate) sin: &'a [f32],
     /// How many elements at the start of each head turn.
-    pub(crate) turned: usize,
+    pub(crate) rotary_dim: usize,
     pub(crate) interleaved: bool,
     pub(crate) shape: [usize; 4],
     /// Whether axis 1 is the heads and axis 2 the sequence, and not the other way round.
@@ -22,7 +22,7 @@ pub(crate) struct Turn<'a> {
     pub(crate) backward: bool,
 }
 
-impl Turn<'_> {
+impl Rotation<'_> {
     pub(crate) fn in_place(self, x: &mut [f32]) {
         self.apply(None, x);
     }
@@ -37,7 +37,7 @@ impl Turn<'_> {
         let [_, outer, inner, dim] = self.shape;
         let seq = if self.heads_first { inner } else { outer };
         // One row of angles per position, or one per position of each batch row.
-        let per_batch = if self.cos.len() > seq * self.turned {
+        let per_batch = if self.cos.len() > seq * self.rotary_dim {
             seq
         } else {
             0
@@ -52,7 +52,7 @@ impl Turn<'_> {
             let mut j = first % inner;
             simd!(s => for head in out.chunks_exact_mut(dim) {
                 let row = batch * per_batch + if self.heads_first { j } else { i };
-                self.turn_head(s, &mut head[..self.turned], row * self.turned);
+                self.rotate_head(s, &mut head[..self.rotary_dim], row * self.rotary_dim);
                 j += 1;
                 if j == inner {
                     i = i + 1;
@@ -67,7 +67,7 @@ impl Turn<'_> {
     }
 
     #[inline(always)]
-    fn turn_head<S: Simd>(&self, s: S, head: &mut [f32], offset: usize) {
+    fn rotate_head<S: Simd>(&self, s: S, head: &mut [f32], offset: usize) {
         let cos = &self.cos[offset..][..head.len()];
         let sin = &self.sin[offset..][..head.len()];
         let sign = s.splat(if self.backward { -1.0 } else { 1.0 });
