@@ -164,9 +164,10 @@ pub fn edit_tensors(path: &Path, edit: impl FnOnce(&mut Tensors)) {
 #[track_caller]
 pub fn assert_same_tensors(found: &Tensors, expected: &Tensors, tolerance: f32) {
     assert!(found.keys().eq(expected.keys()) && !found.is_empty());
-    found
-        .iter()
-        .for_each(|(name, (_, values))| assert_close(values, &expected[name].1, tolerance, name));
+    for (name, (shape, values)) in found {
+        assert_eq!(*shape, expected[name].0, "the shape of {name}");
+        assert_close(values, &expected[name].1, tolerance, name);
+    }
 }
 
 /// Sets keys of a JSON file.

@@ -4,13 +4,14 @@
 //! one of them. So a worker spins briefly, then yields, and sleeps only when no work has come for a while. Tasks are
 //! claimed one at a time and the caller claims them too, so a worker that has lost its core holds nobody up.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::LazyLock;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -22,25 +23,7 @@ const STAY_AWAKE: Duration = Duration::from_millis(2);
 /// Below this many values, a pass over memory is over before a second thread could help.
 const GRAIN: usize = 1 << 14;
 
-static BUSY: AtomicBool = AtomicBool::new(false);
-static JOB: AtomicPtr<Job<'static>> = AtomicPtr::new(std::ptr::null_mut());
-static UNCLAIMED: AtomicUsize = AtomicUsize::new(0);
-static SLEEPERS: AtomicUsize = AtomicUsize::new(0);
-static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
-static PANICKED: AtomicBool = AtomicBool::new(false);
-static WORKERS: LazyLock<Vec<Thread>> = LazyLock::new(|| {
-    // A worker that cannot start only leaves more tasks to the others.
-    let start = |index| {
-        thread::Builder::new()
-            .name("rotary-kernel".into())
-            .spawn(move || work(index))
-            .ok()
-    };
-    (1..threads())
-        .filter_map(start)
-        .map(|handle| handle.thread().clone())
-        .collect()
-});
+static POOL: Pool = Pool::new();
 
 thread_local! {
     static INDEX: Cell<usize> = const { Cell::new(0) };
@@ -51,50 +34,140 @@ pub(super) fn thread_index() -> usize {
     INDEX.get()
 }
 
+/// Calls `body` once for each index below `tasks`, lowest first, and returns when all calls have.
+/// A panic in a task goes on in the caller, with its message.
+pub(crate) fn run(tasks: usize, body: impl Fn(usize) + Sync) {
+    POOL.run(&Job { tasks, body: &body }, threads());
+}
+
 struct Job<'a> {
     tasks: usize,
     body: &'a (dyn Fn(usize) + Sync),
 }
 
-/// Calls `body` once for each index below `tasks`, lowest first, and returns when all calls have.
-pub(crate) fn run(tasks: usize, body: impl Fn(usize) + Sync) {
-    run_job(&Job { tasks, body: &body });
+/// Runs one job at a time.
+struct Pool {
+    busy: AtomicBool,
+    job: AtomicPtr<Job<'static>>,
+    unclaimed: AtomicUsize,
+    unfinished: AtomicUsize,
+    sleepers: AtomicUsize,
+    /// What the first task to panic panicked with.
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    workers: OnceLock<Vec<Thread>>,
 }
 
-fn run_job(job: &Job) {
-    // A second caller, or a task that calls in again, does its own work.
-    if job.tasks < 2 || threads() == 1 || BUSY.swap(true, Acquire) {
-        return (0..job.tasks).for_each(job.body);
+/// Keeps a job alive until its last task has finished, even if the caller unwinds, and then frees the pool.
+struct Published<'a>(&'a Pool);
+
+impl Drop for Published<'_> {
+    fn drop(&mut self) {
+        self.0.finish_job();
+        self.0.busy.store(false, Release);
     }
-    let workers = &*WORKERS;
-    JOB.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
-    UNFINISHED.store(job.tasks, Relaxed);
-    UNCLAIMED.store(job.tasks, SeqCst);
-    if SLEEPERS.load(SeqCst) > 0 {
-        workers.iter().for_each(Thread::unpark);
-    }
-    while run_one_task() {}
-    while !spin_until(|| UNFINISHED.load(Acquire) == 0) {
-        thread::yield_now();
-    }
-    let panicked = PANICKED.swap(false, Relaxed);
-    BUSY.store(false, Release);
-    assert!(!panicked, "a kernel task panicked");
 }
 
-fn run_one_task() -> bool {
-    let Ok(unclaimed) = UNCLAIMED.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1))
-    else {
-        return false;
-    };
-    // SAFETY: the claim above belongs to the job that was published before it, and `run_job` keeps that job alive
-    // until this task is counted as finished below.
-    let job = unsafe { &*JOB.load(Relaxed) };
-    if catch_unwind(AssertUnwindSafe(|| (job.body)(job.tasks - unclaimed))).is_err() {
-        PANICKED.store(true, Relaxed);
+impl Pool {
+    const fn new() -> Self {
+        Self {
+            busy: AtomicBool::new(false),
+            job: AtomicPtr::new(std::ptr::null_mut()),
+            unclaimed: AtomicUsize::new(0),
+            unfinished: AtomicUsize::new(0),
+            sleepers: AtomicUsize::new(0),
+            panic: Mutex::new(None),
+            workers: OnceLock::new(),
+        }
     }
-    UNFINISHED.fetch_sub(1, Release);
-    true
+
+    /// `threads` counts the caller, and must be the same in every call.
+    fn run(&'static self, job: &Job, threads: usize) {
+        // A second caller, or a task that calls in again, does its own work.
+        if job.tasks < 2 || threads == 1 || self.busy.swap(true, Acquire) {
+            return (0..job.tasks).for_each(job.body);
+        }
+        let published = Published(self);
+        let workers = self.workers.get_or_init(|| self.start_workers(threads));
+        self.job
+            .store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
+        self.unfinished.store(job.tasks, Relaxed);
+        self.unclaimed.store(job.tasks, SeqCst);
+        if self.sleepers.load(SeqCst) > 0 {
+            workers.iter().for_each(Thread::unpark);
+        }
+        self.finish_job();
+        let panic = self
+            .panic
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take();
+        drop(published);
+        if let Some(payload) = panic {
+            resume_unwind(payload);
+        }
+    }
+
+    fn start_workers(&'static self, threads: usize) -> Vec<Thread> {
+        let mut workers = Vec::new();
+        for index in 1..threads {
+            let builder = thread::Builder::new().name("rotary-kernel".into());
+            // A worker that cannot start only leaves more tasks to the others.
+            if let Ok(handle) = builder.spawn(move || self.work(index)) {
+                workers.push(handle.thread().clone());
+            }
+        }
+        workers
+    }
+
+    /// Takes tasks while there are any, then waits for those that others took.
+    fn finish_job(&self) {
+        let finished = || self.unfinished.load(Acquire) == 0;
+        while self.run_one_task() {}
+        while !finished() && !spin_until(finished) {
+            thread::yield_now();
+        }
+    }
+
+    fn run_one_task(&self) -> bool {
+        let claim = |count: usize| count.checked_sub(1);
+        let Ok(unclaimed) = self.unclaimed.fetch_update(AcqRel, Acquire, claim) else {
+            return false;
+        };
+        // SAFETY: the claim above belongs to the job that was published before it, and `Published` keeps that job alive
+        // until this task is counted as finished below.
+        let job = unsafe { &*self.job.load(Relaxed) };
+        let task = AssertUnwindSafe(|| (job.body)(job.tasks - unclaimed));
+        if let Err(payload) = catch_unwind(task) {
+            let mut first = self.panic.lock().unwrap_or_else(PoisonError::into_inner);
+            first.get_or_insert(payload);
+        }
+        self.unfinished.fetch_sub(1, Release);
+        true
+    }
+
+    fn work(&self, index: usize) {
+        INDEX.set(index);
+        loop {
+            while self.run_one_task() {}
+            self.wait_for_work();
+        }
+    }
+
+    fn wait_for_work(&self) {
+        let idle = Instant::now();
+        while !spin_until(|| self.unclaimed.load(Relaxed) > 0) {
+            if idle.elapsed() < STAY_AWAKE {
+                thread::yield_now();
+                continue;
+            }
+            self.sleepers.fetch_add(1, SeqCst);
+            if self.unclaimed.load(SeqCst) == 0 {
+                thread::park();
+            }
+            self.sleepers.fetch_sub(1, SeqCst);
+            return;
+        }
+    }
 }
 
 fn spin_until(done: impl Fn() -> bool) -> bool {
@@ -104,26 +177,6 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
         }
         done()
     })
-}
-
-fn work(index: usize) {
-    INDEX.set(index);
-    loop {
-        while run_one_task() {}
-        let idle = Instant::now();
-        while !spin_until(|| UNCLAIMED.load(Relaxed) > 0) {
-            if idle.elapsed() < STAY_AWAKE {
-                thread::yield_now();
-                continue;
-            }
-            SLEEPERS.fetch_add(1, SeqCst);
-            if UNCLAIMED.load(SeqCst) == 0 {
-                thread::park();
-            }
-            SLEEPERS.fetch_sub(1, SeqCst);
-            break;
-        }
-    }
 }
 
 /// How many rows of `width` values make one task. It depends on the shape alone.
@@ -186,22 +239,76 @@ impl<'a> Shared<'a> {
     }
 }
 
+/// Each test has a pool of its own, so no other test can make it busy and the machine's cores do not matter.
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
+    const THREADS: usize = 3;
+
+    /// Runs one task on each thread: none can end until all have begun.
+    fn on_every_thread(pool: &'static Pool, task: impl Fn() + Sync) {
+        let begun = AtomicUsize::new(0);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let body = |_| {
+            begun.fetch_add(1, SeqCst);
+            while begun.load(SeqCst) < THREADS {
+                assert!(Instant::now() < deadline, "a worker never came");
+                thread::yield_now();
+            }
+            task();
+        };
+        pool.run(
+            &Job {
+                tasks: THREADS,
+                body: &body,
+            },
+            THREADS,
+        );
+    }
+
+    fn assert_all_threads_work(pool: &'static Pool) {
+        let seen = Mutex::new(BTreeSet::new());
+        on_every_thread(pool, || _ = seen.lock().unwrap().insert(thread_index()));
+        assert_eq!(seen.into_inner().unwrap(), BTreeSet::from([0, 1, 2]));
+    }
+
     #[test]
-    fn every_task_runs_once_with_rival_callers_and_after_a_panic() {
-        assert!(catch_unwind(|| run(8, |task| assert_ne!(task, 5))).is_err());
+    fn workers_take_tasks_and_wake_from_sleep() {
+        static POOL: Pool = Pool::new();
+        assert_all_threads_work(&POOL);
+        while POOL.sleepers.load(SeqCst) < THREADS - 1 {
+            thread::sleep(STAY_AWAKE);
+        }
+        assert_all_threads_work(&POOL);
+    }
+
+    #[test]
+    fn a_workers_panic_reaches_the_caller_with_its_message() {
+        static POOL: Pool = Pool::new();
+        let fail = || assert!(thread_index() != 2, "worker two failed");
+        let payload = catch_unwind(|| on_every_thread(&POOL, fail)).unwrap_err();
+        assert_eq!(payload.downcast_ref(), Some(&"worker two failed"));
+        assert_all_threads_work(&POOL);
+    }
+
+    #[test]
+    fn every_task_runs_once_with_rival_callers() {
+        static POOL: Pool = Pool::new();
         let caller = || {
             for tasks in (0..2000).map(|round| round % 9) {
                 let counts: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
-                run(tasks, |task| _ = counts[task].fetch_add(1, Relaxed));
+                let body = |task: usize| _ = counts[task].fetch_add(1, Relaxed);
+                POOL.run(&Job { tasks, body: &body }, THREADS);
                 assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
             }
         };
         thread::scope(|scope| {
-            [scope.spawn(caller), scope.spawn(caller)].map(|handle| handle.join().unwrap())
+            scope.spawn(caller);
+            scope.spawn(caller);
         });
+        assert_all_threads_work(&POOL);
     }
 }
