@@ -18,6 +18,8 @@ mod watcher;
 
 mod device;
 
+mod quant;
+
 mod kernels;
 
 mod ops;
@@ -57,7 +59,8 @@ pub use model::{
     AttentionTensors, Decoder, DecoderCache, DecoderConfig, KvCache, MultiHeadAttention,
     MultiHeadAttentionConfig, RopeOverride, ScalingKind, TokenLayout,
 };
-pub use ops::{AttentionMask, FloatType, WeightType, instruction_set, set_instruction_set};
+pub use ops::{AttentionMask, instruction_set, set_instruction_set};
+pub use quant::{FloatType, WeightType};
 pub use rope::{
     Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig,
     Yarn,

@@ -10,7 +10,7 @@ use crate::checkpoint::{
 use crate::error::{Result, ensure, invalid};
 use crate::files;
 use crate::model::{Decoder, DecoderConfig, Holding, RopeOverride};
-use crate::ops::{FloatType, WeightType};
+use crate::quant::{FloatType, WeightType};
 use crate::rope::RopeScaling;
 use crate::text::{ChatTemplate, Tokenizer};
 use crate::watcher::Watcher;

@@ -14,8 +14,10 @@ use super::source::{Source, Wanted, parse_hub_name};
 use super::tensors::{self, TensorFiles};
 use crate::error::{Error, Result, ensure};
 use crate::files;
+use crate::kernels::cpu::convert;
 use crate::model::{Decoder, DecoderConfig, Lora, Part, Role, Slot};
-use crate::ops::{FloatType, Host, Stored, upload};
+use crate::ops::{Host, upload};
+use crate::quant::{FloatType, RawTensor};
 use crate::rope::RotaryEncodingConfig;
 use crate::watcher::Watcher;
 
@@ -205,7 +207,7 @@ impl LoraConfig {
             .collect();
         tensors::write(&folder.join(WEIGHTS), &listing, float, |i| {
             let lora = adapted[i / 2].1;
-            Stored::from_f32(
+            RawTensor::from_f32(
                 Host::take([&lora.down, &lora.up][i % 2].val()).to_vec(),
                 listing[i].1.clone(),
             )
@@ -383,7 +385,7 @@ impl Adapter {
             let factors = self
                 .lora
                 .listing(site)
-                .map(|(name, _)| self.tensors.get(&name).to_f32());
+                .map(|(name, _)| convert::to_f32(&self.tensors.get(&name)));
             self.lora.set(decoder, site, factors, trainable);
         }
         Ok(())

@@ -10,7 +10,7 @@ use super::rope;
 use crate::error::{Result, ensure};
 use crate::files;
 use crate::model::{DecoderConfig, MultiHeadAttentionConfig};
-use crate::ops::FloatType;
+use crate::quant::FloatType;
 
 /// A config as it was read, and what it means. Keys that we do not use are kept and written back.
 #[derive(Clone, Debug)]

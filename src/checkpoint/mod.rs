@@ -26,7 +26,8 @@ use tensors::TensorFiles;
 
 use crate::error::{Error, Result};
 use crate::model::{Decoder, DecoderConfig, Holding, Role, Slot, Spec};
-use crate::ops::{FloatType, Stored, WeightType, has_kernels};
+use crate::ops::has_kernels;
+use crate::quant::{FloatType, RawTensor, WeightType};
 use crate::watcher::Watcher;
 
 /// A model folder whose config has been read and whose tensors have been mapped and checked against it.
@@ -87,7 +88,10 @@ impl Checkpoint {
             .map(name);
         let sample = tensors
             .get(&sample.expect("a block has matrices"))
-            .head(adapter::SAMPLE);
+            .row(0)
+            .into_iter()
+            .take(adapter::SAMPLE)
+            .collect();
         Ok(Self {
             folder,
             file,
@@ -127,17 +131,20 @@ impl Checkpoint {
 
     /// A few values of every tensor, for a fingerprint that does not read the whole file.
     pub(crate) fn samples(&self) -> impl Iterator<Item = Vec<f32>> {
-        self.config()
-            .specs()
-            .into_iter()
-            .map(|spec| self.tensors.get(&name(&spec)).head(adapter::SAMPLE))
+        self.config().specs().into_iter().map(|spec| {
+            self.tensors
+                .get(&name(&spec))
+                .row(0)
+                .into_iter()
+                .take(adapter::SAMPLE)
+                .collect()
+        })
     }
 
     /// The type of the embedding in the file.
     pub(crate) fn float_type(&self) -> FloatType {
         self.tensors
-            .get(&family::tensor_name(Slot::Embedding, Role::Matrix))
-            .float
+            .float_type(&family::tensor_name(Slot::Embedding, Role::Matrix))
     }
 
     /// What to tell the user if this device cannot hold the weights as asked.
@@ -169,6 +176,6 @@ pub(crate) fn write_weights(decoder: &Decoder, folder: &Path, float: FloatType) 
         &folder.join("model.safetensors"),
         &listing,
         float,
-        |index| Stored::from_f32(decoder.values(&specs[index]), specs[index].shape.clone()),
+        |index| RawTensor::from_f32(decoder.values(&specs[index]), specs[index].shape.clone()),
     )
 }

@@ -15,7 +15,8 @@ use serde_json::json;
 
 use crate::error::{At, Error, Result, excerpt};
 use crate::files;
-use crate::ops::{FloatType, Stored};
+use crate::kernels::cpu::convert;
+use crate::quant::{FloatType, Format, RawTensor};
 
 pub(super) const SINGLE: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
@@ -221,13 +222,15 @@ impl TensorFiles {
     }
 
     /// A tensor that has passed [`TensorFiles::check`].
-    pub(super) fn get(&self, name: &str) -> Stored {
+    pub(super) fn get(&self, name: &str) -> RawTensor {
         let entry = &self.0[name];
-        Stored::new(
-            entry.bytes(),
-            entry.float().expect("checked"),
-            entry.shape.clone(),
-        )
+        let format = Format::Float(self.float_type(name));
+        RawTensor::new(entry.bytes(), format, entry.shape.clone())
+    }
+
+    /// The type of a tensor that has passed [`TensorFiles::check`].
+    pub(super) fn float_type(&self, name: &str) -> FloatType {
+        self.0[name].float().expect("checked")
     }
 }
 
@@ -246,7 +249,7 @@ pub(super) fn write(
     path: &Path,
     listing: &Listing,
     float: FloatType,
-    tensor: impl Fn(usize) -> Stored,
+    tensor: impl Fn(usize) -> RawTensor,
 ) -> Result<()> {
     let dtype = TYPES
         .iter()
@@ -255,7 +258,7 @@ pub(super) fn write(
     let mut header = json!({"__metadata__": {"format": "pt"}});
     let mut offset = 0;
     for (name, shape) in listing {
-        let end = offset + shape.iter().product::<usize>() * float.bytes();
+        let end = offset + Format::Float(float).bytes(shape);
         header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, end]});
         offset = end;
     }
@@ -266,7 +269,11 @@ pub(super) fn write(
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
         (0..listing.len()).try_for_each(|i| {
-            file.write_all(tensor(i).convert(float).map_err(io::Error::other)?.bytes())
+            file.write_all(
+                convert::to_format(tensor(i), Format::Float(float))
+                    .map_err(io::Error::other)?
+                    .bytes(),
+            )
         })
     })
 }

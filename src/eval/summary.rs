@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use crate::error::{Result, size};
 use crate::model::Role;
-use crate::ops::{FloatType, WeightType};
 use crate::pretrained::{LoadOptions, Resolved};
+use crate::quant::{FloatType, Format};
 use crate::rope::RopeScaling;
 use crate::text::Tokenizer;
 use crate::watcher::Watcher;
@@ -80,17 +80,11 @@ impl LoadOptions {
         let attention = &config.attention;
         let rope = config.attention.rope_config();
         let stored_dtype = checkpoint.float_type();
-        let bytes = config
-            .specs()
-            .into_iter()
-            .map(|spec| match (spec.role, self.weight_type) {
-                (Role::Matrix, WeightType::Auto) => spec.len() * stored_dtype.bytes(),
-                (Role::Matrix, WeightType::Float(float)) => spec.len() * float.bytes(),
-                (Role::Matrix, WeightType::Q8) => {
-                    spec.shape[0] * spec.shape[1].div_ceil(64) * (64 + 4)
-                }
-                _ => spec.len() * 4,
-            });
+        let format = self.weight_type.format(Format::Float(stored_dtype));
+        let bytes = config.specs().into_iter().map(|spec| match spec.role {
+            Role::Matrix => format.bytes(&spec.shape),
+            _ => Format::F32.bytes(&spec.shape),
+        });
         Ok(Summary {
             model_type: checkpoint.file.model_type().to_owned(),
             folder: checkpoint.folder.display().to_string(),

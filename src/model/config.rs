@@ -13,7 +13,8 @@ use super::parts::{Holding, Part, Parts, Role, Slot, Spec};
 use super::{Decoder, MultiHeadAttentionConfig};
 use crate::device::available_memory;
 use crate::error::{Error, ensure, size};
-use crate::ops::{Stored, WeightType, has_kernels};
+use crate::ops::has_kernels;
+use crate::quant::{RawTensor, WeightType};
 
 /// Settings for a [`Decoder`]. Every supported model family is one choice of these.
 #[derive(Config, Debug, PartialEq)]
@@ -68,7 +69,7 @@ impl DecoderConfig {
                 Role::Bias => vec![0.0; spec.len()],
                 Role::Gain => vec![1.0; spec.len()],
             };
-            Ok(Stored::from_f32(values, spec.shape.clone()))
+            Ok(RawTensor::from_f32(values, spec.shape.clone()))
         })
     }
 
@@ -147,7 +148,7 @@ impl DecoderConfig {
         &self,
         holding: Holding,
         device: &Device,
-        mut source: impl FnMut(&Spec) -> crate::Result<Stored>,
+        mut source: impl FnMut(&Spec) -> crate::Result<RawTensor>,
     ) -> crate::Result<Decoder> {
         self.check()?;
         self.check_memory(holding, device)?;

@@ -8,7 +8,8 @@ use burn::tensor::{Device, Tensor};
 
 use super::layers::{Projection, RmsNorm};
 use crate::error::Result;
-use crate::ops::{Stored, Weight, WeightType};
+use crate::ops::Weight;
+use crate::quant::{RawTensor, WeightType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Slot {
@@ -108,14 +109,14 @@ impl Parts {
     pub(super) fn add(
         &mut self,
         spec: &Spec,
-        stored: Stored,
+        stored: RawTensor,
         holding: Holding,
         device: &Device,
     ) -> Result<()> {
         if spec.role != Role::Matrix {
             self.vectors.insert(
                 spec.slot,
-                Weight::vector(stored.to_f32(), device, holding == Holding::Trainable),
+                Weight::vector(stored.row(0), device, holding == Holding::Trainable),
             );
             return Ok(());
         }

@@ -11,7 +11,7 @@ mod host;
 mod mask;
 mod project;
 mod rotate;
-mod stored;
+
 #[cfg(test)]
 mod tests;
 mod weight;
@@ -25,8 +25,7 @@ pub use mask::AttentionMask;
 pub(crate) use mask::Reach;
 pub(crate) use project::{LowRank, embed, project};
 pub(crate) use rotate::{Angles, rotate};
-pub(crate) use stored::Stored;
-pub use stored::{FloatType, WeightType};
+
 pub(crate) use weight::Weight;
 
 use crate::error::{Result, ensure};

@@ -11,6 +11,7 @@ use rand::{RngExt, SeedableRng};
 use super::*;
 use crate::Backend;
 use crate::kernels::cpu::simd::Level;
+use crate::quant::{FloatType, RawTensor, WeightType};
 
 const HELD_AS: [Option<WeightType>; 5] = [
     None,
@@ -56,7 +57,7 @@ impl Inputs {
 
     /// Trainable, or frozen in the given type.
     fn weight(&mut self, shape: [usize; 2], held_as: Option<WeightType>) -> Weight {
-        let stored = Stored::from_f32(Host::take(self.plain(shape)).to_vec(), shape.to_vec());
+        let stored = RawTensor::from_f32(Host::take(self.plain(shape)).to_vec(), shape.to_vec());
         let Some(held_as) = held_as else {
             let weight = Weight::trainable(&stored, &self.device.clone().autodiff());
             self.track(weight.shards().remove(0));
@@ -250,24 +251,6 @@ fn a_shared_tensor_on_huge_pages_turns_as_one_that_is_turned_in_place() {
     let [copied, in_place] =
         [kept.clone(), x()].map(|x| Host::take(rotate::tuned(x, &angles, true)));
     assert!(*copied == *in_place && *Host::take(kept) == *Host::take(x()));
-}
-
-#[test]
-fn quantizing_moves_a_value_by_half_a_step_at_most() {
-    let Ok(opened) = Backend::Flex.open().or(Backend::NdArray.open()) else {
-        return;
-    };
-    let values: Vec<f32> = (0..300)
-        .map(|i| (i as f32 * 0.7).sin() * (1 + i / 100) as f32)
-        .collect();
-    let weight = Weight::frozen(
-        Stored::from_f32(values.clone(), vec![3, 100]),
-        WeightType::Q8,
-        &opened.device,
-    );
-    for (i, (found, value)) in weight.unwrap().to_f32().into_iter().zip(values).enumerate() {
-        assert!((found - value).abs() <= (1 + i / 100) as f32 / 254.0 + 1e-6);
-    }
 }
 
 proptest! {

@@ -10,10 +10,11 @@ use burn::tensor::{Device, Tensor};
 
 use super::autodiff::Link;
 use super::host::{Host, has_kernels, to_f32, upload};
-use super::stored::{Stored, WeightType};
 use crate::device::row_limit;
 use crate::error::{Error, Result};
-use crate::kernels::cpu::matrix::{Matrix, Q8, Q8_BLOCK, Values};
+use crate::kernels::cpu::convert;
+use crate::kernels::cpu::matrix::Matrix;
+use crate::quant::{RawTensor, WeightType};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {
@@ -28,21 +29,7 @@ enum Held {
     /// f32 parameters, each a block of rows. There are several only above a device's limit for one tensor.
     Dense(Shards),
     /// Frozen, outside Burn, for the CPU kernels alone. Burn's visitors and records do not see it.
-    Packed(Arc<Packed>, Device),
-}
-
-pub(super) enum Packed {
-    Float(Stored),
-    Q8(Vec<i8>, Vec<f32>),
-}
-
-impl std::fmt::Debug for Packed {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self {
-            Self::Float(stored) => write!(f, "{}", stored.float),
-            Self::Q8(..) => f.write_str("q8"),
-        }
-    }
+    Packed(Arc<RawTensor>, Device),
 }
 
 /// A weight's values, kept alive for a kernel.
@@ -50,20 +37,15 @@ pub(super) struct Borrowed([usize; 2], Lender);
 
 enum Lender {
     Dense(Host),
-    Packed(Arc<Packed>),
+    Packed(Arc<RawTensor>),
 }
 
 impl Borrowed {
     pub(super) fn matrix(&self) -> Matrix<'_> {
-        let [rows, cols] = self.0;
+        let cols = self.0[1];
         match &self.1 {
             Lender::Dense(host) => Matrix::f32(host, cols),
-            Lender::Packed(packed) => match &**packed {
-                Packed::Float(stored) => stored.matrix(),
-                Packed::Q8(quants, scales) => {
-                    Matrix::new(Values::Q8(Q8 { quants, scales }), rows, cols)
-                }
-            },
+            Lender::Packed(packed) => Matrix::of(packed),
         }
     }
 }
@@ -78,16 +60,16 @@ impl Weight {
     }
 
     /// A trainable weight in f32.
-    pub(crate) fn trainable(stored: &Stored, device: &Device) -> Self {
+    pub(crate) fn trainable(stored: &RawTensor, device: &Device) -> Self {
         Self::dense(
-            stored.matrix(),
+            Matrix::of(stored),
             [stored.shape[0], stored.shape[1]],
             device,
             true,
         )
     }
 
-    pub(crate) fn frozen(stored: Stored, held_as: WeightType, device: &Device) -> Result<Self> {
+    pub(crate) fn frozen(stored: RawTensor, held_as: WeightType, device: &Device) -> Result<Self> {
         let shape = [stored.shape[0], stored.shape[1]];
         let packed = match (held_as, has_kernels(device)) {
             (WeightType::Q8, false) => {
@@ -95,14 +77,13 @@ impl Weight {
                     "q8 weights need the flex or ndarray backend; this one holds f32".into(),
                 ));
             }
-            (_, false) => return Ok(Self::dense(stored.matrix(), shape, device, false)),
-            (WeightType::Auto, true) => Packed::Float(stored.touch()),
-            (WeightType::Float(float), true) => Packed::Float(stored.convert(float)?.touch()),
-            (WeightType::Q8, true) => {
-                let (quants, scales) = stored.matrix().quantize();
-                Packed::Q8(quants, scales)
+            (_, false) => return Ok(Self::dense(Matrix::of(&stored), shape, device, false)),
+            (_, true) => {
+                let format = held_as.format(stored.format);
+                convert::to_format(stored, format)?
             }
         };
+        packed.prefault();
         Ok(Self {
             shape,
             held: Held::Packed(Arc::new(packed), device.clone()),
@@ -136,10 +117,9 @@ impl Weight {
     pub(crate) fn bytes_per_value(&self) -> f64 {
         match &self.held {
             Held::Dense(_) => 4.0,
-            Held::Packed(packed, _) => match &**packed {
-                Packed::Float(stored) => stored.float.bytes() as f64,
-                Packed::Q8(..) => 1.0 + 4.0 / Q8_BLOCK as f64,
-            },
+            Held::Packed(packed, _) => {
+                packed.bytes().len() as f64 / Module::num_params(self) as f64
+            }
         }
     }
 

@@ -14,8 +14,9 @@ use crate::checkpoint::{LoraConfig, Source};
 use crate::data::{self, Batch, Corpus, Cutting, DataFiles, Row, Span};
 use crate::error::{Error, Result, ensure, invalid};
 use crate::model::{Holding, RopeOverride, ScalingKind};
-use crate::ops::{Host, WeightType};
+use crate::ops::Host;
 use crate::pretrained::{LoadOptions, Pretrained};
+use crate::quant::WeightType;
 use crate::text::{ChatTemplate, Tokenizer};
 use crate::watcher::Watcher;
 

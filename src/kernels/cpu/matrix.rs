@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
 use half::{bf16, f16};
 
 use super::pool;
-use super::simd::{LANES, Simd, each_vector, prefetch, simd};
-
-/// How many 8-bit values share one scale.
-pub(crate) const Q8_BLOCK: usize = 64;
+use super::simd::{LANES, Simd, each_vector, prefetch};
+use crate::quant::q8::{BLOCK_LEN as Q8_BLOCK, Q8};
+use crate::quant::{FloatType, Format, RawTensor};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Values<'a> {
@@ -16,13 +16,6 @@ pub(crate) enum Values<'a> {
     Bf16(&'a [bf16]),
     F16(&'a [f16]),
     Q8(Q8<'a>),
-}
-
-/// Value `i` is `quants[i] * scales[i / Q8_BLOCK]`. Rows are padded to whole blocks.
-#[derive(Clone, Copy)]
-pub(crate) struct Q8<'a> {
-    pub(crate) quants: &'a [i8],
-    pub(crate) scales: &'a [f32],
 }
 
 /// Row `r` is the `cols` values from `r * stride`. [`Matrix::strided`] checks that all of them exist.
@@ -48,17 +41,20 @@ macro_rules! with_source {
 pub(super) use with_source;
 
 impl<'a> Matrix<'a> {
-    pub(crate) fn new(values: Values<'a>, rows: usize, cols: usize) -> Self {
-        let stride = if matches!(values, Values::Q8(_)) {
-            cols.next_multiple_of(Q8_BLOCK)
-        } else {
-            cols
+    pub(crate) fn of(tensor: &'a RawTensor) -> Self {
+        let bytes = tensor.bytes();
+        let values = match tensor.format {
+            Format::Float(FloatType::F32) => Values::F32(cast_slice(bytes)),
+            Format::Float(FloatType::Bf16) => Values::Bf16(cast_slice(bytes)),
+            Format::Float(FloatType::F16) => Values::F16(cast_slice(bytes)),
+            Format::Q8 => Values::Q8(Q8::new(bytes)),
         };
-        Self::strided(values, rows, cols, stride)
+        let cols = tensor.cols();
+        Self::strided(values, tensor.rows(), cols, tensor.format.row_len(cols))
     }
 
     pub(crate) fn f32(values: &'a [f32], cols: usize) -> Self {
-        Self::new(Values::F32(values), values.len() / cols, cols)
+        Self::strided(Values::F32(values), values.len() / cols, cols, cols)
     }
 
     pub(super) fn strided(values: Values<'a>, rows: usize, cols: usize, stride: usize) -> Self {
@@ -108,56 +104,6 @@ impl<'a> Matrix<'a> {
                 self.read_row(first + range.start / self.cols + i, row);
             }
         });
-    }
-
-    /// The quants and scales of this matrix in 8 bits. Each block's largest magnitude becomes 127.
-    pub(crate) fn quantize(self) -> (Vec<i8>, Vec<f32>) {
-        let stride = self.cols.next_multiple_of(Q8_BLOCK);
-        // Four quants to an f32, so that the tasks can share the buffer as they share any other.
-        let mut words = vec![0.0_f32; self.rows * stride / 4];
-        let mut scales = vec![0.0; self.rows * stride / Q8_BLOCK];
-        let shared = pool::Shared::new(&mut scales);
-        pool::for_blocks([&mut words], stride / 4, |range, [words]| {
-            let quants: &mut [i8] = bytemuck::cast_slice_mut(words);
-            // SAFETY: these are the scales of this task's own quants.
-            let scales =
-                unsafe { shared.slice(range.start * 4 / Q8_BLOCK, quants.len() / Q8_BLOCK) };
-            let mut row = vec![0.0; stride];
-            let rows = quants
-                .chunks_mut(stride)
-                .zip(scales.chunks_mut(stride / Q8_BLOCK));
-            for (i, (quants, scales)) in rows.enumerate() {
-                self.read_row(range.start * 4 / stride + i, &mut row[..self.cols]);
-                simd!(_s => quantize_row(&row, quants, scales));
-            }
-        });
-        (bytemuck::cast_slice(&words).to_vec(), scales)
-    }
-}
-
-#[inline(always)]
-fn quantize_row(row: &[f32], quants: &mut [i8], scales: &mut [f32]) {
-    let blocks = row
-        .as_chunks::<Q8_BLOCK>()
-        .0
-        .iter()
-        .zip(quants.as_chunks_mut::<Q8_BLOCK>().0);
-    for ((values, quants), scale) in blocks.zip(scales) {
-        // Magnitudes order as their bits do, and a NaN wins, so it reaches the scale and is not hidden.
-        let mut largest = 0;
-        for value in values {
-            largest = value.abs().to_bits().max(largest);
-        }
-        *scale = f32::from_bits(largest) / 127.0;
-        let inverse = if *scale >= f32::MIN_POSITIVE {
-            scale.recip()
-        } else {
-            0.0
-        };
-        for (quant, value) in quants.iter_mut().zip(values) {
-            // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-            *quant = (value * inverse + 12_582_912.0).to_bits() as i8;
-        }
     }
 }
 
@@ -231,7 +177,7 @@ impl Widen for Q8<'_> {
     const SIZE: usize = 1;
 
     fn get(self, index: usize) -> f32 {
-        f32::from(self.quants[index]) * self.scales[index / Q8_BLOCK]
+        self.dequantize(index)
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod attention_backward;
+pub(crate) mod convert;
 mod dot;
 pub(crate) mod matmul;
 pub(crate) mod matrix;
