@@ -14,6 +14,7 @@
 mod error;
 
 mod files;
+mod json;
 mod watcher;
 
 mod device;
@@ -28,7 +29,9 @@ mod rope;
 
 mod model;
 
-mod checkpoint;
+mod hub;
+
+mod formats;
 
 #[cfg(feature = "text")]
 mod text;
@@ -52,9 +55,9 @@ pub mod eval;
 mod train;
 
 pub use burn;
-pub use checkpoint::{Checkpoint, LoraConfig, Source};
 pub use device::{Backend, Opened, Placement, set_threads};
 pub use error::{Error, Result};
+pub use formats::{Checkpoint, LoraConfig, Source};
 pub use model::{
     AttentionTensors, Decoder, DecoderCache, DecoderConfig, KvCache, MultiHeadAttention,
     MultiHeadAttentionConfig, RopeOverride, ScalingKind, TokenLayout,

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use burn::tensor::Device;
 
-use crate::checkpoint::{
-    self, Adapter, Base, Checkpoint, GenerationFile, LoraConfig, ModelFile, Source,
-};
 use crate::error::{Result, ensure, invalid};
 use crate::files;
+use crate::formats::{
+    self, Adapter, Base, Checkpoint, GenerationFile, LoraConfig, ModelFile, Source,
+};
 use crate::model::{Decoder, DecoderConfig, Holding, RopeOverride};
 use crate::quant::{FloatType, WeightType};
 use crate::rope::RopeScaling;
@@ -282,7 +282,7 @@ impl Pretrained {
 
     /// The config comes last, so a folder that has it is whole.
     pub(crate) fn write_model(&self, folder: &Path, float: FloatType) -> Result<()> {
-        checkpoint::write_weights(&self.decoder, folder, float)?;
+        formats::write_weights(&self.decoder, folder, float)?;
         self.tokenizer.write(folder)?;
         self.generation.write(folder)?;
         self.file.write(self.decoder.config(), float, folder)

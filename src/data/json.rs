@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{RECORD_LIMIT, Visit, at_line};
-use crate::checkpoint::Fields;
 use crate::error::{At, Result, invalid, size};
+use crate::json::Fields;
 
 /// Counts what passes through.
 struct Cursor<R> {

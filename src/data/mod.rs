@@ -20,9 +20,9 @@ pub(crate) use example::{TARGET, id};
 use record::{Answer, Record};
 pub(crate) use split::{Row, hold_out, pack};
 
-use crate::checkpoint::Fields;
 use crate::error::{At, Error, Result, invalid};
 use crate::files::{self, TextReader};
+use crate::json::Fields;
 use crate::pretrained::Pretrained;
 use crate::text::{Message, Role};
 

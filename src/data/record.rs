@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::checkpoint::Fields;
 use crate::error::{Result, excerpt, invalid};
+use crate::json::Fields;
 use crate::text::{Message, Role};
 
 pub(super) const EXPECTED: &str =

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::record::{self, Answer};
 use super::{RECORD_LIMIT, Visit, at_line};
-use crate::checkpoint::Fields;
 use crate::error::{At, Error, Result, excerpt, invalid, size};
+use crate::json::Fields;
 
 /// How far down the header may be.
 const TITLE_LINES: u64 = 20;

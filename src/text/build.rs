@@ -6,8 +6,8 @@ use tokenizers::models::bpe::BpeTrainer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::tokenizer::{Tokenizer, failed};
-use crate::checkpoint::Fields;
 use crate::error::{Result, ensure};
+use crate::json::Fields;
 
 const END: &str = "<|endoftext|>";
 

@@ -10,9 +10,9 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::Message;
-use crate::checkpoint::Fields;
 use crate::error::{Result, invalid};
 use crate::files;
+use crate::json::Fields;
 
 const FILE: &str = "chat_template.jinja";
 /// A template may run this many instructions, and as many again for every hundred messages.

@@ -10,9 +10,11 @@ use tokenizers::{
 };
 
 use super::ChatTemplate;
-use crate::checkpoint::{Fields, Source, Wanted};
 use crate::error::{At, Error, Result, invalid};
 use crate::files;
+use crate::formats::{Source, TOKENIZER_FILES};
+use crate::hub::Repository;
+use crate::json::Fields;
 use crate::watcher::Watcher;
 
 const VOCABULARY: &str = "tokenizer.json";
@@ -48,7 +50,7 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Reads the tokenizer of a model, without its weights.
     pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
-        let folder = source.find(Wanted::Tokenizer, watcher)?.folder;
+        let folder = source.find(download, watcher)?.folder;
         // A tokenizer may be kept under any name, outside a model's folder.
         let own_name = source.name.is_file() && !folder.join(VOCABULARY).exists();
         Self::read(
@@ -240,6 +242,12 @@ impl std::fmt::Debug for Tokenizer {
             .field("folder", &self.folder)
             .finish_non_exhaustive()
     }
+}
+
+/// Fetches the files of a tokenizer.
+fn download(repository: &mut dyn Repository) -> Result<()> {
+    repository.required(VOCABULARY)?;
+    repository.optional(&TOKENIZER_FILES)
 }
 
 pub(super) fn failed(error: tokenizers::Error) -> Error {

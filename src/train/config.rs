@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use super::Training;
-use crate::checkpoint::LoraConfig;
 use crate::error::{Error, Result, ensure, excerpt, invalid};
 use crate::files;
+use crate::formats::LoraConfig;
 use crate::model::{DecoderConfig, MultiHeadAttentionConfig, RopeOverride};
 
 const VERSION: i64 = 1;

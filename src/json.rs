@@ -136,6 +136,6 @@ fn whole(value: &Value) -> Option<usize> {
 }
 
 /// Turns an absent value into an error.
-pub(super) fn required<T>(key: &str, read: impl FnOnce(&str) -> Result<Option<T>>) -> Result<T> {
+pub(crate) fn required<T>(key: &str, read: impl FnOnce(&str) -> Result<Option<T>>) -> Result<T> {
     read(key)?.ok_or_else(|| invalid!("{key:?} is missing"))
 }

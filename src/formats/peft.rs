@@ -9,11 +9,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::family::{module_name, short_name};
-use super::fields::{Fields, required};
-use super::source::{Source, Wanted, parse_hub_name};
-use super::tensors::{self, TensorFiles};
+use super::safetensors::{self, TensorFiles};
+use super::source::{CHAT_TEMPLATE, Source};
 use crate::error::{Error, Result, ensure};
 use crate::files;
+use crate::hub::{Repository, parse_hub_name};
+use crate::json::{Fields, required};
 use crate::kernels::cpu::convert;
 use crate::model::{Decoder, DecoderConfig, Lora, Part, Role, Slot};
 use crate::ops::{Host, upload};
@@ -21,9 +22,9 @@ use crate::quant::{FloatType, RawTensor};
 use crate::rope::RotaryEncodingConfig;
 use crate::watcher::Watcher;
 
-pub(super) const CONFIG: &str = "adapter_config.json";
-pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
-pub(super) const OURS: &str = "rotary_adapter.json";
+const CONFIG: &str = "adapter_config.json";
+const WEIGHTS: &str = "adapter_model.safetensors";
+const OURS: &str = "rotary_adapter.json";
 const VERSION: u32 = 1;
 /// How many of the base's weights an adapter records.
 pub(super) const SAMPLE: usize = 32;
@@ -205,7 +206,7 @@ impl LoraConfig {
             .iter()
             .flat_map(|(site, _)| self.listing(*site))
             .collect();
-        tensors::write(&folder.join(WEIGHTS), &listing, float, |i| {
+        safetensors::write(&folder.join(WEIGHTS), &listing, float, |i| {
             let lora = adapted[i / 2].1;
             RawTensor::from_f32(
                 Host::take([&lora.down, &lora.up][i % 2].val()).to_vec(),
@@ -284,7 +285,7 @@ pub(crate) struct Adapter {
 
 impl Adapter {
     pub(crate) fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
-        let folder = source.find(Wanted::Adapter, watcher)?.folder;
+        let folder = source.find(download, watcher)?.folder;
         let path = folder.join(CONFIG);
         if let Some(missing) = [CONFIG, WEIGHTS]
             .into_iter()
@@ -372,7 +373,7 @@ impl Adapter {
             .tensors
             .others(&needed)
             .map(|name| format!("{name} is not LoRA on a projection of a block"));
-        let faults = tensors::lines(&Vec::from_iter(unused))
+        let faults = safetensors::lines(&Vec::from_iter(unused))
             + &self.tensors.check(&needed).err().unwrap_or_default();
         if !faults.is_empty() || adapted.is_empty() {
             let message = format!(
@@ -390,6 +391,14 @@ impl Adapter {
         }
         Ok(())
     }
+}
+
+/// Fetches the files of an adapter.
+fn download(repository: &mut dyn Repository) -> Result<()> {
+    repository.required(CONFIG)?;
+    let hint = ".bin weights are not supported";
+    repository.first_of(&[WEIGHTS], hint)?;
+    repository.optional(&[OURS, CHAT_TEMPLATE])
 }
 
 fn parse(fields: &Fields) -> Result<(LoraConfig, Base)> {

@@ -1,47 +1,29 @@
-//! Which files a model needs from the Hugging Face hub, and when to ask for them.
-//!
-//! `hf-hub` is not used: one line of it ignores `HF_HUB_OFFLINE`, the other the system's certificates.
-
-mod cache;
-mod client;
+//! When to ask the hub for a file, and when the cache will do.
 
 use std::path::PathBuf;
 
-use cache::Cache;
-use client::Client;
-
-use super::source::{Found, Source, Wanted};
-use super::tensors::{INDEX, SINGLE, shard_names};
+use super::cache::{self, Cache, variable};
+use super::client::Client;
+use super::repository::{Repository, Request, Snapshot};
 use crate::error::{Error, Result};
 use crate::watcher::Watcher;
 
-const TEXT_FILES: [&str; 4] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-];
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-pub(super) fn fetch(
-    source: &Source,
-    repo: &str,
-    revision: &str,
-    wanted: Wanted,
+/// Lets `download` ask for files, of which it must require one at least.
+pub(crate) fn fetch(
+    request: &Request,
+    download: fn(&mut dyn Repository) -> Result<()>,
     watcher: &dyn Watcher,
-) -> Result<Found> {
+) -> Result<Snapshot> {
+    let Request { repo, revision, .. } = *request;
     let switched_on = |name| {
         variable(name).is_some_and(|v| ["1", "true", "yes", "on"].contains(&&*v.to_lowercase()))
     };
     let offline =
-        source.offline || switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE");
+        request.offline || switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE");
     let cache = Cache::of(repo)?;
     let commit = cache
         .commit(revision)
-        .filter(|_| offline || !source.refresh);
+        .filter(|_| offline || !request.refresh);
     let client = (!offline).then(|| Client::new(repo, cache::token()));
     let mut fetch = Fetch {
         repo,
@@ -53,32 +35,13 @@ pub(super) fn fetch(
         watcher,
     };
 
-    let optional: &[&str] = match wanted {
-        Wanted::Model => {
-            // An unsupported model is refused before its weights are downloaded.
-            super::ModelFile::read(&fetch.required("config.json")?)?;
-            fetch.weights()?;
-            fetch.optional(&["generation_config.json"])?;
-            &TEXT_FILES
-        }
-        Wanted::Adapter => {
-            fetch.required(super::adapter::CONFIG)?;
-            fetch.required(super::adapter::WEIGHTS)?;
-            &[super::adapter::OURS, TEXT_FILES[3]]
-        }
-        Wanted::Tokenizer => {
-            fetch.required(TEXT_FILES[0])?;
-            &TEXT_FILES
-        }
-    };
-    fetch.optional(optional)?;
+    download(&mut fetch)?;
     let commit = fetch.commit.expect("a required file was found in it");
     // The reference moves last, so that a broken refresh leaves the old commit in use.
     fetch.cache.set_commit(revision, &commit)?;
-    Ok(Found {
+    Ok(Snapshot {
         folder: fetch.cache.snapshot(&commit),
-        name: repo.to_owned(),
-        commit: Some(commit),
+        commit,
     })
 }
 
@@ -133,11 +96,7 @@ impl Fetch<'_> {
         Ok(self.cached(file))
     }
 
-    fn required(&mut self, file: &str) -> Result<PathBuf> {
-        self.get(file, true)?.ok_or_else(|| self.lacks(file))
-    }
-
-    fn lacks(&self, file: &str) -> Error {
+    fn lacks(&self, file: &str, hint: &str) -> Error {
         let repo = self.repo;
         let revision = self.revision;
         Error::Hub(match (&self.client, &self.commit) {
@@ -150,21 +109,27 @@ impl Fetch<'_> {
                 )
             }
             (_, Some(_)) => {
-                format!("{repo} has no {file} on the hub (GGUF and .bin weights are not supported)")
+                format!("{repo} has no {file} on the hub; {hint}")
             }
         })
     }
+}
 
-    fn weights(&mut self) -> Result<()> {
-        if self.cached(INDEX).is_none() && self.get(SINGLE, true)?.is_some()
-            || self.cached(SINGLE).is_some()
-        {
-            return Ok(());
+impl Repository for Fetch<'_> {
+    fn required(&mut self, file: &str) -> Result<PathBuf> {
+        self.first_of(&[file], "check the name and the revision")
+    }
+
+    fn first_of(&mut self, files: &[&str], hint: &str) -> Result<PathBuf> {
+        if let Some(path) = files.iter().find_map(|file| self.cached(file)) {
+            return Ok(path);
         }
-        let index = self.get(INDEX, true)?.ok_or_else(|| self.lacks(SINGLE))?;
-        shard_names(&index)?
-            .iter()
-            .try_for_each(|shard| self.required(shard).map(drop))
+        for file in files {
+            if let Some(path) = self.get(file, true)? {
+                return Ok(path);
+            }
+        }
+        Err(self.lacks(files[0], hint))
     }
 
     /// A model that is already cached must start without a network, so the hub then gets one short try.

@@ -4,10 +4,14 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::variable;
 use crate::error::{At, Error, Result};
 use crate::files;
 use crate::watcher::Watcher;
+
+/// An environment variable, unless it is empty.
+pub(super) fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
 
 fn home() -> Option<PathBuf> {
     let cache = || {

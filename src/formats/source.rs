@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::{At, Error, Result, invalid};
+use crate::hub::{self, Repository, parse_hub_name};
 use crate::watcher::Watcher;
 
 /// Where a model or an adapter is.
@@ -19,12 +20,14 @@ pub struct Source {
     pub refresh: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Wanted {
-    Model,
-    Adapter,
-    Tokenizer,
-}
+pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// The files of a tokenizer. Only the first is always there.
+pub(crate) const TOKENIZER_FILES: [&str; 4] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    CHAT_TEMPLATE,
+];
 
 pub(crate) struct Found {
     pub(crate) folder: PathBuf,
@@ -44,7 +47,12 @@ impl Source {
         }
     }
 
-    pub(crate) fn find(&self, wanted: Wanted, watcher: &dyn Watcher) -> Result<Found> {
+    /// The folder. For a hub name, `download` asks for the files that it must hold.
+    pub(crate) fn find(
+        &self,
+        download: fn(&mut dyn Repository) -> Result<()>,
+        watcher: &dyn Watcher,
+    ) -> Result<Found> {
         if self.name.exists() {
             if let Some(revision) = &self.revision {
                 return Err(Error::file(
@@ -73,15 +81,18 @@ impl Source {
         if !crate::files::stays_inside(revision) {
             return Err(invalid!("{revision:?} is not a branch, tag or commit"));
         }
-        #[cfg(feature = "hub")]
-        return super::hub::fetch(self, &repo, revision, wanted, watcher);
-        #[cfg(not(feature = "hub"))]
-        {
-            let _ = (wanted, watcher);
-            Err(Error::Hub(format!(
-                "there is no folder {repo}, and downloading needs the `hub` feature"
-            )))
-        }
+        let request = hub::Request {
+            repo: &repo,
+            revision,
+            offline: self.offline,
+            refresh: self.refresh,
+        };
+        let snapshot = hub::fetch(&request, download, watcher)?;
+        Ok(Found {
+            folder: snapshot.folder,
+            name: repo,
+            commit: Some(snapshot.commit),
+        })
     }
 
     fn local_folder(&self) -> Result<PathBuf> {
@@ -102,70 +113,5 @@ impl Source {
             .filter(|parent| *parent != Path::new(""))
             .unwrap_or(Path::new("."))
             .to_owned())
-    }
-}
-
-/// `owner/name`, and the revision if an address holds one.
-pub(super) fn parse_hub_name(text: &str) -> Option<(String, Option<&str>)> {
-    let bare = text
-        .trim()
-        .trim_start_matches("https://")
-        .trim_start_matches("http://")
-        .trim_start_matches("www.");
-    let address = ["huggingface.co/", "hf.co/"]
-        .iter()
-        .find_map(|host| bare.strip_prefix(host));
-    let parts: Vec<&str> = address
-        .map_or(Some(text), |path| path.split(['?', '#']).next())?
-        .split('/')
-        .collect();
-    let valid = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-    };
-    let (owner, name, revision) = match parts[..] {
-        [owner, name] => (owner, name, None),
-        [owner, name, "tree" | "blob" | "resolve", revision, ..] if address.is_some() => {
-            (owner, name, Some(revision))
-        }
-        [owner, name, ..] if address.is_some() => (owner, name, None),
-        _ => return None,
-    };
-    (valid(owner) && valid(name)).then(|| (format!("{owner}/{name}"), revision))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse_hub_name;
-
-    #[test]
-    fn names_and_pasted_addresses() {
-        for text in [
-            "a/b",
-            "https://huggingface.co/a/b",
-            "huggingface.co/a/b/",
-            "https://hf.co/a/b?library=x",
-        ] {
-            assert_eq!(
-                parse_hub_name(text),
-                Some(("a/b".to_owned(), None)),
-                "{text}"
-            );
-        }
-        let blob = "https://huggingface.co/a/b/blob/v2/config.json";
-        assert_eq!(parse_hub_name(blob), Some(("a/b".to_owned(), Some("v2"))));
-        for text in [
-            "a",
-            "./a",
-            "../a",
-            "/a/b",
-            "a/b/c",
-            "a b/c",
-            "https://example.org/a/b",
-        ] {
-            assert_eq!(parse_hub_name(text), None, "{text}");
-        }
     }
 }

@@ -11,8 +11,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::Url;
 
-use super::cache::is_hex;
-use super::variable;
+use super::cache::{is_hex, variable};
 use crate::error::{At, Error, Result};
 use crate::watcher::{Task, Watcher};
 

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::fields::Fields;
 use crate::error::Result;
 use crate::files;
+use crate::json::Fields;
 
-const NAME: &str = "generation_config.json";
+pub(super) const NAME: &str = "generation_config.json";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct GenerationFile {

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::family::Family;
-use super::fields::{Fields, required};
 use crate::error::{Result, ensure, invalid};
+use crate::json::{Fields, required};
 use crate::model::DecoderConfig;
 use crate::rope::{Llama3, LongRope, RopeScaling, RotaryEncodingConfig, Yarn, raised_base};
 

@@ -1,30 +1,16 @@
-//! Hugging Face model folders and PEFT adapters, on disk or on the hub. Their spellings stay in this module.
-
-mod adapter;
-mod config;
-mod family;
-mod fields;
-mod generation;
-#[cfg(feature = "hub")]
-mod hub;
-mod rope;
-mod source;
-mod tensors;
+//! A model folder: its config and its tensors.
 
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
 
-pub use adapter::LoraConfig;
-pub(crate) use adapter::{Adapter, Base};
-pub(crate) use config::ModelFile;
-pub(crate) use fields::Fields;
-pub(crate) use generation::GenerationFile;
-pub use source::Source;
-pub(crate) use source::Wanted;
-use tensors::TensorFiles;
-
+use super::config::ModelFile;
+use super::peft::{self, Base};
+use super::safetensors::{self, INDEX, SINGLE, TensorFiles};
+use super::source::{Source, TOKENIZER_FILES};
+use super::{family, generation};
 use crate::error::{Error, Result};
+use crate::hub::Repository;
 use crate::model::{Decoder, DecoderConfig, Holding, Role, Slot, Spec};
 use crate::ops::has_kernels;
 use crate::quant::{FloatType, RawTensor, WeightType};
@@ -50,9 +36,9 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Finds the model, downloading it if need be. Every missing or misshapen tensor is reported in one error.
     pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
-        let found = source.find(Wanted::Model, watcher)?;
+        let found = source.find(download, watcher)?;
         let folder = found.folder;
-        tensors::check_present(&folder)?;
+        safetensors::check_present(&folder)?;
         let mut file = ModelFile::read(&folder.join("config.json"))?;
         let mut tensors = TensorFiles::open_model(&folder)?;
         let [embedding, head] =
@@ -90,7 +76,7 @@ impl Checkpoint {
             .get(&sample.expect("a block has matrices"))
             .row(0)
             .into_iter()
-            .take(adapter::SAMPLE)
+            .take(peft::SAMPLE)
             .collect();
         Ok(Self {
             folder,
@@ -136,7 +122,7 @@ impl Checkpoint {
                 .get(&name(&spec))
                 .row(0)
                 .into_iter()
-                .take(adapter::SAMPLE)
+                .take(peft::SAMPLE)
                 .collect()
         })
     }
@@ -161,6 +147,21 @@ impl Checkpoint {
     }
 }
 
+/// Fetches the files of a model.
+fn download(repository: &mut dyn Repository) -> Result<()> {
+    // An unsupported model is refused before its weights are downloaded.
+    ModelFile::read(&repository.required("config.json")?)?;
+    let hint = "GGUF and .bin weights are not supported";
+    let weights = repository.first_of(&[SINGLE, INDEX], hint)?;
+    if weights.ends_with(INDEX) {
+        for shard in safetensors::shard_names(&weights)? {
+            repository.required(&shard)?;
+        }
+    }
+    repository.optional(&[generation::NAME])?;
+    repository.optional(&TOKENIZER_FILES)
+}
+
 fn name(spec: &Spec) -> String {
     family::tensor_name(spec.slot, spec.role)
 }
@@ -172,7 +173,7 @@ pub(crate) fn write_weights(decoder: &Decoder, folder: &Path, float: FloatType) 
         .iter()
         .map(|spec| (name(spec), spec.shape.clone()))
         .collect();
-    tensors::write(
+    safetensors::write(
         &folder.join("model.safetensors"),
         &listing,
         float,

@@ -5,10 +5,10 @@ use std::path::Path;
 use serde_json::json;
 
 use super::family::{Biases, FAMILIES, Family, Windows};
-use super::fields::{Fields, required};
 use super::rope;
 use crate::error::{Result, ensure};
 use crate::files;
+use crate::json::{Fields, required};
 use crate::model::{DecoderConfig, MultiHeadAttentionConfig};
 use crate::quant::FloatType;
 
