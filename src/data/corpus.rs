@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use sha2::{Digest, Sha256};
 
+use super::discover::Format;
 use super::example::{Encoder, TARGET, id};
+use super::read::{open, read_records};
 use super::record::{Answer, Record};
-use super::{Format, open, read_records};
 use crate::error::{At, Error, Result};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};

@@ -2,13 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Format;
 use crate::error::{At, Error, Result};
 use crate::files;
 use crate::watcher::Watcher;
 
 /// How deep folders may nest. It also ends a loop of links.
 const DEPTH: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Format {
+    Text,
+    Json,
+    Csv,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct DataFiles {

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{RECORD_LIMIT, Visit, at_line};
+use super::visit::{RECORD_LIMIT, Visit, at_line};
 use crate::error::{At, Result, invalid, size};
 use crate::json::Fields;
 

@@ -9,14 +9,16 @@ use rand::seq::SliceRandom;
 use super::corpus::Span;
 
 /// The examples that share one row of a batch.
-pub(crate) type Row = Vec<Span>;
+pub(crate) type PackedRow = Vec<Span>;
 
 /// The examples for training and for validation. Records are drawn whole, at random; of plain text the end is taken.
 pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, Vec<Span>) {
     // At least one, but never all.
-    let share = |count: usize| match fraction > 0.0 && count > 1 {
-        true => ((count as f64 * fraction).round() as usize).clamp(1, count - 1),
-        false => 0,
+    let share = |count: usize| {
+        if fraction == 0.0 || count < 2 {
+            return 0;
+        }
+        ((count as f64 * fraction).round() as usize).clamp(1, count - 1)
     };
     let mut records: Vec<u32> = spans
         .iter()
@@ -39,9 +41,11 @@ pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, 
 }
 
 /// Puts each example, in a shuffled order, into the fullest row of `capacity` inputs that has room for it.
-pub(crate) fn pack(mut spans: Vec<Span>, capacity: usize, seed: u64) -> Vec<Row> {
+pub(crate) fn pack(mut spans: Vec<Span>, capacity: usize, seed: u64) -> Vec<PackedRow> {
     spans.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
-    let (mut rows, mut open): (Vec<Row>, BTreeSet<(usize, usize)>) = Default::default();
+    let mut rows: Vec<PackedRow> = Vec::new();
+    // The room that is left in each row that has some, and that row.
+    let mut open: BTreeSet<(usize, usize)> = BTreeSet::new();
     for span in spans {
         // An example's last token is only a target, and takes no place in the row.
         let inputs = span.len as usize - 1;

@@ -7,7 +7,7 @@ use csv::{ReaderBuilder, StringRecord};
 use serde_json::Value;
 
 use super::record::{self, Answer};
-use super::{RECORD_LIMIT, Visit, at_line};
+use super::visit::{RECORD_LIMIT, Visit, at_line};
 use crate::error::{At, Error, Result, excerpt, invalid, size};
 use crate::json::Fields;
 

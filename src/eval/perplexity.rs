@@ -95,8 +95,8 @@ impl Pretrained {
                 .zip(&marked[1..])
                 .filter(|(_, token)| *token & TARGET != 0)
             {
-                sum = sum + f64::from(score);
-                tokens = tokens + 1;
+                sum += f64::from(score);
+                tokens += 1;
                 logprobs.iter_mut().for_each(|all| all.push(score));
             }
         }

@@ -1,8 +1,7 @@
 //! The generation loop. Prompts are padded on the left, so that every row's next token goes in the same column.
 
-use std::time::Instant;
-
 use super::sampler::Sampler;
+use super::throughput::Throughput;
 use super::writer::Writer;
 use super::{Completion, FinishReason, GenerateConfig};
 use crate::device::available_memory;
@@ -67,14 +66,10 @@ pub(super) fn run(
         .iter()
         .try_for_each(|prompt| model.check_tokens(prompt))?;
     let mut answers: Vec<Completion> = prompts.iter().map(|prompt| unanswered(prompt)).collect();
-    let Some(longest) = prompts
-        .iter()
-        .map(Vec::len)
-        .max()
-        .filter(|_| config.max_tokens > 0)
-    else {
+    if prompts.is_empty() || config.max_tokens == 0 {
         return Ok(answers);
-    };
+    }
+    let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
     check_memory(
         model,
         prompts.len() * longest.saturating_sub(prefix.tokens.len()),
@@ -89,6 +84,7 @@ pub(super) fn run(
     };
     let mut rows: Vec<Sequence> = prompts.iter().enumerate().map(new_row).collect();
 
+    let vocab = model.decoder.config().vocab_size;
     let scaling = model.decoder.config().attention.rope_config().scaling;
     let regimes = |rows: &[Sequence]| {
         rows.iter()
@@ -110,9 +106,7 @@ pub(super) fn run(
             .min(longest - 1),
     );
 
-    let mut clock = Instant::now();
-    let mut prefill_speed = None;
-    let mut decoded = 0;
+    let mut throughput = Throughput::start();
     let mut warned = false;
     while !rows.is_empty() {
         if cached_regimes != regimes(&rows) {
@@ -122,34 +116,21 @@ pub(super) fn run(
         if cache.is_empty() {
             cache.reserve(rows[0].padding + rows[0].tokens.len() + config.max_tokens.min(ROOM));
         }
-        warned = warned
-            || model.warn_if_past(
-                rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0),
-                watcher,
-            );
+        if !warned {
+            let length = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0);
+            warned = model.warn_if_past(length, watcher);
+        }
         let fed: usize = rows
             .iter()
             .map(|row| row.tokens.len() - cache.len().saturating_sub(row.padding))
             .sum();
         let logits = feed(model, &rows, &scaling, &mut cache, watcher)?;
-        if prefill_speed.is_none() {
-            prefill_speed = Some(
-                fed as f64
-                    / std::mem::replace(&mut clock, Instant::now())
-                        .elapsed()
-                        .as_secs_f64(),
-            );
-        } else {
-            decoded += rows.len();
-        }
+        throughput.record_pass(fed, rows.len());
 
         let mut going = Vec::new();
         for (place, row) in rows.iter_mut().enumerate() {
             let answer = &mut answers[row.index];
-            let logits = logits.as_ref().map(|all| {
-                &all[place * model.decoder.config().vocab_size..]
-                    [..model.decoder.config().vocab_size]
-            });
+            let logits = logits.as_ref().map(|all| &all[place * vocab..][..vocab]);
             match advance(model, config, row, answer, logits)? {
                 Some(reason) => {
                     answer.finish_reason = if row.writer.close()? {
@@ -188,8 +169,8 @@ pub(super) fn run(
         }
     }
     for answer in &mut answers {
-        answer.prefill_tokens_per_second = prefill_speed.unwrap_or(0.0);
-        answer.decode_tokens_per_second = decoded as f64 / clock.elapsed().as_secs_f64().max(1e-9);
+        answer.prefill_tokens_per_second = throughput.prefill();
+        answer.decode_tokens_per_second = throughput.decode();
     }
     Ok(answers)
 }

@@ -112,11 +112,12 @@ fn candidates(weights: &[f32], total: f64, config: &GenerateConfig) -> Vec<(f32,
     let mut kept = Vec::new();
     for floor in [1e-2, 1e-3, 1e-4, 1e-5, 1e-7, f32::MIN_POSITIVE] {
         kept = above(floor);
-        if if top_k > 0 {
+        let enough = if top_k > 0 {
             kept.len() >= top_k
         } else {
             mass(&kept) >= config.top_p * total
-        } {
+        };
+        if enough {
             break;
         }
     }

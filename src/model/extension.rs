@@ -101,7 +101,8 @@ impl RopeOverride {
     /// `config` with these changes. A scaling also multiplies the maximum length, except for dynamic NTK, whose
     /// maximum length is the threshold where it starts.
     pub(crate) fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
-        let (mut config, original_length) = (config.clone(), config.trained_length());
+        let original_length = config.trained_length();
+        let mut config = config.clone();
         let mut rope = config.attention.rope_config();
         rope.base = self.base.unwrap_or(rope.base);
         let factor = match (self.scaling, self.scale) {

@@ -2,12 +2,22 @@
 
 use burn::config::Config;
 use burn::tensor::Tensor;
+use serde::{Deserialize, Serialize};
 
-use super::{Pairing, RopeScaling, RotaryEncoding};
+use super::scaling::RopeScaling;
 use crate::error::ensure;
 use crate::ops::indices;
 
-/// Settings for a [`RotaryEncoding`].
+/// Which two elements of a head turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pairing {
+    /// Neighbours `(2i, 2i + 1)`, as in the RoFormer paper and Meta's LLaMA.
+    Interleaved,
+    /// `(i, i + d/2)`, as in Hugging Face checkpoints.
+    HalfSplit,
+}
+
+/// Settings for a [`RotaryEncoding`](crate::RotaryEncoding).
 #[derive(Config, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct RotaryEncodingConfig {
@@ -27,15 +37,6 @@ pub struct RotaryEncodingConfig {
 }
 
 impl RotaryEncodingConfig {
-    /// Checks the settings and makes the encoding.
-    pub fn init(&self) -> crate::Result<RotaryEncoding> {
-        self.check()?;
-        Ok(RotaryEncoding {
-            config: self.clone(),
-            table: Default::default(),
-        })
-    }
-
     /// Reorders the rows of a query or key weight made for the pairing `from`, so that it gives the same attention
     /// under this config's pairing. Meta's checkpoints are interleaved, and Hugging Face's are half-split.
     ///

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use serde::Serialize;
-
+use super::message::{Message, Role};
 use super::tokenizer::{Tokenizer, failed};
 use crate::error::{Result, ensure, invalid, size};
 
@@ -12,39 +11,6 @@ const PROBE: &str = "\u{F8FE}";
 
 /// The most text in one conversation: a million tokens or so, which the tokenizer takes in one piece.
 const CHAT_LIMIT: u64 = 4 << 20;
-
-/// Who speaks in a turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Role {
-    /// Standing instructions.
-    System,
-    /// The person.
-    User,
-    /// The model.
-    Assistant,
-}
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Message {
-    /// Who speaks.
-    pub role: Role,
-    /// What is said.
-    pub content: String,
-}
-
-impl Message {
-    /// A turn.
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self {
-            role,
-            content: content.into(),
-        }
-    }
-}
 
 impl Tokenizer {
     /// The conversation through the chat template. With `prompt_reply` it ends where the assistant's answer starts.

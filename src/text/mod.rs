@@ -2,13 +2,14 @@
 
 mod build;
 mod conversation;
+mod message;
 mod pieces;
 mod stream;
 mod template;
 mod tojson;
 mod tokenizer;
 
-pub use conversation::{Message, Role};
+pub use message::{Message, Role};
 pub use stream::TextStream;
 pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::prepare::{Identity, differences};
+use super::identity::{Identity, differences};
 use super::{Start, TrainJob};
 use crate::error::{At, Error, Result};
 use crate::files::{self, TEMPORARY_PREFIX};

@@ -4,26 +4,26 @@ use std::time::Instant;
 
 use burn::module::Module;
 
+use super::clock::Clock;
 use super::folder::RunFolder;
 use super::gradients::GradientSum;
+use super::identity::{Identity, differences};
 use super::metrics::{Line, Metrics};
 use super::optimizer::{self, Optimizer};
 use super::plan::Plan;
-use super::prepare::{Data, Identity, Prepared, differences, inputs};
+use super::prepare::Prepared;
+use super::rows::{Rows, inputs};
 use super::state::{MEANS, Progress, States, VARIANCES, WEIGHTS, not_finite};
 use super::{Ending, Export, Ranks, TrainJob, TrainReport, Training, parameters};
 use crate::error::{Error, Result, ensure};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
-/// Bytes a second that a save is taken to reach, until one has been timed.
-const DISK_SPEED: f64 = 200e6;
-
 pub(super) struct Run<'a> {
     settings: &'a Training,
     model: Pretrained,
     optimizer: Optimizer,
-    data: Data,
+    data: Rows,
     plan: Plan,
     progress: Progress,
     states: States,
@@ -33,17 +33,6 @@ pub(super) struct Run<'a> {
     watcher: &'a dyn Watcher,
     clock: Clock,
     out: &'a std::path::Path,
-}
-
-/// In seconds.
-struct Clock {
-    started: Instant,
-    saved: Instant,
-    last_step: f64,
-    last_validation: Option<f64>,
-    last_save: f64,
-    in_steps: f64,
-    tokens: f64,
 }
 
 impl<'a> Run<'a> {
@@ -77,9 +66,9 @@ impl<'a> Run<'a> {
                 plan.steps
             );
             states.tidy(&progress)?;
-            workload
-                .disk_warning(&folder.path)
-                .inspect(|warning| watcher.note(warning));
+            if let Some(warning) = workload.disk_warning(&folder.path) {
+                watcher.note(&warning);
+            }
             let metrics = Metrics::open(&folder.path, progress.step)?;
             output = Some((folder, metrics));
         }
@@ -92,16 +81,7 @@ impl<'a> Run<'a> {
             plan.rows_per_step
         ));
 
-        let last_save = 0.1 + workload.state_bytes() as f64 / DISK_SPEED;
-        let clock = Clock {
-            started,
-            saved: started,
-            last_step: 0.0,
-            last_validation: None,
-            last_save,
-            in_steps: 0.0,
-            tokens: 0.0,
-        };
+        let clock = Clock::new(started, workload.state_bytes());
         let optimizer = Optimizer::new(&model.decoder);
         let mut run = Self {
             settings,
@@ -184,7 +164,7 @@ impl<'a> Run<'a> {
             valid_loss,
             best_valid_loss: best.map(|(_, loss)| loss),
             exported_step,
-            tokens_per_second: self.clock.tokens / self.clock.in_steps.max(1e-9),
+            tokens_per_second: self.clock.tokens_per_second(),
             ending,
             out: self.out.to_string_lossy().into_owned().into(),
         })
@@ -192,33 +172,24 @@ impl<'a> Run<'a> {
 
     /// Whether to end, and whether the clock calls for a save. Every rank gets the same answer.
     fn should_stop(&self) -> (Option<Ending>, bool) {
-        let clock = &self.clock;
-        // A forward pass is under half of a step. The export is the size of a third of a save.
-        let valid_tokens = self.data.valid.iter().map(inputs).sum::<usize>() as f64;
-        let validation = clock
-            .last_validation
-            .unwrap_or(0.5 * valid_tokens * clock.in_steps / clock.tokens.max(1.0));
-        let end = clock.started.elapsed().as_secs_f64()
-            + 1.2 * (clock.last_step + validation)
-            + 1.5 * clock.last_save;
+        let valid_tokens = self.data.valid.iter().map(inputs).sum();
+        let end = self.clock.end_after_another_step(valid_tokens);
         let late = self.settings.max_time.is_some_and(|limit| end > limit);
-        let due = clock.saved.elapsed().as_secs_f64() > self.settings.save_interval
-            && self.output.is_some();
-        let votes = self
-            .ranks
-            .sum(&[self.watcher.interrupted(), late, due].map(f64::from));
-        let endings = [
-            (self.progress.step == self.plan.steps, Ending::Finished),
-            (votes[0] > 0.0, Ending::Interrupted),
-            (votes[1] > 0.0, Ending::TimeLimit),
-        ];
-        (
-            endings
-                .into_iter()
-                .find(|(now, _)| *now)
-                .map(|(_, ending)| ending),
-            votes[2] > 0.0,
-        )
+        let due = self.output.is_some() && self.clock.since_save() > self.settings.save_interval;
+        let own = [self.watcher.interrupted(), late, due];
+        let votes = self.ranks.sum(&own.map(f64::from));
+        let [interrupted, late, due] = [0, 1, 2].map(|i| votes[i] > 0.0);
+
+        let ending = if self.progress.step == self.plan.steps {
+            Some(Ending::Finished)
+        } else if interrupted {
+            Some(Ending::Interrupted)
+        } else if late {
+            Some(Ending::TimeLimit)
+        } else {
+            None
+        };
+        (ending, due)
     }
 
     /// This rank's share of some rows.
@@ -243,8 +214,8 @@ impl<'a> Run<'a> {
                 .data
                 .training_batch(rows.iter().map(|&row| &self.data.train[row]));
             loss += sum.add(&self.model.decoder, &batch, settings.recompute)?;
-            targets = targets + batch.target_count as f64;
-            tokens = tokens + batch.token_count as f64;
+            targets += batch.target_count as f64;
+            tokens += batch.token_count as f64;
         }
         let totals = self.ranks.sum(&[loss, targets, tokens]);
         let loss = totals[0] / totals[1];
@@ -253,15 +224,11 @@ impl<'a> Run<'a> {
         let grads = sum.total(&self.model.decoder, self.ranks);
         let norm = optimizer::norm(&grads) / targets;
         let rate = self.plan.rate(step - 1);
-        if !(loss.is_finite() && norm.is_finite()) {
-            return Err(not_finite(
-                if loss.is_finite() {
-                    "the gradient"
-                } else {
-                    "the loss"
-                },
-                step,
-            ));
+        if !loss.is_finite() {
+            return Err(not_finite("the loss", step));
+        }
+        if !norm.is_finite() {
+            return Err(not_finite("the gradient", step));
         }
         let scale = optimizer::clip(norm, settings.clip_norm) / targets;
         self.model.decoder =
@@ -271,20 +238,17 @@ impl<'a> Run<'a> {
         self.progress.step = step;
         self.progress.train_loss = Some(loss);
         self.progress.valid_loss = None;
-        self.clock.last_step = began.elapsed().as_secs_f64();
-        self.clock.in_steps = self.clock.in_steps + self.clock.last_step;
-        self.clock.tokens = self.clock.tokens + tokens;
-        let detail = format!(
-            "loss {loss:.4}, {:.0} tokens/s",
-            self.clock.tokens / self.clock.in_steps
-        );
+        let seconds = began.elapsed().as_secs_f64();
+        self.clock.record_step(seconds, tokens);
+        let speed = self.clock.tokens_per_second();
+        let detail = format!("loss {loss:.4}, {speed:.0} tokens/s");
         self.watcher
             .advance(Task::Train, step as u64, self.plan.steps as u64, &detail);
         let mut line = Line::at(step);
         line.train_loss = Some(loss);
         line.lr = Some(rate);
         line.grad_norm = Some(norm);
-        line.tokens_per_second = Some(tokens / self.clock.last_step);
+        line.tokens_per_second = Some(tokens / seconds);
         Ok((self, line))
     }
 
@@ -324,7 +288,7 @@ impl<'a> Run<'a> {
             self.progress.best = Some((step, loss));
         }
         self.progress.valid_loss = Some(loss);
-        self.clock.last_validation = Some(began.elapsed().as_secs_f64());
+        self.clock.record_validation(began.elapsed().as_secs_f64());
         Ok(Some(loss))
     }
 
@@ -355,8 +319,7 @@ impl<'a> Run<'a> {
                 [(WEIGHTS, &weights), (MEANS, means), (VARIANCES, variances)],
             )?;
         }
-        self.clock.last_save = self.clock.last_save.max(began.elapsed().as_secs_f64());
-        self.clock.saved = Instant::now();
+        self.clock.record_save(began.elapsed().as_secs_f64());
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{LANES, Simd};
+use super::vector::{LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;

@@ -1,0 +1,60 @@
+//! Prompting a [`Pretrained`] model.
+
+use super::batch;
+use super::completion::Completion;
+use super::config::GenerateConfig;
+use crate::error::ensure;
+use crate::pretrained::Pretrained;
+use crate::text::{Message, Role};
+use crate::watcher::Watcher;
+
+impl Pretrained {
+    /// The settings that the model's `generation_config.json` states. Without one, decoding is greedy.
+    pub fn generation_defaults(&self) -> GenerateConfig {
+        let file = &self.generation;
+        let plain = GenerateConfig::new();
+        GenerateConfig {
+            repeat_penalty: file.repeat_penalty.unwrap_or(plain.repeat_penalty),
+            temperature: if file.sample {
+                file.temperature.unwrap_or(1.0)
+            } else {
+                0.0
+            },
+            top_k: file.top_k.unwrap_or(plain.top_k),
+            top_p: file.top_p.unwrap_or(plain.top_p),
+            min_p: file.min_p.unwrap_or(plain.min_p),
+            max_tokens: file.max_tokens.unwrap_or(plain.max_tokens),
+            ..plain
+        }
+    }
+
+    /// The tokens of a prompt: one user turn if the model has a chat template, and the text itself if not.
+    pub fn prompt(&self, text: &str, system: Option<&str>) -> crate::Result<Vec<u32>> {
+        ensure!(!text.is_empty(), "the prompt is empty");
+        if self.tokenizer.template().is_none() && system.is_none() {
+            return self.tokenizer.encode(text);
+        }
+        let system = system.map(|system| Message::new(Role::System, system));
+        self.tokenizer.encode_chat(&Vec::from_iter(
+            system.into_iter().chain([Message::new(Role::User, text)]),
+        ))
+    }
+
+    /// Answers prompts of any lengths together. `on_text` is given a prompt's index and each new piece of its answer.
+    pub fn generate(
+        &self,
+        prompts: &[Vec<u32>],
+        config: &GenerateConfig,
+        on_text: &mut dyn FnMut(usize, &str),
+        watcher: &dyn Watcher,
+    ) -> crate::Result<Vec<Completion>> {
+        batch::run(
+            self,
+            prompts,
+            config,
+            &mut batch::PrefixCache::default(),
+            on_text,
+            watcher,
+        )
+    }
+}

@@ -1,0 +1,64 @@
+//! How long the parts of a run take, to end it in time and to report its speed. Durations are in seconds.
+
+use std::time::Instant;
+
+/// Bytes a second that a save is taken to reach, until one has been timed.
+const DISK_SPEED: f64 = 200e6;
+
+pub(super) struct Clock {
+    started: Instant,
+    saved: Instant,
+    last_step: f64,
+    last_validation: Option<f64>,
+    longest_save: f64,
+    in_steps: f64,
+    tokens: f64,
+}
+
+impl Clock {
+    pub(super) fn new(started: Instant, state_bytes: u64) -> Self {
+        Self {
+            started,
+            saved: started,
+            last_step: 0.0,
+            last_validation: None,
+            longest_save: 0.1 + state_bytes as f64 / DISK_SPEED,
+            in_steps: 0.0,
+            tokens: 0.0,
+        }
+    }
+
+    pub(super) fn record_step(&mut self, seconds: f64, tokens: f64) {
+        self.last_step = seconds;
+        self.in_steps += seconds;
+        self.tokens += tokens;
+    }
+
+    pub(super) fn record_validation(&mut self, seconds: f64) {
+        self.last_validation = Some(seconds);
+    }
+
+    pub(super) fn record_save(&mut self, seconds: f64) {
+        self.longest_save = self.longest_save.max(seconds);
+        self.saved = Instant::now();
+    }
+
+    pub(super) fn since_save(&self) -> f64 {
+        self.saved.elapsed().as_secs_f64()
+    }
+
+    pub(super) fn tokens_per_second(&self) -> f64 {
+        self.tokens / self.in_steps.max(1e-9)
+    }
+
+    /// How long the run would have lasted after one more step, a validation, a save and the export.
+    pub(super) fn end_after_another_step(&self, valid_tokens: usize) -> f64 {
+        // A forward pass is under half of a step. The export is the size of a third of a save.
+        let per_token = 0.5 * self.in_steps / self.tokens.max(1.0);
+        let validation = self
+            .last_validation
+            .unwrap_or(valid_tokens as f64 * per_token);
+        let so_far = self.started.elapsed().as_secs_f64();
+        so_far + 1.2 * (self.last_step + validation) + 1.5 * self.longest_save
+    }
+}

@@ -1,0 +1,97 @@
+//! What tells one run from another.
+
+use serde_json::{Map, Value, json};
+
+use super::job::{Start, TrainJob};
+use super::plan::Plan;
+use super::rows::Rows;
+use super::settings::Schedule;
+use crate::formats::LoraConfig;
+use crate::pretrained::Pretrained;
+use crate::quant::WeightType;
+
+/// Whatever decides a run's result, by a name that a user would know. Ranks must agree on it, and so must a resume.
+pub(super) type Identity = Map<String, Value>;
+
+/// A line for each thing that `other` has differently.
+pub(super) fn differences(ours: &Identity, other: &Identity, [here, there]: [&str; 2]) -> String {
+    let line = |(name, value): (&String, &Value)| {
+        let ours = ours.get(name).unwrap_or(&Value::Null);
+        (ours != value).then(|| format!("\n  {name}: {value} {there}, {ours} {here}"))
+    };
+    other.iter().filter_map(line).collect()
+}
+
+pub(super) fn identity(
+    job: &TrainJob,
+    model: &Pretrained,
+    data: &Rows,
+    plan: &Plan,
+    weights: String,
+) -> Identity {
+    let settings = &job.config.training;
+    let config = model.decoder.config();
+    let attention = &config.attention;
+    let rope = config.attention.rope_config();
+    let held_as = if let Start::Lora(options) = &job.start {
+        options.weight_type
+    } else {
+        WeightType::Auto
+    };
+    // At a constant rate, the steps so far do not depend on how many follow, so a run can be made longer.
+    let open_ended = settings.schedule == Schedule::Constant && plan.epochs.is_none();
+    let entries = [
+        ("model weights", json!(weights)),
+        (
+            "model shape",
+            json!([
+                config.layers,
+                attention.width,
+                attention.heads,
+                config.parameters()
+            ]),
+        ),
+        ("initial deviation", json!(config.init_std)),
+        ("dtype", json!(held_as.to_string())),
+        ("rope base", json!(rope.base)),
+        ("rope scaling", json!(rope.scaling.to_string())),
+        (
+            "lora",
+            json!(model.lora.as_ref().map(LoraConfig::to_string)),
+        ),
+        (
+            "data (tokens)",
+            data.corpora
+                .iter()
+                .map(|corpus| corpus.fingerprint.clone())
+                .collect(),
+        ),
+        (
+            "validation examples",
+            json!(data.valid.iter().map(Vec::len).sum::<usize>()),
+        ),
+        ("seq_len", json!(data.seq_len)),
+        ("pack", json!(settings.pack)),
+        (
+            "steps",
+            if open_ended {
+                json!("any")
+            } else {
+                json!(plan.steps)
+            },
+        ),
+        ("epochs", json!(plan.epochs)),
+        ("batch_size x grad_accum", json!(plan.rows_per_step)),
+        ("lr", json!(plan.lr)),
+        ("schedule", json!(settings.schedule)),
+        ("warmup_steps", json!(plan.warmup)),
+        ("weight_decay", json!(settings.weight_decay)),
+        ("betas", json!([settings.beta1, settings.beta2])),
+        ("clip_norm", json!(settings.clip_norm)),
+        ("seed", json!(settings.seed)),
+    ];
+    entries
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
+}
