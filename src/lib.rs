@@ -57,7 +57,7 @@ mod train;
 pub use burn;
 pub use device::{Backend, Opened, Placement, set_threads};
 pub use error::{Error, Result};
-pub use formats::{Checkpoint, LoraConfig, Source};
+pub use formats::{Checkpoint, LoraConfig, Source, read_sharded_record};
 pub use model::{
     AttentionTensors, Decoder, DecoderCache, DecoderConfig, KvCache, MultiHeadAttention,
     MultiHeadAttentionConfig, RopeOverride, ScalingKind, TokenLayout,

@@ -113,7 +113,8 @@ impl Decoder {
 
     /// The memory of the matrices, which are all held as the embedding is.
     pub(crate) fn weight_bytes(&self) -> usize {
-        (self.config.parameters() as f64 * self.embedding.bytes_per_value()) as usize
+        (self.config.parameters() as f64 * self.embedding.bytes() as f64
+            / Module::num_params(&self.embedding) as f64) as usize
     }
 
     fn head(&self) -> &Weight {

@@ -116,7 +116,12 @@ impl Parts {
         if spec.role != Role::Matrix {
             self.vectors.insert(
                 spec.slot,
-                Weight::vector(stored.row(0), device, holding == Holding::Trainable),
+                crate::ops::parameter(
+                    stored.row(0),
+                    [spec.len()],
+                    device,
+                    holding == Holding::Trainable,
+                ),
             );
             return Ok(());
         }

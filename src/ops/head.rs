@@ -75,7 +75,7 @@ fn portable_log_probs(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: us
 
 /// The gradients are computed while each chunk's logits are at hand, so the backward pass only scales them.
 pub(super) fn tuned(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> Tensor<1> {
-    let links = [Link::to(&x), weight.borrow().1];
+    let links = [Link::to(&x), weight.view().1];
     let device = x.device();
     let (log_probs, mut grads) = score(
         &Host::take(x),
@@ -111,7 +111,7 @@ fn score(
 ) -> (Vec<f32>, [Option<Vec<f32>>; 2]) {
     let [vocabulary, width] = weight.shape();
     let step = rows_per_chunk(targets.len(), weight, budget);
-    let (weight, _) = weight.borrow();
+    let (weight, _) = weight.view();
     let mut grad_x = wants_x.then(|| vec![0.0; x.len()]);
     let mut grad_weight = wants_weight.then(|| vec![0.0; vocabulary * width]);
     let mut log_probs = Vec::with_capacity(targets.len());

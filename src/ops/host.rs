@@ -152,10 +152,10 @@ impl Deref for Host {
 }
 
 pub(super) fn to_f32<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    if tensor.dtype() == DType::F32 {
-        tensor
-    } else {
-        tensor.cast(DType::F32)
+    match tensor.dtype() {
+        DType::F32 => tensor,
+        DType::QFloat(_) => to_f32(tensor.dequantize()),
+        _ => tensor.cast(DType::F32),
     }
 }
 

@@ -26,7 +26,7 @@ pub(crate) use mask::Reach;
 pub(crate) use project::{LowRank, embed, project};
 pub(crate) use rotate::{Angles, rotate};
 
-pub(crate) use weight::Weight;
+pub(crate) use weight::{Weight, parameter};
 
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::simd::Level;

@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
 use super::host::{Host, has_kernels, indices, upload};
-use super::weight::Weight;
+use super::weight::{Weight, with_autodiff_of};
 use crate::kernels::cpu::matmul::{Write, matmul_nn, matmul_nt, matmul_tn, transpose};
 use crate::kernels::cpu::matrix::Matrix;
 
@@ -63,7 +63,7 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Ten
     let [tokens, inputs] = x.dims();
     let outputs = weight.shape()[0];
     let device = x.device();
-    let (weight, weight_link) = weight.borrow();
+    let (weight, weight_link) = weight.view();
     let [down_link, up_link] = lora
         .as_ref()
         .map(|lora| [&lora.down, &lora.up].map(Link::to))
@@ -171,24 +171,24 @@ pub(super) fn portable_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
 
 pub(super) fn tuned_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
     let [rows, width] = weight.shape();
-    let (values, link) = weight.borrow();
+    let (values, link) = weight.view();
     let ids = ids.to_vec();
     let mut out = vec![0.0; ids.len() * width];
     for (&id, out) in ids.iter().zip(out.chunks_exact_mut(width)) {
         values.matrix().read_row(id as usize, out);
     }
-    record(
-        [link],
-        upload(out, [ids.len(), width], &weight.device()),
-        move |grad| {
-            let mut total = vec![0.0; rows * width];
-            for (&id, grad) in ids.iter().zip(grad.chunks_exact(width)) {
-                total[id as usize * width..]
-                    .iter_mut()
-                    .zip(grad)
-                    .for_each(|(total, grad)| *total += grad);
+    let device = weight.device();
+    let out = upload(out, [ids.len(), width], &device);
+    if !link.is_tracked() {
+        return with_autodiff_of(&device, out);
+    }
+    record([link], out, move |grad| {
+        let mut total = vec![0.0; rows * width];
+        for (&id, grad) in ids.iter().zip(grad.chunks_exact(width)) {
+            for (total, grad) in total[id as usize * width..].iter_mut().zip(grad) {
+                *total += grad;
             }
-            vec![Some(total)]
-        },
-    )
+        }
+        vec![Some(total)]
+    })
 }

@@ -10,16 +10,19 @@ fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     tensor.reshape([len])
 }
 
+/// A lazy parameter is a frozen weight, which asking it would widen.
+fn is_trained<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    param.is_initialized() && param.is_require_grad()
+}
+
 /// The values, outside the graph.
 pub(super) fn values(model: &Decoder) -> Vec<Tensor<1>> {
     struct Collect(Vec<Tensor<1>>);
     impl ModuleVisitor for Collect {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.extend(
-                param
-                    .is_require_grad()
-                    .then(|| flat(param.val().without_autodiff())),
-            );
+            if is_trained(param) {
+                self.0.push(flat(param.val().without_autodiff()));
+            }
         }
     }
     let mut collect = Collect(Vec::new());
@@ -32,11 +35,9 @@ pub(super) fn gradients(model: &Decoder, grads: &mut Gradients) -> Vec<Option<Te
     struct Collect<'a>(&'a mut Gradients, Vec<Option<Tensor<1>>>);
     impl ModuleVisitor for Collect<'_> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.1.extend(
-                param
-                    .is_require_grad()
-                    .then(|| param.val().grad_remove(self.0).map(flat)),
-            );
+            if is_trained(param) {
+                self.1.push(param.val().grad_remove(self.0).map(flat));
+            }
         }
     }
     let mut collect = Collect(grads, Vec::new());
@@ -49,7 +50,7 @@ pub(super) fn update(model: Decoder, change: impl FnMut(Tensor<1>, bool) -> Tens
     struct Change<F>(F);
     impl<F: FnMut(Tensor<1>, bool) -> Tensor<1>> ModuleMapper for Change<F> {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            if !param.is_require_grad() {
+            if !is_trained(&param) {
                 return param;
             }
             param.map(|tensor| {

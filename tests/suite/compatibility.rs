@@ -125,6 +125,20 @@ fn the_records_of_decoders_load_whole() {
 }
 
 #[test]
+fn a_record_that_wgpu_saved_in_parts_loads_once_it_is_joined() {
+    let case = &read_json(fixture("saved-v1/records/expected.json"))["decoder-split"];
+    let config: DecoderConfig = serde_json::from_value(case["config"].clone()).unwrap();
+    let path = fixture("saved-v1/records/decoder-split.bpk");
+    for backend in rotary_lm::Backend::compiled() {
+        let model = config.init(0, &backend.open().unwrap().device).unwrap();
+        assert!(model.clone().try_load_file(&path).is_err());
+        let model = model.load_record(rotary_lm::read_sharded_record(&path).unwrap());
+        let found = model.log_probs(&list(&case["tokens"])).unwrap();
+        assert_close(&found, &list(&case["logprobs"]), PARITY, backend);
+    }
+}
+
+#[test]
 fn the_record_of_an_attention_layer_loads_whole() {
     let case = &read_json(fixture("saved-v1/records/expected.json"))["attention"];
     let config: MultiHeadAttentionConfig = serde_json::from_value(case["config"].clone()).unwrap();

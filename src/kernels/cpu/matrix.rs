@@ -22,8 +22,8 @@ pub(crate) enum Values<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
     pub(super) values: Values<'a>,
-    pub(super) rows: usize,
-    pub(super) cols: usize,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
     pub(super) stride: usize,
 }
 

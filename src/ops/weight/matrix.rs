@@ -1,0 +1,149 @@
+//! Making a weight, and reading it.
+
+use std::sync::Arc;
+
+use burn::module::{Param, ParamId};
+use burn::tensor::{Device, Tensor};
+
+use super::packed::Packed;
+use super::shards::{self, Shards};
+use crate::error::{Error, Result};
+use crate::kernels::cpu::convert;
+use crate::kernels::cpu::matrix::Matrix;
+use crate::ops::autodiff::Link;
+use crate::ops::host::{Host, has_kernels, to_f32};
+use crate::quant::{RawTensor, WeightType};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Weight {
+    pub(super) shape: [usize; 2],
+    pub(super) storage: Storage,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Storage {
+    Dense(Shards),
+    Packed(Packed),
+}
+
+/// A weight's values, kept alive for a kernel.
+pub(in crate::ops) enum WeightView {
+    Dense { values: Host, cols: usize },
+    Packed(Arc<RawTensor>),
+}
+
+impl WeightView {
+    pub(in crate::ops) fn matrix(&self) -> Matrix<'_> {
+        match self {
+            Self::Dense { values, cols } => Matrix::f32(values, *cols),
+            Self::Packed(raw) => Matrix::of(raw),
+        }
+    }
+}
+
+impl Weight {
+    /// A trainable weight from a tensor.
+    pub(crate) fn from_tensor(tensor: Tensor<2>) -> Self {
+        let shape = tensor.dims();
+        let device = tensor.device();
+        let mut shards = vec![Param::from_tensor(to_f32(tensor).detach())];
+        if !shape.contains(&0) && shards::row_counts(shape, &device).len() > 1 {
+            shards = shards::split_again(&shards, &device);
+        }
+        Self {
+            shape,
+            storage: Storage::Dense(shards),
+        }
+    }
+
+    /// A trainable weight in f32.
+    pub(crate) fn trainable(raw: &RawTensor, device: &Device) -> Self {
+        Self::dense(raw, device, true)
+    }
+
+    /// A frozen weight: packed where the CPU kernels run, and in f32 elsewhere.
+    pub(crate) fn frozen(raw: RawTensor, weight_type: WeightType, device: &Device) -> Result<Self> {
+        if has_kernels(device) {
+            let format = weight_type.format(raw.format);
+            return Ok(Self::packed(convert::to_format(raw, format)?, device));
+        }
+        if weight_type == WeightType::Q8 {
+            return Err(Error::Device(
+                "q8 weights need the flex or ndarray backend; this one holds f32".into(),
+            ));
+        }
+        Ok(Self::dense(&raw, device, false))
+    }
+
+    fn dense(raw: &RawTensor, device: &Device, trainable: bool) -> Self {
+        let shards = shards::split(Matrix::of(raw), ParamId::new(), device, trainable);
+        Self {
+            shape: [raw.rows(), raw.cols()],
+            storage: Storage::Dense(shards),
+        }
+    }
+
+    fn packed(raw: RawTensor, device: &Device) -> Self {
+        raw.prefault();
+        let shape = [raw.rows(), raw.cols()];
+        let packed = Packed {
+            raw: Arc::new(raw),
+            id: ParamId::new(),
+            device: device.clone(),
+        };
+        Self {
+            shape,
+            storage: Storage::Packed(packed),
+        }
+    }
+
+    pub(crate) fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// The memory that the values take.
+    pub(crate) fn bytes(&self) -> usize {
+        match &self.storage {
+            Storage::Dense(_) => size_of::<f32>() * self.shape[0] * self.shape[1],
+            Storage::Packed(packed) => packed.raw.bytes().len(),
+        }
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        match &self.storage {
+            Storage::Dense(shards) => shards[0].lazy_device(),
+            Storage::Packed(packed) => packed.device.clone(),
+        }
+    }
+
+    /// The weight as tensors, for the portable ops. A packed weight is widened.
+    pub(in crate::ops) fn shards(&self) -> Vec<Tensor<2>> {
+        match &self.storage {
+            Storage::Dense(shards) => shards.iter().map(|shard| to_f32(shard.val())).collect(),
+            Storage::Packed(packed) => vec![packed.widen()],
+        }
+    }
+
+    /// The weight for a kernel, and its place in the graph.
+    pub(in crate::ops) fn view(&self) -> (WeightView, Link) {
+        let whole = match &self.storage {
+            Storage::Packed(packed) => {
+                return (WeightView::Packed(packed.raw.clone()), Link::default());
+            }
+            Storage::Dense(shards) if shards.len() == 1 => to_f32(shards[0].val()),
+            Storage::Dense(_) => Tensor::cat(self.shards(), 0),
+        };
+        let view = WeightView::Dense {
+            values: Host::read(&whole),
+            cols: self.shape[1],
+        };
+        (view, Link::to(&whole))
+    }
+
+    pub(crate) fn to_f32(&self) -> Vec<f32> {
+        match &self.storage {
+            Storage::Dense(shards) => shards::join(shards),
+            Storage::Packed(packed) => convert::to_f32(&packed.raw),
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The one weight type: an `[out, in]` matrix, however it is stored.
+
+mod matrix;
+mod module;
+mod packed;
+mod parameter;
+mod shards;
+
+pub(crate) use matrix::Weight;
+pub(crate) use parameter::parameter;
+pub(super) use parameter::with_autodiff_of;

@@ -1,0 +1,230 @@
+//! A weight as a whole Burn module.
+//!
+//! Burn reaches parameters through visitors and mappers, and gives a module no other way to be saved or optimized.
+//! Two kinds of them need another picture of a weight than the rest, and are known by their types' names:
+//!
+//! - Optimizers read the value of every parameter at every step, so they are not shown a packed weight. It is
+//!   frozen, and they would do nothing with it.
+//! - Records must not depend on the device, so they are shown a sharded weight as one matrix.
+//!
+//! Everything else sees a packed weight as a lazy parameter. It stays packed unless a mapper changes or unfreezes it.
+
+use std::any::type_name;
+
+use burn::module::{
+    Content, Devices, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, ModuleVisitor,
+};
+use burn::tensor::Device;
+
+use super::matrix::{Storage, Weight};
+use super::packed::Packed;
+use super::shards::{self, Shards};
+use crate::kernels::cpu::matrix::Matrix;
+use crate::ops::host::has_kernels;
+
+fn is_optimizer<T>() -> bool {
+    type_name::<T>().starts_with("burn_optim::")
+}
+
+fn is_record<T>() -> bool {
+    let name = type_name::<T>();
+    name.starts_with("burn_core::store::") || name.starts_with("burn_store::")
+}
+
+fn map_packed(packed: Packed, mapper: &mut impl ModuleMapper) -> Storage {
+    let lazy = packed.lazy();
+    let mapped = Module::map(vec![lazy.clone()], mapper).remove(0);
+    if packed.is_unchanged(lazy, &mapped) {
+        return Storage::Packed(Packed {
+            id: mapped.id,
+            ..packed
+        });
+    }
+    // A dense weight is never lazy, so that a lazy parameter is known to be frozen.
+    drop(mapped.base());
+    Storage::Dense(vec![mapped])
+}
+
+fn load_sharded(shards: Shards, shape: [usize; 2], mapper: &mut impl ModuleMapper) -> Shards {
+    let whole = Module::map(vec![shards::joined_on_host(&shards, shape)], mapper);
+    if !whole[0].is_initialized() {
+        // The record does not hold this weight.
+        return shards;
+    }
+    shards::split_again(&whole, &shards[0].lazy_device())
+}
+
+impl Weight {
+    /// Moves to `device`. As with Burn's own parameters, autodiff stays on or off as it was.
+    fn moved(self, device: &Device, move_shards: fn(Shards, &Device) -> Shards) -> Self {
+        let target = device.clone().with_autodiff_context_from(&self.device());
+        let storage = match self.storage {
+            Storage::Packed(packed) if has_kernels(device) => Storage::Packed(Packed {
+                device: target,
+                ..packed
+            }),
+            Storage::Packed(packed) => Storage::Dense(shards::split(
+                Matrix::of(&packed.raw),
+                packed.id,
+                &target,
+                false,
+            )),
+            Storage::Dense(shards) => {
+                let counts = shards.iter().map(|shard| shard.lazy_shape()[0]);
+                if counts.eq(shards::row_counts(self.shape, device)) {
+                    Storage::Dense(move_shards(shards, device))
+                } else {
+                    Storage::Dense(shards::split_again(&shards, &target))
+                }
+            }
+        };
+        Self { storage, ..self }
+    }
+
+    fn with_autodiff(
+        self,
+        change_shards: fn(Shards) -> Shards,
+        change_device: fn(Device) -> Device,
+    ) -> Self {
+        let storage = match self.storage {
+            Storage::Dense(shards) => Storage::Dense(change_shards(shards)),
+            Storage::Packed(packed) => Storage::Packed(Packed {
+                device: change_device(packed.device),
+                ..packed
+            }),
+        };
+        Self { storage, ..self }
+    }
+}
+
+impl Module for Weight {
+    fn collect_devices(&self, mut devices: Devices) -> Devices {
+        if !devices.contains(&self.device()) {
+            devices.push(self.device());
+        }
+        devices
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        self.moved(device, Module::fork)
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        self.moved(device, Module::to_device)
+    }
+
+    fn train(self) -> Self {
+        self.with_autodiff(Module::train, Device::autodiff)
+    }
+
+    fn valid(&self) -> Self {
+        self.clone()
+            .with_autodiff(|shards| shards.valid(), Device::without_autodiff)
+    }
+
+    fn materialize(mut self) -> Self {
+        if let Storage::Dense(shards) = self.storage {
+            self.storage = Storage::Dense(shards.materialize());
+        }
+        self
+    }
+
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        match &self.storage {
+            Storage::Packed(_) if is_optimizer::<V>() => {}
+            Storage::Packed(packed) => vec![packed.lazy()].visit(visitor),
+            Storage::Dense(shards) if shards.len() > 1 && is_record::<V>() => {
+                vec![shards::joined_on_host(shards, self.shape)].visit(visitor);
+            }
+            Storage::Dense(shards) => shards.visit(visitor),
+        }
+    }
+
+    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        let storage = match self.storage {
+            Storage::Packed(packed) if is_optimizer::<M>() => Storage::Packed(packed),
+            Storage::Packed(packed) => map_packed(packed, mapper),
+            Storage::Dense(shards) if shards.len() > 1 && is_record::<M>() => {
+                Storage::Dense(load_sharded(shards, self.shape, mapper))
+            }
+            Storage::Dense(shards) => Storage::Dense(Module::map(shards, mapper)),
+        };
+        Self { storage, ..self }
+    }
+}
+
+impl ModuleDisplayDefault for Weight {
+    fn content(&self, content: Content) -> Option<Content> {
+        content
+            .add_formatted(&format!("Weight {:?}", self.shape))
+            .optional()
+    }
+}
+
+impl ModuleDisplay for Weight {}
+
+#[cfg(test)]
+mod tests {
+    use burn::optim::{AdamWConfig, GradientsParams};
+    use burn::tensor::Tensor;
+
+    use super::*;
+    use crate::Backend;
+    use crate::quant::{RawTensor, WeightType};
+
+    fn is_packed(weight: &Weight) -> bool {
+        matches!(weight.storage, Storage::Packed(_))
+    }
+
+    fn packed() -> Option<Weight> {
+        let device = Backend::Flex
+            .open()
+            .or(Backend::NdArray.open())
+            .ok()?
+            .device;
+        let raw = RawTensor::from_f32((0..12).map(|i| i as f32).collect(), vec![3, 4]);
+        Some(Weight::frozen(raw, WeightType::Q8, &device.autodiff()).unwrap())
+    }
+
+    #[test]
+    fn a_weight_stays_packed_until_it_is_changed_or_unfrozen() {
+        let Some(weight) = packed() else { return };
+        assert!(is_packed(&weight.clone().freeze().valid().train()));
+        assert!(is_packed(
+            &weight.clone().load_record(weight.clone().into_record())
+        ));
+        assert!(!is_packed(&weight.clone().unfreeze()));
+        assert!(!is_packed(&weight.valid().unfreeze()));
+
+        struct DoubleLazily;
+        impl ModuleMapper for DoubleLazily {
+            fn map_float<const D: usize>(
+                &mut self,
+                param: burn::module::Param<Tensor<D>>,
+            ) -> burn::module::Param<Tensor<D>> {
+                param.init_mapper(|value| value * 2.0)
+            }
+        }
+        let doubled: Vec<f32> = weight.to_f32().iter().map(|value| 2.0 * value).collect();
+        assert_eq!(weight.map(&mut DoubleLazily).to_f32(), doubled);
+    }
+
+    /// Guards the names in [`is_optimizer`] against a change in Burn.
+    #[test]
+    fn burns_optimizers_do_not_read_a_packed_weight() {
+        let Some(mut weight) = packed() else { return };
+        let device = weight.device();
+        // Widening this would panic: its bytes are too few for its shape.
+        if let Storage::Packed(packed) = &mut weight.storage {
+            std::sync::Arc::make_mut(&mut packed.raw).shape = vec![300, 4];
+        }
+        let grads = Tensor::<1>::ones([1], &device)
+            .require_grad()
+            .sum()
+            .backward();
+        let grads = GradientsParams::from_grads(grads, &weight);
+        assert!(is_packed(
+            &AdamWConfig::new().init().step(0.1, weight, grads)
+        ));
+    }
+}
