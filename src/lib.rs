@@ -27,6 +27,8 @@ mod ops;
 
 mod rope;
 
+pub mod nn;
+
 mod model;
 
 mod hub;
@@ -57,10 +59,13 @@ mod train;
 pub use burn;
 pub use device::{Backend, Opened, Placement, set_threads};
 pub use error::{Error, Result};
-pub use formats::{Checkpoint, LoraConfig, Source, read_sharded_record};
+pub use formats::{Checkpoint, Source, read_sharded_record};
 pub use model::{
-    AttentionTensors, Decoder, DecoderCache, DecoderConfig, KvCache, MultiHeadAttention,
-    MultiHeadAttentionConfig, RopeOverride, ScalingKind, TokenLayout,
+    Adapter, Decoder, DecoderCache, DecoderConfig, Input, RopeOverride, ScalingKind, Targets,
+};
+pub use nn::{
+    AttentionTensors, KvCache, LoraConfig, MultiHeadAttention, MultiHeadAttentionConfig,
+    TokenLayout,
 };
 pub use ops::{AttentionMask, instruction_set, set_instruction_set};
 pub use quant::{FloatType, WeightType};

@@ -1,7 +1,7 @@
 //! Rows of examples as the model takes them.
 
 use super::example::{TARGET, id};
-use crate::model::TokenLayout;
+use crate::nn::TokenLayout;
 use crate::ops::AttentionMask;
 use crate::rope::Positions;
 

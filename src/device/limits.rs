@@ -2,8 +2,56 @@
 
 use burn::tensor::Device;
 
+use super::machine::available_memory;
+use crate::error::{Error, Result, size};
+
+/// Asking the system for its free memory takes a moment, which a tensor of up to this many bytes need not spend.
+const SMALL: u64 = 1 << 28;
+
+/// Refuses an f32 tensor that `device` cannot hold, before it is allocated. `name` is plural.
+pub(crate) fn check_tensor_size(
+    shape: &[usize],
+    device: &Device,
+    name: &str,
+    way_out: &str,
+) -> Result<()> {
+    let needed = f32_bytes(shape);
+    let limit = tensor_limit(device) as u64;
+    if needed > limit {
+        return Err(Error::Device(format!(
+            "{name} need {}, but one tensor on this device can have {}; {way_out}",
+            size(needed),
+            size(limit)
+        )));
+    }
+    if needed > SMALL && !is_gpu(device) {
+        check_host_size(shape, name, way_out)?;
+    }
+    Ok(())
+}
+
+/// Refuses f32 values that the host's free memory cannot hold.
+pub(crate) fn check_host_size(shape: &[usize], name: &str, way_out: &str) -> Result<()> {
+    let needed = f32_bytes(shape);
+    let free = available_memory();
+    if needed > free {
+        return Err(Error::Device(format!(
+            "{name} need {}, but {} of memory is free; {way_out}",
+            size(needed),
+            size(free)
+        )));
+    }
+    Ok(())
+}
+
+fn f32_bytes(shape: &[usize]) -> u64 {
+    shape
+        .iter()
+        .fold(4, |bytes, &len| bytes.saturating_mul(len as u64))
+}
+
 /// The most bytes that one tensor may hold. For wgpu this is the adapter's binding limit.
-pub(crate) fn tensor_limit(device: &Device) -> usize {
+fn tensor_limit(device: &Device) -> usize {
     match device.clone().without_autodiff().as_dispatch() {
         #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
         burn::backend::DispatchDevice::Cube(cube) => {

@@ -8,6 +8,6 @@ mod machine;
 mod open;
 
 pub use backend::{Backend, Opened, Placement};
-pub(crate) use limits::{is_gpu, row_limit, tensor_limit};
+pub(crate) use limits::{check_host_size, check_tensor_size, is_gpu, row_limit};
 pub use machine::set_threads;
 pub(crate) use machine::{available_memory, cores, threads};

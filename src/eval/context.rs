@@ -234,6 +234,9 @@ impl Pretrained {
         watcher: &dyn Watcher,
     ) -> crate::Result<ContextReport> {
         let seq_len = config.seq_len;
+        if let Some(note) = self.decoder.config().rope_layers_note() {
+            watcher.note(&note);
+        }
         let trained = self.decoder.config().trained_length();
         ensure!(
             seq_len > trained,
@@ -281,7 +284,7 @@ impl Pretrained {
             }
         }
         let mut report = ContextReport {
-            model: self.base.name.clone(),
+            model: self.name().to_owned(),
             data: data.display().to_string(),
             trained_length: trained,
             seq_len,

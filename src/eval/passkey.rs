@@ -129,7 +129,7 @@ impl Pretrained {
         let mut done = 0;
         let total = (lengths.iter().sum::<usize>() * config.depths.len() * keys.len()) as u64;
         let mut report = PasskeyReport {
-            model: self.base.name.clone(),
+            model: self.name().to_owned(),
             rows: Vec::new(),
             complete: false,
             depths: config.depths.clone(),

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::error::{Result, size};
-use crate::model::Role;
+use crate::nn::Kind;
 use crate::pretrained::{LoadOptions, Resolved};
 use crate::quant::{FloatType, Format};
 use crate::rope::RopeScaling;
@@ -30,7 +30,7 @@ pub struct Summary {
     pub layers: usize,
     /// The size of the residual stream.
     pub width: usize,
-    /// The inner size of the SwiGLU network.
+    /// The inner size of the feed-forward network.
     pub feed_forward_width: usize,
     /// Query heads.
     pub heads: usize,
@@ -52,6 +52,12 @@ pub struct Summary {
     pub rope_scaling: RopeScaling,
     /// How many elements of a head turn.
     pub rotary_dim: usize,
+    /// The layers, counted from 0, that this base and scaling apply to, and that the RoPE flags change.
+    pub rope_layers: Vec<usize>,
+    /// The base that the layers with a window keep, where they have their own.
+    pub window_rope_base: Option<f64>,
+    #[serde(skip)]
+    rope_layers_note: Option<String>,
     /// Whether the model has a chat template.
     pub chat_template: bool,
     /// The adapter's rank, if there is one.
@@ -81,8 +87,8 @@ impl LoadOptions {
         let rope = config.attention.rope_config();
         let stored_dtype = checkpoint.float_type();
         let format = self.weight_type.format(Format::Float(stored_dtype));
-        let bytes = config.specs().into_iter().map(|spec| match spec.role {
-            Role::Matrix => format.bytes(&spec.shape),
+        let bytes = config.specs().into_iter().map(|spec| match spec.kind {
+            Kind::Matrix => format.bytes(&spec.shape),
             _ => Format::F32.bytes(&spec.shape),
         });
         Ok(Summary {
@@ -104,6 +110,9 @@ impl LoadOptions {
             rope_base: rope.base,
             rotary_dim: rope.rotary_size(),
             rope_scaling: rope.scaling,
+            rope_layers: config.rope_layers(),
+            window_rope_base: config.window_rope_base,
+            rope_layers_note: config.rope_layers_note(),
             chat_template: self.chat_template.is_some()
                 || tokenizer.is_ok_and(|found| found.template().is_some()),
             lora_rank: adapter.map(|adapter| adapter.lora.rank),
@@ -165,6 +174,9 @@ impl fmt::Display for Summary {
             "RoPE        base {}, scaling {}, {} of {head_dim} turn",
             self.rope_base, self.rope_scaling, self.rotary_dim
         )?;
+        if let Some(note) = &self.rope_layers_note {
+            writeln!(f, "            {note}")?;
+        }
         writeln!(
             f,
             "chat        {}",

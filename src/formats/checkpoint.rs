@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use burn::tensor::Device;
 
 use super::config::ModelFile;
-use super::peft::{self, Base};
+use super::generation;
+use super::names::{self, EMBEDDING, HEAD, site_name, tensor_name};
 use super::safetensors::{self, INDEX, SINGLE, TensorFiles};
 use super::source::{Source, TOKENIZER_FILES};
-use super::{family, generation};
 use crate::error::{Error, Result};
 use crate::hub::Repository;
-use crate::model::{Decoder, DecoderConfig, Holding, Role, Slot, Spec};
+use crate::model::{Base, Decoder, DecoderConfig, SAMPLE};
+use crate::nn::Mode;
 use crate::ops::has_kernels;
 use crate::quant::{FloatType, RawTensor, WeightType};
 use crate::watcher::Watcher;
@@ -41,18 +42,11 @@ impl Checkpoint {
         safetensors::check_present(&folder)?;
         let mut file = ModelFile::read(&folder.join("config.json"))?;
         let mut tensors = TensorFiles::open_model(&folder)?;
-        let [embedding, head] =
-            [Slot::Embedding, Slot::Head].map(|slot| family::tensor_name(slot, Role::Matrix));
-        if file.decoder.tied && !tensors.merge_twins(&embedding, &head) {
+        if file.decoder.tied && !tensors.merge_twins(EMBEDDING, HEAD) {
             watcher.note("the config ties the head to the embedding, but the file holds a different head: using it");
             file.decoder.tied = false;
         }
-        let needed: Vec<_> = file
-            .decoder
-            .specs()
-            .into_iter()
-            .map(|spec| (name(&spec), spec.shape))
-            .collect();
+        let needed = names::listing(&file.decoder);
         tensors.check(&needed).map_err(|faults| {
             Error::file(&folder, format!("does not match its config:{faults}"))
         })?;
@@ -66,18 +60,8 @@ impl Checkpoint {
                 unused.len()
             ));
         }
-        let sample = file
-            .decoder
-            .specs()
-            .iter()
-            .rfind(|spec| matches!(spec.slot, Slot::Block(..)) && spec.role == Role::Matrix)
-            .map(name);
-        let sample = tensors
-            .get(&sample.expect("a block has matrices"))
-            .row(0)
-            .into_iter()
-            .take(peft::SAMPLE)
-            .collect();
+        let sampled = format!("{}.weight", site_name(file.decoder.sample_site()));
+        let sample = first_values(&tensors, &sampled);
         Ok(Self {
             folder,
             file,
@@ -96,46 +80,48 @@ impl Checkpoint {
     }
 
     /// The model with frozen weights. On Flex and ndarray they are read in place from the mapped file, which must not
-    /// change while the model lives.
-    pub fn load(&self, held_as: WeightType, device: &Device) -> Result<Decoder> {
-        self.build(self.config(), Holding::Frozen(held_as), device)
+    /// change while the model lives. Burn still sees every weight: one is widened to f32 when it is read, and stays so
+    /// only if it is changed or unfrozen.
+    pub fn load(&self, weight_type: WeightType, device: &Device) -> Result<Decoder> {
+        self.build(self.config(), Mode::Frozen(weight_type), device)
     }
 
     /// The model with every weight as a trainable f32 parameter.
     pub fn load_trainable(&self, device: &Device) -> Result<Decoder> {
-        self.build(self.config(), Holding::Trainable, device)
+        self.build(self.config(), Mode::Trainable, device)
     }
 
+    /// The model with the RoPE of `config`.
     pub(crate) fn build(
         &self,
         config: &DecoderConfig,
-        holding: Holding,
+        mode: Mode,
         device: &Device,
     ) -> Result<Decoder> {
-        config.build(holding, device, |spec| Ok(self.tensors.get(&name(spec))))
+        let own = self.config();
+        let mut decoder = own.build(self.base.clone(), mode, device, |spec| {
+            self.tensors.get(&tensor_name(own, spec))
+        })?;
+        decoder.set_rope(&config.rope_settings())?;
+        Ok(decoder)
     }
 
     /// A few values of every tensor, for a fingerprint that does not read the whole file.
     pub(crate) fn samples(&self) -> impl Iterator<Item = Vec<f32>> {
-        self.config().specs().into_iter().map(|spec| {
-            self.tensors
-                .get(&name(&spec))
-                .row(0)
-                .into_iter()
-                .take(peft::SAMPLE)
-                .collect()
-        })
+        let listing = names::listing(self.config());
+        listing
+            .into_iter()
+            .map(|(name, _)| first_values(&self.tensors, &name))
     }
 
     /// The type of the embedding in the file.
     pub(crate) fn float_type(&self) -> FloatType {
-        self.tensors
-            .float_type(&family::tensor_name(Slot::Embedding, Role::Matrix))
+        self.tensors.float_type(EMBEDDING)
     }
 
     /// What to tell the user if this device cannot hold the weights as asked.
-    pub(crate) fn conversion(&self, held_as: WeightType, device: &Device) -> Option<String> {
-        let wanted = match held_as {
+    pub(crate) fn conversion(&self, weight_type: WeightType, device: &Device) -> Option<String> {
+        let wanted = match weight_type {
             WeightType::Auto => self.float_type(),
             WeightType::Float(float) => float,
             WeightType::Q8 => return None,
@@ -162,17 +148,16 @@ fn download(repository: &mut dyn Repository) -> Result<()> {
     repository.optional(&TOKENIZER_FILES)
 }
 
-fn name(spec: &Spec) -> String {
-    family::tensor_name(spec.slot, spec.role)
+fn first_values(tensors: &TensorFiles, name: &str) -> Vec<f32> {
+    let mut row = tensors.get(name).row(0);
+    row.truncate(SAMPLE);
+    row
 }
 
 /// Writes `model.safetensors`, with any LoRA merged in, one tensor at a time.
 pub(crate) fn write_weights(decoder: &Decoder, folder: &Path, float: FloatType) -> Result<()> {
     let specs = decoder.config().specs();
-    let listing: Vec<_> = specs
-        .iter()
-        .map(|spec| (name(spec), spec.shape.clone()))
-        .collect();
+    let listing = names::listing(decoder.config());
     safetensors::write(
         &folder.join("model.safetensors"),
         &listing,

@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use serde_json::json;
-
-use super::family::{Biases, FAMILIES, Family, Windows};
+use super::family::{Biases, FAMILIES, Family, Scales, Windows, activation_names};
 use super::rope;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::files;
 use crate::json::{Fields, required};
-use crate::model::{DecoderConfig, MultiHeadAttentionConfig};
+use crate::model::DecoderConfig;
+use crate::nn::{Activation, MultiHeadAttentionConfig, NormPlacement, NormScope};
 use crate::quant::FloatType;
 
 /// A config as it was read, and what it means. Keys that we do not use are kept and written back.
@@ -25,7 +24,7 @@ impl ModelFile {
         Self::parse(Fields::read(path)?).map_err(|error| error.in_file(path))
     }
 
-    fn parse(fields: Fields) -> Result<Self> {
+    pub(super) fn parse(fields: Fields) -> Result<Self> {
         let model_type = required("model_type", |key| fields.text(key))?;
         let Some(family) = FAMILIES
             .iter()
@@ -40,7 +39,7 @@ impl ModelFile {
                 &format!("this architecture is not supported; these are: {known}"),
             ));
         };
-        refuse_other_maths(&fields)?;
+        refuse_other_maths(&fields, family)?;
         let count = |key: &str| required(key, |key| fields.count(key));
         // A null means "the plain value", and only a key that is left out takes the family's default.
         let optional = |key: &str, default| {
@@ -63,7 +62,13 @@ impl ModelFile {
             .with_head_dim(optional("head_dim", family.head_dim)?)
             .with_qkv_bias(attention_bias || family.biases == Biases::Qkv)
             .with_output_bias(attention_bias)
-            .with_qk_norm(family.qk_norm.then_some(epsilon));
+            .with_qk_norm(family.qk_norm.map(|_| epsilon))
+            .with_qk_norm_scope(
+                family
+                    .qk_norm
+                    .filter(|&scope| scope != NormScope::default()),
+            )
+            .with_qk_norm_offset(family.norm_offset);
         let mut decoder = DecoderConfig::new(
             count("vocab_size")?,
             layers,
@@ -80,7 +85,11 @@ impl ModelFile {
         .with_feed_forward_bias(
             family.biases == Biases::AttentionAndFeedForward && flag("mlp_bias")?,
         )
-        .with_fused(family.phi);
+        .with_fused(family.phi)
+        .with_activation(Some(family.activation).filter(|&own| own != Activation::default()))
+        .with_norm_placement(Some(family.norms).filter(|&own| own != NormPlacement::default()))
+        .with_norm_offset(family.norm_offset);
+        read_scales(&fields, family, &mut decoder)?;
         // The sizes are checked before anything is computed from them, and the rest after.
         decoder.attention.clone().with_rotary(false).check()?;
         decoder.attention.rope = Some(rope::read(
@@ -89,6 +98,7 @@ impl ModelFile {
             decoder.attention.head_size(),
             decoder.max_length,
         )?);
+        decoder.window_rope_base = rope::read_window_base(&fields, family)?;
         decoder.check()?;
         decoder.unrotated_layers = unrotated_layers(&fields, family, layers)?;
         read_windows(&fields, family, &mut decoder)?;
@@ -100,49 +110,14 @@ impl ModelFile {
         })
     }
 
-    /// The file for a model trained from scratch, which is a plain LLaMA.
-    pub(crate) fn llama(
-        decoder: &DecoderConfig,
-        end_token: Option<u32>,
-        start_token: Option<u32>,
-    ) -> Result<Self> {
-        let attention = &decoder.attention;
-        let width = attention.width;
-        let heads = attention.heads;
-        ensure!(
-            width.is_multiple_of(heads),
-            "transformers needs the width ({width}) to divide into the heads ({heads})"
-        );
-        let mut fields = Fields::from_json(json!({
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
-            "vocab_size": decoder.vocab_size,
-            "hidden_size": width,
-            "intermediate_size": decoder.feed_forward_width,
-            "num_hidden_layers": decoder.layers,
-            "num_attention_heads": heads,
-            "num_key_value_heads": attention.key_head_count(),
-            "head_dim": attention.head_size(),
-            "hidden_act": "silu",
-            "rms_norm_eps": decoder.norm_epsilon,
-            "initializer_range": decoder.init_std,
-            "tie_word_embeddings": decoder.tied,
-            "bos_token_id": start_token,
-            "eos_token_id": end_token,
-        }))?;
-        rope::write(&mut fields, &FAMILIES[0], decoder)?;
-        Self::parse(fields)
-    }
-
     pub(crate) fn model_type(&self) -> &'static str {
         self.family.model_type
     }
 
-    /// The file for `decoder`, which may differ from the original in its RoPE. Fails if no config can say that.
+    /// The file for `decoder`, which may differ from the original in its RoPE and its vocabulary. Fails if no config can say that.
     pub(crate) fn updated(&self, decoder: &DecoderConfig, float: FloatType) -> Result<Fields> {
         let mut fields = self.fields.clone();
-        let rope_of = |config: &DecoderConfig| (config.attention.rope_config(), config.max_length);
-        if rope_of(decoder) != rope_of(&self.decoder) {
+        if decoder.rope_settings() != self.decoder.rope_settings() {
             rope::write(&mut fields, self.family, decoder)?;
         }
         let dtype = match float {
@@ -153,6 +128,7 @@ impl ModelFile {
         fields.set("dtype", dtype);
         fields.set("torch_dtype", dtype);
         fields.set("tie_word_embeddings", decoder.tied);
+        fields.set("vocab_size", decoder.vocab_size);
         Ok(fields)
     }
 
@@ -169,7 +145,7 @@ impl ModelFile {
     }
 }
 
-fn refuse_other_maths(fields: &Fields) -> Result<()> {
+fn refuse_other_maths(fields: &Fields, family: &Family) -> Result<()> {
     if let Some(key) = ["quantization_config", "quantization"]
         .into_iter()
         .find(|key| fields.is_on(key))
@@ -179,8 +155,10 @@ fn refuse_other_maths(fields: &Fields) -> Result<()> {
             "quantized checkpoints are not supported; use the original with --dtype q8",
         ));
     }
-    if !matches!(fields.text("hidden_act")?, None | Some("silu" | "swish")) {
-        return Err(fields.refuse("hidden_act", "only silu is supported"));
+    let key = family.activation_key;
+    let names = activation_names(family.activation);
+    if fields.text(key)?.is_some_and(|name| !names.contains(&name)) {
+        return Err(fields.refuse(key, &format!("only {} is supported", names[0])));
     }
     if fields.flag("is_causal")? == Some(false) {
         return Err(fields.refuse("is_causal", "only causal models are supported"));
@@ -191,6 +169,7 @@ fn refuse_other_maths(fields: &Fields) -> Result<()> {
         "final_logit_softcapping",
         "clip_qkv",
         "per_layer_config",
+        "use_bidirectional_attention",
     ];
     match foreign.into_iter().find(|key| fields.is_on(key)) {
         Some(key) => Err(fields.refuse(
@@ -199,6 +178,28 @@ fn refuse_other_maths(fields: &Fields) -> Result<()> {
         )),
         None => Ok(()),
     }
+}
+
+fn read_scales(fields: &Fields, family: &Family, decoder: &mut DecoderConfig) -> Result<()> {
+    let positive = |key: &str, default: f64| match fields.number(key)?.unwrap_or(default) {
+        value if value > 0.0 => Ok(value),
+        _ => Err(fields.refuse(key, "expected a number above 0")),
+    };
+    match family.scales {
+        Scales::None => {}
+        Scales::Gemma => {
+            decoder.embedding_scale = Some((decoder.attention.width as f64).sqrt());
+            decoder.attention.scale =
+                Some(positive("query_pre_attn_scalar", 256.0)?.sqrt().recip());
+        }
+        Scales::Granite => {
+            decoder.embedding_scale = Some(positive("embedding_multiplier", 1.0)?);
+            decoder.attention.scale = Some(positive("attention_multiplier", 1.0)?);
+            decoder.residual_scale = Some(positive("residual_multiplier", 1.0)?);
+            decoder.logit_scale = Some(positive("logits_scaling", 1.0)?.recip());
+        }
+    }
+    Ok(())
 }
 
 fn unrotated_layers(fields: &Fields, family: &Family, layers: usize) -> Result<Vec<usize>> {
@@ -236,6 +237,22 @@ fn read_windows(fields: &Fields, family: &Family, decoder: &mut DecoderConfig) -
             (
                 size(Some(4096))?.filter(|_| enabled),
                 layers.take(first).collect(),
+            )
+        }
+        Windows::Pattern => {
+            let pattern = fields.count("sliding_window_pattern")?.unwrap_or(6);
+            if pattern == 0 {
+                return Err(fields.refuse("sliding_window_pattern", "expected 1 or more"));
+            }
+            let window = size(Some(4096))?;
+            if window.is_none() {
+                return Err(fields.refuse("sliding_window", "this family needs a window"));
+            }
+            (
+                window,
+                layers
+                    .filter(|layer| (layer + 1).is_multiple_of(pattern))
+                    .collect(),
             )
         }
         Windows::UnrotatedLayers => (

@@ -1,11 +1,13 @@
-//! The model families, each a row of data, and the names of their tensors.
+//! The model families, each a row of data.
 
-use crate::model::{Part, Role, Slot};
+use crate::nn::{Activation, NormPlacement, NormScope};
 
 /// What a `model_type` implies, and transformers' defaults for the keys that a config may leave out.
 #[derive(Debug)]
 pub(super) struct Family {
     pub(super) model_type: &'static str,
+    /// The class in transformers.
+    pub(super) architecture: &'static str,
     pub(super) base: f64,
     pub(super) epsilon: f64,
     pub(super) max_length: usize,
@@ -14,7 +16,17 @@ pub(super) struct Family {
     pub(super) tied: bool,
     pub(super) biases: Biases,
     pub(super) windows: Windows,
-    pub(super) qk_norm: bool,
+    pub(super) qk_norm: Option<NormScope>,
+    pub(super) norms: NormPlacement,
+    pub(super) norm_offset: Option<f64>,
+    pub(super) activation: Activation,
+    /// The key that names the activation.
+    pub(super) activation_key: &'static str,
+    pub(super) scales: Scales,
+    /// The default of `rope_local_base_freq`, where the layers with a window have their own RoPE.
+    pub(super) window_base: Option<f64>,
+    /// Whether transformers insists that the width divides into the heads, even with a head size given.
+    pub(super) whole_heads: bool,
     /// Fused matrices, partial rotary, and no scaling but LongRoPE, as in Phi-3.
     pub(super) phi: bool,
     /// Every so many layers, one has no RoPE.
@@ -41,10 +53,23 @@ pub(super) enum Windows {
     UpperLayers,
     /// If `use_sliding_window`, on the layers without RoPE.
     UnrotatedLayers,
+    /// On all but every `sliding_window_pattern`th layer.
+    Pattern,
+}
+
+/// Which multipliers differ from LLaMA's.
+#[derive(Debug, PartialEq)]
+pub(super) enum Scales {
+    None,
+    /// The embeddings by `sqrt(width)`, and the scores by `1 / sqrt(query_pre_attn_scalar)`.
+    Gemma,
+    /// `embedding_multiplier`, `attention_multiplier`, `residual_multiplier` and the divisor `logits_scaling`.
+    Granite,
 }
 
 const LLAMA: Family = Family {
     model_type: "llama",
+    architecture: "LlamaForCausalLM",
     base: 1e4,
     epsilon: 1e-6,
     max_length: 2048,
@@ -53,13 +78,21 @@ const LLAMA: Family = Family {
     tied: false,
     biases: Biases::AttentionAndFeedForward,
     windows: Windows::Never,
-    qk_norm: false,
+    qk_norm: None,
+    norms: NormPlacement::Before,
+    norm_offset: None,
+    activation: Activation::Silu,
+    activation_key: "hidden_act",
+    scales: Scales::None,
+    window_base: None,
+    whole_heads: false,
     phi: false,
     unrotated_interval: None,
 };
 
 const QWEN2: Family = Family {
     model_type: "qwen2",
+    architecture: "Qwen2ForCausalLM",
     max_length: 32_768,
     key_heads: Some(32),
     biases: Biases::Qkv,
@@ -67,10 +100,14 @@ const QWEN2: Family = Family {
     ..LLAMA
 };
 
-pub(super) static FAMILIES: [Family; 6] = [
-    LLAMA,
+pub(super) static FAMILIES: [Family; 9] = [
+    Family {
+        whole_heads: true,
+        ..LLAMA
+    },
     Family {
         model_type: "mistral",
+        architecture: "MistralForCausalLM",
         max_length: 131_072,
         key_heads: Some(8),
         biases: Biases::Never,
@@ -80,13 +117,15 @@ pub(super) static FAMILIES: [Family; 6] = [
     QWEN2,
     Family {
         model_type: "qwen3",
+        architecture: "Qwen3ForCausalLM",
         head_dim: Some(128),
         biases: Biases::Attention,
-        qk_norm: true,
+        qk_norm: Some(NormScope::EachHead),
         ..QWEN2
     },
     Family {
         model_type: "smollm3",
+        architecture: "SmolLM3ForCausalLM",
         base: 2e6,
         max_length: 32_768,
         key_heads: Some(4),
@@ -97,6 +136,7 @@ pub(super) static FAMILIES: [Family; 6] = [
     },
     Family {
         model_type: "phi3",
+        architecture: "Phi3ForCausalLM",
         epsilon: 1e-5,
         max_length: 4096,
         biases: Biases::Never,
@@ -104,44 +144,47 @@ pub(super) static FAMILIES: [Family; 6] = [
         phi: true,
         ..LLAMA
     },
+    Family {
+        model_type: "gemma3_text",
+        architecture: "Gemma3ForCausalLM",
+        base: 1e6,
+        max_length: 131_072,
+        key_heads: Some(4),
+        head_dim: Some(256),
+        tied: true,
+        biases: Biases::Attention,
+        windows: Windows::Pattern,
+        qk_norm: Some(NormScope::EachHead),
+        norms: NormPlacement::Both,
+        norm_offset: Some(1.0),
+        activation: Activation::GeluTanh,
+        activation_key: "hidden_activation",
+        scales: Scales::Gemma,
+        window_base: Some(1e4),
+        whole_heads: true,
+        ..LLAMA
+    },
+    Family {
+        model_type: "olmo2",
+        architecture: "Olmo2ForCausalLM",
+        epsilon: 1e-5,
+        biases: Biases::Attention,
+        qk_norm: Some(NormScope::AllHeads),
+        norms: NormPlacement::After,
+        ..LLAMA
+    },
+    Family {
+        model_type: "granite",
+        architecture: "GraniteForCausalLM",
+        scales: Scales::Granite,
+        ..LLAMA
+    },
 ];
 
-/// The last word of a module's name, which is what PEFT's `target_modules` lists.
-pub(super) fn short_name(part: Part) -> &'static str {
-    path(part).rsplit('.').next().unwrap_or_default()
-}
-
-fn path(part: Part) -> &'static str {
-    match part {
-        Part::AttentionNorm => "input_layernorm",
-        Part::Query => "self_attn.q_proj",
-        Part::Key => "self_attn.k_proj",
-        Part::Value => "self_attn.v_proj",
-        Part::Qkv => "self_attn.qkv_proj",
-        Part::QueryNorm => "self_attn.q_norm",
-        Part::KeyNorm => "self_attn.k_norm",
-        Part::Output => "self_attn.o_proj",
-        Part::FeedForwardNorm => "post_attention_layernorm",
-        Part::Gate => "mlp.gate_proj",
-        Part::Up => "mlp.up_proj",
-        Part::GateUp => "mlp.gate_up_proj",
-        Part::Down => "mlp.down_proj",
+/// The names that transformers has for an activation, the usual one first.
+pub(super) fn activation_names(activation: Activation) -> &'static [&'static str] {
+    match activation {
+        Activation::Silu => &["silu", "swish"],
+        Activation::GeluTanh => &["gelu_pytorch_tanh", "gelu_new"],
     }
-}
-
-pub(super) fn module_name(slot: Slot) -> String {
-    match slot {
-        Slot::Embedding => "model.embed_tokens".to_owned(),
-        Slot::Block(index, part) => format!("model.layers.{index}.{}", path(part)),
-        Slot::FinalNorm => "model.norm".to_owned(),
-        Slot::Head => "lm_head".to_owned(),
-    }
-}
-
-pub(super) fn tensor_name(slot: Slot, role: Role) -> String {
-    format!(
-        "{}.{}",
-        module_name(slot),
-        if role == Role::Bias { "bias" } else { "weight" }
-    )
 }

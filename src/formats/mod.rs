@@ -2,8 +2,11 @@
 
 mod checkpoint;
 mod config;
+mod describe;
 mod family;
 mod generation;
+mod lora;
+mod names;
 mod peft;
 mod record;
 mod rope;
@@ -14,8 +17,7 @@ pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::write_weights;
 pub(crate) use config::ModelFile;
 pub(crate) use generation::GenerationFile;
-pub use peft::LoraConfig;
-pub(crate) use peft::{Adapter, Base};
+pub(crate) use peft::AdapterFolder;
 pub use record::read_sharded_record;
 pub use source::Source;
 pub(crate) use source::TOKENIZER_FILES;

@@ -9,7 +9,8 @@ use crate::model::DecoderConfig;
 use crate::rope::{Llama3, LongRope, RopeScaling, RotaryEncodingConfig, Yarn, raised_base};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
-const PARTIAL: &str = "partial_rotary_factor";
+pub(super) const PARTIAL: &str = "partial_rotary_factor";
+const WINDOW_BASE: &str = "rope_local_base_freq";
 
 pub(super) fn read(
     fields: &Fields,
@@ -23,16 +24,17 @@ pub(super) fn read(
     } else {
         "rope_parameters"
     };
-    let inner = fields
-        .get(key)
-        .map(|value| Fields::from_json(value.clone()))
-        .transpose();
-    let inner = inner
-        .map_err(|error| invalid!("in {key:?}: {error}"))?
-        .unwrap_or_default();
+    let inner = if family.window_base.is_some() {
+        // Here transformers lays the first key over the second.
+        let mut inner = layer_type(fields, "full_attention")?;
+        inner.0.extend(object(fields, "rope_scaling")?.0);
+        inner
+    } else {
+        object(fields, key)?
+    };
     if let Some((nested, _)) = inner.0.iter().find(|(_, value)| value.is_object()) {
         return Err(invalid!(
-            "{key:?} has settings for each layer type ({nested:?}), which is not supported"
+            "{key:?} has settings for each layer type ({nested:?}), which is not supported here"
         ));
     }
     let either =
@@ -52,6 +54,44 @@ pub(super) fn read(
         .with_base(either("rope_theta")?.unwrap_or(family.base))
         .with_rotary_dim((partial != 1.0).then_some((head_dim as f64 * partial) as usize))
         .with_scaling(scaling.map_err(|error| invalid!("in {key:?}: {error}"))?))
+}
+
+/// The base of the layers with a window, in a family where they have their own.
+pub(super) fn read_window_base(fields: &Fields, family: &Family) -> Result<Option<f64>> {
+    let Some(default) = family.window_base else {
+        return Ok(None);
+    };
+    let inner = layer_type(fields, "sliding_attention")?;
+    let kind = inner.text("rope_type")?.or(inner.text("type")?);
+    ensure!(
+        matches!(kind, None | Some("default")),
+        "\"rope_parameters\" scales the sliding_attention layers, which is not supported"
+    );
+    let base = inner.number("rope_theta")?.or(fields.number(WINDOW_BASE)?);
+    Ok(Some(base.unwrap_or(default)))
+}
+
+/// The object under `key`, which is empty if there is none.
+fn object(fields: &Fields, key: &str) -> Result<Fields> {
+    match fields.get(key) {
+        Some(value) => {
+            Fields::from_json(value.clone()).map_err(|error| invalid!("in {key:?}: {error}"))
+        }
+        None => Ok(Fields::default()),
+    }
+}
+
+/// The part of `rope_parameters` for one type of layer.
+fn layer_type(fields: &Fields, name: &str) -> Result<Fields> {
+    let all = object(fields, "rope_parameters")?;
+    let known = |key: &String| key == "full_attention" || key == "sliding_attention";
+    if !all.0.keys().all(known) {
+        return Err(fields.refuse(
+            "rope_parameters",
+            "expected full_attention and sliding_attention, each with its settings",
+        ));
+    }
+    object(&all, name)
 }
 
 fn read_scaling(
@@ -147,7 +187,7 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
             let kind = other.name();
             let model_type = family.model_type;
             return Err(invalid!(
-                "a {model_type} config cannot record {kind} scaling; use --rope-base or ntk"
+                "a {model_type} config cannot record {kind} scaling; change `rope.base`, or use ntk"
             ));
         }
         RopeScaling::Linear { .. } | RopeScaling::DynamicNtk { .. } => json!({}),
@@ -197,5 +237,11 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
     fields.set("max_position_embeddings", max_length);
     fields.set("rope_theta", base);
     fields.set("rope_scaling", scaling);
+    if let Some(base) = decoder
+        .window_rope_base
+        .filter(|_| family.window_base.is_some())
+    {
+        fields.set(WINDOW_BASE, base);
+    }
     Ok(())
 }

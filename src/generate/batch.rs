@@ -6,7 +6,8 @@ use super::writer::Writer;
 use super::{Completion, FinishReason, GenerateConfig};
 use crate::device::available_memory;
 use crate::error::{Error, Result, ensure, size};
-use crate::model::{DecoderCache, PREFILL_CHUNK, TokenLayout};
+use crate::model::{Decoder, DecoderCache, PREFILL_CHUNK};
+use crate::nn::TokenLayout;
 use crate::ops::AttentionMask;
 use crate::pretrained::Pretrained;
 use crate::rope::{Positions, RopeScaling};
@@ -84,7 +85,8 @@ pub(super) fn run(
     };
     let mut rows: Vec<Sequence> = prompts.iter().enumerate().map(new_row).collect();
 
-    let vocab = model.decoder.config().vocab_size;
+    let decoder = model.decoder.for_inference();
+    let vocab = decoder.config().vocab_size;
     let scaling = model.decoder.config().attention.rope_config().scaling;
     let regimes = |rows: &[Sequence]| {
         rows.iter()
@@ -124,7 +126,7 @@ pub(super) fn run(
             .iter()
             .map(|row| row.tokens.len() - cache.len().saturating_sub(row.padding))
             .sum();
-        let logits = feed(model, &rows, &scaling, &mut cache, watcher)?;
+        let logits = feed(&decoder, &rows, &scaling, &mut cache, watcher)?;
         throughput.record_pass(fed, rows.len());
 
         let mut going = Vec::new();
@@ -202,7 +204,7 @@ fn check_memory(model: &Pretrained, tokens: usize) -> Result<()> {
 
 /// Runs the columns that the cache lacks. Returns each row's next logits, or nothing if interrupted.
 fn feed(
-    model: &Pretrained,
+    decoder: &Decoder,
     rows: &[Sequence],
     scaling: &RopeScaling,
     cache: &mut DecoderCache,
@@ -228,9 +230,9 @@ fn feed(
         let layout = TokenLayout::default()
             .with_positions(positions)
             .with_mask(mask.clone());
-        let hidden = model.decoder.hidden(&tokens, &layout, Some(cache))?;
+        let hidden = decoder.run_blocks((&tokens).into(), &layout, Some(cache), |_| {})?;
         if columns.end == end {
-            return Ok(Some(model.decoder.last_logits(hidden, rows.len())));
+            return Ok(Some(decoder.last_logits_on_host(hidden, rows.len())));
         }
     }
     Ok(None)

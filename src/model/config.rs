@@ -1,22 +1,17 @@
-//! Describing and building a decoder.
+//! The settings of a decoder, and what they mean for each block.
 
 use burn::config::Config;
-use burn::tensor::Device;
-use rand::SeedableRng;
-use rand::rngs::ChaCha8Rng;
-use rand_distr::{Distribution, StandardNormal};
+use serde::{Deserialize, Serialize};
 
-use super::attention_config::within;
-use super::block::Block;
-use super::layers::FeedForward;
-use super::parts::{Holding, Part, Parts, Role, Slot, Spec};
-use super::{Decoder, MultiHeadAttentionConfig};
-use crate::device::available_memory;
-use crate::error::{Error, ensure, size};
-use crate::ops::has_kernels;
-use crate::quant::{RawTensor, WeightType};
+use super::slot::{Site, Slot};
+use crate::error::ensure;
+use crate::nn::{
+    Activation, BlockConfig, Kind, MultiHeadAttentionConfig, NormPlacement, Spec, positive, within,
+};
+use crate::rope::{RopeScaling, RotaryEncodingConfig};
 
-/// Settings for a [`Decoder`]. Every supported model family is one choice of these.
+/// Settings for a [`Decoder`](crate::Decoder). Every supported model family is one choice of these.
+// A new field must be an `Option`, or configs that were saved without it stop loading.
 #[derive(Config, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct DecoderConfig {
@@ -24,7 +19,7 @@ pub struct DecoderConfig {
     pub vocab_size: usize,
     /// The number of blocks.
     pub layers: usize,
-    /// The inner size of the SwiGLU network.
+    /// The inner size of the feed-forward network.
     pub feed_forward_width: usize,
     /// The attention of each block. Its width is the model's.
     pub attention: MultiHeadAttentionConfig,
@@ -37,7 +32,7 @@ pub struct DecoderConfig {
     /// Whether the head is the embedding matrix.
     #[config(default = true)]
     pub tied: bool,
-    /// Whether the SwiGLU projections have biases.
+    /// Whether the feed-forward projections have biases.
     #[config(default = false)]
     pub feed_forward_bias: bool,
     /// Whether queries, keys and values share one matrix, and gate and up another.
@@ -52,25 +47,66 @@ pub struct DecoderConfig {
     /// The standard deviation of random weights.
     #[config(default = 0.02)]
     pub init_std: f64,
+    /// The activation of the feed-forward network, if not SiLU.
+    pub activation: Option<Activation>,
+    /// Where a block's norms stand, if not before its layers.
+    pub norm_placement: Option<NormPlacement>,
+    /// The [offset](crate::nn::RmsNormConfig::offset) of the blocks' norms and the final one, if not 0.
+    pub norm_offset: Option<f64>,
+    /// A RoPE base for the blocks that have a window, as in Gemma 3. They then take neither the attention's base nor
+    /// its scaling, since they never look far.
+    pub window_rope_base: Option<f64>,
+    /// What the embeddings are multiplied by, if not 1.
+    pub embedding_scale: Option<f64>,
+    /// What each layer's output is multiplied by before it is added to the residual stream, if not 1.
+    pub residual_scale: Option<f64>,
+    /// What the logits are multiplied by, if not 1.
+    pub logit_scale: Option<f64>,
+}
+
+/// The part of a config that can change while the weights stay.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RopeSettings {
+    pub(crate) encoding: RotaryEncodingConfig,
+    pub(crate) max_length: usize,
 }
 
 impl DecoderConfig {
-    /// A trainable decoder with random weights. One seed gives the same weights on every backend.
-    pub fn init(&self, seed: u64, device: &Device) -> crate::Result<Decoder> {
-        let mut generator = ChaCha8Rng::seed_from_u64(seed);
-        self.build(Holding::Trainable, device, |spec| {
-            let values = match spec.role {
-                Role::Matrix => {
-                    let normal = StandardNormal.sample_iter(&mut generator).take(spec.len());
-                    normal
-                        .map(|value: f32| value * self.init_std as f32)
-                        .collect()
-                }
-                Role::Bias => vec![0.0; spec.len()],
-                Role::Gain => vec![1.0; spec.len()],
-            };
-            Ok(RawTensor::from_f32(values, spec.shape.clone()))
-        })
+    /// The settings of the block at `index`, counted from 0.
+    pub fn block(&self, index: usize) -> BlockConfig {
+        let mut attention = self.attention.clone();
+        if self.unrotated_layers.contains(&index) {
+            attention.rotary = false;
+        }
+        if self.unwindowed_layers.contains(&index) {
+            attention.window = None;
+        }
+        if let Some(base) = self.own_rope_base(index) {
+            let rope = attention.rope_config().with_base(base);
+            attention.rope = Some(rope.with_scaling(RopeScaling::None));
+        }
+        BlockConfig::new(attention, self.feed_forward_width)
+            .with_activation(self.activation.unwrap_or_default())
+            .with_feed_forward_bias(self.feed_forward_bias)
+            .with_fused(self.fused)
+            .with_norm_placement(self.norm_placement.unwrap_or_default())
+            .with_norm_epsilon(self.norm_epsilon)
+            .with_norm_offset(self.norm_offset.unwrap_or(0.0))
+            .with_residual_scale(self.residual_scale.unwrap_or(1.0))
+    }
+
+    fn own_rope_base(&self, index: usize) -> Option<f64> {
+        let windowed = self.attention.window.is_some() && !self.unwindowed_layers.contains(&index);
+        self.window_rope_base.filter(|_| windowed)
+    }
+
+    /// The blocks that take the attention's RoPE, and so follow a [`RopeOverride`](crate::RopeOverride).
+    /// The others have no RoPE, or keep [`DecoderConfig::window_rope_base`].
+    pub fn rope_layers(&self) -> Vec<usize> {
+        let follows = |&index: &usize| {
+            self.block(index).attention.rotary && self.own_rope_base(index).is_none()
+        };
+        (0..self.layers).filter(follows).collect()
     }
 
     /// The number of parameters. A tied head counts once.
@@ -83,128 +119,72 @@ impl DecoderConfig {
         2 * 4 * self.layers * self.attention.key_head_count() * self.attention.head_size()
     }
 
+    pub(crate) fn rope_settings(&self) -> RopeSettings {
+        RopeSettings {
+            encoding: self.attention.rope_config(),
+            max_length: self.max_length,
+        }
+    }
+
+    pub(crate) fn with_rope_settings(mut self, rope: &RopeSettings) -> Self {
+        self.attention.rope = Some(rope.encoding.clone());
+        self.max_length = rope.max_length;
+        self
+    }
+
     pub(crate) fn check(&self) -> crate::Result<()> {
         within("the vocabulary size", self.vocab_size, 1 << 24)?;
         within("the number of layers", self.layers, 1 << 10)?;
-        within("the feed-forward width", self.feed_forward_width, 1 << 20)?;
         within("the maximum length", self.max_length, 1 << 30)?;
-        let epsilon = self.norm_epsilon;
-        let std = self.init_std;
-        ensure!(
-            epsilon > 0.0 && epsilon.is_finite(),
-            "the norm's epsilon must be above 0, not {epsilon}"
-        );
-        ensure!(
-            std > 0.0 && std.is_finite(),
-            "the deviation of random weights must be above 0, not {std}"
-        );
+        positive("the deviation of random weights", self.init_std)?;
+        positive("the embedding scale", self.embedding_scale.unwrap_or(1.0))?;
+        positive("the logit scale", self.logit_scale.unwrap_or(1.0))?;
         ensure!(
             self.attention.causal,
             "a decoder's attention must be causal"
         );
-        self.attention.check()
+        self.attention.check()?;
+        (0..self.layers).try_for_each(|index| self.block(index).check())
     }
 
     /// Every tensor, in the order of the forward pass.
-    pub(crate) fn specs(&self) -> Vec<Spec> {
+    pub(crate) fn specs(&self) -> Vec<Spec<Slot>> {
         let width = self.attention.width;
-        let inner = self.feed_forward_width;
-        let bias = self.feed_forward_bias;
-        let mut specs = Vec::from_iter(Spec::projection(
-            Slot::Embedding,
-            [self.vocab_size, width],
-            false,
-        ));
-        for block in 0..self.layers {
-            let slot = |part| Slot::Block(block, part);
-            specs.push(Spec::gain(slot(Part::AttentionNorm), width));
-            specs.extend(self.attention.specs(block, self.fused));
-            specs.push(Spec::gain(slot(Part::FeedForwardNorm), width));
-            if self.fused {
-                specs.extend(Spec::projection(
-                    slot(Part::GateUp),
-                    [2 * inner, width],
-                    bias,
-                ));
-            } else {
-                specs.extend(Spec::projection(slot(Part::Gate), [inner, width], bias));
-                specs.extend(Spec::projection(slot(Part::Up), [inner, width], bias));
+        let mut specs = Spec::linear(Slot::Embedding, [self.vocab_size, width], false);
+        for index in 0..self.layers {
+            for spec in self.block(index).specs() {
+                specs.push(spec.at(Slot::Block(index, spec.place)));
             }
-            specs.extend(Spec::projection(slot(Part::Down), [width, inner], bias));
         }
-        specs.push(Spec::gain(Slot::FinalNorm, width));
+        specs.push(Spec::gain(
+            Slot::FinalNorm,
+            width,
+            self.norm_offset.unwrap_or(0.0),
+        ));
         if !self.tied {
-            specs.extend(Spec::projection(
-                Slot::Head,
-                [self.vocab_size, width],
-                false,
-            ));
+            specs.extend(Spec::linear(Slot::Head, [self.vocab_size, width], false));
         }
         specs
     }
 
-    /// Builds a decoder from a source that supplies each of [`DecoderConfig::specs`].
-    pub(crate) fn build(
-        &self,
-        holding: Holding,
-        device: &Device,
-        mut source: impl FnMut(&Spec) -> crate::Result<RawTensor>,
-    ) -> crate::Result<Decoder> {
-        self.check()?;
-        self.check_memory(holding, device)?;
-        let mut parts = Parts::default();
+    /// The linear layers of the blocks, in the order of the forward pass.
+    pub(crate) fn sites(&self) -> Vec<Site> {
+        let mut sites = Vec::new();
         for spec in self.specs() {
-            parts.add(&spec, source(&spec)?, holding, device)?;
-        }
-        let block = |index: usize| {
-            let slot = |part| Slot::Block(index, part);
-            let mut attention = self.attention.clone();
-            attention.rotary &= !self.unrotated_layers.contains(&index);
-            attention.window = attention
-                .window
-                .filter(|_| !self.unwindowed_layers.contains(&index));
-            Block {
-                attention_norm: parts.norm(slot(Part::AttentionNorm), self.norm_epsilon),
-                attention: attention.assemble(index, &mut parts, None),
-                feed_forward_norm: parts.norm(slot(Part::FeedForwardNorm), self.norm_epsilon),
-                feed_forward: FeedForward {
-                    gate_up: parts.projections(index, &[Part::GateUp, Part::Gate, Part::Up]),
-                    down: parts.projection(slot(Part::Down)),
-                },
+            if let (Slot::Block(block, part), Kind::Matrix) = (spec.place, spec.kind) {
+                sites.push(Site {
+                    block,
+                    part,
+                    outputs: spec.shape[0],
+                    inputs: spec.shape[1],
+                });
             }
-        };
-        Ok(Decoder {
-            blocks: (0..self.layers).map(block).collect(),
-            embedding: parts.projection(Slot::Embedding).weight,
-            norm: parts.norm(Slot::FinalNorm, self.norm_epsilon),
-            head: parts.matrices.remove(&Slot::Head),
-            rope: self
-                .attention
-                .rotary
-                .then(|| self.attention.rope_config().init())
-                .transpose()?,
-            config: self.clone(),
-        })
+        }
+        sites
     }
 
-    fn check_memory(&self, holding: Holding, device: &Device) -> crate::Result<()> {
-        let bytes_each = match holding {
-            // Mapped weights can be paged in and out.
-            Holding::Frozen(WeightType::Auto) if has_kernels(device) => return Ok(()),
-            Holding::Frozen(WeightType::Q8) => 1,
-            Holding::Frozen(WeightType::Float(float)) if has_kernels(device) => float.bytes(),
-            _ => 4,
-        };
-        let needed = (self.parameters() as u64).saturating_mul(bytes_each as u64);
-        let available = available_memory();
-        if needed > available {
-            let count = self.parameters();
-            let needed = size(needed);
-            let available = size(available);
-            return Err(Error::Device(format!(
-                "{count} parameters need {needed}, but {available} of memory is free"
-            )));
-        }
-        Ok(())
+    /// The matrix whose first values identify a model.
+    pub(crate) fn sample_site(&self) -> Site {
+        self.sites().pop().expect("a block has matrices")
     }
 }

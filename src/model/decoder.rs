@@ -1,23 +1,23 @@
 //! The decoder: the one forward pass that training, scoring, prefill and decoding all share.
 
+use std::borrow::Cow;
+
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 
-use super::DecoderConfig;
-use super::block::Block;
 use super::cache::DecoderCache;
-use super::layers::RmsNorm;
-use super::layout::{Pass, TokenLayout};
-use super::parts::{Role, Slot, Spec};
-use crate::device::tensor_limit;
-use crate::error::{Error, Result, ensure, size};
-use crate::ops::{self, Host, Weight};
-use crate::rope::{Positions, RotaryEncoding, RotaryEncodingConfig};
+use super::config::DecoderConfig;
+use super::input::{Input, InputForm, checked_id};
+use super::origin::{Attached, Origin};
+use crate::device::check_tensor_size;
+use crate::error::Result;
+use crate::nn::{Block, Context, RmsNorm, TokenLayout};
+use crate::ops::{self, Weight};
 
-/// How many tokens of a long sequence go through the model at once, which bounds the activations' memory.
-pub(crate) const PREFILL_CHUNK: usize = 1024;
-
-/// A LLaMA-style language model: an embedding, blocks of attention and SwiGLU behind RMS norms, and a head.
+/// A LLaMA-style language model: an embedding, [`Block`]s, a norm and a head.
+///
+/// It is a whole Burn module, whether it was made or loaded, and threads can share it. A method that takes a cache
+/// goes on from the tokens in it and adds its own. An error leaves the cache as it was.
 ///
 /// ```
 /// use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
@@ -28,69 +28,151 @@ pub(crate) const PREFILL_CHUNK: usize = 1024;
 /// assert_eq!(logits.dims(), [1, 3, 100]);
 /// # Ok::<(), rotary_lm::Error>(())
 /// ```
+// The fields' names are the keys of users' records, and their order is that of a run's saved state.
 #[derive(Module, Debug)]
 pub struct Decoder {
     pub(super) embedding: Weight,
-    pub(crate) blocks: Vec<Block>,
+    pub(super) blocks: Vec<Block>,
     pub(super) norm: RmsNorm,
     /// Absent when the embedding serves as the head.
     pub(super) head: Option<Weight>,
-    pub(super) rope: Option<RotaryEncoding>,
     #[module(skip)]
     pub(super) config: DecoderConfig,
+    #[module(skip)]
+    pub(crate) origin: Origin,
+    #[module(skip)]
+    pub(super) adapter: Option<Attached>,
 }
 
 impl Decoder {
-    /// The logits for the token after each of `tokens`, which go on from those in `cache`.
-    ///
-    /// # Shapes
-    /// `tokens` is `[batch, seq]` and the result `[batch, seq, vocab]`.
+    /// [`Decoder::logits`] for rows of token ids.
     pub fn forward(
         &self,
         tokens: &[impl AsRef<[u32]>],
         layout: &TokenLayout,
         cache: Option<&mut DecoderCache>,
     ) -> Result<Tensor<3>> {
-        let shape = [
-            tokens.len(),
-            tokens.first().map_or(0, |row| row.as_ref().len()),
-            self.config.vocab_size,
-        ];
-        let needed = 4 * shape.iter().product::<usize>();
-        let limit = tensor_limit(&self.device());
-        if needed > limit {
-            let needed = size(needed as u64);
-            let limit = size(limit as u64);
-            let hint = "pass fewer tokens, or use `log_probs` or `loss`, which split them";
-            return Err(Error::Device(format!(
-                "{needed} of logits exceed this device's {limit} per tensor; {hint}"
-            )));
-        }
-        let hidden = self.hidden(tokens, layout, cache)?;
-        Ok(ops::project(self.norm.forward(hidden), self.head(), None).reshape(shape))
+        self.logits(tokens, layout, cache)
     }
 
-    /// The cross-entropy in nats, summed over the positions that have a target. The logits never exist all at once.
+    /// The logits for the token after each position.
     ///
     /// # Shapes
-    /// `tokens` and `targets` are `[batch, seq]`, where a target is the token that should follow. The result is `[1]`.
-    pub fn loss(
+    /// `input` is `[batch, seq]` and the result `[batch, seq, vocab]`.
+    pub fn logits(
         &self,
-        tokens: &[impl AsRef<[u32]>],
-        targets: &[impl AsRef<[Option<u32>]>],
+        input: impl Into<Input>,
         layout: &TokenLayout,
-    ) -> Result<Tensor<1>> {
-        let matching = tokens
-            .iter()
-            .map(|row| row.as_ref().len())
-            .eq(targets.iter().map(|row| row.as_ref().len()));
-        ensure!(matching, "the targets must have the shape of the tokens");
-        self.loss_of(self.hidden(tokens, layout, None)?, targets)
+        cache: Option<&mut DecoderCache>,
+    ) -> Result<Tensor<3>> {
+        let input = input.into();
+        let [batch, seq] = input.shape()?;
+        let shape = [batch, seq, self.config.vocab_size];
+        let way_out = "pass fewer tokens, or use `last_logits`, `token_log_probs` or `loss`";
+        check_tensor_size(&shape, &self.device(), "the logits", way_out)?;
+        let x = self.run_blocks(input, layout, cache, |_| {})?;
+        Ok(ops::project(self.head_input(x), self.head(), None).reshape(shape))
     }
 
-    /// The log-probability of every token but the first, given those before it. Memory is linear in length.
-    pub fn log_probs(&self, tokens: &[u32]) -> Result<Vec<f32>> {
-        self.log_probs_with(tokens, tokens.len(), &mut |_| Ok(()))
+    /// The logits for the token after each row's last position, so rows of different lengths are padded on the left.
+    ///
+    /// # Shapes
+    /// `input` is `[batch, seq]` and the result `[batch, vocab]`.
+    ///
+    /// ```
+    /// # use rotary_lm::{Backend, DecoderCache, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
+    /// # let device = Backend::Auto.open()?.device;
+    /// # let model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
+    /// use burn::tensor::{Int, Tensor};
+    ///
+    /// let layout = TokenLayout::default();
+    /// let mut cache = DecoderCache::default();
+    /// let mut ids = Tensor::<2, Int>::from_ints([[5, 17, 42]], &device);
+    /// for _ in 0..4 {
+    ///     ids = model.last_logits(ids, &layout, Some(&mut cache))?.argmax(1);
+    /// }
+    /// assert_eq!(cache.len(), 6);
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn last_logits(
+        &self,
+        input: impl Into<Input>,
+        layout: &TokenLayout,
+        cache: Option<&mut DecoderCache>,
+    ) -> Result<Tensor<2>> {
+        let input = input.into();
+        let [batch, _] = input.shape()?;
+        let shape = [batch, self.config.vocab_size];
+        check_tensor_size(&shape, &self.device(), "the logits", "pass fewer rows")?;
+        let x = self.run_blocks(input, layout, cache, |_| {})?;
+        Ok(ops::project(
+            self.head_input(last_rows(x, batch)),
+            self.head(),
+            None,
+        ))
+    }
+
+    /// The output of the final norm, which transformers calls `last_hidden_state`.
+    ///
+    /// # Shapes
+    /// `input` is `[batch, seq]` and the result `[batch, seq, width]`.
+    ///
+    /// ```
+    /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
+    /// # let device = Backend::Auto.open()?.device;
+    /// # let model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
+    /// use burn::tensor::Tensor;
+    ///
+    /// // Two vectors of your own, such as a soft prompt, and then three tokens.
+    /// let prompt = Tensor::<3>::ones([1, 2, 16], &device);
+    /// let embeddings = Tensor::cat(vec![prompt, model.embed(&[[5, 17, 42]])?], 1);
+    /// let hidden = model.hidden_states(embeddings, &TokenLayout::default(), None)?;
+    /// assert_eq!(hidden.dims(), [1, 5, 16]);
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn hidden_states(
+        &self,
+        input: impl Into<Input>,
+        layout: &TokenLayout,
+        cache: Option<&mut DecoderCache>,
+    ) -> Result<Tensor<3>> {
+        let input = input.into();
+        let shape = self.stream_shape(&input)?;
+        let x = self.run_blocks(input, layout, cache, |_| {})?;
+        Ok(self.norm.forward_rows(x).reshape(shape))
+    }
+
+    /// The input of each block and then [`Decoder::hidden_states`], as transformers' `output_hidden_states` gives.
+    ///
+    /// # Shapes
+    /// There are `layers + 1` tensors of `[batch, seq, width]`.
+    pub fn all_hidden_states(
+        &self,
+        input: impl Into<Input>,
+        layout: &TokenLayout,
+        cache: Option<&mut DecoderCache>,
+    ) -> Result<Vec<Tensor<3>>> {
+        let input = input.into();
+        let shape = self.stream_shape(&input)?;
+        let mut all = Vec::new();
+        let x = self.run_blocks(input, layout, cache, |x| all.push(x.clone().reshape(shape)))?;
+        all.push(self.norm.forward_rows(x).reshape(shape));
+        Ok(all)
+    }
+
+    /// What the first block is given: the tokens' embeddings, times the config's `embedding_scale`.
+    ///
+    /// # Shapes
+    /// `input` is `[batch, seq]` and the result `[batch, seq, width]`.
+    pub fn embed(&self, input: impl Into<Input>) -> Result<Tensor<3>> {
+        let input = input.into();
+        let shape = self.stream_shape(&input)?;
+        Ok(self.embed_rows(input)?.reshape(shape))
+    }
+
+    /// The blocks, in order.
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
     }
 
     /// The settings that this was made from.
@@ -98,180 +180,108 @@ impl Decoder {
         &self.config
     }
 
-    /// The same weights under another rotation, meant for sequences of up to `max_length`.
-    pub fn with_rope(mut self, rope: RotaryEncodingConfig, max_length: usize) -> Result<Self> {
-        self.config.attention.rope = Some(rope.clone());
-        self.config.max_length = max_length;
-        self.config.check()?;
-        self.rope = self.rope.map(|_| rope.init()).transpose()?;
-        Ok(self)
-    }
-
-    pub(crate) fn device(&self) -> Device {
+    /// Where the weights are. It has autodiff on if the model does.
+    pub fn device(&self) -> Device {
         self.embedding.device()
     }
 
-    /// The memory of the matrices, which are all held as the embedding is.
-    pub(crate) fn weight_bytes(&self) -> usize {
-        (self.config.parameters() as f64 * self.embedding.bytes() as f64
-            / Module::num_params(&self.embedding) as f64) as usize
+    /// The model with autodiff off.
+    pub(crate) fn for_inference(&self) -> Cow<'_, Self> {
+        if self.device().is_autodiff() {
+            Cow::Owned(self.valid())
+        } else {
+            Cow::Borrowed(self)
+        }
     }
 
-    fn head(&self) -> &Weight {
-        self.head.as_ref().unwrap_or(&self.embedding)
+    fn stream_shape(&self, input: &Input) -> Result<[usize; 3]> {
+        let [batch, seq] = input.shape()?;
+        Ok([batch, seq, self.config.attention.width])
     }
 
-    fn check_ids(&self, ids: &[u32]) -> Result<()> {
-        let largest = ids.iter().max().copied().unwrap_or(0);
-        let size = self.config.vocab_size;
-        ensure!(
-            (largest as usize) < size,
-            "token id {largest} is outside the model's vocabulary of {size}"
-        );
-        Ok(())
+    fn embed_rows(&self, input: Input) -> Result<Tensor<2>> {
+        match input.0 {
+            InputForm::Embeddings(x) => {
+                self.blocks[0].attention.check_input(&x)?;
+                Ok(ops::to_f32(x).flatten(0, 1))
+            }
+            InputForm::Ids(ids) => {
+                let mut checked = Vec::new();
+                for id in ids.into_flat()? {
+                    checked.push(checked_id(id, self.config.vocab_size)?);
+                }
+                let scale = self.config.embedding_scale.unwrap_or(1.0);
+                Ok(ops::scale(
+                    ops::embed(&self.embedding, &checked),
+                    scale as f32,
+                ))
+            }
+        }
     }
 
-    /// The embedded tokens, `[tokens, width]`, and what the blocks need to know of them.
-    pub(crate) fn embed(
+    /// The first block's input, `[tokens, width]`, and what the blocks need to know of it.
+    pub(crate) fn begin<'a>(
         &self,
-        tokens: &[impl AsRef<[u32]>],
-        layout: &TokenLayout,
+        input: Input,
+        layout: &'a TokenLayout,
         cached: usize,
-    ) -> Result<(Tensor<2>, Pass)> {
-        let seq = tokens.first().map_or(0, |row| row.as_ref().len());
-        ensure!(seq > 0, "the model needs at least one token");
-        ensure!(
-            tokens.iter().all(|row| row.as_ref().len() == seq),
-            "the rows of a batch must be padded to one length"
-        );
-        let ids: Vec<u32> = tokens.iter().flat_map(AsRef::as_ref).copied().collect();
-        self.check_ids(&ids)?;
-        Ok((
-            ops::embed(&self.embedding, &ids),
-            layout.pass(self.rope.as_ref(), [tokens.len(), seq], cached),
-        ))
+    ) -> Result<(Tensor<2>, Context<'a>)> {
+        let context = Context::new(layout, input.shape()?, cached)?;
+        Ok((self.embed_rows(input)?, context))
     }
 
-    /// The output of the last block, `[tokens, width]`.
-    pub(crate) fn hidden(
+    /// The output of the last block, `[tokens, width]`. `observe` is shown each block's input.
+    pub(crate) fn run_blocks(
         &self,
-        tokens: &[impl AsRef<[u32]>],
+        input: Input,
         layout: &TokenLayout,
-        mut cache: Option<&mut DecoderCache>,
+        cache: Option<&mut DecoderCache>,
+        mut observe: impl FnMut(&Tensor<2>),
     ) -> Result<Tensor<2>> {
-        let (mut x, pass) = self.embed(
-            tokens,
-            layout,
-            cache.as_ref().map_or(0, |cache| cache.len()),
-        )?;
+        let cached = cache.as_deref().map_or(0, DecoderCache::len);
+        let (mut x, context) = self.begin(input, layout, cached)?;
+        let caches = match cache {
+            Some(cache) => cache.layers(self.blocks.len())?,
+            None => &mut [],
+        };
+        // Every block is checked before the first one writes to its cache.
         for (index, block) in self.blocks.iter().enumerate() {
-            x = block.forward(x, &pass, cache.as_mut().map(|cache| cache.layer(index)));
+            block.attention.check(&context, caches.get(index))?;
+        }
+        for (index, block) in self.blocks.iter().enumerate() {
+            observe(&x);
+            x = block.forward_rows(x, &context, caches.get_mut(index));
         }
         Ok(x)
     }
 
-    /// The logits after the last token of each of `batch` rows, on the host.
-    pub(crate) fn last_logits(&self, hidden: Tensor<2>, batch: usize) -> Vec<f32> {
-        let seq = hidden.dims()[0] / batch;
-        ops::logits(
-            self.norm
-                .forward(rows(hidden, (1..=batch).map(|row| row * seq - 1).collect())),
-            self.head(),
-        )
+    pub(super) fn head(&self) -> &Weight {
+        self.head.as_ref().unwrap_or(&self.embedding)
     }
 
-    /// The normed rows of `hidden` that have a target, and those targets.
-    fn targeted(
-        &self,
-        hidden: Tensor<2>,
-        targets: &[impl AsRef<[Option<u32>]>],
-    ) -> Result<(Tensor<2>, Vec<u32>)> {
-        let all = targets.iter().flat_map(AsRef::as_ref).enumerate();
-        let (places, ids): (Vec<usize>, Vec<u32>) =
-            all.filter_map(|(place, id)| Some((place, (*id)?))).unzip();
-        ensure!(!ids.is_empty(), "a loss needs at least one target");
-        self.check_ids(&ids)?;
-        Ok((self.norm.forward(rows(hidden, places)), ids))
+    /// The last block's output as the head takes it. The head is linear, so the logits' scale can go here.
+    pub(super) fn head_input(&self, x: Tensor<2>) -> Tensor<2> {
+        let scale = self.config.logit_scale.unwrap_or(1.0);
+        ops::scale(self.norm.forward_rows(x), scale as f32)
     }
 
-    pub(crate) fn loss_of(
-        &self,
-        hidden: Tensor<2>,
-        targets: &[impl AsRef<[Option<u32>]>],
-    ) -> Result<Tensor<1>> {
-        let (x, ids) = self.targeted(hidden, targets)?;
-        Ok(ops::cross_entropy(x, self.head(), &ids))
-    }
-
-    fn log_probs_of(
-        &self,
-        hidden: Tensor<2>,
-        targets: &[impl AsRef<[Option<u32>]>],
-    ) -> Result<Vec<f32>> {
-        let (x, ids) = self.targeted(hidden, targets)?;
-        let log_probs = ops::log_probs(x, self.head(), &ids);
-        if log_probs.iter().any(|value| !value.is_finite()) {
-            return Err(Error::NonFinite(
-                "the model's logits are not finite: its weights may be damaged".into(),
-            ));
-        }
-        Ok(log_probs)
-    }
-
-    /// [`Decoder::log_probs`] with the frequencies for `length`, telling `progress` how many tokens are done.
-    pub(crate) fn log_probs_with(
-        &self,
-        tokens: &[u32],
-        length: usize,
-        progress: &mut dyn FnMut(usize) -> Result<()>,
-    ) -> Result<Vec<f32>> {
-        let inputs = &tokens[..tokens.len().saturating_sub(1)];
-        let mut cache = DecoderCache::default();
-        cache.reserve(inputs.len());
-        let mut all = Vec::with_capacity(inputs.len());
-        for chunk in inputs.chunks(PREFILL_CHUNK) {
-            let layout = TokenLayout::default()
-                .with_positions(Positions::offset(all.len()).with_lengths(vec![length]));
-            let hidden = self.hidden(
-                &[chunk],
-                &layout,
-                (inputs.len() > PREFILL_CHUNK).then_some(&mut cache),
-            )?;
-            let targets: Vec<Option<u32>> = tokens[all.len() + 1..][..chunk.len()]
-                .iter()
-                .copied()
-                .map(Some)
-                .collect();
-            all.extend(self.log_probs_of(hidden, &[targets])?);
-            progress(all.len())?;
-        }
-        Ok(all)
-    }
-
-    /// The values of one of [`DecoderConfig::specs`], with any LoRA added in.
-    pub(crate) fn values(&self, spec: &Spec) -> Vec<f32> {
-        let vector = match (spec.slot, spec.role) {
-            (Slot::Embedding, _) => return self.embedding.to_f32(),
-            (Slot::Head, _) => return self.head().to_f32(),
-            (Slot::Block(index, part), Role::Matrix) => {
-                return self.blocks[index].projection(part).merged();
-            }
-            (Slot::Block(index, part), Role::Bias) => {
-                self.blocks[index].projection(part).bias.as_ref()
-            }
-            (Slot::Block(index, part), Role::Gain) => Some(&self.blocks[index].norm(part).gain),
-            (Slot::FinalNorm, _) => Some(&self.norm.gain),
-        };
-        Host::take(vector.expect("the config lists it").val()).to_vec()
+    /// [`Decoder::last_logits`] from the last block's output, on the host, where no limit for one tensor applies.
+    pub(crate) fn last_logits_on_host(&self, x: Tensor<2>, batch: usize) -> Vec<f32> {
+        ops::logits(self.head_input(last_rows(x, batch)), self.head())
     }
 }
 
+/// The last token of each of `batch` rows.
+fn last_rows(x: Tensor<2>, batch: usize) -> Tensor<2> {
+    let seq = x.dims()[0] / batch;
+    select_rows(x, &Vec::from_iter((1..=batch).map(|row| row * seq - 1)))
+}
+
 /// Some rows of `x`, given in rising order.
-fn rows(x: Tensor<2>, places: Vec<usize>) -> Tensor<2> {
-    let device = x.device();
+pub(super) fn select_rows(x: Tensor<2>, places: &[usize]) -> Tensor<2> {
     if places.len() == x.dims()[0] {
-        x
-    } else {
-        x.select(0, ops::indices(places, &device))
+        return x;
     }
+    let places = ops::indices(places.iter().copied(), &x.device());
+    x.select(0, places)
 }

@@ -53,7 +53,7 @@ impl FromStr for ScalingKind {
     }
 }
 
-/// Changes to a model's RoPE. The default changes nothing.
+/// Changes to a model's RoPE, in the blocks that [`DecoderConfig::rope_layers`] lists. The default changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -100,7 +100,13 @@ impl RopeOverride {
 
     /// `config` with these changes. A scaling also multiplies the maximum length, except for dynamic NTK, whose
     /// maximum length is the threshold where it starts.
-    pub(crate) fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
+    pub fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
+        let rotates =
+            self.base.is_some() || self.scaling.is_some_and(|kind| kind != ScalingKind::None);
+        ensure!(
+            !rotates || !config.rope_layers().is_empty(),
+            "`rope.base` and `rope.scaling` would change nothing: every layer of this model keeps its own RoPE or has none"
+        );
         let original_length = config.trained_length();
         let mut config = config.clone();
         let mut rope = config.attention.rope_config();
@@ -108,18 +114,18 @@ impl RopeOverride {
         let factor = match (self.scaling, self.scale) {
             (None | Some(ScalingKind::None), None) => 1.0,
             (Some(ScalingKind::None) | None, Some(_)) => {
-                return Err(invalid!("--rope-scale needs a --rope-scaling"));
+                return Err(invalid!("`rope.scale` needs a `rope.scaling`"));
             }
             (Some(kind), None) => {
                 return Err(invalid!(
-                    "--rope-scaling {kind} needs its factor, as in --rope-scale 2"
+                    "a `rope.scaling` of {kind} needs its factor, `rope.scale`"
                 ));
             }
             (Some(_), Some(factor)) => factor,
         };
         ensure!(
             (1.0..=65_536.0).contains(&factor),
-            "--rope-scale must be from 1 to 65536, not {factor}"
+            "`rope.scale` must be from 1 to 65536, not {factor}"
         );
         if let Some(kind) = self.scaling {
             rope.scaling = match kind {
@@ -144,7 +150,7 @@ impl RopeOverride {
             let dynamic = matches!(rope.scaling, RopeScaling::DynamicNtk { .. });
             ensure!(
                 !dynamic,
-                "under dynamic NTK the maximum length is where scaling starts; leave out --max-length"
+                "under dynamic NTK the maximum length is where scaling starts; leave out `rope.max_length`"
             );
             config.max_length = length;
         }
@@ -169,6 +175,24 @@ impl fmt::Display for RopeOverride {
 }
 
 impl DecoderConfig {
+    /// Which layers a change to RoPE reaches, in words, unless it reaches them all.
+    pub(crate) fn rope_layers_note(&self) -> Option<String> {
+        let layers = self.rope_layers();
+        if layers.len() == self.layers {
+            return None;
+        }
+        let list = Vec::from_iter(layers.iter().map(usize::to_string)).join(", ");
+        let others = match self.window_rope_base {
+            Some(base) => format!("have a window, and keep base {base} with no scaling"),
+            None => "have no RoPE".to_owned(),
+        };
+        Some(format!(
+            "RoPE settings apply to {} of {} layers ({list}); the others {others}",
+            layers.len(),
+            self.layers
+        ))
+    }
+
     /// The length before any scaling, where the scaling records it.
     pub(crate) fn trained_length(&self) -> usize {
         self.attention

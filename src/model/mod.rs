@@ -1,26 +1,24 @@
-//! The model: attention, its cache, and a LLaMA-style decoder.
-//!
-//! Axes are called `batch`, `seq`, `width` (of the residual stream), `heads`, `key_heads`, `dim` (of one head) and
-//! `vocab`. Between layers, activations are `[tokens, width]` with `tokens = batch * seq`.
+//! A LLaMA-style decoder, and its config resolved into settings for each block.
 
-mod attention;
-mod attention_config;
-mod block;
+mod adapter;
+mod build;
 mod cache;
 mod config;
 mod decoder;
 mod extension;
-mod layers;
-mod layout;
-mod parts;
+mod input;
+mod origin;
+mod score;
+mod slot;
+mod weights;
 
-pub use attention::MultiHeadAttention;
-pub use attention_config::{AttentionTensors, MultiHeadAttentionConfig};
-pub use cache::{DecoderCache, KvCache};
+pub use adapter::Adapter;
+pub use cache::DecoderCache;
 pub use config::DecoderConfig;
+pub(crate) use config::RopeSettings;
 pub use decoder::Decoder;
-pub(crate) use decoder::PREFILL_CHUNK;
 pub use extension::{RopeOverride, ScalingKind};
-pub(crate) use layers::Lora;
-pub use layout::TokenLayout;
-pub(crate) use parts::{Holding, Part, Role, Slot, Spec};
+pub use input::{Input, Targets};
+pub(crate) use origin::{Base, SAMPLE};
+pub(crate) use score::PREFILL_CHUNK;
+pub(crate) use slot::{Site, Slot};

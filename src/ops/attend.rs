@@ -22,7 +22,7 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    fn by_head(self) -> [Tensor<4>; 2] {
+    pub(super) fn by_head(self) -> [Tensor<4>; 2] {
         [self.keys, self.values].map(|tensor| {
             if self.heads_first {
                 tensor
@@ -52,7 +52,7 @@ fn fold(queries: Tensor<4>, key_heads: usize) -> Tensor<4> {
 }
 
 /// True where a folded query must not see one of `keys`. `None` if it sees them all.
-fn blocked(
+pub(super) fn blocked(
     seen: &[&Range<usize>],
     keys: &Range<usize>,
     shape: [usize; 4],
@@ -84,14 +84,10 @@ fn blocked(
 fn weights(queries: Tensor<4>, keys: Tensor<4>, blocked: Option<Tensor<4, Bool>>) -> Tensor<4> {
     let scale = (queries.dims()[3] as f32).sqrt().recip();
     let scores = (queries * scale).matmul(keys.swap_dims(2, 3));
-    softmax(
-        if let Some(blocked) = blocked {
-            scores.mask_fill(blocked, f32::NEG_INFINITY)
-        } else {
-            scores
-        },
-        3,
-    )
+    match blocked {
+        Some(blocked) => softmax(scores.mask_fill(blocked, f32::NEG_INFINITY), 3),
+        None => softmax(scores, 3),
+    }
 }
 
 /// Takes the queries in chunks of at most `budget` scores, each with only the keys that it can see.
@@ -166,9 +162,10 @@ pub(super) fn tuned(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) 
     let device = queries.device();
     let links = [&queries, &keys.keys, &keys.values].map(Link::to);
     let [_, outer, inner, dim] = keys.keys.dims();
-    let (key_heads, key_strides) = match keys.heads_first {
-        true => (outer, [outer * inner * dim, inner * dim, dim]),
-        false => (inner, [outer * inner * dim, dim, inner * dim]),
+    let (key_heads, key_strides) = if keys.heads_first {
+        (outer, [outer * inner * dim, inner * dim, dim])
+    } else {
+        (inner, [outer * inner * dim, dim, inner * dim])
     };
     let [queries, keys, values] = [queries, keys.keys, keys.values].map(Host::take);
     let attention = Attention {
@@ -205,31 +202,6 @@ pub(super) fn tuned(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) 
             .map(Some)
             .into()
     })
-}
-
-/// The softmax weights of [`attend`] over its first `count` keys, `[batch, heads, seq, count]`.
-pub(crate) fn attention_weights(
-    queries: Tensor<4>,
-    keys: Keys,
-    visible: &[Range<usize>],
-    count: usize,
-) -> Tensor<4> {
-    let [batch, seq, heads, _] = queries.dims();
-    let device = queries.device();
-    let [keys, _] = keys.by_head();
-    let key_heads = keys.dims()[1];
-    let group = heads / key_heads;
-    let blocked = blocked(
-        &Vec::from_iter(visible),
-        &(0..count),
-        [batch, key_heads, seq * group, count],
-        &device,
-    );
-    let folded = weights(fold(queries, key_heads), keys.narrow(2, 0, count), blocked);
-    folded
-        .reshape([batch * key_heads, seq, group, count])
-        .swap_dims(1, 2)
-        .reshape([batch, heads, seq, count])
 }
 
 /// Writes `new`, `[batch, seq, heads, dim]`, into `cache`, `[batch, heads, capacity, dim]`, from position `at`.

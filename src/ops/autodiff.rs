@@ -1,9 +1,5 @@
-//! Puts a kernel's result into Burn's graph, with a closure on slices as its backward pass.
-#![allow(deprecated)] // ndarray
-#![cfg_attr(
-    not(any(feature = "flex", feature = "ndarray")),
-    allow(dead_code, unused_imports)
-)]
+//! Puts a result that was computed outside Burn's graph into it, with a closure as its backward pass.
+#![allow(deprecated)] // ndarray and libtorch
 
 use std::sync::{Arc, Mutex};
 
@@ -14,16 +10,15 @@ use burn::backend::autodiff::checkpoint::strategy::{
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
 use burn::backend::{Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensor};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::Tensor;
 
 use super::host::Host;
 
 /// The most tensors that a kernel differentiates.
 const INPUTS: usize = 4;
 
-/// One gradient per input, in order. An input that is not tracked needs none.
-pub(super) type Grads = Vec<Option<Vec<f32>>>;
-type BackwardFn = Box<dyn FnOnce(&[f32]) -> Grads + Send>;
+/// From the output's gradient to one gradient per input, in order. An input that is not tracked needs none.
+type BackwardFn = Box<dyn FnOnce(DispatchTensor) -> Vec<Option<DispatchTensor>> + Send>;
 
 /// An input's place in the graph, if it has one.
 #[derive(Default)]
@@ -46,58 +41,90 @@ impl Link {
     }
 }
 
-/// Makes `output` a function of `inputs`. `backward` is given the output's gradient.
+/// Makes a CPU kernel's `output` a function of `inputs`.
+///
+/// `backward` is given the output's gradient. It returns one gradient per input, in order, where that is tracked.
 pub(super) fn record<const D: usize, const N: usize>(
     inputs: [Link; N],
     output: Tensor<D>,
-    backward: impl FnOnce(&[f32]) -> Grads + Send + 'static,
+    backward: impl FnOnce(&[f32]) -> Vec<Option<Vec<f32>>> + Send + 'static,
 ) -> Tensor<D> {
-    const { assert!(N <= INPUTS) };
-    let anchor = inputs
-        .iter()
-        .find(|link| link.is_tracked())
-        .or(inputs.iter().find(|link| link.tensor.is_some()));
-    let Some(anchor) = anchor.and_then(|link| link.tensor.clone()) else {
+    if inputs.iter().all(|link| link.tensor.is_none()) {
         return output;
+    }
+    let device = output.device();
+    let shapes = inputs.each_ref().map(|link| link.shape.clone());
+    let on_slices = move |grad| {
+        let grads = backward(&Host::take(Tensor::<D>::from_dispatch(grad)));
+        let to_tensor = |(grad, shape): (Option<Vec<f32>>, Option<Vec<usize>>)| {
+            let shape = shape?;
+            Some(erased(Host::new(grad?, &shape, &device), shape.len()))
+        };
+        grads.into_iter().zip(shapes).map(to_tensor).collect()
     };
-    let step = Step(Arc::new(Mutex::new(Some(Pending {
-        backward: Box::new(backward),
-        shapes: inputs.iter().map(|link| link.shape.clone()).collect(),
-        device: output.device(),
-    }))));
-    // Burn wants a fixed number of parents. Spare places repeat one that exists, and are given no gradient.
-    let tracked = |i: usize| {
-        inputs
-            .get(i)
-            .filter(|link| link.is_tracked())
-            .and_then(|link| link.tensor.clone())
-    };
-    let parents = std::array::from_fn(|i| tracked(i).unwrap_or_else(|| anchor.clone()));
-    Tensor::from_dispatch(attach_on_any_backend(
-        &parents,
-        &output.into_dispatch(),
-        &step,
-    ))
+    attach_to_graph(&inputs, output, Box::new(on_slices)).expect("the inputs are on one CPU device")
 }
 
-fn attach_on_any_backend(
-    parents: &[DispatchTensor; INPUTS],
-    output: &DispatchTensor,
-    step: &Step,
-) -> DispatchTensor {
-    let ways: &[Attach] = &[
-        #[cfg(feature = "flex")]
-        attach::<burn::backend::Flex, NoCheckpointing>,
-        #[cfg(feature = "flex")]
-        attach::<burn::backend::Flex, BalancedCheckpointing>,
-        #[cfg(feature = "ndarray")]
-        attach::<burn::backend::NdArray, NoCheckpointing>,
-        #[cfg(feature = "ndarray")]
-        attach::<burn::backend::NdArray, BalancedCheckpointing>,
-    ];
-    ways.iter()
-        .find_map(|attach| attach(parents, output, step))
-        .expect("the inputs are on one CPU device")
+/// [`record`] for any device, with matrices in place of slices. `None` on a backend that no feature of ours names.
+pub(super) fn record_matrices<const N: usize>(
+    inputs: [Link; N],
+    output: Tensor<2>,
+    backward: impl FnOnce(Tensor<2>) -> [Option<Tensor<2>>; N] + Send + 'static,
+) -> Option<Tensor<2>> {
+    let on_matrices = move |grad| {
+        let grads = backward(Tensor::from_dispatch(grad));
+        grads.map(|grad| grad.map(Tensor::into_dispatch)).into()
+    };
+    attach_to_graph(&inputs, output, Box::new(on_matrices))
+}
+
+fn attach_to_graph<const D: usize, const N: usize>(
+    inputs: &[Link; N],
+    output: Tensor<D>,
+    backward: BackwardFn,
+) -> Option<Tensor<D>> {
+    const { assert!(N <= INPUTS) };
+    let tracked = |link: &Link| link.tensor.clone().filter(|_| link.is_tracked());
+    let any = || inputs.iter().find_map(|link| link.tensor.clone());
+    let Some(anchor) = inputs.iter().find_map(tracked).or_else(any) else {
+        return Some(output);
+    };
+    // Burn wants a fixed number of parents. Spare places repeat one that exists, and are given no gradient.
+    let parents = std::array::from_fn(|i| {
+        inputs
+            .get(i)
+            .and_then(tracked)
+            .unwrap_or_else(|| anchor.clone())
+    });
+    let step = Step(Arc::new(Mutex::new(Some(backward))));
+    let output = output.into_dispatch();
+    let mut ways = BACKENDS.iter().flatten();
+    let attached = ways.find_map(|attach| attach(&parents, &output, &step))?;
+    Some(Tensor::from_dispatch(attached))
+}
+
+const BACKENDS: &[[Attach; 2]] = &[
+    #[cfg(feature = "flex")]
+    ways::<burn::backend::Flex>(),
+    #[cfg(feature = "ndarray")]
+    ways::<burn::backend::NdArray>(),
+    #[cfg(feature = "tch")]
+    ways::<burn::backend::LibTorch>(),
+    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+    ways::<burn::backend::Cube>(),
+];
+
+/// One way for each of Burn's checkpointing strategies.
+const fn ways<B: Backend>() -> [Attach; 2]
+where
+    DispatchTensor: DispatchKindConversion<B>
+        + DispatchKindConversion<Autodiff<B, NoCheckpointing>>
+        + DispatchKindConversion<Autodiff<B, BalancedCheckpointing>>,
+{
+    [
+        attach::<B, NoCheckpointing>,
+        attach::<B, BalancedCheckpointing>,
+    ]
 }
 
 type Attach = fn(&[DispatchTensor; INPUTS], &DispatchTensor, &Step) -> Option<DispatchTensor>;
@@ -133,15 +160,9 @@ where
     )
 }
 
-struct Pending {
-    backward: BackwardFn,
-    shapes: Vec<Option<Vec<usize>>>,
-    device: Device,
-}
-
 /// Burn's state must be `Clone`, though a node runs once.
 #[derive(Clone)]
-struct Step(Arc<Mutex<Option<Pending>>>);
+struct Step(Arc<Mutex<Option<BackwardFn>>>);
 
 impl std::fmt::Debug for Step {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -159,20 +180,13 @@ where
     type State = Step;
 
     fn backward(self, ops: Ops<Step, INPUTS>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let pending = ops
-            .state
-            .0
-            .lock()
-            .ok()
-            .and_then(|mut pending| pending.take())
-            .expect("a node runs once");
-        let grad =
-            DispatchTensor::from_backend(BackendTensor::<B>::Float(grads.consume::<B>(&ops.node)));
-        let results = (pending.backward)(&Host::take(flattened(grad)));
-        for ((parent, shape), result) in ops.parents.into_iter().zip(pending.shapes).zip(results) {
-            if let (Some(parent), Some(shape), Some(result)) = (parent, shape, result) {
-                let grad = erased(Host::new(result, &shape, &pending.device), shape.len());
-                let grad = <DispatchTensor as DispatchKindConversion<B>>::try_into_backend(grad);
+        let backward = ops.state.0.lock().ok().and_then(|mut slot| slot.take());
+        let backward = backward.expect("a node runs once");
+        let grad = BackendTensor::<B>::Float(grads.consume::<B>(&ops.node));
+        let results = backward(DispatchTensor::from_backend(grad));
+        for (parent, result) in ops.parents.into_iter().zip(results) {
+            if let (Some(parent), Some(result)) = (parent, result) {
+                let grad = <DispatchTensor as DispatchKindConversion<B>>::try_into_backend(result);
                 grads.register::<B>(parent.id, grad.expect("made on the same device").float());
             }
         }
@@ -180,14 +194,6 @@ where
 }
 
 /// Kernels take tensors of rank 1, 2 and 4.
-fn flattened(tensor: DispatchTensor) -> Tensor<1> {
-    match burn::backend::TensorMetadata::rank(&tensor) {
-        1 => Tensor::from_dispatch(tensor),
-        2 => Tensor::<2>::from_dispatch(tensor).flatten(0, 1),
-        _ => Tensor::<4>::from_dispatch(tensor).flatten(0, 3),
-    }
-}
-
 fn erased(host: Host, rank: usize) -> DispatchTensor {
     match rank {
         1 => host.into_tensor::<1>().into_dispatch(),

@@ -1,11 +1,12 @@
-//! RMS norm, SwiGLU and the residual sum, on `[tokens, width]`.
+//! RMS norm, the gated activations and the residual sum, on `[tokens, width]`.
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
+use serde::{Deserialize, Serialize};
 
 use super::autodiff::{Link, record};
 use super::host::{Host, has_kernels, upload};
-use crate::kernels::cpu::rows;
+use crate::kernels::cpu::rows::{self, Gate, GeluTanh, Silu};
 
 /// Scales each row to a root mean square of 1, then each column by `gain`.
 pub(crate) fn rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
@@ -42,30 +43,61 @@ pub(super) fn tuned_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Ten
     )
 }
 
-/// `silu(gate) * up`.
-pub(crate) fn swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+/// What a feed-forward network applies to its gate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `x * sigmoid(x)`, which makes the network SwiGLU.
+    #[default]
+    Silu,
+    /// GELU in its tanh approximation, which makes the network GeGLU, as in Gemma.
+    GeluTanh,
+}
+
+/// `activation(gate) * up`.
+pub(crate) fn gated(activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
     if has_kernels(&gate.device()) {
-        tuned_swiglu(gate, up)
+        tuned_gated(activation, gate, up)
     } else {
-        portable_swiglu(gate, up)
+        portable_gated(activation, gate, up)
     }
 }
 
-pub(super) fn portable_swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-    silu(gate) * up
+pub(super) fn portable_gated(activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+    let activated = match activation {
+        Activation::Silu => silu(gate),
+        Activation::GeluTanh => {
+            let factor = gate.clone() * gate.clone() * GeluTanh::CUBIC + GeluTanh::LINEAR;
+            // Some GPUs give NaN for the tanh of a large value, and by 10 it is 1 in f32.
+            let inner = (gate.clone() * factor * 0.5).clamp(-10.0, 10.0);
+            gate * (inner.tanh() + 1.0) * 0.5
+        }
+    };
+    activated * up
 }
 
-pub(super) fn tuned_swiglu(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+pub(super) fn tuned_gated(activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+    match activation {
+        Activation::Silu => gate_kernel::<Silu>(gate, up),
+        Activation::GeluTanh => gate_kernel::<GeluTanh>(gate, up),
+    }
+}
+
+fn gate_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
     let links = [Link::to(&gate), Link::to(&up)];
     let shape = gate.dims();
     let device = gate.device();
     let gate = Host::take(gate);
     let up = Host::take(up);
-    record(
-        links,
-        upload(rows::swiglu(&gate, &up), shape, &device),
-        move |grad| rows::swiglu_backward(&gate, &up, grad).map(Some).into(),
-    )
+    let out = upload(rows::gated::<G>(&gate, &up), shape, &device);
+    record(links, out, move |grad| {
+        rows::gated_backward::<G>(&gate, &up, grad).map(Some).into()
+    })
+}
+
+/// `x * factor`, which costs nothing where the factor is 1.
+pub(crate) fn scale<const D: usize>(x: Tensor<D>, factor: f32) -> Tensor<D> {
+    if factor == 1.0 { x } else { x * factor }
 }
 
 /// `x + y`, in `x`'s memory where nothing else holds it.

@@ -151,7 +151,7 @@ impl Deref for Host {
     }
 }
 
-pub(super) fn to_f32<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+pub(crate) fn to_f32<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     match tensor.dtype() {
         DType::F32 => tensor,
         DType::QFloat(_) => to_f32(tensor.dequantize()),

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::error::{Result, ensure};
+
 /// Keeps parts of a row from seeing each other: padding, or examples packed end to end.
 ///
 /// A row is cut into segments, and a token attends only within its own. Padding is a segment too, so its outputs are
@@ -30,6 +32,15 @@ impl AttentionMask {
         Self::left_padded(lengths)
     }
 
+    pub(crate) fn check(&self, batch: usize) -> Result<()> {
+        let rows = self.starts.len();
+        ensure!(
+            rows == 0 || rows == batch,
+            "the mask has {rows} rows but the batch has {batch}"
+        );
+        Ok(())
+    }
+
     /// The keys that each of the last `queries` of `keys` tokens sees, row by row.
     pub(crate) fn visible(
         &self,
@@ -38,11 +49,6 @@ impl AttentionMask {
         queries: usize,
         keys: usize,
     ) -> Vec<Range<usize>> {
-        let rows = self.starts.len();
-        assert!(
-            rows == 0 || rows == batch,
-            "the mask has {rows} rows but the batch has {batch}"
-        );
         let window = reach.window.unwrap_or(keys);
         let seen = |row: usize, at: usize| {
             let starts = self.starts.get(row).map_or(&[][..], Vec::as_slice);

@@ -5,6 +5,7 @@
 mod adamw;
 mod attend;
 mod autodiff;
+mod dense_attention;
 mod elementwise;
 mod head;
 mod host;
@@ -17,16 +18,18 @@ mod tests;
 mod weight;
 
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
-pub(crate) use attend::{Keys, append, attend, attention_weights};
-pub(crate) use elementwise::{add, rms_norm, swiglu};
+pub(crate) use attend::{Keys, append, attend};
+pub(crate) use dense_attention::{ScoreTerms, attention_weights, mix_values};
+pub use elementwise::Activation;
+pub(crate) use elementwise::{add, gated, rms_norm, scale};
 pub(crate) use head::{cross_entropy, log_probs, logits};
-pub(crate) use host::{Host, has_kernels, indices, upload};
+pub(crate) use host::{Host, has_kernels, indices, to_f32, upload};
 pub use mask::AttentionMask;
 pub(crate) use mask::Reach;
 pub(crate) use project::{LowRank, embed, project};
 pub(crate) use rotate::{Angles, rotate};
 
-pub(crate) use weight::{Weight, parameter};
+pub(crate) use weight::{Weight, is_trainable, parameter};
 
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::simd::Level;

@@ -13,7 +13,7 @@ use crate::Backend;
 use crate::kernels::cpu::simd::Level;
 use crate::quant::{FloatType, RawTensor, WeightType};
 
-const HELD_AS: [Option<WeightType>; 5] = [
+const WEIGHT_TYPES: [Option<WeightType>; 5] = [
     None,
     Some(WeightType::Auto),
     Some(WeightType::Float(FloatType::Bf16)),
@@ -56,14 +56,14 @@ impl Inputs {
     }
 
     /// Trainable, or frozen in the given type.
-    fn weight(&mut self, shape: [usize; 2], held_as: Option<WeightType>) -> Weight {
+    fn weight(&mut self, shape: [usize; 2], weight_type: Option<WeightType>) -> Weight {
         let stored = RawTensor::from_f32(Host::take(self.plain(shape)).to_vec(), shape.to_vec());
-        let Some(held_as) = held_as else {
+        let Some(weight_type) = weight_type else {
             let weight = Weight::trainable(&stored, &self.device.clone().autodiff());
             self.track(weight.shards().remove(0));
             return weight;
         };
-        Weight::frozen(stored, held_as, &self.device).unwrap()
+        Weight::frozen(stored, weight_type, &self.device).unwrap()
     }
 
     fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
@@ -118,10 +118,10 @@ fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
     }
 }
 
-fn check_projection([tokens, inputs, outputs, rank]: [usize; 4], held_as: Option<WeightType>) {
+fn check_projection([tokens, inputs, outputs, rank]: [usize; 4], weight_type: Option<WeightType>) {
     twins_agree(|with| {
         let x = with.tensor([tokens, inputs]);
-        let weight = with.weight([outputs, inputs], held_as);
+        let weight = with.weight([outputs, inputs], weight_type);
         let lora = (rank > 0).then(|| LowRank {
             down: with.tensor([rank, inputs]),
             up: with.tensor([outputs, rank]),
@@ -152,21 +152,22 @@ fn check_attention(
             values: with.tensor(shape),
             heads_first: cached > 0,
         };
-        match with.tuned {
-            true => attend::tuned(queries, keys, visible.clone()),
-            false => attend::portable(queries, keys, &visible, 20_000),
+        if with.tuned {
+            attend::tuned(queries, keys, visible.clone())
+        } else {
+            attend::portable(queries, keys, &visible, 20_000)
         }
     });
 }
 
 #[test]
 fn projection_across_every_block_edge() {
-    for held_as in HELD_AS {
-        check_projection([1, 200, 403, 0], held_as);
-        check_projection([13, 801, 17, 0], held_as);
+    for weight_type in WEIGHT_TYPES {
+        check_projection([1, 200, 403, 0], weight_type);
+        check_projection([13, 801, 17, 0], weight_type);
     }
     check_projection([1030, 5, 66, 2], None);
-    check_projection([14, 3, 790, 0], HELD_AS[2]);
+    check_projection([14, 3, 790, 0], WEIGHT_TYPES[2]);
 }
 
 #[test]
@@ -263,7 +264,7 @@ proptest! {
 
     #[test]
     fn projection(tokens in 1..22_usize, inputs in 1..140_usize, outputs in 1..80_usize, rank in 0..3_usize, kind in 0..5_usize) {
-        check_projection([tokens, inputs, outputs, rank * 5], HELD_AS[kind]);
+        check_projection([tokens, inputs, outputs, rank * 5], WEIGHT_TYPES[kind]);
     }
 
     #[test]
@@ -294,23 +295,41 @@ proptest! {
     }
 
     #[test]
-    fn norm_and_swiglu(tokens in 1..6_usize, width in 1..70_usize) {
+    fn norm_and_gate(tokens in 1..6_usize, width in 1..70_usize, gelu in any::<bool>()) {
+        let activation = if gelu { Activation::GeluTanh } else { Activation::Silu };
         twins_agree(|with| {
             let norm = with.twin::<fn(_, _, _) -> _>(elementwise::tuned_rms_norm, elementwise::portable_rms_norm);
             let gate = norm(with.tensor([tokens, width]), with.tensor([width]), 0.01) * 8.0;
-            let swiglu = with.twin::<fn(_, _) -> _>(elementwise::tuned_swiglu, elementwise::portable_swiglu);
-            swiglu(gate, with.tensor([tokens, width]))
+            let gated = with.twin::<fn(_, _, _) -> _>(elementwise::tuned_gated, elementwise::portable_gated);
+            gated(activation, gate, with.tensor([tokens, width]))
         });
     }
 
     #[test]
     fn embedding_and_tied_loss(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize) {
         twins_agree(|with| {
-            let weight = with.weight([vocab, width], HELD_AS[kind]);
+            let weight = with.weight([vocab, width], WEIGHT_TYPES[kind]);
             let embed = with.twin::<fn(&_, &_) -> _>(project::tuned_embed, project::portable_embed);
             let x = with.tensor([tokens, width]) + embed(&weight, &with.ids(tokens, vocab));
             with.twin::<fn(_, &_, &_, _) -> _>(head::tuned, head::portable)(x, &weight, &with.ids(tokens, vocab), 600)
         });
+    }
+
+    #[test]
+    fn token_log_probs(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize) {
+        // The portable twin with one chunk is Burn's own autodiff. With several it has its own backward pass.
+        for budget in [200, usize::MAX] {
+            twins_agree(|with| {
+                let weight = with.weight([vocab, width], WEIGHT_TYPES[kind]);
+                let x = with.tensor([tokens, width]);
+                let targets = with.ids(tokens, vocab);
+                if with.tuned {
+                    head::tuned_log_probs(x, &weight, &targets, 600)
+                } else {
+                    head::portable_log_probs(x, &weight, &targets, budget)
+                }
+            });
+        }
     }
 
     #[test]

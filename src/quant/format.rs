@@ -77,6 +77,15 @@ impl WeightType {
     }
 }
 
+impl From<Format> for WeightType {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Float(float) => Self::Float(float),
+            Format::Q8 => Self::Q8,
+        }
+    }
+}
+
 impl fmt::Display for WeightType {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {

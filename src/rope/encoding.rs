@@ -109,6 +109,11 @@ impl RotaryEncoding {
         (cos.to_vec(), sin.to_vec())
     }
 
+    /// Whether `other` is a clone of this encoding.
+    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.table, &other.table)
+    }
+
     fn angles_for(&self, x: &Tensor<4>, positions: &Positions, axes: Axes) -> Angles {
         let [batch, outer, inner, dim] = x.dims();
         assert_eq!(

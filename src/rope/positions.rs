@@ -1,5 +1,7 @@
 //! Where each token of a batch stands.
 
+use crate::error::{Result, ensure};
+
 /// The position of each token: counted from an offset, or given one by one.
 ///
 /// Dynamic NTK and LongRoPE also need the length of the whole sequence. It is each row's last position plus one,
@@ -56,24 +58,51 @@ impl Positions {
         }
     }
 
-    /// How many distinct rows there are (1 or `batch`), and the position and length for each of their tokens.
-    pub(super) fn resolve(&self, batch: usize, seq: usize) -> (usize, Vec<(usize, usize)>) {
-        let position_rows = if let At::PerToken(rows) = &self.at {
-            rows.len()
-        } else {
-            1
+    /// For how many rows the positions are given, and the lengths.
+    fn row_counts(&self) -> [usize; 2] {
+        let positions = match &self.at {
+            At::Offset(_) => 1,
+            At::PerToken(rows) => rows.len(),
         };
-        let length_rows = if let Lengths::PerRow(rows) = &self.lengths {
-            rows.len()
-        } else {
-            1
+        let lengths = match &self.lengths {
+            Lengths::Inferred => 1,
+            Lengths::PerRow(rows) => rows.len(),
+            Lengths::PerToken(rows) => rows.len(),
         };
-        for rows in [position_rows, length_rows] {
-            assert!(
+        [positions, lengths]
+    }
+
+    /// Refuses positions for another shape than `[batch, seq]`.
+    pub(crate) fn check(&self, batch: usize, seq: usize) -> Result<()> {
+        for rows in self.row_counts() {
+            ensure!(
                 rows == 1 || rows == batch,
                 "positions or lengths are given for {rows} rows of a batch of {batch}"
             );
         }
+        let last = match &self.at {
+            At::Offset(first) => first.saturating_add(seq),
+            At::PerToken(rows) => {
+                for row in rows {
+                    ensure!(
+                        row.len() == seq,
+                        "each token needs one position, but a row of {seq} tokens has {}",
+                        row.len()
+                    );
+                }
+                rows.iter().flatten().copied().max().unwrap_or(0)
+            }
+        };
+        ensure!(last < usize::MAX, "a position must be below {}", usize::MAX);
+        Ok(())
+    }
+
+    /// How many distinct rows there are (1 or `batch`), and the position and length for each of their tokens.
+    pub(super) fn resolve(&self, batch: usize, seq: usize) -> (usize, Vec<(usize, usize)>) {
+        if let Err(error) = self.check(batch, seq) {
+            panic!("{error}");
+        }
+        let [position_rows, length_rows] = self.row_counts();
         let rows = position_rows.max(length_rows);
         let mut tokens = Vec::with_capacity(rows * seq);
         for row in 0..rows {
@@ -81,7 +110,7 @@ impl Positions {
                 At::Offset(first) => (*first..first + seq).collect(),
                 At::PerToken(rows) => rows[row % position_rows].clone(),
             };
-            assert_eq!(positions.len(), seq, "each token needs one position");
+
             let inferred = positions.iter().max().map_or(0, |last| last + 1);
             tokens.extend(positions.into_iter().enumerate().map(
                 |(i, position)| match &self.lengths {

@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
+    TokenizerImpl,
 };
 
 use super::ChatTemplate;
-use crate::error::{At, Error, Result, invalid};
+use crate::error::{At, Error, Result, ensure, invalid};
 use crate::files;
 use crate::formats::{Source, TOKENIZER_FILES};
 use crate::hub::Repository;
@@ -148,6 +149,41 @@ impl Tokenizer {
             .into_values()
             .max()
             .map_or(0, |id| id as usize + 1)
+    }
+
+    /// Makes each of `tokens` one token wherever it appears in a text, and returns their ids. One that the vocabulary
+    /// has already keeps its id. A model needs rows for the new ids: see `Pretrained::add_tokens`.
+    pub fn add_tokens(&mut self, tokens: &[impl AsRef<str>]) -> Result<Vec<u32>> {
+        let mut inner = (*self.inner).clone();
+        let mut settings = self.settings.clone();
+        let mut ids = Vec::new();
+        for token in tokens {
+            let text = token.as_ref();
+            ensure!(!text.is_empty(), "a token cannot be empty");
+            if !inner.get_added_vocabulary().get_vocab().contains_key(text) {
+                inner
+                    .add_tokens([AddedToken::from(text, false).normalized(false)])
+                    .map_err(failed)?;
+            }
+            let id = inner.token_to_id(text).expect("it was added");
+            // transformers takes the added tokens from this list, where the settings have one.
+            if let Some(Value::Object(list)) = settings.0.get_mut("added_tokens_decoder") {
+                let entry = json!(
+                    inner
+                        .get_added_vocabulary()
+                        .get_added_tokens_decoder()
+                        .get(&id)
+                );
+                list.entry(id.to_string()).or_insert(entry);
+            }
+            ids.push(id);
+        }
+        self.json = inner.to_string(false).map_err(failed)?.into();
+        self.inner = Arc::new(inner);
+        self.settings = settings;
+        // The companion files describe the old vocabulary.
+        self.folder = None;
+        Ok(ids)
     }
 
     /// The model's chat template, if it has one.

@@ -8,8 +8,8 @@ use toml::{Table, Value};
 use super::Training;
 use crate::error::{Error, Result, ensure, excerpt, invalid};
 use crate::files;
-use crate::formats::LoraConfig;
-use crate::model::{DecoderConfig, MultiHeadAttentionConfig, RopeOverride};
+use crate::model::{DecoderConfig, RopeOverride};
+use crate::nn::{LoraConfig, MultiHeadAttentionConfig};
 
 const VERSION: i64 = 1;
 const STOCK: [(&str, &str); 4] = [

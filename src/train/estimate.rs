@@ -43,7 +43,7 @@ impl Workload {
                 .iter()
                 .map(|value| value.dims()[0])
                 .sum(),
-            frozen_bytes: if model.lora.is_some() {
+            frozen_bytes: if model.decoder.lora_config().is_some() {
                 model.decoder.weight_bytes()
             } else {
                 0
@@ -85,7 +85,7 @@ impl Workload {
         let head = if self.kernels {
             HEAD_CHUNK.min(2.0 * tokens * vocab)
         } else {
-            4.0 * tokens * vocab
+            4.0 * (tokens * vocab).min(HEAD_CHUNK)
         };
         // Weights, two moments and the gradient, and a second gradient while the first is being added to.
         let copies = if self.own_rows > self.batch_size && !self.recompute {

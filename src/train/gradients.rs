@@ -33,24 +33,22 @@ impl GradientSum {
     /// Keeps only each block's input on the way forward. On the way back, each block is run again with a graph.
     fn add_block_by_block(&mut self, model: &Decoder, batch: &Batch) -> Result<Tensor<1>> {
         let plain = model.valid();
-        let (mut x, pass) = plain.embed(&batch.inputs, &batch.layout, 0)?;
+        let (mut x, context) = plain.begin((&batch.inputs).into(), &batch.layout, 0)?;
         let mut inputs = Vec::new();
-        for block in &plain.blocks {
+        for block in plain.blocks() {
             inputs.push(x.clone());
-            x = block.forward(x, &pass, None);
+            x = block.forward_rows(x, &context, None);
         }
         let last = x.autodiff().require_grad();
-        let loss = model.loss_of(last.clone(), &batch.targets)?;
+        let shape = [batch.inputs.len(), batch.inputs[0].len()];
+        let loss = model.loss_of(last.clone(), (&batch.targets).into(), shape)?;
         let mut upstream = self.back_to(model, &loss, last);
-        for (block, input) in model.blocks.iter().zip(inputs).rev() {
+        for (block, input) in model.blocks().iter().zip(inputs).rev() {
             let input = input.autodiff().require_grad();
-            upstream = self.back_to(
-                model,
-                &(block.forward(input.clone(), &pass, None) * upstream).sum(),
-                input,
-            );
+            let output = block.forward_rows(input.clone(), &context, None);
+            upstream = self.back_to(model, &(output * upstream).sum(), input);
         }
-        let (embedded, _) = model.embed(&batch.inputs, &batch.layout, 0)?;
+        let embedded: Tensor<2> = model.embed(&batch.inputs)?.flatten(0, 1);
         if embedded.is_tracked() {
             self.absorb(model, &mut (embedded * upstream).sum().backward());
         }

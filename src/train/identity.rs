@@ -6,7 +6,7 @@ use super::job::{Start, TrainJob};
 use super::plan::Plan;
 use super::rows::Rows;
 use super::settings::Schedule;
-use crate::formats::LoraConfig;
+use crate::nn::LoraConfig;
 use crate::pretrained::Pretrained;
 use crate::quant::WeightType;
 
@@ -33,7 +33,7 @@ pub(super) fn identity(
     let config = model.decoder.config();
     let attention = &config.attention;
     let rope = config.attention.rope_config();
-    let held_as = if let Start::Lora(options) = &job.start {
+    let weight_type = if let Start::Lora(options) = &job.start {
         options.weight_type
     } else {
         WeightType::Auto
@@ -52,12 +52,12 @@ pub(super) fn identity(
             ]),
         ),
         ("initial deviation", json!(config.init_std)),
-        ("dtype", json!(held_as.to_string())),
+        ("dtype", json!(weight_type.to_string())),
         ("rope base", json!(rope.base)),
         ("rope scaling", json!(rope.scaling.to_string())),
         (
             "lora",
-            json!(model.lora.as_ref().map(LoraConfig::to_string)),
+            json!(model.decoder.lora_config().map(LoraConfig::to_string)),
         ),
         (
             "data (tokens)",

@@ -57,7 +57,7 @@ impl<'a> Run<'a> {
         let mut progress = Progress::default();
         let mut output = None;
         if let Some(folder) = folder {
-            folder.record(&model.base.name, &job.data, &identity)?;
+            folder.record(model.name(), &job.data, &identity)?;
             progress = states.latest()?.unwrap_or_default();
             ensure!(
                 progress.step <= plan.steps,

@@ -9,8 +9,9 @@ use super::job::{Start, TrainJob};
 use super::parameters;
 use crate::data::{self, DataFiles};
 use crate::error::{Result, ensure, invalid};
-use crate::formats::{LoraConfig, Source};
-use crate::model::{Holding, RopeOverride, ScalingKind};
+use crate::formats::Source;
+use crate::model::{RopeOverride, ScalingKind};
+use crate::nn::{LoraConfig, Mode};
 use crate::ops::Host;
 use crate::pretrained::{LoadOptions, Pretrained};
 use crate::quant::WeightType;
@@ -60,12 +61,11 @@ pub(super) fn new_model(
     let decoder = shape.decoder(tokenizer.vocab_size(), seq_len);
     decoder.check()?;
     memory.check_full_training(&decoder, "make the [model] smaller")?;
-    let mut model = Pretrained::random(
-        &config.rope.apply(&decoder)?,
-        tokenizer,
-        config.training.seed,
-        device,
-    )?;
+    let decoder = config
+        .rope
+        .apply(&decoder)?
+        .init(config.training.seed, device)?;
+    let mut model = Pretrained::new(decoder, tokenizer)?;
     if let Some(name) = &choice.chat_template {
         model.set_template(ChatTemplate::named(name)?)?;
     }
@@ -122,17 +122,21 @@ pub(super) fn loaded_model(
         !new_lora || options.adapter.is_none(),
         "an adapter keeps its own rank and targets; remove the LoRA settings"
     );
-    let holding = if full {
-        Holding::Trainable
+    let mode = if full {
+        Mode::Trainable
     } else {
-        Holding::Frozen(options.weight_type)
+        Mode::Frozen(options.weight_type)
     };
-    let mut model = Pretrained::assemble(&resolved, &options, holding, true, device, watcher)?;
-    if !full && model.lora.is_none() {
-        config
-            .lora
-            .attach_new(&mut model.decoder, config.training.seed)?;
-        model.lora = Some(config.lora.clone());
+    let mut model = Pretrained::assemble(&resolved, &options, mode, true, device, watcher)?;
+    if !full && model.decoder.lora_config().is_none() {
+        config.lora.check()?;
+        // Only an unknown target is left to refuse, and that is most often the head or the embedding.
+        let attached = model
+            .decoder
+            .attach_lora(&config.lora, config.training.seed);
+        attached.map_err(|error| {
+            invalid!("{error} (the head and the embedding are trained only by --full)")
+        })?;
     }
 
     let mut hasher = Sha256::new();

@@ -11,6 +11,7 @@ mod passkey;
 mod perplexity;
 mod process;
 mod sampling_flags;
+mod settings;
 mod terminal;
 mod train;
 mod training_flags;
@@ -111,7 +112,7 @@ fn main() -> ExitCode {
             ExitCode::from(process::signal().map_or(0, |number| 128 + number))
         }
         Err(error) => {
-            terminal.error(&error);
+            terminal.error(&settings::with_flags(&error));
             ExitCode::FAILURE
         }
     }

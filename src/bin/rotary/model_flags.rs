@@ -45,7 +45,9 @@ pub struct ModelFlags {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "RoPE")]
+#[command(
+    next_help_heading = "RoPE (in Gemma 3 only the layers without a window; `rotary inspect` lists them)"
+)]
 pub struct RopeFlags {
     /// Replace the base.
     #[arg(long, alias = "rope-freq-base", value_name = "N")]

@@ -1,4 +1,4 @@
-//! Kernels that make one pass over rows of activations: RMS norm, SwiGLU and addition, with their gradients.
+//! Kernels that make one pass over rows of activations: RMS norm, the gated activations and addition, with their gradients.
 
 use super::pool::{self, Shared};
 use super::simd::{Simd, each_vector, simd};
@@ -87,42 +87,89 @@ fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
     s.div(one, s.add(one, s.exp(s.sub(s.splat(0.0), x))))
 }
 
-pub(crate) fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
+/// An activation of the form `x * sigmoid(inner(x))`.
+pub(crate) trait Gate {
+    fn inner<S: Simd>(s: S, x: S::V) -> S::V;
+    /// The derivative of [`Gate::inner`].
+    fn inner_slope<S: Simd>(s: S, x: S::V) -> S::V;
+}
+
+pub(crate) struct Silu;
+
+impl Gate for Silu {
+    #[inline(always)]
+    fn inner<S: Simd>(_: S, x: S::V) -> S::V {
+        x
+    }
+
+    #[inline(always)]
+    fn inner_slope<S: Simd>(s: S, _: S::V) -> S::V {
+        s.splat(1.0)
+    }
+}
+
+/// GELU's tanh approximation has this form, because `(1 + tanh(y)) / 2 = sigmoid(2 * y)`.
+pub(crate) struct GeluTanh;
+
+impl GeluTanh {
+    /// The coefficients of `x` and of `x^3` in [`Gate::inner`]. The first is `2 * sqrt(2 / pi)`.
+    pub(crate) const LINEAR: f32 = 1.595_769_2;
+    pub(crate) const CUBIC: f32 = Self::LINEAR * 0.044_715;
+}
+
+impl Gate for GeluTanh {
+    #[inline(always)]
+    fn inner<S: Simd>(s: S, x: S::V) -> S::V {
+        let factor = s.fma(s.mul(x, x), s.splat(Self::CUBIC), s.splat(Self::LINEAR));
+        s.mul(x, factor)
+    }
+
+    #[inline(always)]
+    fn inner_slope<S: Simd>(s: S, x: S::V) -> S::V {
+        s.fma(
+            s.mul(x, x),
+            s.splat(3.0 * Self::CUBIC),
+            s.splat(Self::LINEAR),
+        )
+    }
+}
+
+/// `activation(gate) * up`.
+pub(crate) fn gated<G: Gate>(gate: &[f32], up: &[f32]) -> Vec<f32> {
     let mut out = vec![0.0; gate.len()];
     pool::for_blocks([&mut out], 1, |range, [out]| {
         let gate = &gate[range.clone()];
         let up = &up[range];
         simd!(s => each_vector!(at in out.len() => {
             let gate = s.load_some(&gate[at()], 0.0);
-            s.store_some(&mut out[at()], s.mul(s.mul(gate, sigmoid(s, gate)), s.load_some(&up[at()], 0.0)));
+            let activated = s.mul(gate, sigmoid(s, G::inner(s, gate)));
+            s.store_some(&mut out[at()], s.mul(activated, s.load_some(&up[at()], 0.0)));
         }));
     });
     out
 }
 
 /// The gradients of `gate` and `up`.
-pub(crate) fn swiglu_backward(gate: &[f32], up: &[f32], grad: &[f32]) -> [Vec<f32>; 2] {
+pub(crate) fn gated_backward<G: Gate>(gate: &[f32], up: &[f32], grad: &[f32]) -> [Vec<f32>; 2] {
     let mut grad_gate = vec![0.0; grad.len()];
     let mut grad_up = vec![0.0; grad.len()];
-    pool::for_blocks(
-        [&mut grad_gate, &mut grad_up],
-        1,
-        |range, [grad_gate, grad_up]| {
-            let gate = &gate[range.clone()];
-            let up = &up[range.clone()];
-            let grad = &grad[range];
-            simd!(s => each_vector!(at in grad.len() => {
-                let gate = s.load_some(&gate[at()], 0.0);
-                let up = s.load_some(&up[at()], 0.0);
-                let grad = s.load_some(&grad[at()], 0.0);
-                let sigmoid = sigmoid(s, gate);
-                let silu = s.mul(gate, sigmoid);
-                let slope = s.fma(silu, s.sub(s.splat(1.0), sigmoid), sigmoid);
-                s.store_some(&mut grad_gate[at()], s.mul(s.mul(grad, up), slope));
-                s.store_some(&mut grad_up[at()], s.mul(grad, silu));
-            }));
-        },
-    );
+    let outputs = [&mut grad_gate[..], &mut grad_up[..]];
+    pool::for_blocks(outputs, 1, |range, [grad_gate, grad_up]| {
+        let gate = &gate[range.clone()];
+        let up = &up[range.clone()];
+        let grad = &grad[range];
+        simd!(s => each_vector!(at in grad.len() => {
+            let gate = s.load_some(&gate[at()], 0.0);
+            let up = s.load_some(&up[at()], 0.0);
+            let grad = s.load_some(&grad[at()], 0.0);
+            let sigmoid = sigmoid(s, G::inner(s, gate));
+            let activated = s.mul(gate, sigmoid);
+            let opening = s.mul(s.sub(s.splat(1.0), sigmoid), G::inner_slope(s, gate));
+            let slope = s.fma(activated, opening, sigmoid);
+            s.store_some(&mut grad_gate[at()], s.mul(s.mul(grad, up), slope));
+            s.store_some(&mut grad_up[at()], s.mul(grad, activated));
+        }));
+    });
     [grad_gate, grad_up]
 }
 

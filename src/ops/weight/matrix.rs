@@ -6,13 +6,14 @@ use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
 
 use super::packed::Packed;
+use super::parameter::is_trainable;
 use super::shards::{self, Shards};
 use crate::error::{Error, Result};
 use crate::kernels::cpu::convert;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::ops::autodiff::Link;
 use crate::ops::host::{Host, has_kernels, to_f32};
-use crate::quant::{RawTensor, WeightType};
+use crate::quant::{Format, RawTensor, WeightType};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {
@@ -94,6 +95,31 @@ impl Weight {
         Self {
             shape,
             storage: Storage::Packed(packed),
+        }
+    }
+
+    /// A weight with other rows, which is frozen if this one is. If it is packed, it is stored as `weight_type`.
+    pub(crate) fn with_values(&self, values: Vec<f32>, weight_type: WeightType) -> Result<Self> {
+        let [_, cols] = self.shape;
+        let shape = vec![values.len() / cols, cols];
+        let raw = RawTensor::from_f32(values, shape);
+        match &self.storage {
+            Storage::Dense(shards) => {
+                Ok(Self::dense(&raw, &self.device(), is_trainable(&shards[0])))
+            }
+            Storage::Packed(packed) => Self::frozen(raw, weight_type, &packed.device),
+        }
+    }
+
+    pub(crate) fn is_packed(&self) -> bool {
+        matches!(self.storage, Storage::Packed(_))
+    }
+
+    /// How the values are stored.
+    pub(crate) fn weight_type(&self) -> WeightType {
+        match &self.storage {
+            Storage::Dense(_) => Format::F32.into(),
+            Storage::Packed(packed) => packed.raw.format.into(),
         }
     }
 

@@ -7,5 +7,5 @@ mod parameter;
 mod shards;
 
 pub(crate) use matrix::Weight;
-pub(crate) use parameter::parameter;
 pub(super) use parameter::with_autodiff_of;
+pub(crate) use parameter::{is_trainable, parameter};

@@ -165,16 +165,13 @@ impl ModuleDisplay for Weight {}
 
 #[cfg(test)]
 mod tests {
+    use burn::module::Param;
     use burn::optim::{AdamWConfig, GradientsParams};
     use burn::tensor::Tensor;
 
     use super::*;
     use crate::Backend;
     use crate::quant::{RawTensor, WeightType};
-
-    fn is_packed(weight: &Weight) -> bool {
-        matches!(weight.storage, Storage::Packed(_))
-    }
 
     fn packed() -> Option<Weight> {
         let device = Backend::Flex
@@ -189,19 +186,16 @@ mod tests {
     #[test]
     fn a_weight_stays_packed_until_it_is_changed_or_unfrozen() {
         let Some(weight) = packed() else { return };
-        assert!(is_packed(&weight.clone().freeze().valid().train()));
+        assert!(Weight::is_packed(&weight.clone().freeze().valid().train()));
         assert!(is_packed(
             &weight.clone().load_record(weight.clone().into_record())
         ));
-        assert!(!is_packed(&weight.clone().unfreeze()));
-        assert!(!is_packed(&weight.valid().unfreeze()));
+        assert!(!Weight::is_packed(&weight.clone().unfreeze()));
+        assert!(!Weight::is_packed(&weight.valid().unfreeze()));
 
         struct DoubleLazily;
         impl ModuleMapper for DoubleLazily {
-            fn map_float<const D: usize>(
-                &mut self,
-                param: burn::module::Param<Tensor<D>>,
-            ) -> burn::module::Param<Tensor<D>> {
+            fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
                 param.init_mapper(|value| value * 2.0)
             }
         }

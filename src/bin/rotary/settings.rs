@@ -1,0 +1,28 @@
+//! The library's errors name settings. Someone at a terminal needs the flags too.
+
+use rotary_lm::Error;
+
+const FLAGS: [(&str, &str); 6] = [
+    ("`model`", "--model"),
+    ("`any_base`", "--any-base"),
+    ("`rope.base`", "--rope-base"),
+    ("`rope.scaling`", "--rope-scaling"),
+    ("`rope.scale`", "--rope-scale"),
+    ("`rope.max_length`", "--max-length"),
+];
+
+/// The error's message, and the flag for each setting that it names.
+pub fn with_flags(error: &Error) -> String {
+    let message = error.to_string();
+    let mut flags = Vec::new();
+    for (setting, flag) in FLAGS {
+        if message.contains(setting) {
+            flags.push(flag);
+        }
+    }
+    match flags[..] {
+        [] => message,
+        [flag] => format!("{message} (the flag is {flag})"),
+        _ => format!("{message} (the flags are {})", flags.join(" and ")),
+    }
+}

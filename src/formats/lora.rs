@@ -1,0 +1,111 @@
+//! The parts of LoRA on a [`Decoder`] that speak PEFT's language: its targets' names, and its folders.
+
+use std::path::Path;
+
+use burn::module::Module;
+
+use super::names::target_name;
+use super::peft::{self, AdapterFolder};
+use super::source::Source;
+use crate::error::{Result, ensure, invalid};
+use crate::files;
+use crate::model::{Adapter, Decoder};
+use crate::nn::LoraConfig;
+use crate::quant::FloatType;
+use crate::watcher::Watcher;
+
+impl Decoder {
+    /// Freezes the model's own weights and gives it a new, trainable adapter, which does not yet change its output.
+    ///
+    /// ```
+    /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig};
+    /// # let device = Backend::Auto.open()?.device.autodiff();
+    /// # let mut model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
+    /// # let scratch = tempfile::tempdir().unwrap();
+    /// # let folder = scratch.path().join("adapter");
+    /// use burn::optim::{AdamWConfig, GradientsParams};
+    /// use rotary_lm::{LoraConfig, Source, TokenLayout};
+    ///
+    /// let mut base = model.clone();
+    /// model.attach_lora(&LoraConfig::default(), 0)?;
+    /// let loss = model.loss(&[[5, 17]], &[[Some(17), Some(42)]], &TokenLayout::default())?;
+    /// let grads = GradientsParams::from_grads(loss.backward(), &model);
+    /// model = AdamWConfig::new().init().step(1e-2, model, grads);
+    /// model.save_lora(&folder)?;
+    ///
+    /// base.load_lora(&Source::new(&folder), &())?;
+    /// assert_eq!(base.log_probs(&[5, 17, 42])?, model.log_probs(&[5, 17, 42])?);
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn attach_lora(&mut self, config: &LoraConfig, seed: u64) -> Result<()> {
+        config.check()?;
+        ensure!(
+            self.lora_config().is_none(),
+            "this model has an adapter already; call `detach_lora` or `merge_lora` first"
+        );
+        let mut sites = self.config().sites();
+        if !config.targets.is_empty() && config.targets != ["all-linear"] {
+            let first_block = sites.iter().filter(|site| site.block == 0);
+            let known = Vec::from_iter(first_block.copied().map(target_name));
+            for target in &config.targets {
+                ensure!(
+                    known.contains(&target.as_str()),
+                    "LoRA cannot target {target:?}; this model has {}",
+                    known.join(", ")
+                );
+            }
+            sites.retain(|&site| {
+                config
+                    .targets
+                    .iter()
+                    .any(|target| target == target_name(site))
+            });
+        }
+        *self = self.clone().no_grad();
+        self.install(config, self.new_factors(config, &sites, seed), None);
+        Ok(())
+    }
+
+    /// [`Decoder::swap_lora`] with a PEFT adapter from a folder or the hub. It is trainable.
+    /// To put an adapter on other weights than its own base, load both with `LoadOptions::any_base`.
+    pub fn load_lora(&mut self, source: &Source, watcher: &dyn Watcher) -> Result<Option<Adapter>> {
+        let folder = AdapterFolder::open(source, watcher)?;
+        let base = self.base();
+        folder.check_base(&base)?;
+        let factors = folder.factors(self, true)?;
+        self.swap_lora(&Adapter {
+            config: folder.lora,
+            factors,
+            base,
+            rope: folder.rope,
+        })
+    }
+
+    /// Writes the adapter in f32 as a folder that PEFT opens. `folder` must be new or empty, and appears whole or
+    /// not at all. It is refused if more than the adapter is being trained, since the rest would be lost.
+    pub fn save_lora(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let mut base = self.clone();
+        base.detach_lora()
+            .ok_or_else(|| invalid!("this model has no adapter to save"))?;
+        let way_out = "save the whole model with `Pretrained::save`";
+        ensure!(
+            !base.has_trainable_parameters(),
+            "the model's own weights are trainable too, and an adapter does not hold them; {way_out}"
+        );
+        ensure!(
+            self.config().vocab_size == self.origin.vocab_size,
+            "the vocabulary has grown, and an adapter does not hold its new rows; {way_out}"
+        );
+        files::write_folder(folder.as_ref(), |folder| {
+            self.write_lora(folder, FloatType::F32)
+        })
+    }
+
+    /// Writes the adapter's files into a folder that exists.
+    pub(crate) fn write_lora(&self, folder: &Path, float: FloatType) -> Result<()> {
+        let adapter = self
+            .adapter()
+            .expect("the caller checked that there is one");
+        peft::write(&adapter, self.config().layers, folder, float)
+    }
+}

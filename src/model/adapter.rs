@@ -1,0 +1,192 @@
+//! Putting LoRA adapters on a decoder, and taking them off.
+
+use burn::module::Module;
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use super::config::RopeSettings;
+use super::decoder::Decoder;
+use super::origin::{Attached, Base, Origin};
+use super::slot::Site;
+use crate::error::{Result, ensure, invalid};
+use crate::nn::{Lora, LoraConfig};
+use crate::ops::parameter;
+use crate::quant::WeightType;
+
+/// A LoRA adapter that is not on a model. A clone shares its memory.
+///
+/// ```
+/// # use rotary_lm::{Backend, DecoderConfig, LoraConfig, MultiHeadAttentionConfig};
+/// # let device = Backend::Auto.open()?.device;
+/// # let mut model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
+/// model.attach_lora(&LoraConfig::default().with_rank(4), 0)?;
+/// let first = model.detach_lora().unwrap();
+///
+/// model.attach_lora(&LoraConfig::default().with_targets(["q_proj", "v_proj"]), 0)?;
+/// let second = model.swap_lora(&first)?.unwrap();
+/// assert_eq!(model.lora_config().unwrap().rank, 4);
+/// assert_eq!(second.config().targets, ["q_proj", "v_proj"]);
+///
+/// model.merge_lora()?;
+/// assert!(model.lora_config().is_none());
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    pub(crate) config: LoraConfig,
+    pub(crate) factors: Vec<(Site, Lora)>,
+    pub(crate) base: Base,
+    /// The RoPE that it was trained under, if that is not its base's own.
+    pub(crate) rope: Option<RopeSettings>,
+}
+
+impl Adapter {
+    /// Its rank, scale and targets.
+    pub fn config(&self) -> &LoraConfig {
+        &self.config
+    }
+}
+
+impl Decoder {
+    /// The settings of the adapter on this model, if it has one.
+    pub fn lora_config(&self) -> Option<&LoraConfig> {
+        self.adapter.as_ref().map(|attached| &attached.config)
+    }
+
+    /// Takes the adapter off, if there is one. The model's own weights stay frozen; `unfreeze` frees them.
+    pub fn detach_lora(&mut self) -> Option<Adapter> {
+        let adapter = self.adapter()?;
+        for (site, _) in &adapter.factors {
+            self.blocks[site.block].linear_mut(site.part).lora = None;
+        }
+        if let Some(rope) = self.adapter.take()?.rope_before {
+            self.set_rope(&rope)
+                .expect("the model has had these settings");
+        }
+        Some(adapter)
+    }
+
+    /// Puts `adapter` on, with any RoPE that it was trained under, and returns the one that was on.
+    /// The model's own weights are frozen. An adapter for other weights is refused, and the model stays as it was.
+    pub fn swap_lora(&mut self, adapter: &Adapter) -> Result<Option<Adapter>> {
+        let sites = self.config.sites();
+        let fits = adapter.factors.iter().all(|(site, _)| sites.contains(site));
+        ensure!(fits, "the adapter is for a model of another shape");
+        ensure!(
+            adapter.base.has_the_weights_of(&self.base()),
+            "the adapter is for another base of the same shape"
+        );
+
+        let mut model = self.clone();
+        let old = model.detach_lora();
+        let mut model = model.no_grad();
+        let rope_before = model.config.rope_settings();
+        if let Some(rope) = &adapter.rope {
+            model.set_rope(rope)?;
+        }
+        let device = model.device();
+        let mut factors = Vec::new();
+        for (site, lora) in &adapter.factors {
+            let lora = lora.valid().fork(&device);
+            factors.push((
+                *site,
+                if device.is_autodiff() {
+                    lora.train()
+                } else {
+                    lora
+                },
+            ));
+        }
+        let rope_before = adapter.rope.is_some().then_some(rope_before);
+        model.install(&adapter.config, factors, rope_before);
+        *self = model;
+        Ok(old)
+    }
+
+    /// Adds the adapter into the weights, and leaves the model with none. The matrices that change become f32, so
+    /// that nothing learnt is rounded away.
+    pub fn merge_lora(&mut self) -> Result<()> {
+        let adapter = self
+            .adapter()
+            .ok_or_else(|| invalid!("this model has no adapter to merge"))?;
+        for (site, _) in adapter.factors {
+            let linear = self.blocks[site.block].linear_mut(site.part);
+            linear.weight = linear
+                .weight
+                .with_values(linear.merged(), WeightType::Auto)?;
+            linear.lora = None;
+        }
+        self.adapter = None;
+        self.origin = Origin::new(Base::default(), &self.config);
+        Ok(())
+    }
+
+    /// The adapter that is on, which stays on.
+    pub(crate) fn adapter(&self) -> Option<Adapter> {
+        let config = self.lora_config()?.clone();
+        let mut factors = Vec::new();
+        for site in self.config.sites() {
+            if let Some(lora) = &self.blocks[site.block].linear(site.part).lora {
+                factors.push((site, lora.clone()));
+            }
+        }
+        let rope = self.config.rope_settings();
+        Some(Adapter {
+            config,
+            factors,
+            base: self.base(),
+            rope: (rope != self.origin.rope).then_some(rope),
+        })
+    }
+
+    /// Trainable factors that start as PEFT's do: `down` is random and `up` is zero, so the output does not change.
+    pub(crate) fn new_factors(
+        &self,
+        config: &LoraConfig,
+        sites: &[Site],
+        seed: u64,
+    ) -> Vec<(Site, Lora)> {
+        let mut generator = ChaCha8Rng::seed_from_u64(seed);
+        let mut factors = Vec::new();
+        for &site in sites {
+            let bound = (site.inputs as f32).sqrt().recip();
+            let down =
+                (0..config.rank * site.inputs).map(|_| generator.random_range(-bound..bound));
+            let up = vec![0.0; site.outputs * config.rank];
+            factors.push((site, self.factors(config, site, [down.collect(), up], true)));
+        }
+        factors
+    }
+
+    /// The factors of one site, on this model's device.
+    pub(crate) fn factors(
+        &self,
+        config: &LoraConfig,
+        site: Site,
+        [down, up]: [Vec<f32>; 2],
+        trainable: bool,
+    ) -> Lora {
+        let device = self.device();
+        Lora {
+            down: parameter(down, [config.rank, site.inputs], &device, trainable),
+            up: parameter(up, [site.outputs, config.rank], &device, trainable),
+            scale: config.scale(),
+        }
+    }
+
+    /// Puts factors that are known to fit on a model that has none.
+    pub(crate) fn install(
+        &mut self,
+        config: &LoraConfig,
+        factors: Vec<(Site, Lora)>,
+        rope_before: Option<RopeSettings>,
+    ) {
+        for (site, lora) in factors {
+            self.blocks[site.block].linear_mut(site.part).lora = Some(lora);
+        }
+        self.adapter = Some(Attached {
+            config: config.clone(),
+            rope_before,
+        });
+    }
+}

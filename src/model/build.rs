@@ -1,0 +1,141 @@
+//! Building a decoder from random weights or from a file's.
+
+use burn::tensor::Device;
+use rand::SeedableRng;
+use rand::rngs::ChaCha8Rng;
+use rand_distr::{Distribution, StandardNormal};
+
+use super::config::{DecoderConfig, RopeSettings};
+use super::decoder::Decoder;
+use super::origin::{Base, Origin};
+use super::slot::Slot;
+use crate::device::available_memory;
+use crate::error::{Error, Result, size};
+use crate::nn::{Kind, Mode, Parts, Spec};
+use crate::ops::has_kernels;
+use crate::quant::{RawTensor, WeightType};
+use crate::rope::{RotaryEncoding, RotaryEncodingConfig};
+
+impl DecoderConfig {
+    /// A trainable decoder with random weights. One seed gives the same weights on every backend.
+    pub fn init(&self, seed: u64, device: &Device) -> Result<Decoder> {
+        let mut generator = ChaCha8Rng::seed_from_u64(seed);
+        self.build(Base::default(), Mode::Trainable, device, |spec| {
+            let values = if spec.kind == Kind::Matrix {
+                let normal = StandardNormal.sample_iter(&mut generator).take(spec.len());
+                normal
+                    .map(|value: f32| value * self.init_std as f32)
+                    .collect()
+            } else {
+                vec![spec.fill; spec.len()]
+            };
+            RawTensor::from_f32(values, spec.shape.clone())
+        })
+    }
+
+    /// Builds a decoder from a source that supplies each of [`DecoderConfig::specs`], in their order.
+    pub(crate) fn build(
+        &self,
+        base: Base,
+        mode: Mode,
+        device: &Device,
+        mut source: impl FnMut(&Spec<Slot>) -> RawTensor,
+    ) -> Result<Decoder> {
+        self.check()?;
+        self.check_memory(mode, device)?;
+        let mut outer = Parts::new();
+        let mut inner = Vec::from_iter((0..self.layers).map(|_| Parts::new()));
+        for spec in self.specs() {
+            let raw = source(&spec);
+            match spec.place {
+                Slot::Block(index, part) => inner[index].add(&spec.at(part), raw, mode, device)?,
+                _ => outer.add(&spec, raw, mode, device)?,
+            }
+        }
+        let mut blocks = Vec::new();
+        for (index, rope) in self.encodings()?.into_iter().enumerate() {
+            blocks.push(self.block(index).assemble(&mut inner[index], rope));
+        }
+        let norm = outer.norm(
+            Slot::FinalNorm,
+            self.norm_epsilon,
+            self.norm_offset.unwrap_or(0.0),
+        );
+        Ok(Decoder {
+            embedding: outer
+                .matrices
+                .remove(&Slot::Embedding)
+                .expect("the specs list it"),
+            blocks,
+            norm: norm.expect("the specs list it"),
+            head: outer.matrices.remove(&Slot::Head),
+            config: self.clone(),
+            origin: Origin::new(base, self),
+            adapter: None,
+        })
+    }
+
+    /// Each block's RoPE. Blocks with the same settings share one table.
+    fn encodings(&self) -> Result<Vec<Option<RotaryEncoding>>> {
+        let mut encodings: Vec<Option<RotaryEncoding>> = Vec::new();
+        for index in 0..self.layers {
+            let attention = self.block(index).attention;
+            let config = attention.rope_config();
+            let earlier = encodings
+                .iter()
+                .flatten()
+                .find(|rope| *rope.config() == config);
+            encodings.push(match earlier {
+                _ if !attention.rotary => None,
+                Some(rope) => Some(rope.clone()),
+                None => Some(config.init()?),
+            });
+        }
+        Ok(encodings)
+    }
+
+    fn check_memory(&self, mode: Mode, device: &Device) -> Result<()> {
+        let bytes_each = match mode {
+            // Mapped weights can be paged in and out.
+            Mode::Frozen(WeightType::Auto) if has_kernels(device) => return Ok(()),
+            Mode::Frozen(WeightType::Q8) => 1,
+            Mode::Frozen(WeightType::Float(float)) if has_kernels(device) => float.bytes(),
+            _ => 4,
+        };
+        let needed = (self.parameters() as u64).saturating_mul(bytes_each as u64);
+        let available = available_memory();
+        if needed > available {
+            let count = self.parameters();
+            let needed = size(needed);
+            let available = size(available);
+            return Err(Error::Device(format!(
+                "{count} parameters need {needed}, but {available} of memory is free"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Decoder {
+    /// The same weights under another rotation, meant for sequences of up to `max_length`.
+    /// It changes the blocks that [`DecoderConfig::rope_layers`] lists.
+    pub fn with_rope(mut self, rope: RotaryEncodingConfig, max_length: usize) -> Result<Self> {
+        self.set_rope(&RopeSettings {
+            encoding: rope,
+            max_length,
+        })?;
+        Ok(self)
+    }
+
+    pub(crate) fn set_rope(&mut self, rope: &RopeSettings) -> Result<()> {
+        let config = self.config.clone().with_rope_settings(rope);
+        config.check()?;
+        for (index, encoding) in config.encodings()?.into_iter().enumerate() {
+            let attention = &mut self.blocks[index].attention;
+            attention.rope = encoding;
+            attention.config = config.block(index).attention;
+        }
+        self.config = config;
+        Ok(())
+    }
+}

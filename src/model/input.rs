@@ -1,0 +1,139 @@
+//! The forms in which a decoder takes its input and its targets.
+
+use burn::tensor::{Int, Tensor};
+
+use crate::error::{Error, Result, ensure, invalid};
+
+/// A batch for a [`Decoder`](crate::Decoder). Its methods take any of these:
+///
+/// - rows of token ids, such as `&[[5, 17, 42]]` or a `&Vec<Vec<u32>>`;
+/// - a `Tensor<2, Int>` of ids, `[batch, seq]`;
+/// - a `Tensor<3>` of embeddings, `[batch, seq, width]`, which take the place of [`embed`](crate::Decoder::embed)'s.
+#[derive(Clone, Debug)]
+pub struct Input(pub(super) InputForm);
+
+#[derive(Clone, Debug)]
+pub(super) enum InputForm {
+    Ids(Ids),
+    Embeddings(Tensor<3>),
+}
+
+/// For each position of a batch, the token that should follow it, if it is to be scored. Either of:
+///
+/// - rows of `Option<u32>`, such as `&[[None, Some(42), Some(7)]]`;
+/// - a `Tensor<2, Int>`, `[batch, seq]`, in which a negative number such as -100 means no target.
+#[derive(Clone, Debug)]
+pub struct Targets(pub(super) Ids);
+
+/// `[batch, seq]` numbers, where a negative one is no token.
+#[derive(Clone, Debug)]
+pub(super) enum Ids {
+    Rows(Vec<Vec<i64>>),
+    Tensor(Tensor<2, Int>),
+}
+
+impl Ids {
+    pub(super) fn shape(&self) -> Result<[usize; 2]> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor.dims()),
+            Self::Rows(rows) => {
+                let seq = rows.first().map_or(0, Vec::len);
+                ensure!(
+                    rows.iter().all(|row| row.len() == seq),
+                    "the rows of a batch must be padded to one length"
+                );
+                Ok([rows.len(), seq])
+            }
+        }
+    }
+
+    /// The rows, end to end.
+    pub(super) fn into_flat(self) -> Result<Vec<i64>> {
+        match self {
+            Self::Rows(rows) => Ok(rows.concat()),
+            Self::Tensor(tensor) => {
+                let ids = tensor.try_into_vec_as::<i64>();
+                ids.map_err(|error| Error::Device(format!("the token ids cannot be read: {error}")))
+            }
+        }
+    }
+}
+
+/// Refuses an id outside a vocabulary of `size`.
+pub(super) fn checked_id(id: i64, size: usize) -> Result<u32> {
+    let inside = u32::try_from(id).ok().filter(|&id| (id as usize) < size);
+    inside.ok_or_else(|| invalid!("token id {id} is outside the model's vocabulary of {size}"))
+}
+
+impl Input {
+    /// `[batch, seq]`.
+    pub(super) fn shape(&self) -> Result<[usize; 2]> {
+        let shape = match &self.0 {
+            InputForm::Ids(ids) => ids.shape()?,
+            InputForm::Embeddings(x) => [x.dims()[0], x.dims()[1]],
+        };
+        ensure!(!shape.contains(&0), "the model needs at least one token");
+        Ok(shape)
+    }
+}
+
+impl From<Tensor<2, Int>> for Input {
+    fn from(ids: Tensor<2, Int>) -> Self {
+        Self(InputForm::Ids(Ids::Tensor(ids)))
+    }
+}
+
+impl From<Tensor<3>> for Input {
+    fn from(embeddings: Tensor<3>) -> Self {
+        Self(InputForm::Embeddings(embeddings))
+    }
+}
+
+impl<Row: AsRef<[u32]>> From<&[Row]> for Input {
+    fn from(rows: &[Row]) -> Self {
+        let widen = |row: &Row| row.as_ref().iter().copied().map(i64::from).collect();
+        Self(InputForm::Ids(Ids::Rows(rows.iter().map(widen).collect())))
+    }
+}
+
+impl<Row: AsRef<[u32]>, const BATCH: usize> From<&[Row; BATCH]> for Input {
+    fn from(rows: &[Row; BATCH]) -> Self {
+        rows.as_slice().into()
+    }
+}
+
+impl<Row: AsRef<[u32]>> From<&Vec<Row>> for Input {
+    fn from(rows: &Vec<Row>) -> Self {
+        rows.as_slice().into()
+    }
+}
+
+impl From<Tensor<2, Int>> for Targets {
+    fn from(ids: Tensor<2, Int>) -> Self {
+        Self(Ids::Tensor(ids))
+    }
+}
+
+impl<Row: AsRef<[Option<u32>]>> From<&[Row]> for Targets {
+    fn from(rows: &[Row]) -> Self {
+        let widen = |row: &Row| {
+            row.as_ref()
+                .iter()
+                .map(|id| id.map_or(-1, i64::from))
+                .collect()
+        };
+        Self(Ids::Rows(rows.iter().map(widen).collect()))
+    }
+}
+
+impl<Row: AsRef<[Option<u32>]>, const BATCH: usize> From<&[Row; BATCH]> for Targets {
+    fn from(rows: &[Row; BATCH]) -> Self {
+        rows.as_slice().into()
+    }
+}
+
+impl<Row: AsRef<[Option<u32>]>> From<&Vec<Row>> for Targets {
+    fn from(rows: &Vec<Row>) -> Self {
+        rows.as_slice().into()
+    }
+}

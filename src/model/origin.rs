@@ -1,0 +1,51 @@
+//! What a decoder remembers of where it came from, so that an adapter can name its base.
+
+use super::config::{DecoderConfig, RopeSettings};
+use crate::nn::LoraConfig;
+
+/// How many weights identify a model.
+pub(crate) const SAMPLE: usize = 32;
+
+/// Which model an adapter belongs to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Base {
+    /// The hub name or the folder. It is empty for weights that no file holds.
+    pub(crate) name: String,
+    pub(crate) revision: Option<String>,
+    /// A few weights, which identify the model wherever it is kept and in whichever float type.
+    pub(crate) sample: Vec<f32>,
+}
+
+impl Base {
+    pub(crate) fn has_the_weights_of(&self, other: &Self) -> bool {
+        // Rounding to bf16 moves a weight by less than 0.4%.
+        let near = |(a, b): (&f32, &f32)| (a - b).abs() <= 0.01 * a.abs() + 1e-7;
+        self.sample.len() == other.sample.len() && self.sample.iter().zip(&other.sample).all(near)
+    }
+}
+
+/// The model as it was loaded or made.
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    pub(crate) base: Base,
+    pub(crate) rope: RopeSettings,
+    pub(crate) vocab_size: usize,
+}
+
+impl Origin {
+    pub(super) fn new(base: Base, config: &DecoderConfig) -> Self {
+        Self {
+            base,
+            rope: config.rope_settings(),
+            vocab_size: config.vocab_size,
+        }
+    }
+}
+
+/// The adapter whose factors are in the blocks.
+#[derive(Clone, Debug)]
+pub(super) struct Attached {
+    pub(super) config: LoraConfig,
+    /// The RoPE to go back to, if the adapter brought its own.
+    pub(super) rope_before: Option<RopeSettings>,
+}

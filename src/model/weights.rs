@@ -1,0 +1,118 @@
+//! Reading a decoder's weights, and growing its vocabulary.
+
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::Tensor;
+
+use super::decoder::Decoder;
+use super::origin::{Base, SAMPLE};
+use super::slot::Slot;
+use crate::device::check_host_size;
+use crate::error::{Result, ensure};
+use crate::nn::{Kind, Spec};
+use crate::ops::{self, Host, Weight};
+
+impl Decoder {
+    /// Adds token ids, up to `vocab_size`. Their rows in the embedding and the head start as the mean of the others,
+    /// and are trainable if those are. `Pretrained::add_tokens` does this together with the tokenizer.
+    ///
+    /// ```
+    /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
+    /// # let device = Backend::Auto.open()?.device;
+    /// let mut model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
+    /// model.grow_vocabulary(102)?;
+    /// assert_eq!(model.forward(&[[101]], &TokenLayout::default(), None)?.dims(), [1, 1, 102]);
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn grow_vocabulary(&mut self, vocab_size: usize) -> Result<()> {
+        let now = self.config.vocab_size;
+        ensure!(
+            vocab_size >= now,
+            "the vocabulary has {now} tokens, so it cannot grow to {vocab_size}"
+        );
+        if vocab_size == now {
+            return Ok(());
+        }
+        let mut config = self.config.clone();
+        config.vocab_size = vocab_size;
+        config.check()?;
+        let shape = [vocab_size, config.attention.width];
+        // The matrix is put together on the host.
+        check_host_size(&shape, "the embeddings", "add fewer tokens")?;
+        let grow = |weight: &Weight| with_mean_rows(weight, vocab_size);
+        let embedding = grow(&self.embedding)?;
+        self.head = self.head.as_ref().map(grow).transpose()?;
+        self.embedding = embedding;
+        self.config = config;
+        Ok(())
+    }
+
+    /// The values of one of the config's specs, with any LoRA added in.
+    pub(crate) fn values(&self, spec: &Spec<Slot>) -> Vec<f32> {
+        let vector = match (spec.place, spec.kind) {
+            (Slot::Embedding, _) => return self.embedding.to_f32(),
+            (Slot::Head, _) => return self.head().to_f32(),
+            (Slot::Block(index, part), Kind::Matrix) => {
+                return self.blocks[index].linear(part).merged();
+            }
+            (Slot::Block(index, part), Kind::Bias) => self.blocks[index].linear(part).bias.as_ref(),
+            (Slot::Block(index, part), Kind::Gain) => {
+                self.blocks[index].norm(part).map(|norm| &norm.gain)
+            }
+            (Slot::FinalNorm, _) => Some(&self.norm.gain),
+        };
+        Host::take(vector.expect("the specs list it").val()).to_vec()
+    }
+
+    /// The memory of the matrices, which are all stored as the embedding is.
+    pub(crate) fn weight_bytes(&self) -> usize {
+        let [rows, cols] = self.embedding.shape();
+        let bytes_each = self.embedding.bytes() as f64 / (rows * cols) as f64;
+        (self.config.parameters() as f64 * bytes_each) as usize
+    }
+
+    /// What identifies the weights as they are now. Those that have been trained no longer go by their file's name.
+    pub(crate) fn base(&self) -> Base {
+        let loaded = &self.origin.base;
+        let site = self.config.sample_site();
+        let weight = &self.blocks[site.block].linear(site.part).weight;
+        // A packed weight may have been rounded, but nothing has changed it since.
+        if weight.is_packed() && !loaded.sample.is_empty() {
+            return loaded.clone();
+        }
+        let sample = weight.to_f32()[..SAMPLE.min(site.inputs)].to_vec();
+        if sample == loaded.sample {
+            return loaded.clone();
+        }
+        Base {
+            sample,
+            ..Base::default()
+        }
+    }
+
+    pub(crate) fn has_trainable_parameters(&self) -> bool {
+        struct Any(bool);
+        impl ModuleVisitor for Any {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                self.0 |= ops::is_trainable(param);
+            }
+        }
+        let mut any = Any(false);
+        self.visit(&mut any);
+        any.0
+    }
+}
+
+/// `weight`, filled up to `rows` with the mean of its rows.
+fn with_mean_rows(weight: &Weight, rows: usize) -> Result<Weight> {
+    let [old_rows, cols] = weight.shape();
+    let mut values = weight.to_f32();
+    let mut sums = vec![0.0; cols];
+    for row in values.chunks_exact(cols) {
+        for (sum, &value) in sums.iter_mut().zip(row) {
+            *sum += f64::from(value);
+        }
+    }
+    let mean = sums.iter().map(|sum| (sum / old_rows as f64) as f32);
+    values.extend(mean.cycle().take((rows - old_rows) * cols));
+    weight.with_values(values, weight.weight_type())
+}

@@ -1,0 +1,262 @@
+//! Self-attention with RoPE.
+
+use std::ops::Range;
+
+use burn::module::Module;
+use burn::nn::Dropout;
+use burn::tensor::Tensor;
+
+use super::attention_config::MultiHeadAttentionConfig;
+use super::cache::KvCache;
+use super::context::Context;
+use super::layout::TokenLayout;
+use super::linear::{Linear, on_rows, project_all};
+use super::norm::RmsNorm;
+use crate::device::check_tensor_size;
+use crate::error::{Result, ensure};
+use crate::ops::{self, Keys, Reach};
+use crate::rope::RotaryEncoding;
+
+/// Multi-head, grouped-query or multi-query self-attention, with queries and keys rotated by RoPE.
+///
+/// ```
+/// use burn::tensor::{Distribution, Tensor};
+/// use rotary_lm::{Backend, KvCache, MultiHeadAttentionConfig, TokenLayout};
+///
+/// let device = Backend::Auto.open()?.device;
+/// let attention = MultiHeadAttentionConfig::new(32, 4).with_key_heads(Some(2)).init(&device)?;
+/// let x = Tensor::<3>::random([1, 6, 32], Distribution::Default, &device);
+/// let layout = TokenLayout::default();
+/// let at_once = attention.forward(x.clone(), &layout, None);
+///
+/// // Five tokens and then one, through a cache, give the same last row.
+/// let mut cache = KvCache::default();
+/// attention.forward(x.clone().narrow(1, 0, 5), &layout, Some(&mut cache));
+/// let last = attention.forward(x.narrow(1, 5, 1), &layout, Some(&mut cache));
+/// assert!((last - at_once.narrow(1, 5, 1)).abs().max().into_scalar::<f32>() < 1e-5);
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+#[derive(Module, Debug)]
+pub struct MultiHeadAttention {
+    /// Queries, keys and values, or one matrix for all three.
+    pub(super) inputs: Vec<Linear>,
+    pub(super) output: Linear,
+    pub(super) query_norm: Option<RmsNorm>,
+    pub(super) key_norm: Option<RmsNorm>,
+    pub(crate) rope: Option<RotaryEncoding>,
+    pub(super) dropout: Option<Dropout>,
+    #[module(skip)]
+    pub(crate) config: MultiHeadAttentionConfig,
+}
+
+impl MultiHeadAttention {
+    /// Attends over `x`, and over the tokens already in `cache`, which then holds `x`'s too. The arithmetic is in f32.
+    ///
+    /// # Shapes
+    /// `x` and the result are `[batch, seq, width]`.
+    ///
+    /// # Panics
+    /// If `x` is empty, or its shape disagrees with the layer, the layout or the cache.
+    /// [`MultiHeadAttention::try_forward`] returns an error instead.
+    pub fn forward(
+        &self,
+        x: Tensor<3>,
+        layout: &TokenLayout,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<3> {
+        self.try_forward(x, layout, cache)
+            .unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// [`MultiHeadAttention::forward`], with an error in place of a panic. An error leaves the cache as it was.
+    pub fn try_forward(
+        &self,
+        x: Tensor<3>,
+        layout: &TokenLayout,
+        cache: Option<&mut KvCache>,
+    ) -> Result<Tensor<3>> {
+        let context = self.context(&x, layout, cache.as_deref())?;
+        Ok(on_rows(x, |rows| self.forward_rows(rows, &context, cache)))
+    }
+
+    /// [`MultiHeadAttention::forward`], and the softmax weights before any dropout. Memory is quadratic in length.
+    ///
+    /// # Shapes
+    /// The weights are `[batch, heads, seq, cached + seq]`.
+    ///
+    /// # Panics
+    /// Where [`MultiHeadAttention::forward`] does.
+    pub fn forward_with_weights(
+        &self,
+        x: Tensor<3>,
+        layout: &TokenLayout,
+        cache: Option<&mut KvCache>,
+    ) -> (Tensor<3>, Tensor<4>) {
+        let context = self.context(&x, layout, cache.as_deref());
+        let context = context.unwrap_or_else(|error| panic!("{error}"));
+        let mut kept = None;
+        let out = on_rows(x, |rows| {
+            let (queries, keys) = self.project(rows, &context, cache);
+            let weights = self.weights(queries, keys.clone(), &context);
+            kept = Some(weights.clone());
+            self.project_output(self.mix(weights, keys))
+        });
+        (out, kept.expect("the closure ran"))
+    }
+
+    /// The settings that this was made from.
+    pub fn config(&self) -> &MultiHeadAttentionConfig {
+        &self.config
+    }
+
+    /// Checks everything that a caller passes, before the cache is touched.
+    pub(super) fn context<'a>(
+        &self,
+        x: &Tensor<3>,
+        layout: &'a TokenLayout,
+        cache: Option<&KvCache>,
+    ) -> Result<Context<'a>> {
+        self.check_input(x)?;
+        let [batch, seq, _] = x.dims();
+        let context = Context::new(layout, [batch, seq], cache.map_or(0, KvCache::len))?;
+        self.check(&context, cache)?;
+        Ok(context)
+    }
+
+    pub(crate) fn check_input(&self, x: &Tensor<3>) -> Result<()> {
+        let [.., width] = x.dims();
+        let own = self.config.width;
+        ensure!(
+            width == own,
+            "the input has a width of {width}, but the layer has {own}"
+        );
+        ensure!(
+            x.device() == self.output.weight.device(),
+            "the input is on another device than the layer"
+        );
+        Ok(())
+    }
+
+    /// Refuses what [`MultiHeadAttention::forward_rows`] could not run.
+    pub(crate) fn check(&self, context: &Context, cache: Option<&KvCache>) -> Result<()> {
+        let config = &self.config;
+        let device = self.output.weight.device();
+        let &Context {
+            batch, seq, keys, ..
+        } = context;
+        context.check_terms(config.heads, &device)?;
+        if self.needs_weights(context, device.is_autodiff()) {
+            let way_out = "pass fewer tokens, or do without dropout, `bias` and `blocked`";
+            check_tensor_size(
+                &[batch, config.heads, seq, keys],
+                &device,
+                "the attention weights",
+                way_out,
+            )?;
+        }
+        if let Some(cache) = cache {
+            cache.check(
+                [batch, seq, config.key_head_count(), config.head_size()],
+                &device,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// `[tokens, width]` to the same.
+    pub(super) fn forward_rows(
+        &self,
+        x: Tensor<2>,
+        context: &Context,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<2> {
+        let (queries, keys) = self.project(x, context, cache);
+        let mixed = if self.needs_weights(context, queries.is_autodiff()) {
+            let weights = self.weights(queries, keys.clone(), context);
+            self.mix(weights, keys)
+        } else {
+            ops::attend(queries, keys, self.visible(context))
+        };
+        self.project_output(mixed)
+    }
+
+    /// Whether the attention weights must be built, which the usual path never does.
+    fn needs_weights(&self, context: &Context, autodiff: bool) -> bool {
+        let drops = self
+            .dropout
+            .as_ref()
+            .is_some_and(|dropout| dropout.training.is_enabled());
+        (drops && autodiff) || !context.terms.is_empty()
+    }
+
+    /// The queries, `[batch, seq, heads, dim]`, and the keys and values of the cached tokens and the new ones.
+    fn project(
+        &self,
+        x: Tensor<2>,
+        context: &Context,
+        cache: Option<&mut KvCache>,
+    ) -> (Tensor<4>, Keys) {
+        let &Context { batch, seq, .. } = context;
+        let heads = self.config.heads;
+        let key_heads = self.config.key_head_count();
+        let dim = self.config.head_size();
+        let widths = [heads * dim, key_heads * dim, key_heads * dim];
+        let [queries, keys, values] = project_all(&self.inputs, x, widths);
+
+        let norm_and_rotate = |mut x: Tensor<2>, heads: usize, norm: &Option<RmsNorm>| {
+            if let Some(norm) = norm {
+                let width = self.config.norm_width(heads);
+                x = norm.forward_rows(x.reshape([batch * seq * heads * dim / width, width]));
+            }
+            let x = x.reshape([batch, seq, heads, dim]);
+            match &self.rope {
+                Some(rope) => ops::rotate(x, &context.angles(rope), false),
+                None => x,
+            }
+        };
+        let queries = norm_and_rotate(queries, heads, &self.query_norm);
+        let keys = norm_and_rotate(keys, key_heads, &self.key_norm);
+        let values = values.reshape([batch, seq, key_heads, dim]);
+
+        // The ops scale by `1 / sqrt(dim)`, so the queries carry the rest of any other scale.
+        let rest = self.config.score_scale() * (dim as f64).sqrt();
+        let queries = ops::scale(queries, rest as f32);
+        let keys = match cache {
+            Some(cache) => cache.extend(keys, values),
+            None => Keys {
+                keys,
+                values,
+                heads_first: false,
+            },
+        };
+        (queries, keys)
+    }
+
+    fn visible(&self, context: &Context) -> Vec<Range<usize>> {
+        let reach = Reach {
+            causal: self.config.causal,
+            window: self.config.window,
+        };
+        context
+            .mask
+            .visible(reach, context.batch, context.seq, context.keys)
+    }
+
+    fn weights(&self, queries: Tensor<4>, keys: Keys, context: &Context) -> Tensor<4> {
+        let visible = self.visible(context);
+        ops::attention_weights(queries, keys, context.keys, &visible, context.terms)
+    }
+
+    fn mix(&self, mut weights: Tensor<4>, keys: Keys) -> Tensor<4> {
+        if let Some(dropout) = &self.dropout {
+            weights = dropout.forward(weights);
+        }
+        ops::mix_values(weights, keys)
+    }
+
+    fn project_output(&self, mixed: Tensor<4>) -> Tensor<2> {
+        let [batch, seq, heads, dim] = mixed.dims();
+        self.output
+            .forward_rows(mixed.reshape([batch * seq, heads * dim]))
+    }
+}

@@ -1,0 +1,128 @@
+//! The keys and values of tokens already seen. The caller owns them.
+
+use burn::tensor::{DType, Device, Tensor, s};
+
+use crate::device::check_tensor_size;
+use crate::error::{Result, ensure};
+use crate::ops::{self, Keys};
+
+/// One attention layer's past keys and values.
+///
+/// Room doubles when it runs out, so adding a token copies only that token. A clone shares memory until it is extended.
+#[derive(Clone, Debug, Default)]
+pub struct KvCache {
+    /// Keys and values, `[batch, key_heads, capacity, dim]`.
+    stored: Option<[Tensor<4>; 2]>,
+    len: usize,
+    reserved: usize,
+}
+
+impl KvCache {
+    /// The number of tokens held for each row.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether no token is held.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Forgets all but the first `len` tokens. An emptied cache can take a batch of another size.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+        if self.len == 0 {
+            self.stored = None;
+        }
+    }
+
+    /// Makes the next allocation large enough for `total` tokens, where that is known ahead.
+    pub fn reserve(&mut self, total: usize) {
+        self.reserved = total;
+    }
+
+    /// Keeps the given rows of the batch, in that order.
+    pub(crate) fn keep_rows(&mut self, rows: &[usize]) {
+        let keep = |all: Tensor<4>| {
+            let kept = rows.iter().map(|&row| all.clone().narrow(0, row, 1));
+            Tensor::cat(kept.collect(), 0)
+        };
+        self.stored = self.stored.take().map(|stored| stored.map(keep));
+    }
+
+    fn capacity(&self) -> usize {
+        self.stored.as_ref().map_or(0, |[keys, _]| keys.dims()[2])
+    }
+
+    /// The capacity to grow to, when `needed` tokens do not fit.
+    fn next_capacity(&self, needed: usize) -> usize {
+        let wanted = if self.reserved >= needed {
+            self.reserved
+        } else {
+            needed.max(2 * self.capacity())
+        };
+        wanted.checked_next_multiple_of(32).unwrap_or(usize::MAX)
+    }
+
+    /// Refuses keys of `[batch, seq, key_heads, dim]` that [`KvCache::extend`] could not add.
+    pub(super) fn check(
+        &self,
+        [batch, seq, heads, dim]: [usize; 4],
+        device: &Device,
+    ) -> Result<()> {
+        if let Some([keys, _]) = &self.stored {
+            let [own_batch, own_heads, _, own_dim] = keys.dims();
+            ensure!(
+                own_batch == batch,
+                "the cache holds {own_batch} rows but the batch has {batch}"
+            );
+            ensure!(
+                [own_heads, own_dim] == [heads, dim],
+                "the cache is for another layer: it holds {own_heads} key heads of {own_dim}, not {heads} of {dim}"
+            );
+            ensure!(
+                keys.device() == *device,
+                "the cache is on another device than the layer"
+            );
+        }
+        let needed = self.len + seq;
+        if needed > self.capacity() {
+            let shape = [batch, heads, self.next_capacity(needed), dim];
+            check_tensor_size(
+                &shape,
+                device,
+                "the cache's keys",
+                "reserve or pass fewer tokens",
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Adds `[batch, seq, key_heads, dim]` and returns everything held.
+    pub(super) fn extend(&mut self, keys: Tensor<4>, values: Tensor<4>) -> Keys {
+        let [batch, seq, heads, dim] = keys.dims();
+        let at = self.len;
+        let needed = at + seq;
+        if needed > self.capacity() {
+            let shape = [batch, heads, self.next_capacity(needed), dim];
+            let device = keys.device().without_autodiff();
+            let room = || Tensor::zeros(shape, (&device, DType::F32));
+            let moved =
+                |old: Tensor<4>| room().slice_assign(s![.., .., 0..at, ..], old.narrow(2, 0, at));
+            self.stored = Some(match self.stored.take() {
+                Some(stored) => stored.map(moved),
+                None => [room(), room()],
+            });
+        }
+        let [old_keys, old_values] = self.stored.take().expect("room was made");
+        let keys = ops::append(old_keys, keys, at);
+        let values = ops::append(old_values, values, at);
+        self.stored = Some([keys.clone(), values.clone()]);
+        self.len = needed;
+        Keys {
+            keys,
+            values,
+            heads_first: true,
+        }
+    }
+}

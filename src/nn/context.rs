@@ -1,0 +1,82 @@
+//! What all layers of one forward pass share.
+
+use std::cell::RefCell;
+
+use burn::tensor::Device;
+
+use super::layout::TokenLayout;
+use crate::error::{Result, ensure};
+use crate::ops::{Angles, AttentionMask, ScoreTerms};
+use crate::rope::{Positions, RotaryEncoding};
+
+/// A [`TokenLayout`] that has been checked against its batch.
+pub(crate) struct Context<'a> {
+    pub(super) batch: usize,
+    pub(super) seq: usize,
+    /// The cached tokens and the new ones.
+    pub(super) keys: usize,
+    pub(super) mask: &'a AttentionMask,
+    pub(super) terms: &'a ScoreTerms,
+    positions: Positions,
+    /// The angles of each encoding that a layer has asked for.
+    angles: RefCell<Vec<(RotaryEncoding, Angles)>>,
+}
+
+impl<'a> Context<'a> {
+    pub(crate) fn new(
+        layout: &'a TokenLayout,
+        [batch, seq]: [usize; 2],
+        cached: usize,
+    ) -> Result<Self> {
+        ensure!(batch > 0 && seq > 0, "attention needs at least one token");
+        let positions = layout
+            .positions
+            .clone()
+            .unwrap_or(Positions::offset(cached));
+        positions.check(batch, seq)?;
+        layout.mask.check(batch)?;
+        Ok(Self {
+            batch,
+            seq,
+            keys: cached + seq,
+            mask: &layout.mask,
+            terms: &layout.terms,
+            positions,
+            angles: RefCell::default(),
+        })
+    }
+
+    /// Refuses a bias or a tensor of blocked keys that does not fit a layer of `heads` on `device`.
+    pub(super) fn check_terms(&self, heads: usize, device: &Device) -> Result<()> {
+        let scores = [self.batch, heads, self.seq, self.keys];
+        let check = |name: &str, shape: [usize; 4], own_device: Device| {
+            let broadcasts = (0..3).all(|axis| shape[axis] == 1 || shape[axis] == scores[axis]);
+            ensure!(
+                broadcasts && shape[3] == self.keys,
+                "the layout's `{name}` is {shape:?}, but the scores are {scores:?}: [batch, heads, seq, cached + seq]"
+            );
+            ensure!(
+                own_device == *device,
+                "the layout's `{name}` is on another device than the layer"
+            );
+            Ok(())
+        };
+        if let Some(bias) = &self.terms.bias {
+            check("bias", bias.dims(), bias.device())?;
+        }
+        if let Some(blocked) = &self.terms.blocked {
+            check("blocked", blocked.dims(), blocked.device())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn angles(&self, rope: &RotaryEncoding) -> Angles {
+        let mut known = self.angles.borrow_mut();
+        if let Some((_, angles)) = known.iter().find(|(other, _)| other.is_clone_of(rope)) {
+            return angles.clone();
+        }
+        let angles = rope.angles(&self.positions, self.batch, self.seq);
+        known.push((rope.clone(), angles.clone()));
+        angles
+    }
+}

@@ -1,0 +1,104 @@
+//! The gated feed-forward network.
+
+use burn::config::Config;
+use burn::module::Module;
+use burn::tensor::{Device, Tensor};
+
+use super::checks::{MAX_WIDTH, within};
+use super::linear::{Linear, on_rows, project_all};
+use super::parts::Parts;
+use super::spec::{Part, Spec};
+use crate::ops::{self, Activation};
+
+/// Settings for a [`FeedForward`] network.
+#[derive(Config, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FeedForwardConfig {
+    /// The size of each input and output vector.
+    pub width: usize,
+    /// The size of the gate.
+    pub inner_width: usize,
+    /// What is applied to the gate.
+    #[config(default = "Activation::Silu")]
+    pub activation: Activation,
+    /// Whether the three projections have biases.
+    #[config(default = false)]
+    pub bias: bool,
+}
+
+impl FeedForwardConfig {
+    /// A trainable network with random weights from the device's generator, uniform within `1 / sqrt(inputs)`.
+    pub fn init(&self, device: &Device) -> crate::Result<FeedForward> {
+        self.check()?;
+        Ok(self.assemble(&mut Parts::random(&self.specs(false), device)))
+    }
+
+    pub(super) fn check(&self) -> crate::Result<()> {
+        within("the width", self.width, MAX_WIDTH)?;
+        within("the feed-forward width", self.inner_width, 1 << 20)
+    }
+
+    pub(super) fn specs(&self, fused: bool) -> Vec<Spec> {
+        let width = self.width;
+        let inner = self.inner_width;
+        let mut specs = Vec::new();
+        if fused {
+            specs.extend(Spec::linear(Part::GateUp, [2 * inner, width], self.bias));
+        } else {
+            specs.extend(Spec::linear(Part::Gate, [inner, width], self.bias));
+            specs.extend(Spec::linear(Part::Up, [inner, width], self.bias));
+        }
+        specs.extend(Spec::linear(Part::Down, [width, inner], self.bias));
+        specs
+    }
+
+    pub(super) fn assemble(&self, parts: &mut Parts) -> FeedForward {
+        FeedForward {
+            gate_up: parts.linears(&[Part::GateUp, Part::Gate, Part::Up]),
+            down: parts.linear(Part::Down).expect("the specs list it"),
+            activation: self.activation,
+        }
+    }
+}
+
+/// `down(activation(gate(x)) * up(x))`: SwiGLU by default.
+///
+/// ```
+/// use burn::tensor::Tensor;
+/// use rotary_lm::Backend;
+/// use rotary_lm::nn::{Activation, FeedForwardConfig};
+///
+/// let device = Backend::Auto.open()?.device;
+/// let config = FeedForwardConfig::new(8, 24).with_activation(Activation::GeluTanh);
+/// let out = config.init(&device)?.forward(Tensor::<3>::ones([2, 5, 8], &device));
+/// assert_eq!(out.dims(), [2, 5, 8]);
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+#[derive(Module, Debug)]
+pub struct FeedForward {
+    /// The gate and the up projection, or one matrix for both.
+    pub(super) gate_up: Vec<Linear>,
+    pub(super) down: Linear,
+    #[module(skip)]
+    activation: Activation,
+}
+
+impl FeedForward {
+    /// Applies the network to the last axis.
+    ///
+    /// # Shapes
+    /// `x` and the result are `[..., width]`.
+    ///
+    /// # Panics
+    /// If `x` is empty, or its last axis has another size.
+    pub fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        on_rows(x, |rows| self.forward_rows(rows))
+    }
+
+    pub(super) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
+        let [_, inner] = self.down.weight.shape();
+        let [gate, up] = project_all(&self.gate_up, x, [inner, inner]);
+        self.down
+            .forward_rows(ops::gated(self.activation, gate, up))
+    }
+}

@@ -1,0 +1,147 @@
+//! A linear layer, with LoRA if the model has an adapter.
+
+use burn::config::Config;
+use burn::module::{Module, Param};
+use burn::tensor::{Device, Distribution, Tensor};
+
+use super::checks::within;
+use super::lora::Lora;
+use crate::error::ensure;
+use crate::ops::{self, Host, Weight, parameter};
+
+/// Settings for a [`Linear`] layer.
+#[derive(Config, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct LinearConfig {
+    /// The size of each input vector.
+    pub inputs: usize,
+    /// The size of each output vector.
+    pub outputs: usize,
+    /// Whether a bias is added.
+    #[config(default = false)]
+    pub bias: bool,
+}
+
+impl LinearConfig {
+    /// A trainable layer with random weights from the device's generator, uniform within `1 / sqrt(inputs)`.
+    pub fn init(&self, device: &Device) -> crate::Result<Linear> {
+        check_shape([self.outputs, self.inputs])?;
+        let zeros = || parameter(vec![0.0; self.outputs], [self.outputs], device, true);
+        Ok(Linear {
+            weight: random_weight([self.outputs, self.inputs], device),
+            bias: self.bias.then(zeros),
+            lora: None,
+        })
+    }
+}
+
+/// `x * weight^T + bias`. The weight is `[outputs, inputs]`, as PyTorch keeps it.
+///
+/// ```
+/// use burn::tensor::Tensor;
+/// use rotary_lm::{Backend, nn::Linear};
+///
+/// let device = Backend::Auto.open()?.device;
+/// let weight = Tensor::from_floats([[1.0, 2.0], [0.0, -1.0]], &device);
+/// let layer = Linear::from_tensors(weight, None)?;
+/// let out = layer.forward(Tensor::<1>::from_floats([3.0, 4.0], &device));
+/// assert_eq!(out.try_into_vec_as::<f32>().unwrap(), [11.0, -4.0]);
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+#[derive(Module, Debug)]
+pub struct Linear {
+    pub(crate) weight: Weight,
+    pub(crate) bias: Option<Param<Tensor<1>>>,
+    pub(crate) lora: Option<Lora>,
+}
+
+impl Linear {
+    /// A trainable layer with the given `[outputs, inputs]` weight and `[outputs]` bias.
+    pub fn from_tensors(weight: Tensor<2>, bias: Option<Tensor<1>>) -> crate::Result<Self> {
+        let shape = weight.dims();
+        check_shape(shape)?;
+        if let Some(bias) = &bias {
+            let [size] = bias.dims();
+            ensure!(
+                size == shape[0],
+                "a bias of {size} values does not fit a weight of {shape:?}"
+            );
+        }
+        Ok(Self {
+            weight: Weight::from_tensor(weight),
+            bias: bias.map(|bias| Param::from_tensor(ops::to_f32(bias).detach())),
+            lora: None,
+        })
+    }
+
+    /// Applies the layer to the last axis.
+    ///
+    /// # Shapes
+    /// `x` is `[..., inputs]` and the result `[..., outputs]`.
+    ///
+    /// # Panics
+    /// If `x` is empty, or its last axis has another size.
+    pub fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        on_rows(x, |rows| self.forward_rows(rows))
+    }
+
+    pub(super) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
+        let out = ops::project(x, &self.weight, self.lora.as_ref().map(Lora::factors));
+        match &self.bias {
+            Some(bias) => out + ops::to_f32(bias.val()).unsqueeze(),
+            None => out,
+        }
+    }
+
+    /// The weight with its LoRA added in.
+    pub(crate) fn merged(&self) -> Vec<f32> {
+        let mut weight = self.weight.to_f32();
+        if let Some(lora) = &self.lora {
+            for (value, change) in weight.iter_mut().zip(Host::take(lora.product()).iter()) {
+                *value += change;
+            }
+        }
+        weight
+    }
+}
+
+fn check_shape([outputs, inputs]: [usize; 2]) -> crate::Result<()> {
+    within("the number of inputs", inputs, 1 << 24)?;
+    within("the number of outputs", outputs, 1 << 24)
+}
+
+pub(super) fn random_weight(shape: [usize; 2], device: &Device) -> Weight {
+    let bound = (shape[1] as f64).sqrt().recip();
+    Weight::from_tensor(Tensor::random(
+        shape,
+        Distribution::Uniform(-bound, bound),
+        device,
+    ))
+}
+
+/// Runs `layer` in f32 on `x` as `[tokens, width]`. The result has the other axes and the float type of `x`.
+pub(super) fn on_rows<const D: usize>(
+    x: Tensor<D>,
+    layer: impl FnOnce(Tensor<2>) -> Tensor<2>,
+) -> Tensor<D> {
+    let mut shape = x.dims();
+    let dtype = x.dtype();
+    assert!(!shape.contains(&0), "the input is empty: {shape:?}");
+    let tokens: usize = shape[..D - 1].iter().product();
+    let out = layer(ops::to_f32(x).reshape([tokens, shape[D - 1]]));
+    shape[D - 1] = out.dims()[1];
+    out.reshape(shape).cast(dtype)
+}
+
+/// `N` outputs of the given widths, from `N` layers or from one that holds them all.
+pub(super) fn project_all<const N: usize>(
+    layers: &[Linear],
+    x: Tensor<2>,
+    widths: [usize; N],
+) -> [Tensor<2>; N] {
+    let [fused] = layers else {
+        return std::array::from_fn(|i| layers[i].forward_rows(x.clone()));
+    };
+    let all = fused.forward_rows(x);
+    std::array::from_fn(|i| all.clone().narrow(1, widths[..i].iter().sum(), widths[i]))
+}

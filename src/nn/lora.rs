@@ -1,0 +1,121 @@
+//! Low-rank adaptation (LoRA): a trainable change to a frozen weight, as the product of two thin matrices.
+
+use burn::module::{Module, Param};
+use burn::tensor::Tensor;
+use serde::{Deserialize, Serialize};
+
+use super::checks::{positive, within};
+use crate::error::Result;
+use crate::ops::LowRank;
+
+/// The shape of a new LoRA adapter.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LoraConfig {
+    /// The inner size of the two thin products.
+    pub rank: usize,
+    /// The update is scaled by `alpha / rank`. Twice the rank if not given.
+    pub alpha: Option<f64>,
+    /// Scales by `alpha / sqrt(rank)` instead (rsLoRA).
+    pub rank_stabilized: bool,
+    /// Projections by their Hugging Face names, such as `q_proj`. Empty means every projection of the blocks.
+    pub targets: Vec<String>,
+}
+
+impl Default for LoraConfig {
+    fn default() -> Self {
+        Self {
+            rank: 8,
+            alpha: None,
+            rank_stabilized: false,
+            targets: Vec::new(),
+        }
+    }
+}
+
+impl std::fmt::Display for LoraConfig {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let targets = if self.targets.is_empty() {
+            "all projections".to_owned()
+        } else {
+            self.targets.join(", ")
+        };
+        write!(
+            f,
+            "rank {}, alpha {}{} on {targets}",
+            self.rank,
+            self.alpha(),
+            if self.rank_stabilized { ", rsLoRA" } else { "" }
+        )
+    }
+}
+
+impl LoraConfig {
+    /// Sets the rank.
+    pub fn with_rank(self, rank: usize) -> Self {
+        Self { rank, ..self }
+    }
+
+    /// Sets alpha.
+    pub fn with_alpha(self, alpha: f64) -> Self {
+        Self {
+            alpha: Some(alpha),
+            ..self
+        }
+    }
+
+    /// Sets the projections to adapt.
+    pub fn with_targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self {
+            targets: targets.into_iter().map(Into::into).collect(),
+            ..self
+        }
+    }
+
+    pub(crate) fn alpha(&self) -> f64 {
+        self.alpha.unwrap_or(2.0 * self.rank as f64)
+    }
+
+    pub(crate) fn scale(&self) -> f32 {
+        let rank = self.rank as f64;
+        let divisor = if self.rank_stabilized {
+            rank.sqrt()
+        } else {
+            rank
+        };
+        (self.alpha() / divisor) as f32
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        within("the LoRA rank", self.rank, 4096)?;
+        positive("LoRA's alpha", self.alpha())
+    }
+}
+
+/// Stands for `scale * up * down`, added to a weight.
+#[derive(Module, Debug)]
+pub(crate) struct Lora {
+    /// `[rank, inputs]`.
+    pub(crate) down: Param<Tensor<2>>,
+    /// `[outputs, rank]`.
+    pub(crate) up: Param<Tensor<2>>,
+    pub(crate) scale: f32,
+}
+
+impl Lora {
+    pub(super) fn factors(&self) -> LowRank {
+        LowRank {
+            down: self.down.val(),
+            up: self.up.val(),
+            scale: self.scale,
+        }
+    }
+
+    /// The change to the weight, outside any graph.
+    pub(super) fn product(&self) -> Tensor<2> {
+        let down = self.down.val().without_autodiff();
+        let up = self.up.val().without_autodiff();
+        (up * self.scale).matmul(down)
+    }
+}

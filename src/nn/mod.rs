@@ -1,0 +1,72 @@
+//! The layers that a [`Decoder`](crate::Decoder) is made of, for models of your own.
+//!
+//! Each is a Burn module, made by `XConfig::new(..).with_y(..).init(&device)`. It computes in f32, runs this crate's
+//! kernels on Flex and ndarray, and mixes freely with Burn's own layers.
+//!
+//! Axes are called `batch`, `seq`, `width` (of the residual stream), `heads`, `key_heads` and `dim` (of one head).
+//!
+//! ```
+//! use burn::module::Module;
+//! use burn::tensor::{Distribution, Tensor};
+//! use rotary_lm::nn::{Block, BlockConfig, Linear, LinearConfig, RmsNorm, RmsNormConfig};
+//! use rotary_lm::{Backend, MultiHeadAttentionConfig, TokenLayout};
+//!
+//! /// Forecasts a number from a series of measurements.
+//! #[derive(Module, Debug)]
+//! struct Forecaster {
+//!     input: Linear,
+//!     block: Block,
+//!     norm: RmsNorm,
+//!     output: Linear,
+//! }
+//!
+//! let device = Backend::Auto.open()?.device.autodiff();
+//! let attention = MultiHeadAttentionConfig::new(16, 2).with_dropout(Some(0.1));
+//! let model = Forecaster {
+//!     input: LinearConfig::new(3, 16).init(&device)?,
+//!     block: BlockConfig::new(attention, 48).init(&device)?,
+//!     norm: RmsNormConfig::new(16).init(&device)?,
+//!     output: LinearConfig::new(16, 1).with_bias(true).init(&device)?,
+//! };
+//!
+//! let series = Tensor::<3>::random([4, 10, 3], Distribution::Default, &device);
+//! let x = model.input.forward(series);
+//! let x = model.block.forward(x, &TokenLayout::default(), None)?;
+//! let forecasts = model.output.forward(model.norm.forward(x));
+//! assert_eq!(forecasts.dims(), [4, 10, 1]);
+//! # Ok::<(), rotary_lm::Error>(())
+//! ```
+
+// Inside the layers, activations are `[tokens, width]` with `tokens = batch * seq`.
+
+mod attention;
+mod attention_config;
+mod attention_init;
+mod block;
+mod cache;
+mod checks;
+mod context;
+mod feed_forward;
+mod layout;
+mod linear;
+mod lora;
+mod norm;
+mod parts;
+mod spec;
+
+pub use crate::ops::Activation;
+pub use attention::MultiHeadAttention;
+pub use attention_config::{MultiHeadAttentionConfig, NormScope};
+pub use attention_init::AttentionTensors;
+pub use block::{Block, BlockConfig, NormPlacement};
+pub use cache::KvCache;
+pub(crate) use checks::{positive, within};
+pub(crate) use context::Context;
+pub use feed_forward::{FeedForward, FeedForwardConfig};
+pub use layout::TokenLayout;
+pub use linear::{Linear, LinearConfig};
+pub(crate) use lora::Lora;
+pub use lora::LoraConfig;
+pub use norm::{RmsNorm, RmsNormConfig};
+pub(crate) use parts::{Mode, Parts};
+pub(crate) use spec::{Kind, Part, Spec};

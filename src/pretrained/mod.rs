@@ -1,0 +1,10 @@
+//! A decoder together with its tokenizer and settings: what a model folder holds, loaded.
+
+mod load;
+mod model;
+mod options;
+mod save;
+
+pub use model::Pretrained;
+pub use options::LoadOptions;
+pub(crate) use options::Resolved;

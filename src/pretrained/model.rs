@@ -1,0 +1,168 @@
+//! A decoder with its tokenizer, and changing either.
+
+use crate::error::{Result, ensure};
+use crate::formats::{GenerationFile, ModelFile};
+use crate::model::Decoder;
+use crate::quant::FloatType;
+use crate::text::{ChatTemplate, Tokenizer};
+use crate::watcher::Watcher;
+
+/// A language model that is ready to use.
+///
+/// ```no_run
+/// use rotary_lm::{Backend, LoadOptions, Pretrained};
+///
+/// let device = Backend::Auto.open()?.device;
+/// let model = Pretrained::load(&LoadOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct"), &device, &())?;
+/// let prompt = model.prompt("Why is the sea salty?", None)?;
+/// let answers = model.generate(&[prompt], &model.generation_defaults(), &mut |_, piece| print!("{piece}"), &())?;
+/// println!("\n{} tokens", answers[0].tokens.len());
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Pretrained {
+    pub(crate) decoder: Decoder,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) generation: GenerationFile,
+    /// The config that the decoder came with, as long as that describes it.
+    pub(super) file: Option<ModelFile>,
+    /// Whether the template is another than the model's own.
+    pub(super) new_template: bool,
+    /// The most tokens that draw no warning.
+    pub(crate) reach: usize,
+    pub(super) stored_as: FloatType,
+}
+
+impl Pretrained {
+    /// A model from a decoder of your own. It can [`generate`](Pretrained::generate), and [`save`](Pretrained::save)
+    /// itself as whichever family of transformers has its settings. Answers end at the tokenizer's end token.
+    ///
+    /// ```
+    /// use rotary_lm::{Backend, DecoderConfig, GenerateConfig, MultiHeadAttentionConfig, Pretrained, Tokenizer};
+    /// # let scratch = tempfile::tempdir().unwrap();
+    /// # let folder = scratch.path().join("model");
+    ///
+    /// let device = Backend::Auto.open()?.device;
+    /// let tokenizer = Tokenizer::bytes()?;
+    /// let config = DecoderConfig::new(tokenizer.vocab_size(), 2, 48, MultiHeadAttentionConfig::new(16, 2));
+    /// let decoder = config.init(7, &device)?; // and then train it
+    ///
+    /// let model = Pretrained::new(decoder, tokenizer)?;
+    /// let settings = GenerateConfig::new().with_max_tokens(5);
+    /// let answers = model.generate(&[model.prompt("Once", None)?], &settings, &mut |_, _| {}, &())?;
+    /// assert!(!answers[0].tokens.is_empty());
+    /// model.save(&folder, None)?;
+    /// assert!(folder.join("model.safetensors").exists());
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn new(decoder: Decoder, tokenizer: Tokenizer) -> Result<Self> {
+        let needed = tokenizer.vocab_size();
+        let size = decoder.config().vocab_size;
+        ensure!(
+            needed <= size,
+            "the tokenizer has {needed} token ids, but the decoder has only {size}"
+        );
+        let mut generation = GenerationFile::default();
+        generation.add_end_tokens(tokenizer.special_id("eos_token"));
+        // A template that fails says so when it is used. The model can still continue plain text.
+        if let Ok(end_of_turn) = tokenizer.end_of_turn() {
+            generation.add_end_tokens(end_of_turn);
+        }
+        Ok(Self {
+            reach: decoder.config().reach(),
+            decoder,
+            tokenizer,
+            generation,
+            file: None,
+            new_template: false,
+            stored_as: FloatType::F32,
+        })
+    }
+
+    /// The same tokenizer, end tokens and sampling defaults around another decoder: usually this model's own, trained.
+    pub fn with_decoder(mut self, decoder: Decoder) -> Result<Self> {
+        let old = self.decoder.config();
+        let new = decoder.config();
+        ensure!(
+            new.vocab_size >= old.vocab_size,
+            "the decoder has {} token ids, but this model needs {}",
+            new.vocab_size,
+            old.vocab_size
+        );
+        if new.rope_settings() != old.rope_settings() {
+            self.reach = new.reach();
+        }
+        self.file = self.file.filter(|file| file.describes(new));
+        self.stored_as = FloatType::F32;
+        self.decoder = decoder;
+        Ok(self)
+    }
+
+    /// Makes each of `tokens` one token, and returns their ids. The decoder [grows](Decoder::grow_vocabulary) to hold them.
+    ///
+    /// ```
+    /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, Pretrained, Tokenizer};
+    /// # let config = DecoderConfig::new(257, 2, 48, MultiHeadAttentionConfig::new(16, 2));
+    /// # let mut model = Pretrained::new(config.init(7, &Backend::Auto.open()?.device)?, Tokenizer::bytes()?)?;
+    /// let ids = model.add_tokens(&["<tool>", "</tool>"])?;
+    /// assert_eq!(model.tokenizer().encode("<tool></tool>")?, ids);
+    /// assert_eq!(model.decoder().config().vocab_size, 259);
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn add_tokens(&mut self, tokens: &[impl AsRef<str>]) -> Result<Vec<u32>> {
+        let mut tokenizer = self.tokenizer.clone();
+        let ids = tokenizer.add_tokens(tokens)?;
+        let size = self.decoder.config().vocab_size;
+        self.decoder
+            .grow_vocabulary(size.max(tokenizer.vocab_size()))?;
+        self.tokenizer = tokenizer;
+        Ok(ids)
+    }
+
+    pub(crate) fn set_template(&mut self, template: ChatTemplate) -> Result<()> {
+        self.tokenizer = self.tokenizer.clone().with_template(template);
+        self.new_template = true;
+        self.generation
+            .add_end_tokens(self.tokenizer.end_of_turn()?);
+        Ok(())
+    }
+
+    /// The network. A clone of it shares its weights.
+    pub fn decoder(&self) -> &Decoder {
+        &self.decoder
+    }
+
+    /// The tokenizer, with the chat template.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// The hub name or the folder that the weights came from, or nothing.
+    pub(crate) fn name(&self) -> &str {
+        &self.decoder.origin.base.name
+    }
+
+    /// Warns if `length` tokens are more than the model is meant for.
+    pub(crate) fn warn_if_past(&self, length: usize, watcher: &dyn Watcher) -> bool {
+        if length > self.reach {
+            let scale = length.div_ceil(self.decoder.config().trained_length());
+            watcher.note(&format!(
+                "going past the model's length of {} tokens, where quality falls off; try --rope-scaling yarn \
+                 --rope-scale {scale}, or compare the choices with `rotary context`",
+                self.reach
+            ));
+        }
+        length > self.reach
+    }
+
+    /// Refuses text that the tokenizer maps outside the model.
+    pub(crate) fn check_tokens(&self, ids: &[u32]) -> Result<()> {
+        let largest = ids.iter().max().copied().unwrap_or(0);
+        let size = self.decoder.config().vocab_size;
+        ensure!(
+            (largest as usize) < size,
+            "the tokenizer gave id {largest}, but the model has only {size}; do they match?"
+        );
+        Ok(())
+    }
+}

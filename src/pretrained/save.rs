@@ -1,0 +1,59 @@
+//! From a [`Pretrained`] to a model folder.
+
+use std::path::Path;
+
+use super::model::Pretrained;
+use crate::error::Result;
+use crate::files;
+use crate::formats::{self, ModelFile};
+use crate::quant::FloatType;
+
+impl Pretrained {
+    /// Writes a Hugging Face model folder, with any adapter merged in. `folder` must be new or empty, and appears
+    /// whole or not at all. With no `float`, a model that is as it was loaded keeps its type, and any other is f32.
+    pub fn save(&self, folder: impl AsRef<Path>, float: Option<FloatType>) -> Result<()> {
+        self.check_savable()?;
+        let merged = self.decoder.lora_config().is_some();
+        let float = float.unwrap_or(if merged {
+            FloatType::F32
+        } else {
+            self.stored_as
+        });
+        files::write_folder(folder.as_ref(), |folder| self.write_model(folder, float))
+    }
+
+    pub(crate) fn check_savable(&self) -> Result<()> {
+        self.model_file()?
+            .updated(self.decoder.config(), FloatType::F32)?;
+        Ok(())
+    }
+
+    fn model_file(&self) -> Result<ModelFile> {
+        if let Some(file) = &self.file {
+            return Ok(file.clone());
+        }
+        let end = self.tokenizer.special_id("eos_token");
+        let start = self.tokenizer.special_id("bos_token");
+        ModelFile::describe(self.decoder.config(), end, start)
+    }
+
+    /// The config comes last, so a folder that has it is whole.
+    fn write_model(&self, folder: &Path, float: FloatType) -> Result<()> {
+        formats::write_weights(&self.decoder, folder, float)?;
+        self.tokenizer.write(folder)?;
+        self.generation.write(folder)?;
+        self.model_file()?
+            .write(self.decoder.config(), float, folder)
+    }
+
+    /// Writes the adapter if there is one, and the model otherwise.
+    pub(crate) fn write_result(&self, folder: &Path, float: FloatType) -> Result<()> {
+        if self.decoder.lora_config().is_none() {
+            return self.write_model(folder, float);
+        }
+        if let Some(template) = self.tokenizer.template().filter(|_| self.new_template) {
+            template.write(folder)?;
+        }
+        self.decoder.write_lora(folder, float)
+    }
+}
