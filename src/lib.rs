@@ -44,7 +44,6 @@ mod pretrained;
 #[cfg(feature = "text")]
 mod data;
 
-#[cfg(feature = "text")]
 mod generate;
 
 #[cfg(feature = "text")]
@@ -60,6 +59,7 @@ pub use burn;
 pub use device::{Backend, Opened, Placement, set_threads};
 pub use error::{Error, Result};
 pub use formats::{Checkpoint, Source, read_sharded_record};
+pub use generate::{GenerateConfig, Sample, Sampler};
 pub use model::{
     Adapter, Decoder, DecoderCache, DecoderConfig, Input, RopeOverride, ScalingKind, Targets,
 };
@@ -73,10 +73,11 @@ pub use rope::{
     Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig,
     Yarn,
 };
-pub use watcher::{Task, Watcher};
+pub use watcher::{StepMetrics, Task, Watcher};
 #[cfg(feature = "text")]
 pub use {
-    generate::{Chat, Completion, FinishReason, GenerateConfig},
+    data::{Batch, BatchConfig, Record},
+    generate::{Chat, Completion, FinishReason},
     pretrained::{LoadOptions, Pretrained},
     text::{ChatTemplate, Message, Role, TextStream, Tokenizer},
     train::{

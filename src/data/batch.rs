@@ -1,23 +1,40 @@
 //! Rows of examples as the model takes them.
 
+use super::corpus::Corpus;
 use super::example::{TARGET, id};
+use super::split::PackedRow;
 use crate::nn::TokenLayout;
 use crate::ops::AttentionMask;
 use crate::rope::Positions;
 
-/// Each example has its own positions and segment, so it is computed as if it were alone.
-pub(crate) struct Batch {
-    pub(crate) inputs: Vec<Vec<u32>>,
-    pub(crate) targets: Vec<Vec<Option<u32>>>,
-    pub(crate) layout: TokenLayout,
-    /// Inputs that are not padding.
-    pub(crate) token_count: usize,
-    pub(crate) target_count: usize,
+/// Examples as [`Decoder::loss`](crate::Decoder::loss) and `token_log_probs` take them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Batch {
+    /// The tokens, `[batch, seq]`, padded on the right.
+    pub inputs: Vec<Vec<u32>>,
+    /// The token that should follow each input, where that is to be learnt.
+    pub targets: Vec<Vec<Option<u32>>>,
+    /// Gives each example its own positions and segment, so it is computed as if it were alone.
+    pub layout: TokenLayout,
+    /// The inputs that are not padding.
+    pub token_count: usize,
+    /// The targets. Dividing the summed loss by this gives its mean.
+    pub target_count: usize,
 }
 
 impl Batch {
+    pub(crate) fn of<'a>(
+        corpus: &Corpus,
+        rows: impl IntoIterator<Item = &'a PackedRow>,
+        seq_len: usize,
+    ) -> Self {
+        let examples = |row: &PackedRow| row.iter().map(|&span| corpus.tokens(span)).collect();
+        Self::new(&Vec::from_iter(rows.into_iter().map(examples)), seq_len)
+    }
+
     /// `rows` holds the marked tokens of each example. Shorter rows are padded to the longest.
-    pub(crate) fn new(rows: &[Vec<&[u32]>], seq_len: usize) -> Self {
+    fn new(rows: &[Vec<&[u32]>], seq_len: usize) -> Self {
         let used = |row: &Vec<&[u32]>| row.iter().map(|example| example.len() - 1).sum::<usize>();
         let width = rows.iter().map(used).max().unwrap_or(0);
         let count = rows.len();

@@ -10,9 +10,9 @@ use sha2::{Digest, Sha256};
 
 use super::discover::Format;
 use super::example::{Encoder, TARGET, id};
-use super::read::{open, read_records};
+use super::read::{Dataset, open, read_records};
 use super::record::{Answer, Record};
-use crate::error::{At, Error, Result};
+use crate::error::{At, Error, Result, invalid};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
@@ -66,10 +66,10 @@ struct Builder<'a> {
 }
 
 impl Corpus {
-    /// Tokenizes `files` into a nameless file in `folder`, which goes away with the process however that ends.
+    /// Tokenizes `dataset` into a nameless file in `folder`, which goes away with the process however that ends.
     pub(crate) fn build(
         model: &Pretrained,
-        files: &[PathBuf],
+        dataset: Dataset,
         cutting: Cutting,
         folder: &Path,
         watcher: &dyn Watcher,
@@ -87,21 +87,9 @@ impl Corpus {
             spans: Vec::new(),
             counts,
         };
-        let sizes: Vec<u64> = files
-            .iter()
-            .map(|path| path.metadata().map_or(0, |found| found.len()))
-            .collect();
-        let total = sizes.iter().sum();
-        let mut before = 0;
-        for (path, size) in files.iter().zip(sizes) {
-            builder.add_file(path, files.len() > 1, &|read| {
-                watcher.advance(Task::Tokenize, before + read.min(size), total, "");
-                watcher.check()
-            })?;
-            before += size;
-            if builder.spans.len() >= cutting.limit {
-                break;
-            }
+        match dataset {
+            Dataset::Files(files) => builder.add_files(files, watcher)?,
+            Dataset::Records(records) => builder.add_records(records, watcher)?,
         }
         let Builder {
             file,
@@ -127,17 +115,18 @@ impl Corpus {
         };
         if corpus.spans.is_empty() {
             let hint = if corpus.counts.cut > 0 {
-                "; raise --seq-len"
+                "; raise `seq_len`"
             } else {
                 ""
             };
-            return Err(Error::file(
-                &files[0],
-                format!(
-                    "the data is empty or has no targets: {}{hint}",
-                    corpus.summary()
-                ),
-            ));
+            let error = invalid!(
+                "the data is empty or has no targets: {}{hint}",
+                corpus.summary()
+            );
+            return Err(match dataset {
+                Dataset::Files(files) => error.in_file(&files[0]),
+                Dataset::Records(_) => error,
+            });
         }
         Ok(corpus)
     }
@@ -192,6 +181,26 @@ impl Corpus {
 }
 
 impl Builder<'_> {
+    fn add_files(&mut self, files: &[PathBuf], watcher: &dyn Watcher) -> Result<()> {
+        let sizes: Vec<u64> = files
+            .iter()
+            .map(|path| path.metadata().map_or(0, |found| found.len()))
+            .collect();
+        let total = sizes.iter().sum();
+        let mut before = 0;
+        for (path, size) in files.iter().zip(sizes) {
+            self.add_file(path, files.len() > 1, &|read| {
+                watcher.advance(Task::Tokenize, before + read.min(size), total, "");
+                watcher.check()
+            })?;
+            before += size;
+            if self.spans.len() >= self.cutting.limit {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     fn add_file(
         &mut self,
         path: &Path,
@@ -235,30 +244,47 @@ impl Builder<'_> {
             return Ok(());
         }
         read_records(reader, format, path, &mut |fields, read| {
-            let (record, keys) = Record::parse(&fields, Answer::Required)?;
-            let example = encoder.encode(&record)?;
-            let start = self.written;
-            let keys = keys.join(" + ");
-            self.counts.records += 1;
-            self.counts.cut += usize::from(example.cut);
-            self.counts.with_empty_turn += usize::from(record.has_empty_turn());
-            if !self.counts.keys.contains(&keys) {
-                self.counts.keys.push(keys);
-            }
-            if example
-                .tokens
-                .iter()
-                .skip(1)
-                .any(|token| token & TARGET != 0)
-            {
-                self.write(&example.tokens)?;
-                self.add_windows(start..self.written, self.counts.records as u32, true);
-            } else {
-                self.counts.without_target += 1;
-            }
+            self.add_record(&encoder, &Record::parse(&fields, Answer::Required)?)?;
             progress(read)?;
             Ok(flow(self.spans.len() >= limit))
         })
+    }
+
+    fn add_records(&mut self, records: &[Record], watcher: &dyn Watcher) -> Result<()> {
+        let encoder = Encoder::new(&self.model.tokenizer, self.cutting.seq_len)?;
+        for (index, record) in records.iter().enumerate() {
+            watcher.check()?;
+            self.add_record(&encoder, record)
+                .map_err(|error| match error {
+                    Error::Invalid(message) => invalid!("the record at index {index}: {message}"),
+                    other => other,
+                })?;
+        }
+        Ok(())
+    }
+
+    fn add_record(&mut self, encoder: &Encoder, record: &Record) -> Result<()> {
+        let example = encoder.encode(record)?;
+        let keys = record.keys.join(" + ");
+        self.counts.records += 1;
+        self.counts.cut += usize::from(example.cut);
+        self.counts.with_empty_turn += usize::from(record.has_empty_turn());
+        if !self.counts.keys.contains(&keys) {
+            self.counts.keys.push(keys);
+        }
+        let has_target = example
+            .tokens
+            .iter()
+            .skip(1)
+            .any(|token| token & TARGET != 0);
+        if !has_target {
+            self.counts.without_target += 1;
+            return Ok(());
+        }
+        let start = self.written;
+        self.write(&example.tokens)?;
+        self.add_windows(start..self.written, self.counts.records as u32, true);
+        Ok(())
     }
 
     fn write(&mut self, tokens: &[u32]) -> Result<()> {

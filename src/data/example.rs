@@ -1,6 +1,6 @@
 //! A record as tokens, each marked as a target or not.
 
-use super::record::Record;
+use super::record::{Content, Record};
 use crate::error::{Result, invalid};
 use crate::text::{Role, Tokenizer};
 
@@ -49,22 +49,22 @@ impl<'a> Encoder<'a> {
                 .map(|id| id | TARGET)
                 .collect())
         };
-        let mut tokens = match record {
-            Record::Text(text) if text.is_empty() => Vec::new(),
-            Record::Text(text) => {
+        let mut tokens = match &record.content {
+            Content::Text(text) if text.is_empty() => Vec::new(),
+            Content::Text(text) => {
                 let start = self.start.iter().map(|id| id | TARGET);
                 return Ok(Example {
                     tokens: start.chain(ended(text)?).collect(),
                     cut: false,
                 });
             }
-            Record::Pair(turns) if self.tokenizer.template().is_none() && turns.len() == 2 => [
+            Content::Pair(turns) if self.tokenizer.template().is_none() && turns.len() == 2 => [
                 self.start.clone(),
                 self.tokenizer.encode_long(&turns[0].content)?,
                 ended(&turns[1].content)?,
             ]
             .concat(),
-            Record::Pair(turns) | Record::Chat(turns)
+            Content::Pair(turns) | Content::Chat(turns)
                 if turns.iter().any(|turn| turn.role == Role::Assistant) =>
             {
                 let (mut ids, answers) = self.tokenizer.encode_turns(turns)?;
@@ -86,7 +86,7 @@ impl<'a> Encoder<'a> {
                     tokens: ids,
                 });
             }
-            Record::Pair(_) | Record::Chat(_) => Vec::new(),
+            Content::Pair(_) | Content::Chat(_) => Vec::new(),
         };
         let cut = tokens.len() > self.limit;
         tokens.truncate(self.limit);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::discover::Format;
 use super::read::{open, read_records};
-use super::record::{Answer, Record};
+use super::record::{Answer, Content, Record};
 use crate::error::{Error, Result, invalid};
 use crate::pretrained::Pretrained;
 use crate::text::{Message, Role};
@@ -29,9 +29,9 @@ impl Pretrained {
         }
         let mut prompts = Vec::new();
         read_records(reader, format, path, &mut |fields, _| {
-            let mut messages = match Record::parse(&fields, Answer::Optional)?.0 {
-                Record::Text(text) => vec![Message::new(Role::User, text)],
-                Record::Pair(messages) | Record::Chat(messages) => messages,
+            let mut messages = match Record::parse(&fields, Answer::Optional)?.content {
+                Content::Text(text) => vec![Message::new(Role::User, text)],
+                Content::Pair(messages) | Content::Chat(messages) => messages,
             };
             messages.pop_if(|last| last.role == Role::Assistant);
             let text = messages

@@ -2,15 +2,41 @@
 
 use std::io::{BufRead, Read};
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::discover::{self, DataFiles, Format};
+use super::discover::{self, Format};
 use super::record::{self, Answer, Record};
 use super::visit::Visit;
 use super::{json, table};
 use crate::error::{At, Result};
 use crate::files::{self, TextReader};
 use crate::json::Fields;
+
+/// Where examples come from.
+#[derive(Clone, Copy)]
+pub(crate) enum Dataset<'a> {
+    Files(&'a [PathBuf]),
+    Records(&'a [Record]),
+}
+
+impl Record {
+    /// Every record of a JSON Lines, JSON or CSV file. A plain text file is one record.
+    pub fn read_all(path: impl AsRef<Path>) -> Result<Vec<Self>> {
+        let path = path.as_ref();
+        let (mut reader, format) = open(path)?;
+        if format == Format::Text {
+            let mut text = String::new();
+            reader.read_to_string(&mut text).at(path)?;
+            return Ok(vec![Self::text(text)]);
+        }
+        let mut records = Vec::new();
+        read_records(reader, format, path, &mut |fields, _| {
+            records.push(Self::parse(&fields, Answer::Required)?);
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(records)
+    }
+}
 
 /// Opens a data file. The extension decides its format; under an unknown one, JSON records are still recognised.
 pub(super) fn open(path: &Path) -> Result<(TextReader, Format)> {
@@ -51,7 +77,7 @@ pub(super) fn read_records(
 }
 
 /// The texts of the data, up to about `limit` bytes, for training a tokenizer.
-pub(crate) fn sample_texts(files: &DataFiles, limit: usize) -> Result<Vec<String>> {
+pub(crate) fn sample_texts(dataset: Dataset, limit: usize) -> Result<Vec<String>> {
     let mut texts = Vec::new();
     let mut bytes = 0;
     let mut add = |text: String| {
@@ -63,7 +89,18 @@ pub(crate) fn sample_texts(files: &DataFiles, limit: usize) -> Result<Vec<String
             ControlFlow::Break(())
         }
     };
-    for path in &files.train {
+    let files = match dataset {
+        Dataset::Files(files) => files,
+        Dataset::Records(records) => {
+            for record in records {
+                if add(record.clone().plain_text()).is_break() {
+                    break;
+                }
+            }
+            return Ok(texts);
+        }
+    };
+    for path in files {
         match open(path)? {
             (mut reader, Format::Text) => loop {
                 let piece = reader.next_piece().at(path)?;
@@ -72,9 +109,7 @@ pub(crate) fn sample_texts(files: &DataFiles, limit: usize) -> Result<Vec<String
                 }
             },
             (reader, format) => read_records(reader, format, path, &mut |fields, _| {
-                Ok(add(Record::parse(&fields, Answer::Required)?
-                    .0
-                    .plain_text()))
+                Ok(add(Record::parse(&fields, Answer::Required)?.plain_text()))
             })?,
         }
         if add(String::new()).is_break() {

@@ -21,8 +21,27 @@ const KINDS: [&[&str]; 8] = [
     &["text"],
 ];
 
-#[derive(Debug, PartialEq)]
-pub(super) enum Record {
+/// One example to train on. The assistant's turns are learnt, or all of a text.
+///
+/// ```
+/// use rotary_lm::{Message, Record, Role};
+///
+/// let pair = Record::pair("Say yes.", "Yes.");
+/// let same = Record::from_json(serde_json::json!({"prompt": "Say yes.", "completion": "Yes."}))?;
+/// assert_eq!(pair, same);
+/// let chat = Record::chat(vec![Message::new(Role::User, "Hi"), Message::new(Role::Assistant, "Hello")]);
+/// let text = Record::text("The tide came in.");
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub(super) content: Content,
+    /// The keys that it was read from, or would be written with.
+    pub(super) keys: &'static [&'static str],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Content {
     Text(String),
     /// A user turn and its answer, which need no chat template. A system turn may come first.
     Pair(Vec<Message>),
@@ -56,11 +75,40 @@ pub(super) fn keys(fields: &Fields, answer: Answer) -> Option<&'static [&'static
 }
 
 impl Record {
-    /// The record, and the keys that it was read from.
-    pub(super) fn parse(
-        fields: &Fields,
-        answer: Answer,
-    ) -> Result<(Self, &'static [&'static str])> {
+    /// A text, all of which is learnt.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self {
+            content: Content::Text(text.into()),
+            keys: &["text"],
+        }
+    }
+
+    /// A prompt and its answer. They go through the chat template if the model has one, and end to end if not.
+    pub fn pair(prompt: impl Into<String>, completion: impl Into<String>) -> Self {
+        let turns = vec![
+            Message::new(Role::User, prompt),
+            Message::new(Role::Assistant, completion),
+        ];
+        Self {
+            content: Content::Pair(turns),
+            keys: &["prompt", "completion"],
+        }
+    }
+
+    /// A conversation, which needs a chat template.
+    pub fn chat(messages: Vec<Message>) -> Self {
+        Self {
+            content: Content::Chat(messages),
+            keys: &["messages"],
+        }
+    }
+
+    /// A record in any of the shapes that a data file's line can have.
+    pub fn from_json(value: Value) -> Result<Self> {
+        Self::parse(&Fields::from_json(value)?, Answer::Required)
+    }
+
+    pub(super) fn parse(fields: &Fields, answer: Answer) -> Result<Self> {
         let Some(keys) = keys(fields, answer) else {
             let described = fields.0.iter().map(|(key, value)| {
                 if value.is_null() {
@@ -86,7 +134,7 @@ impl Record {
                 .is_some()
         };
         let mut messages = match keys {
-            ["text"] => return Ok((Self::Text(field("text")?), keys)),
+            ["text"] => return Ok(Self::text(field("text")?)),
             ["messages" | "conversations"] => turns(fields, keys[0])?,
             _ if keys.iter().all(is_chat) => keys
                 .iter()
@@ -123,25 +171,23 @@ impl Record {
             messages.insert(0, Message::new(Role::System, system));
         }
         let chat = matches!(keys, ["messages" | "conversations"]) || keys.iter().all(is_chat);
-        Ok((
-            if chat {
-                Self::Chat(messages)
-            } else {
-                Self::Pair(messages)
-            },
-            keys,
-        ))
+        let content = if chat {
+            Content::Chat(messages)
+        } else {
+            Content::Pair(messages)
+        };
+        Ok(Self { content, keys })
     }
 
     pub(super) fn has_empty_turn(&self) -> bool {
         let empty = |turn: &Message| turn.role != Role::System && turn.content.is_empty();
-        matches!(self, Self::Pair(turns) | Self::Chat(turns) if turns.iter().any(empty))
+        matches!(&self.content, Content::Pair(turns) | Content::Chat(turns) if turns.iter().any(empty))
     }
 
     pub(super) fn plain_text(self) -> String {
-        match self {
-            Self::Text(text) => text,
-            Self::Pair(turns) | Self::Chat(turns) => {
+        match self.content {
+            Content::Text(text) => text,
+            Content::Pair(turns) | Content::Chat(turns) => {
                 turns.into_iter().map(|turn| turn.content + "\n").collect()
             }
         }

@@ -40,8 +40,22 @@ pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, 
     })
 }
 
+/// The examples packed into rows of `capacity` inputs, or each in a row of its own.
+pub(crate) fn into_rows(
+    spans: Vec<Span>,
+    packed: bool,
+    capacity: usize,
+    seed: u64,
+) -> Vec<PackedRow> {
+    if packed {
+        pack(spans, capacity, seed)
+    } else {
+        spans.into_iter().map(|span| vec![span]).collect()
+    }
+}
+
 /// Puts each example, in a shuffled order, into the fullest row of `capacity` inputs that has room for it.
-pub(crate) fn pack(mut spans: Vec<Span>, capacity: usize, seed: u64) -> Vec<PackedRow> {
+fn pack(mut spans: Vec<Span>, capacity: usize, seed: u64) -> Vec<PackedRow> {
     spans.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
     let mut rows: Vec<PackedRow> = Vec::new();
     // The room that is left in each row that has some, and that row.

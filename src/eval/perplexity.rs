@@ -5,7 +5,7 @@ use std::path::Path;
 use burn::config::Config;
 use serde::Serialize;
 
-use crate::data::{Corpus, Cutting, DataFiles, TARGET, id};
+use crate::data::{Corpus, Cutting, DataFiles, Dataset, TARGET, id};
 use crate::error::ensure;
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
@@ -118,7 +118,7 @@ impl Pretrained {
     ) -> crate::Result<Corpus> {
         ensure!(
             (2..=1 << 30).contains(&seq_len),
-            "--seq-len must be from 2 to 2^30, not {seq_len}"
+            "`seq_len` must be from 2 to 2^30, not {seq_len}"
         );
         ensure!(limit > 0, "the number of windows must be at least 1");
         let found = DataFiles::find(data, watcher)?;
@@ -132,7 +132,7 @@ impl Pretrained {
         };
         Corpus::build(
             self,
-            files,
+            Dataset::Files(files),
             Cutting {
                 seq_len,
                 training: false,

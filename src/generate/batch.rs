@@ -1,6 +1,6 @@
 //! The generation loop. Prompts are padded on the left, so that every row's next token goes in the same column.
 
-use super::sampler::Sampler;
+use super::sampler::{Sample, Sampler};
 use super::throughput::Throughput;
 use super::writer::Writer;
 use super::{Completion, FinishReason, GenerateConfig};
@@ -32,7 +32,7 @@ struct Sequence<'a> {
     padding: usize,
     /// The prompt and the longest answer together.
     planned: usize,
-    sampler: Sampler<'a>,
+    sampler: Sampler,
     writer: Writer<'a>,
 }
 
@@ -75,15 +75,17 @@ pub(super) fn run(
         model,
         prompts.len() * longest.saturating_sub(prefix.tokens.len()),
     )?;
-    let new_row = |(index, prompt): (usize, &Vec<u32>)| Sequence {
-        index,
-        tokens: prompt.clone(),
-        padding: longest - prompt.len(),
-        planned: prompt.len().saturating_add(config.max_tokens),
-        sampler: Sampler::new(config, prompt),
-        writer: Writer::new(&model.tokenizer, &config.stop),
-    };
-    let mut rows: Vec<Sequence> = prompts.iter().enumerate().map(new_row).collect();
+    let mut rows = Vec::new();
+    for (index, prompt) in prompts.iter().enumerate() {
+        rows.push(Sequence {
+            index,
+            tokens: prompt.clone(),
+            padding: longest - prompt.len(),
+            planned: prompt.len().saturating_add(config.max_tokens),
+            sampler: Sampler::new(config, prompt)?,
+            writer: Writer::new(&model.tokenizer, &config.stop),
+        });
+    }
 
     let decoder = model.decoder.for_inference();
     let vocab = decoder.config().vocab_size;
@@ -249,7 +251,7 @@ fn advance(
     let Some(logits) = logits else {
         return Ok(Some(FinishReason::Interrupted));
     };
-    let (token, log_prob) = row.sampler.pick(logits)?;
+    let Sample { token, log_prob } = row.sampler.sample(logits)?;
     row.tokens.push(token);
     answer.tokens.push(token);
     answer.logprobs.push(log_prob);

@@ -2,33 +2,77 @@
 
 use std::collections::BTreeSet;
 
+use burn::tensor::Tensor;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use super::GenerateConfig;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::kernels::cpu::softmax::{exponentiate, largest};
+use crate::ops::Host;
 
-pub(super) struct Sampler<'a> {
-    config: &'a GenerateConfig,
+/// Chooses the tokens of one sequence from logits of your own, as generation does.
+///
+/// ```
+/// use rotary_lm::{GenerateConfig, Sampler};
+///
+/// let config = GenerateConfig::new().with_temperature(0.8).with_top_k(2).with_seed(1);
+/// let mut sampler = Sampler::new(&config, &[])?;
+/// let sample = sampler.sample(&[0.1, 3.0, -1.0, 2.5])?;
+/// assert!(sample.token == 1 || sample.token == 3);
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Sampler {
+    config: GenerateConfig,
     generator: ChaCha8Rng,
     seen: BTreeSet<u32>,
     weights: Vec<f32>,
 }
 
-impl<'a> Sampler<'a> {
-    pub(super) fn new(config: &'a GenerateConfig, prompt: &[u32]) -> Self {
-        let seen = prompt.iter().copied().collect();
-        Self {
-            config,
+/// One token that a [`Sampler`] chose.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sample {
+    /// Its id.
+    pub token: u32,
+    /// Its log-probability under the logits as they were given, before the penalty and the temperature.
+    pub log_prob: f32,
+}
+
+impl Sampler {
+    /// A sampler for the sequence that starts with `prompt`, whose tokens count for the repeat penalty.
+    /// When to stop is the caller's business: `max_tokens`, `stop` and `ignore_eos` are not read.
+    pub fn new(config: &GenerateConfig, prompt: &[u32]) -> Result<Self> {
+        config.check()?;
+        Ok(Self {
+            config: config.clone(),
             generator: ChaCha8Rng::seed_from_u64(config.seed),
-            seen,
+            seen: prompt.iter().copied().collect(),
             weights: Vec::new(),
-        }
+        })
     }
 
-    /// The next token and the model's own log-probability of it.
-    pub(super) fn pick(&mut self, logits: &[f32]) -> Result<(u32, f32)> {
+    /// [`Sampler::sample`] from a tensor of one position's logits, such as `[vocab]` or `[1, vocab]`.
+    pub fn sample_tensor<const D: usize>(&mut self, logits: Tensor<D>) -> Result<Sample> {
+        let shape = logits.dims();
+        let one_row = shape[..D - 1].iter().all(|&len| len == 1);
+        ensure!(
+            one_row,
+            "a sampler takes the logits of one position, not {shape:?}"
+        );
+        self.sample(&Host::take(logits))
+    }
+
+    /// The next token, from one logit for each id. A logit of minus infinity rules its token out.
+    pub fn sample(&mut self, logits: &[f32]) -> Result<Sample> {
+        let count = logits.len();
+        ensure!(count > 0, "there are no logits to sample from");
+        let last = self.seen.last().copied().unwrap_or(0);
+        ensure!(
+            (last as usize) < count,
+            "the sequence holds token id {last}, but there are only {count} logits"
+        );
         let top = largest(logits);
         let normalizer = top + exponentiate(self.reset(logits), top, 1.0).ln();
         if !normalizer.is_finite() {
@@ -58,7 +102,10 @@ impl<'a> Sampler<'a> {
                 .unwrap_or(0) as u32
         };
         self.seen.insert(id);
-        Ok((id, logits[id as usize] - normalizer))
+        Ok(Sample {
+            token: id,
+            log_prob: logits[id as usize] - normalizer,
+        })
     }
 
     fn reset(&mut self, logits: &[f32]) -> &mut [f32] {
@@ -68,7 +115,7 @@ impl<'a> Sampler<'a> {
     }
 
     fn draw(&mut self, total: f32) -> u32 {
-        let kept = candidates(&self.weights, f64::from(total), self.config);
+        let kept = candidates(&self.weights, f64::from(total), &self.config);
         let mut left = self.generator.random::<f64>() * mass(&kept);
         let found = kept.iter().find(|(weight, _)| {
             left -= f64::from(*weight);
@@ -141,10 +188,15 @@ mod tests {
     const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
     fn frequencies(config: GenerateConfig) -> Vec<f32> {
-        let mut sampler = Sampler::new(&config, &[]);
+        let mut sampler = Sampler::new(&config, &[]).unwrap();
         let mut counts = vec![0.0; 5];
         for _ in 0..8000 {
-            let (id, log_prob) = sampler.pick(&PROBABILITIES.map(|p| p.ln() + 3.0)).unwrap();
+            let Sample {
+                token: id,
+                log_prob,
+            } = sampler
+                .sample(&PROBABILITIES.map(|p| p.ln() + 3.0))
+                .unwrap();
             assert!((log_prob - PROBABILITIES[id as usize].ln()).abs() < 1e-5);
             counts[id as usize] += 1.0 / 8000.0;
         }
@@ -180,13 +232,28 @@ mod tests {
     #[test]
     fn the_penalty_divides_positive_logits_and_multiplies_negative_ones() {
         let config = GenerateConfig::new().with_repeat_penalty(2.0);
-        assert_eq!(Sampler::new(&config, &[0]).pick(&[3.0, 2.0]).unwrap().0, 1);
         assert_eq!(
-            Sampler::new(&config, &[0]).pick(&[-2.0, -3.0]).unwrap().0,
+            Sampler::new(&config, &[0])
+                .unwrap()
+                .sample(&[3.0, 2.0])
+                .unwrap()
+                .token,
             1
         );
         assert_eq!(
-            Sampler::new(&config, &[0, 0]).pick(&[3.0, 1.0]).unwrap().0,
+            Sampler::new(&config, &[0])
+                .unwrap()
+                .sample(&[-2.0, -3.0])
+                .unwrap()
+                .token,
+            1
+        );
+        assert_eq!(
+            Sampler::new(&config, &[0, 0])
+                .unwrap()
+                .sample(&[3.0, 1.0])
+                .unwrap()
+                .token,
             0
         );
     }
@@ -196,7 +263,7 @@ mod tests {
         let config = GenerateConfig::new();
         for bad in [f32::NAN, f32::INFINITY] {
             assert!(matches!(
-                Sampler::new(&config, &[]).pick(&[0.0, bad, 1.0]),
+                Sampler::new(&config, &[]).unwrap().sample(&[0.0, bad, 1.0]),
                 Err(Error::NonFinite(_))
             ));
         }

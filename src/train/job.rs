@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::config::TrainConfig;
+use crate::data::Record;
 use crate::pretrained::LoadOptions;
 
 /// Which weights a run starts from, and which it changes.
@@ -34,8 +35,12 @@ pub enum Start {
 pub struct TrainJob {
     /// The weights to start from.
     pub start: Start,
-    /// A data file or a folder of them.
+    /// A data file or a folder of them. It is empty where the job has `records`.
     pub data: PathBuf,
+    /// Examples in memory, in place of `data`.
+    pub records: Vec<Record>,
+    /// Examples to validate on, in place of a share of the training data.
+    pub valid_records: Vec<Record>,
     /// The run's folder, which ends up with the result at its top level.
     pub out: PathBuf,
     /// The settings.
@@ -50,9 +55,50 @@ impl TrainJob {
         Self {
             start,
             data: data.into(),
+            records: Vec::new(),
+            valid_records: Vec::new(),
             out: out.into(),
             config: TrainConfig::default(),
             resume: false,
+        }
+    }
+
+    /// [`TrainJob::new`] for examples in memory.
+    ///
+    /// ```
+    /// use std::cell::RefCell;
+    ///
+    /// use rotary_lm::{Backend, ModelShape, Record, Start, StepMetrics, TrainJob, Watcher};
+    /// # let scratch = tempfile::tempdir().unwrap();
+    /// # let out = scratch.path().join("run");
+    ///
+    /// #[derive(Default)]
+    /// struct Losses(RefCell<Vec<f64>>);
+    ///
+    /// impl Watcher for Losses {
+    ///     fn metrics(&self, metrics: &StepMetrics) {
+    ///         self.0.borrow_mut().extend(metrics.train_loss);
+    ///     }
+    /// }
+    ///
+    /// let records = (0..20).map(|n| Record::pair(format!("{n}+1="), (n + 1).to_string()));
+    /// let mut job = TrainJob::from_records(Start::Scratch, records, out);
+    /// job.config.model = Some(ModelShape::new(1, 16, 2));
+    /// job.config.training.steps = Some(5);
+    ///
+    /// let losses = Losses::default();
+    /// job.run(&Backend::Auto.open()?.device, &losses)?;
+    /// assert_eq!(losses.0.borrow().len(), 5);
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn from_records(
+        start: Start,
+        records: impl IntoIterator<Item = Record>,
+        out: impl Into<PathBuf>,
+    ) -> Self {
+        Self {
+            records: records.into_iter().collect(),
+            ..Self::new(start, PathBuf::new(), out)
         }
     }
 }

@@ -10,41 +10,23 @@ use super::folder::VERSION;
 use crate::error::{At, Result};
 use crate::files;
 use crate::report::{Chart, Series};
+use crate::watcher::StepMetrics;
 
 /// The most points of the training curve. Longer runs are averaged down to it.
 const POINTS: usize = 200;
 
 /// One line per step. Step 0 has only the validation loss before training.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Line {
+#[derive(Serialize, Deserialize)]
+struct Line {
     version: u32,
-    pub(super) step: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) train_loss: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) valid_loss: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) lr: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) grad_norm: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) tokens_per_second: Option<f64>,
-}
-
-impl Line {
-    pub(super) fn at(step: usize) -> Self {
-        Self {
-            version: VERSION,
-            step,
-            ..Self::default()
-        }
-    }
+    #[serde(flatten)]
+    figures: StepMetrics,
 }
 
 pub(super) struct Metrics {
     path: PathBuf,
     file: File,
-    lines: Vec<Line>,
+    lines: Vec<StepMetrics>,
 }
 
 impl Metrics {
@@ -56,12 +38,17 @@ impl Metrics {
         } else {
             Vec::new()
         };
-        let parsed = old
-            .split_inclusive(|&byte| byte == b'\n')
-            .filter_map(|text| Some((serde_json::from_slice::<Line>(text).ok()?, text)));
-        let (lines, texts): (Vec<Line>, Vec<&[u8]>) =
-            parsed.filter(|(line, _)| line.step <= resumed).unzip();
-        files::write(&path, texts.concat())?;
+        let mut lines = Vec::new();
+        let mut kept = Vec::new();
+        for text in old.split_inclusive(|&byte| byte == b'\n') {
+            if let Ok(Line { figures, .. }) = serde_json::from_slice(text)
+                && figures.step <= resumed
+            {
+                lines.push(figures);
+                kept.extend_from_slice(text);
+            }
+        }
+        files::write(&path, kept)?;
         Ok(Self {
             file: File::options().append(true).open(&path).at(&path)?,
             path,
@@ -69,18 +56,22 @@ impl Metrics {
         })
     }
 
-    pub(super) fn add(&mut self, line: Line) -> Result<()> {
+    pub(super) fn add(&mut self, figures: StepMetrics) -> Result<()> {
+        let line = Line {
+            version: VERSION,
+            figures,
+        };
         self.file
             .write_all(format!("{}\n", serde_json::json!(line)).as_bytes())
             .at(&self.path)?;
-        self.lines.push(line);
+        self.lines.push(figures);
         Ok(())
     }
 
     /// Puts the lines safely on disk and draws the chart.
     pub(super) fn flush(&self) -> Result<()> {
         self.file.sync_all().at(&self.path)?;
-        let points = |loss: fn(&Line) -> Option<f64>| {
+        let points = |loss: fn(&StepMetrics) -> Option<f64>| {
             Vec::from_iter(
                 self.lines
                     .iter()

@@ -10,11 +10,10 @@ use super::identity::{Identity, identity};
 use super::job::{Start, TrainJob};
 use super::plan::Plan;
 use super::ranks::Ranks;
-use super::rows::{Rows, read_data};
+use super::rows::{Rows, Sources, find_files, read_data};
 use super::settings::Export;
 use super::start::{Started, loaded_model, new_model};
-use crate::data::DataFiles;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::pretrained::Pretrained;
 use crate::watcher::Watcher;
 
@@ -36,13 +35,8 @@ pub(super) fn prepare(
     watcher: &dyn Watcher,
 ) -> Result<Prepared> {
     let settings = &job.config.training;
-    let files = DataFiles::find(&job.data, watcher)?;
-    if files.train.is_empty() {
-        return Err(Error::file(
-            &job.data,
-            "this folder has validation data but nothing to train on",
-        ));
-    }
+    let files = find_files(job, watcher)?;
+    let sources = Sources::new(job, &files);
     let memory = MemoryBudget::of(settings, device);
     // Rank 0 downloads, and the others then read the cache.
     let wait = || drop(ranks.broadcast(0, Vec::new()));
@@ -55,7 +49,7 @@ pub(super) fn prepare(
         seq_len,
         weights,
     } = match &job.start {
-        Start::Scratch => new_model(job, &files, &memory, offline, device, watcher)?,
+        Start::Scratch => new_model(job, sources.train, &memory, offline, device, watcher)?,
         Start::Lora(options) | Start::Full(options) => {
             loaded_model(job, options, &memory, offline, device, watcher)?
         }
@@ -64,7 +58,7 @@ pub(super) fn prepare(
         wait();
     }
 
-    let data = read_data(job, &model, &files, seq_len, scratch, watcher)?;
+    let data = read_data(job, &model, sources, seq_len, scratch, watcher)?;
     let longest = data
         .train
         .iter()

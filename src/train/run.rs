@@ -8,7 +8,7 @@ use super::clock::Clock;
 use super::folder::RunFolder;
 use super::gradients::GradientSum;
 use super::identity::{Identity, differences};
-use super::metrics::{Line, Metrics};
+use super::metrics::Metrics;
 use super::optimizer::{self, Optimizer};
 use super::plan::Plan;
 use super::prepare::Prepared;
@@ -17,7 +17,7 @@ use super::state::{MEANS, Progress, States, VARIANCES, WEIGHTS, not_finite};
 use super::{Ending, Export, Ranks, TrainJob, TrainReport, Training, parameters};
 use crate::error::{Error, Result, ensure};
 use crate::pretrained::Pretrained;
-use crate::watcher::{Task, Watcher};
+use crate::watcher::{StepMetrics, Task, Watcher};
 
 pub(super) struct Run<'a> {
     settings: &'a Training,
@@ -121,13 +121,13 @@ impl<'a> Run<'a> {
                 None if save_is_due => self.save()?,
                 None => {}
             }
-            let mut line;
-            (self, line) = self.step()?;
+            let mut figures;
+            (self, figures) = self.step()?;
             let step = self.progress.step;
             if step.is_multiple_of(self.plan.eval_every) || step == self.plan.steps {
-                line.valid_loss = self.validate()?;
+                figures.valid_loss = self.validate()?;
             }
-            self.log(line)?;
+            self.log(figures)?;
             if step.is_multiple_of(self.settings.save_every)
                 || self.progress.best.is_some_and(|(best, _)| best == step)
             {
@@ -200,7 +200,7 @@ impl<'a> Run<'a> {
             .collect()
     }
 
-    fn step(mut self) -> Result<(Self, Line)> {
+    fn step(mut self) -> Result<(Self, StepMetrics)> {
         let began = Instant::now();
         let settings = self.settings;
         let step = self.progress.step + 1;
@@ -244,12 +244,15 @@ impl<'a> Run<'a> {
         let detail = format!("loss {loss:.4}, {speed:.0} tokens/s");
         self.watcher
             .advance(Task::Train, step as u64, self.plan.steps as u64, &detail);
-        let mut line = Line::at(step);
-        line.train_loss = Some(loss);
-        line.lr = Some(rate);
-        line.grad_norm = Some(norm);
-        line.tokens_per_second = Some(tokens / seconds);
-        Ok((self, line))
+        let figures = StepMetrics {
+            step,
+            train_loss: Some(loss),
+            valid_loss: None,
+            lr: Some(rate),
+            grad_norm: Some(norm),
+            tokens_per_second: Some(tokens / seconds),
+        };
+        Ok((self, figures))
     }
 
     /// The validation loss, unless there is no such data or an interrupt came first.
@@ -293,19 +296,22 @@ impl<'a> Run<'a> {
     }
 
     fn validate_and_log(&mut self) -> Result<()> {
-        let mut line = Line::at(self.progress.step);
-        line.valid_loss = self.validate()?;
-        if line.valid_loss.is_some() {
-            self.log(line)
-        } else {
-            Ok(())
-        }
+        let Some(loss) = self.validate()? else {
+            return Ok(());
+        };
+        self.log(StepMetrics {
+            step: self.progress.step,
+            valid_loss: Some(loss),
+            ..StepMetrics::default()
+        })
     }
 
-    fn log(&mut self, line: Line) -> Result<()> {
-        self.output
-            .as_mut()
-            .map_or(Ok(()), |(_, metrics)| metrics.add(line))
+    fn log(&mut self, figures: StepMetrics) -> Result<()> {
+        self.watcher.metrics(&figures);
+        match &mut self.output {
+            Some((_, metrics)) => metrics.add(figures),
+            None => Ok(()),
+        }
     }
 
     fn save(&mut self) -> Result<()> {

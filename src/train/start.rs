@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use super::estimate::MemoryBudget;
 use super::job::{Start, TrainJob};
 use super::parameters;
-use crate::data::{self, DataFiles};
+use crate::data::{self, Dataset};
 use crate::error::{Result, ensure, invalid};
 use crate::formats::Source;
 use crate::model::{RopeOverride, ScalingKind};
@@ -33,7 +33,7 @@ pub(super) struct Started {
 
 pub(super) fn new_model(
     job: &TrainJob,
-    files: &DataFiles,
+    dataset: Dataset,
     memory: &MemoryBudget,
     offline: bool,
     device: &Device,
@@ -54,7 +54,9 @@ pub(super) fn new_model(
             },
             watcher,
         )?,
-        (None, Some(size)) => Tokenizer::train_bpe(&data::sample_texts(files, BPE_SAMPLE)?, size)?,
+        (None, Some(size)) => {
+            Tokenizer::train_bpe(&data::sample_texts(dataset, BPE_SAMPLE)?, size)?
+        }
         (None, None) => Tokenizer::bytes()?,
     };
     let seq_len = config.training.seq_len.unwrap_or(SEQ_LEN);

@@ -2,8 +2,9 @@
 
 use rotary_lm::Error;
 
-const FLAGS: [(&str, &str); 6] = [
+const FLAGS: [(&str, &str); 7] = [
     ("`model`", "--model"),
+    ("`seq_len`", "--seq-len"),
     ("`any_base`", "--any-base"),
     ("`rope.base`", "--rope-base"),
     ("`rope.scaling`", "--rope-scaling"),

@@ -187,7 +187,7 @@ mod tests {
     fn a_weight_stays_packed_until_it_is_changed_or_unfrozen() {
         let Some(weight) = packed() else { return };
         assert!(Weight::is_packed(&weight.clone().freeze().valid().train()));
-        assert!(is_packed(
+        assert!(Weight::is_packed(
             &weight.clone().load_record(weight.clone().into_record())
         ));
         assert!(!Weight::is_packed(&weight.clone().unfreeze()));
@@ -217,7 +217,7 @@ mod tests {
             .sum()
             .backward();
         let grads = GradientsParams::from_grads(grads, &weight);
-        assert!(is_packed(
+        assert!(Weight::is_packed(
             &AdamWConfig::new().init().step(0.1, weight, grads)
         ));
     }
