@@ -26,8 +26,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let mut bands = [(0.0, 0.0); 4];
         for (index, score) in scores.into_iter().flatten().enumerate() {
             let (sum, count) = &mut bands[(index % (LONG - 1) + 1) / SHORT];
-            *sum = *sum - score;
-            *count = *count + 1.0;
+            *sum -= score;
+            *count += 1.0;
         }
         println!("{label:<24}{:>7.3?}", bands.map(|(sum, count)| sum / count));
         Ok(())

@@ -1,4 +1,7 @@
-"""Checks that transformers and PEFT open what rotary writes, and score it alike: python tests/interop.py ROTARY"""
+"""Checks that transformers and PEFT open what rotary writes, and score it alike: python tests/interop.py ROTARY
+
+Run `cargo test` first, which leaves the folders that the library wrote.
+"""
 
 import json
 import shutil
@@ -30,6 +33,10 @@ CASES = [
     ("merge --adapter out-5 --save-dtype bf16", None),
     ("merge --adapter out-6 --rope-scaling ntk --rope-scale 2", None),
     *((f"merge -m qwen3 --rope-scaling {kind} --rope-scale 4", None) for kind in ("linear", "dynamic", "llama3")),
+    (f"finetune -m gemma3 --data chats.jsonl {STEPS} --seq-len 64", "gemma3"),
+    (f"finetune -m gemma3 --data text.txt {STEPS} --full --rope-scaling yarn --rope-scale 4", None),
+    (f"finetune -m olmo2 --data text.txt {STEPS} --full", None),
+    (f"finetune -m granite --data text.txt {STEPS} --recompute", "granite"),
 ]
 
 
@@ -41,8 +48,8 @@ def rotary(folder: Path, line: str, *more: str) -> Any:
 
 
 def prepare(folder: Path) -> None:
-    """Three families, each with enough rows for the byte-level tokenizer."""
-    for name in ("chat", "qwen3", "phi3"):
+    """Some families, each with enough rows for the byte-level tokenizer."""
+    for name in ("chat", "qwen3", "phi3", "gemma3", "olmo2", "granite"):
         model = AutoModelForCausalLM.from_pretrained(FIXTURES / "models" / name)
         model.resize_token_embeddings(290, mean_resizing=False)
         model.save_pretrained(folder / name)
@@ -73,9 +80,28 @@ def check(folder: Path, out: str, base: str | None) -> float:
     return float((torch.tensor(found) - expected).abs().max())
 
 
+@torch.no_grad()
+def check_library_output(folder: Path) -> None:
+    """A folder that the Rust tests saved through the library, and left with their log-probabilities."""
+    adapter = folder / "adapter_config.json"
+    base = json.loads(adapter.read_text())["base_model_name_or_path"] if adapter.exists() else folder
+    model, info = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, output_loading_info=True)
+    assert not any(info.values()), info
+    model = PeftModel.from_pretrained(model, folder) if adapter.exists() else model
+    ids = torch.tensor([json.loads((FIXTURES / "tokens.json").read_text())])
+    expected = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    found = torch.tensor(json.loads((folder / "logprobs.json").read_text()))
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0, msg=lambda text: f"{folder.name}: {text}")
+
+
 def main() -> None:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
+    left = ROTARY.parent.parent / "tmp/interop"
+    for saved in left.iterdir():
+        check_library_output(saved)
+    grown = AutoTokenizer.from_pretrained(left / "added-tokens")
+    assert grown.encode("<new 39>", add_special_tokens=False) == [len(grown) - 1]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         prepare(folder)

@@ -195,9 +195,12 @@ impl ContextReport {
         )?;
 
         if let Some(best) = self.best() {
-            let close = self.lines(|row| match row.loss - best.loss < CLOSE {
-                true => self.smoothed(16, |at| row.losses[at] - best.losses[at]),
-                false => Vec::new(),
+            let close = self.lines(|row| {
+                if row.loss - best.loss < CLOSE {
+                    self.smoothed(16, |at| row.losses[at] - best.losses[at])
+                } else {
+                    Vec::new()
+                }
             });
             let caption = format!(
                 "Each setting's loss minus that of {}, for those within {CLOSE} of it.",

@@ -203,7 +203,7 @@ impl Decoder {
         match input.0 {
             InputForm::Embeddings(x) => {
                 self.blocks[0].attention.check_input(&x)?;
-                Ok(ops::to_f32(x).flatten(0, 1))
+                Ok(ops::to_f32(*x).flatten(0, 1))
             }
             InputForm::Ids(ids) => {
                 let mut checked = Vec::new();

@@ -15,7 +15,7 @@ pub struct Input(pub(super) InputForm);
 #[derive(Clone, Debug)]
 pub(super) enum InputForm {
     Ids(Ids),
-    Embeddings(Tensor<3>),
+    Embeddings(Box<Tensor<3>>),
 }
 
 /// For each position of a batch, the token that should follow it, if it is to be scored. Either of:
@@ -29,7 +29,7 @@ pub struct Targets(pub(super) Ids);
 #[derive(Clone, Debug)]
 pub(super) enum Ids {
     Rows(Vec<Vec<i64>>),
-    Tensor(Tensor<2, Int>),
+    Tensor(Box<Tensor<2, Int>>),
 }
 
 impl Ids {
@@ -79,13 +79,13 @@ impl Input {
 
 impl From<Tensor<2, Int>> for Input {
     fn from(ids: Tensor<2, Int>) -> Self {
-        Self(InputForm::Ids(Ids::Tensor(ids)))
+        Self(InputForm::Ids(Ids::Tensor(Box::new(ids))))
     }
 }
 
 impl From<Tensor<3>> for Input {
     fn from(embeddings: Tensor<3>) -> Self {
-        Self(InputForm::Embeddings(embeddings))
+        Self(InputForm::Embeddings(Box::new(embeddings)))
     }
 }
 
@@ -110,7 +110,7 @@ impl<Row: AsRef<[u32]>> From<&Vec<Row>> for Input {
 
 impl From<Tensor<2, Int>> for Targets {
     fn from(ids: Tensor<2, Int>) -> Self {
-        Self(Ids::Tensor(ids))
+        Self(Ids::Tensor(Box::new(ids)))
     }
 }
 

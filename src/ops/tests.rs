@@ -211,6 +211,30 @@ fn scores_beyond_the_range_of_f16_stay_finite() {
 }
 
 #[test]
+fn the_portable_head_has_burns_own_gradients_in_chunks_on_every_backend() {
+    for backend in Backend::compiled() {
+        let device = backend.open().unwrap().device;
+        let [whole, chunked] = [usize::MAX, 100].map(|budget| {
+            let mut with = Inputs {
+                tuned: false,
+                generator: ChaCha8Rng::seed_from_u64(1),
+                device: device.clone(),
+                leaves: Vec::new(),
+            };
+            let weight = with.weight([30, 6], None);
+            let out =
+                head::portable_log_probs(with.tensor([11, 6]), &weight, &with.ids(11, 30), budget);
+            let grads = (out * with.plain([11])).sum().backward();
+            Vec::from_iter(with.leaves.iter().flat_map(|read| read(&grads)))
+        });
+        assert_eq!(chunked.len(), (30 + 11) * 6);
+        for (a, b) in chunked.iter().zip(whole) {
+            assert!((a - b).abs() < 1e-5, "{backend}: {a} is not {b}");
+        }
+    }
+}
+
+#[test]
 fn row_kernels_share_large_inputs_between_threads() {
     twins_agree(|with| {
         let norm = with

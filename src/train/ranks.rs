@@ -99,9 +99,10 @@ impl Ranks {
             "PRTE_MCA_prte_bound_at_launch",
             "SLURM_CPUS_PER_TASK",
         ];
-        let shared = match bound.iter().any(|name| std::env::var_os(name).is_some()) {
-            true => sysinfo::System::physical_core_count().unwrap_or(allowed),
-            false => allowed,
+        let shared = if bound.iter().any(|name| std::env::var_os(name).is_some()) {
+            sysinfo::System::physical_core_count().unwrap_or(allowed)
+        } else {
+            allowed
         };
         (shared / self.local_size).clamp(1, allowed)
     }

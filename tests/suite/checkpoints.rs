@@ -63,6 +63,25 @@ fn settings_that_cannot_be_honoured_are_refused_by_name() {
 }
 
 #[test]
+fn settings_of_gemma_and_granite_that_cannot_be_honoured_are_refused_by_name() {
+    let scaled_window = json!({"sliding_attention": {"rope_type": "linear", "factor": 2}});
+    for (name, key, value) in [
+        ("gemma3", "final_logit_softcapping", json!(30)),
+        ("gemma3", "use_bidirectional_attention", json!(true)),
+        ("gemma3", "hidden_activation", json!("gelu")),
+        ("gemma3", "sliding_window_pattern", json!(0)),
+        ("gemma3", "query_pre_attn_scalar", json!(0)),
+        ("gemma3", "rope_parameters", json!({"rope_theta": 5})),
+        ("gemma3", "rope_parameters", scaled_window),
+        ("granite", "logits_scaling", json!(0)),
+    ] {
+        let scratch = Scratch::new();
+        let folder = scratch.model_with(name, &json!({key: value}));
+        assert_refused(decoder(&folder, &device()), &["config.json", key]);
+    }
+}
+
+#[test]
 fn missing_and_misshapen_tensors_are_reported_together() {
     let scratch = Scratch::new();
     let folder = scratch.model("llama");

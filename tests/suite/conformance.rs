@@ -16,6 +16,7 @@ macro_rules! on_each_backend {
         mod $module {
             on_each_backend!($backend: full_pass, cached_decode, padded_batch, bidirectional_layer, gradients);
             on_each_backend!($backend: adapters, greedy_answers, training_steps);
+            on_each_backend!($backend: biased_layer, hidden_states, token_log_probs, records, burns_optimizer);
         }
     )*};
     ($backend:ident: $($check:ident),*) => {$(
@@ -35,7 +36,10 @@ on_each_backend! {
     "rocm", rocm, Rocm;
 }
 
+use crate::decoder::{hidden_states, token_log_probs};
 use crate::generation::greedy_answers;
+use crate::layers::biased_layer;
+use crate::module::{burns_optimizer, records};
 use crate::training::training_steps;
 
 /// Every family under every spelling of every setting, with its expected log-probabilities for 16, 17 and 40 tokens.
@@ -163,6 +167,20 @@ fn bidirectional_layer(device: &Device) {
 
 /// Compares the loss and the gradient of every tensor of `weights`, which it finds in the model by its values.
 fn check_gradients(model: Decoder, name: &str, weights: &Tensors) {
+    check_gradients_of(model, name, weights, |model, inputs, targets| {
+        model
+            .loss(inputs, targets, &TokenLayout::default())
+            .unwrap()
+    });
+}
+
+/// [`check_gradients`], where `summed_loss` is given the model, two rows of inputs and their targets.
+pub fn check_gradients_of(
+    model: Decoder,
+    name: &str,
+    weights: &Tensors,
+    summed_loss: impl Fn(&Decoder, &[&[u32]], &[Vec<Option<u32>>]) -> Tensor<1>,
+) {
     struct Unfreeze<'a>(&'a Tensors);
     impl ModuleMapper for Unfreeze<'_> {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
@@ -191,13 +209,7 @@ fn check_gradients(model: Decoder, name: &str, weights: &Tensors) {
     let tokens = tokens();
     let rows = [&tokens[..13], &tokens[13..26]];
     let targets = rows.map(|row| Vec::from_iter((1..13).map(|i| (i > 3).then_some(row[i]))));
-    let loss = model
-        .loss(
-            &rows.map(|row| &row[..12]),
-            &targets,
-            &TokenLayout::default(),
-        )
-        .unwrap();
+    let loss = summed_loss(&model, &rows.map(|row| &row[..12]), &targets);
     let mut collect = Collect(
         weights,
         loss.backward(),
@@ -212,7 +224,16 @@ fn check_gradients(model: Decoder, name: &str, weights: &Tensors) {
 }
 
 fn gradients(device: &Device) {
-    for name in ["llama", "llama-bias", "qwen2", "qwen3", "phi3"] {
+    for name in [
+        "llama",
+        "llama-bias",
+        "qwen2",
+        "qwen3",
+        "phi3",
+        "gemma3",
+        "olmo2",
+        "granite",
+    ] {
         let folder = fixture("models").join(name);
         let model = Checkpoint::open(&Source::new(&folder), &())
             .unwrap()

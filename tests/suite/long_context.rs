@@ -10,16 +10,17 @@ use crate::support::*;
 
 #[test]
 fn each_override_equals_transformers_and_survives_a_save() {
-    for case in cases("overrides.jsonl") {
+    for case in [cases("overrides.jsonl"), cases("gemma_overrides.jsonl")].concat() {
+        let name = text(&case["model"]);
         let scratch = Scratch::new();
         let rope = serde_json::from_value::<RopeOverride>(case["flags"].clone()).unwrap();
-        let model = load(&LoadOptions::new(scratch.model("llama")).with_rope(rope));
+        let model = load(&LoadOptions::new(scratch.model(name)).with_rope(rope));
         scratch
-            .run(&format!("merge -m llama --out copy {rope}"))
+            .run(&format!("merge -m {name} --out copy {rope}"))
             .ok();
         assert_same_tensors(
             &folder_tensors(&scratch.path("copy")),
-            &folder_tensors(&scratch.path("llama")),
+            &folder_tensors(&scratch.path(name)),
             0.0,
         );
         for model in [
@@ -195,6 +196,79 @@ fn passkey_trials_are_seeded_and_fill_their_length() {
         &fs::read_to_string(scratch.path("out/passkey.html")).unwrap(),
         &["0/1", "depth 1"],
     );
+}
+
+#[test]
+fn passkey_counts_the_answers_that_hold_their_own_key() {
+    let scratch = Scratch::new();
+    let config = PasskeyConfig::new()
+        .with_lengths(Some(vec![200]))
+        .with_depths(vec![0.5])
+        .with_trials(2)
+        .with_raw(true);
+    let mut model = load(&LoadOptions::new(scratch.model("chat")));
+    let keys = model.passkey(&config, &()).unwrap().rows.remove(0).keys;
+
+    // A model whose every token is the first key: all its weights are 0, but the final norm and that token's row.
+    let id = model.add_tokens(&[format!("{}. ", keys[0])]).unwrap()[0] as usize;
+    let folder = scratch.path("parrot");
+    model.save(&folder, None).unwrap();
+    edit_json(
+        &folder.join("config.json"),
+        &json!({"tie_word_embeddings": true}),
+    );
+    edit_tensors(&folder.join("model.safetensors"), |tensors| {
+        tensors.remove("lm_head.weight");
+        for (name, (_, values)) in tensors.iter_mut() {
+            values.fill(f32::from(
+                name == "model.norm.weight" || name.contains("embed_tokens"),
+            ));
+        }
+        tensors.get_mut("model.embed_tokens.weight").unwrap().1[id * 24..][..24].fill(2.0);
+    });
+
+    let report = load(&LoadOptions::new(folder))
+        .passkey(&config, &())
+        .unwrap();
+    let row = &report.rows[0];
+    assert!(
+        row.answers
+            .iter()
+            .all(|answer| answer.starts_with(&keys[0]))
+    );
+    assert_eq!((row.correct, row.trials, row.accuracy), (1, 2, 0.5));
+    report.write(&scratch.path("out")).unwrap();
+    let page = fs::read_to_string(scratch.path("out/passkey.html")).unwrap();
+    assert_says(&page, &["1/2", &format!("key {}", keys[1])]);
+    assert!(!page.contains(&format!("key {}", keys[0])));
+}
+
+#[test]
+fn rope_flags_say_which_layers_they_change() {
+    let scratch = Scratch::new();
+    scratch.model("gemma3");
+    let summary = scratch.run("inspect -m gemma3 --json").json();
+    assert_eq!(summary["rope_layers"], json!([1]));
+    assert_eq!(summary["window_rope_base"], 10_000.0);
+
+    let notes = Notes::default();
+    let rope = RopeOverride::default().with_base(500.0);
+    for (name, words) in [
+        ("gemma3", ["1 of 3 layers (1)", "keep base 10000"]),
+        ("smollm3", ["3 of 4 layers (0, 1, 2)", "no RoPE"]),
+    ] {
+        LoadOptions::new(scratch.model(name))
+            .with_rope(rope)
+            .inspect(&notes)
+            .unwrap();
+        assert_says(&notes.take(), &words);
+    }
+    scratch.model_with("gemma3", &json!({"sliding_window_pattern": 6}));
+    scratch.run("inspect -m gemma3 --rope-base 500").refused(&[
+        "`rope.base`",
+        "change nothing",
+        "--rope-base",
+    ]);
 }
 
 #[test]

@@ -9,11 +9,16 @@ mod cli;
 mod compatibility;
 mod conformance;
 mod data;
+mod decoder;
 mod generation;
 mod hub;
+mod layers;
 mod long_context;
+mod lora;
+mod module;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod own_model;
 mod program;
 mod resume;
 mod rope;

@@ -196,6 +196,41 @@ pub fn decoder(folder: &Path, device: &Device) -> rotary_lm::Result<Decoder> {
     Checkpoint::open(&Source::new(folder), &())?.load(WeightType::Auto, device)
 }
 
+pub fn checkpoint(name: &str) -> Checkpoint {
+    Checkpoint::open(&Source::new(fixture("models").join(name)), &()).unwrap()
+}
+
+/// transformers' log-probabilities of [`tokens`] under a fixture model as it is.
+pub fn expected_log_probs(name: &str) -> Vec<f32> {
+    let all = cases("variants.jsonl");
+    let plain = all.iter().find(|case| case["model"] == name).unwrap();
+    list(&plain["logprobs"][2])
+}
+
+#[track_caller]
+pub fn assert_scores(model: &Decoder, expected: &[f32], what: impl std::fmt::Display) {
+    assert_close(&model.log_probs(&tokens()).unwrap(), expected, PARITY, what);
+}
+
+/// Every weight of a model, by transformers' names.
+pub fn weights(model: &Decoder) -> Tensors {
+    let mut all = Tensors::new();
+    for name in model.weight_names() {
+        let data = model.weight(&name).unwrap();
+        all.insert(name, (data.shape().to_vec(), data.iter::<f32>().collect()));
+    }
+    all
+}
+
+/// The summed loss on [`tokens`].
+pub fn loss(model: &Decoder) -> Tensor<1> {
+    let tokens = tokens();
+    let targets = Vec::from_iter(tokens[1..].iter().copied().map(Some));
+    model
+        .loss(&[&tokens[..39]], &[targets], &Default::default())
+        .unwrap()
+}
+
 pub fn load(options: &LoadOptions) -> Pretrained {
     Pretrained::load(options, &device(), &()).unwrap()
 }

@@ -112,10 +112,8 @@ fn a_new_adapter_starts_from_the_base_and_remembers_it() {
     assert!(!job.out.exists());
     job.config.lora.targets = vec!["v_proj".into(), "down_proj".into()];
     job.run(&device(), &()).unwrap();
-    let (losses, base) = (
-        metric(&job.out, "train_loss"),
-        list::<f32>(&cases("runs.jsonl")[0]["losses"])[0],
-    );
+    let losses = metric(&job.out, "train_loss");
+    let base = list::<f32>(&cases("runs.jsonl")[0]["losses"])[0];
     assert!(
         (losses[0] - base).abs() < PARITY && losses[4] < base - 0.05,
         "{losses:?}"

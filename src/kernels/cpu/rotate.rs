@@ -55,10 +55,10 @@ impl Rotation<'_> {
                 self.rotate_head(s, &mut head[..self.rotary_dim], row * self.rotary_dim);
                 j += 1;
                 if j == inner {
-                    i = i + 1;
+                    i += 1;
                     j = 0;
                     if i == outer {
-                        batch = batch + 1;
+                        batch += 1;
                         i = 0;
                     }
                 }

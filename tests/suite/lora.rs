@@ -1,0 +1,146 @@
+//! LoRA on a decoder, in a loop of one's own.
+
+use burn::module::Module;
+use burn::optim::{AdamWConfig, GradientsParams};
+use rotary_lm::{Decoder, LoadOptions, LoraConfig, RopeOverride, ScalingKind, Source, WeightType};
+
+use crate::own_model::leave_for_transformers;
+use crate::support::*;
+
+fn adapter(name: &str) -> (Source, Vec<f32>) {
+    let all = cases("adapters.jsonl");
+    let case = all.iter().find(|case| case["adapter"] == name).unwrap();
+    (
+        Source::new(fixture("adapters").join(name)),
+        list(&case["logprobs"]),
+    )
+}
+
+fn frozen(name: &str) -> Decoder {
+    checkpoint(name)
+        .load(WeightType::Auto, &device().autodiff())
+        .unwrap()
+}
+
+fn trained(mut model: Decoder) -> Decoder {
+    let mut optimizer = AdamWConfig::new().init();
+    for _ in 0..3 {
+        let grads = GradientsParams::from_grads(loss(&model).backward(), &model);
+        model = optimizer.step(0.01, model, grads);
+    }
+    model
+}
+
+#[test]
+fn adapters_are_swapped_detached_and_merged() {
+    let (first_source, first_scores) = adapter("llama-lora");
+    let (second_source, second_scores) = adapter("llama-rslora");
+    let mut model = frozen("llama");
+    assert!(model.load_lora(&first_source, &()).unwrap().is_none());
+    assert_scores(&model, &first_scores, "loaded");
+    let first = model.load_lora(&second_source, &()).unwrap().unwrap();
+    assert_scores(&model, &second_scores, "replaced");
+    let second = model.swap_lora(&first).unwrap().unwrap();
+    assert_scores(&model, &first_scores, "swapped back");
+    model.detach_lora().unwrap();
+    assert_scores(&model, &expected_log_probs("llama"), "detached");
+
+    model.swap_lora(&second).unwrap();
+    model.merge_lora().unwrap();
+    assert!(model.detach_lora().is_none());
+    assert_eq!(model.num_params(), model.config().parameters());
+    assert_scores(&model, &second_scores, "merged");
+}
+
+#[test]
+fn training_changes_the_adapter_alone_and_it_is_saved_for_its_base() {
+    for name in ["llama", "gemma3"] {
+        let scratch = Scratch::new();
+        let base = scratch.model(name);
+        // Attaching freezes even a model that was loaded to be trained.
+        let mut model = checkpoint(name)
+            .load_trainable(&device().autodiff())
+            .unwrap();
+        model
+            .attach_lora(&LoraConfig::default().with_rank(3), 1)
+            .unwrap();
+        assert_scores(&model, &expected_log_probs(name), "a new adapter");
+        let mut model = trained(model);
+        let scores = model.log_probs(&tokens()).unwrap();
+        assert!(scores.iter().sum::<f32>() > expected_log_probs(name).iter().sum::<f32>() + 5.0);
+
+        model.save_lora(scratch.path("adapter")).unwrap();
+        leave_for_transformers(
+            &format!("{name}-adapter"),
+            &scratch.path("adapter"),
+            &scores,
+        );
+        let options = LoadOptions::new(base).with_adapter(scratch.path("adapter"));
+        assert_scores(load(&options).decoder(), &scores, "reloaded");
+        model.detach_lora();
+        assert_same_tensors(
+            &weights(&model),
+            &folder_tensors(&fixture("models").join(name)),
+            0.0,
+        );
+    }
+}
+
+#[test]
+fn an_adapter_takes_its_rope_with_it() {
+    let scratch = Scratch::new();
+    let mut plain = frozen("llama");
+    let stretched = RopeOverride::default().with_scaling(ScalingKind::Yarn, 4.0);
+    let config = stretched.apply(plain.config()).unwrap();
+    let mut model = plain
+        .clone()
+        .with_rope(config.attention.rope.unwrap(), config.max_length)
+        .unwrap();
+    model.attach_lora(&LoraConfig::default(), 0).unwrap();
+    let model = trained(model);
+    model.save_lora(scratch.path("adapter")).unwrap();
+
+    plain
+        .load_lora(&Source::new(scratch.path("adapter")), &())
+        .unwrap();
+    assert_eq!(plain.config().max_length, 64);
+    assert_scores(&plain, &model.log_probs(&tokens()).unwrap(), "on");
+    plain.detach_lora();
+    assert_scores(&plain, &expected_log_probs("llama"), "off");
+}
+
+#[test]
+fn what_would_lose_or_misapply_training_is_refused() {
+    let scratch = Scratch::new();
+    let out = scratch.path("adapter");
+    let config = LoraConfig::default();
+    let mut model = frozen("llama");
+    assert_refused(model.save_lora(&out), &["no adapter"]);
+    assert_refused(model.merge_lora(), &["no adapter"]);
+    assert_refused(
+        model.attach_lora(&config.clone().with_targets(["query"]), 0),
+        &["query", "q_proj"],
+    );
+    model.attach_lora(&config, 0).unwrap();
+    assert_refused(model.attach_lora(&config, 0), &["detach_lora"]);
+    assert_refused(model.clone().unfreeze().save_lora(&out), &["trainable too"]);
+    let mut grown = model.clone();
+    grown.grow_vocabulary(70).unwrap();
+    assert_refused(grown.save_lora(&out), &["vocabulary"]);
+    assert!(!out.exists());
+
+    let adapter = model.detach_lora().unwrap();
+    assert_refused(frozen("qwen3").swap_lora(&adapter), &["another shape"]);
+    let mut retrained = trained(model.unfreeze());
+    assert_refused(retrained.swap_lora(&adapter), &["another base"]);
+    retrained.attach_lora(&config, 0).unwrap();
+    retrained.save_lora(&out).unwrap();
+    assert_eq!(
+        read_json(out.join("adapter_config.json"))["base_model_name_or_path"],
+        ""
+    );
+    assert_refused(
+        frozen("llama").load_lora(&Source::new(&out), &()),
+        &["another base"],
+    );
+}
