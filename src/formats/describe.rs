@@ -1,6 +1,9 @@
 //! A `config.json` for a decoder that did not come with one.
 
-use serde_json::json;
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::config::ModelFile;
 use super::family::{Biases, FAMILIES, Family, Scales, Windows, activation_names};
@@ -19,25 +22,38 @@ impl ModelFile {
         start_token: Option<u32>,
     ) -> Result<Self> {
         let attention = &decoder.attention;
+        let wanted = Maths::of(decoder);
+        let mut candidates = Vec::new();
         for family in &FAMILIES {
             if family.whole_heads && !attention.width.is_multiple_of(attention.heads) {
                 continue;
             }
-            let Ok(mut file) = fields(decoder, family).and_then(Self::parse) else {
-                continue;
-            };
-            if file.describes(decoder) {
-                file.fields.set("bos_token_id", start_token);
-                file.fields.set("eos_token_id", end_token);
-                // Some families default to an id that a small vocabulary lacks.
-                file.fields.set("pad_token_id", None::<u32>);
-                return Ok(file);
+            if let Ok(file) = fields(decoder, family).and_then(Self::parse) {
+                candidates.push((Maths::of(&file.decoder).differences(&wanted), file));
             }
         }
-        Err(invalid!(
-            "no family of transformers has this decoder's settings, so it cannot be saved as a Hugging Face folder; \
-             save it as a Burn record, or train with a family's settings (all have half-split RoPE)"
-        ))
+        let refuse = |cause: String| {
+            invalid!(
+                "no family of transformers has this decoder's settings, so it cannot be saved as a Hugging Face folder \
+                 ({cause}); change them, or save it as a Burn record"
+            )
+        };
+        let nearest = candidates
+            .into_iter()
+            .min_by_key(|(differences, _)| differences.len());
+        let (differences, mut file) = nearest.ok_or_else(|| refuse("none has its RoPE".into()))?;
+        if !differences.is_empty() {
+            let list = Vec::from_iter(differences).join(", ");
+            return Err(refuse(format!(
+                "the nearest, {}, has {list}",
+                file.model_type()
+            )));
+        }
+        file.fields.set("bos_token_id", start_token);
+        file.fields.set("eos_token_id", end_token);
+        // Some families default to an id that a small vocabulary lacks.
+        file.fields.set("pad_token_id", None::<u32>);
+        Ok(file)
     }
 
     /// Whether this file is `decoder`'s, but for what [`ModelFile::updated`] can change.
@@ -47,7 +63,7 @@ impl ModelFile {
 }
 
 /// What a config computes, in a form that is equal for equal maths.
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize)]
 struct Maths {
     tied: bool,
     embedding_scale: f64,
@@ -55,7 +71,34 @@ struct Maths {
     blocks: Vec<BlockConfig>,
 }
 
+/// Notes each setting under the key `name` that is otherwise in `own` than in `wanted`.
+fn compare(name: &str, own: &Value, wanted: &Value, found: &mut BTreeSet<String>) {
+    match (own, wanted) {
+        (Value::Object(own), Value::Object(_)) => {
+            for (key, value) in own {
+                compare(key, value, &wanted[key], found);
+            }
+        }
+        (Value::Array(own), Value::Array(wanted)) if own.len() == wanted.len() => {
+            for (own, wanted) in own.iter().zip(wanted) {
+                compare(name, own, wanted, found);
+            }
+        }
+        _ if own != wanted => {
+            found.insert(format!("`{name}` {own} and not {wanted}"));
+        }
+        _ => {}
+    }
+}
+
 impl Maths {
+    /// The settings that differ from `wanted`'s, in words.
+    fn differences(&self, wanted: &Self) -> BTreeSet<String> {
+        let mut found = BTreeSet::new();
+        compare("", &json!(self), &json!(wanted), &mut found);
+        found
+    }
+
     fn of(config: &DecoderConfig) -> Self {
         // Scales are applied in f32, and a file holds the inverse of some.
         let rounded = |scale: f64| f64::from(scale as f32);

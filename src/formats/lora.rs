@@ -82,7 +82,7 @@ impl Decoder {
     }
 
     /// Writes the adapter in f32 as a folder that PEFT opens. `folder` must be new or empty, and appears whole or
-    /// not at all. It is refused if more than the adapter is being trained, since the rest would be lost.
+    /// not at all. An adapter holds nothing else, so this is refused if the model's own weights are trainable, or have changed since they were loaded.
     pub fn save_lora(&self, folder: impl AsRef<Path>) -> Result<()> {
         let mut base = self.clone();
         base.detach_lora()
@@ -92,9 +92,10 @@ impl Decoder {
             !base.has_trainable_parameters(),
             "the model's own weights are trainable too, and an adapter does not hold them; {way_out}"
         );
+        let name = &self.origin.base.name;
         ensure!(
-            self.config().vocab_size == self.origin.vocab_size,
-            "the vocabulary has grown, and an adapter does not hold its new rows; {way_out}"
+            name.is_empty() || self.is_unchanged(),
+            "the model has been trained, merged or given tokens since it was loaded, so this is no adapter for {name}; {way_out}"
         );
         files::write_folder(folder.as_ref(), |folder| {
             self.write_lora(folder, FloatType::F32)

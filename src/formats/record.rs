@@ -9,8 +9,7 @@ use crate::error::{Error, Result};
 
 /// Reads a Burn record, and joins each matrix that it holds in parts.
 ///
-/// A record holds a matrix whole, under a key that ends in `.0`. The first release saved one that was above a GPU's
-/// limit for a tensor under `.0`, `.1` and so on, and Burn refuses such a record: "Unused tensors: embedding.1".
+/// A record holds a matrix whole, under a key that ends in `.0`. An older one from a GPU may hold a large matrix under `.0`, `.1` and so on, and Burn refuses it: "Unused tensors: embedding.1".
 /// Any other record is read as it is.
 ///
 /// ```

@@ -77,7 +77,7 @@ impl Sampler {
         let normalizer = top + exponentiate(self.reset(logits), top, 1.0).ln();
         if !normalizer.is_finite() {
             return Err(Error::NonFinite(
-                "the model's logits are not finite: its weights may be damaged".into(),
+                "the logits are not finite: they rule out every token, or the model's weights are damaged".into(),
             ));
         }
         self.reset(logits);

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::config::RopeSettings;
 use super::decoder::Decoder;
-use super::origin::{Attached, Base, Origin};
+use super::origin::{Attached, Base};
 use super::slot::Site;
 use crate::error::{Result, ensure, invalid};
 use crate::nn::{Lora, LoraConfig};
@@ -67,7 +67,7 @@ impl Decoder {
     }
 
     /// Puts `adapter` on, with any RoPE that it was trained under, and returns the one that was on.
-    /// The model's own weights are frozen. An adapter for other weights is refused, and the model stays as it was.
+    /// The adapter is trainable if it was before, and the model's own weights are frozen. An adapter for other weights is refused, and the model stays as it was.
     pub fn swap_lora(&mut self, adapter: &Adapter) -> Result<Option<Adapter>> {
         let sites = self.config.sites();
         let fits = adapter.factors.iter().all(|(site, _)| sites.contains(site));
@@ -104,7 +104,7 @@ impl Decoder {
     }
 
     /// Adds the adapter into the weights, and leaves the model with none. The matrices that change become f32, so
-    /// that nothing learnt is rounded away.
+    /// that nothing learnt is rounded away. The weights stay frozen; `unfreeze` frees them.
     pub fn merge_lora(&mut self) -> Result<()> {
         let adapter = self
             .adapter()
@@ -117,7 +117,7 @@ impl Decoder {
             linear.lora = None;
         }
         self.adapter = None;
-        self.origin = Origin::new(Base::default(), &self.config);
+        self.origin.edited = true;
         Ok(())
     }
 

@@ -7,12 +7,13 @@ use rand_distr::{Distribution, StandardNormal};
 
 use super::config::{DecoderConfig, RopeSettings};
 use super::decoder::Decoder;
+use super::extension::RopeOverride;
 use super::origin::{Base, Origin};
 use super::slot::Slot;
 use crate::device::available_memory;
 use crate::error::{Error, Result, size};
 use crate::nn::{Kind, Mode, Parts, Spec};
-use crate::ops::has_kernels;
+use crate::ops::{checksum, has_kernels};
 use crate::quant::{RawTensor, WeightType};
 use crate::rope::{RotaryEncoding, RotaryEncodingConfig};
 
@@ -43,10 +44,14 @@ impl DecoderConfig {
     ) -> Result<Decoder> {
         self.check()?;
         self.check_memory(mode, device)?;
+        let mut vectors = Vec::new();
         let mut outer = Parts::new();
         let mut inner = Vec::from_iter((0..self.layers).map(|_| Parts::new()));
         for spec in self.specs() {
             let raw = source(&spec);
+            if spec.kind != Kind::Matrix {
+                vectors.extend(raw.row(0));
+            }
             match spec.place {
                 Slot::Block(index, part) => inner[index].add(&spec.at(part), raw, mode, device)?,
                 _ => outer.add(&spec, raw, mode, device)?,
@@ -70,7 +75,12 @@ impl DecoderConfig {
             norm: norm.expect("the specs list it"),
             head: outer.matrices.remove(&Slot::Head),
             config: self.clone(),
-            origin: Origin::new(base, self),
+            origin: Origin {
+                base,
+                rope: self.rope_settings(),
+                vector_checksum: checksum(&vectors),
+                edited: false,
+            },
             adapter: None,
         })
     }
@@ -125,6 +135,22 @@ impl Decoder {
             max_length,
         })?;
         Ok(self)
+    }
+
+    /// Changes RoPE as the program's flags do.
+    ///
+    /// ```
+    /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig};
+    /// # let device = Backend::Auto.open()?.device;
+    /// # let mut model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
+    /// use rotary_lm::{RopeOverride, ScalingKind};
+    ///
+    /// model.override_rope(&RopeOverride::default().with_scaling(ScalingKind::Yarn, 4.0))?;
+    /// assert_eq!(model.config().max_length, 4 * 2048);
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn override_rope(&mut self, changes: &RopeOverride) -> Result<()> {
+        self.set_rope(&changes.apply(&self.config)?.rope_settings())
     }
 
     pub(crate) fn set_rope(&mut self, rope: &RopeSettings) -> Result<()> {

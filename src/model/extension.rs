@@ -100,7 +100,7 @@ impl RopeOverride {
 
     /// `config` with these changes. A scaling also multiplies the maximum length, except for dynamic NTK, whose
     /// maximum length is the threshold where it starts.
-    pub fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
+    pub(crate) fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
         let rotates =
             self.base.is_some() || self.scaling.is_some_and(|kind| kind != ScalingKind::None);
         ensure!(

@@ -1,6 +1,6 @@
 //! What a decoder remembers of where it came from, so that an adapter can name its base.
 
-use super::config::{DecoderConfig, RopeSettings};
+use super::config::RopeSettings;
 use crate::nn::LoraConfig;
 
 /// How many weights identify a model.
@@ -29,17 +29,10 @@ impl Base {
 pub(crate) struct Origin {
     pub(crate) base: Base,
     pub(crate) rope: RopeSettings,
-    pub(crate) vocab_size: usize,
-}
-
-impl Origin {
-    pub(super) fn new(base: Base, config: &DecoderConfig) -> Self {
-        Self {
-            base,
-            rope: config.rope_settings(),
-            vocab_size: config.vocab_size,
-        }
-    }
+    /// Of the gains and biases. Each matrix keeps its own.
+    pub(super) vector_checksum: u64,
+    /// Whether an adapter has been merged in, or tokens added.
+    pub(super) edited: bool,
 }
 
 /// The adapter whose factors are in the blocks.

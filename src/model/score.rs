@@ -22,7 +22,7 @@ struct Scored {
 
 impl Decoder {
     /// The log-probability of each position's target, and 0 where it has none. It is differentiable, so any loss can
-    /// be built on it, and neither pass builds the `[tokens, vocab]` matrix of logits.
+    /// be built on it, and neither pass builds the `[tokens, vocab]` matrix of logits. A batch with no target at all is an error.
     ///
     /// # Shapes
     /// `input`, `targets` and the result are `[batch, seq]`, where a target is the token that should follow.

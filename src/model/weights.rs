@@ -1,5 +1,7 @@
 //! Reading a decoder's weights, and growing its vocabulary.
 
+use std::ops::Range;
+
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::Tensor;
 
@@ -29,20 +31,26 @@ impl Decoder {
             vocab_size >= now,
             "the vocabulary has {now} tokens, so it cannot grow to {vocab_size}"
         );
-        if vocab_size == now {
+        self.add_token_rows(now..vocab_size)
+    }
+
+    /// Starts the rows of `ids` as the mean of those before them. Some may exist already, as spare rows.
+    pub(crate) fn add_token_rows(&mut self, ids: Range<usize>) -> Result<()> {
+        if ids.is_empty() {
             return Ok(());
         }
         let mut config = self.config.clone();
-        config.vocab_size = vocab_size;
+        config.vocab_size = ids.end.max(config.vocab_size);
         config.check()?;
-        let shape = [vocab_size, config.attention.width];
+        let shape = [config.vocab_size, config.attention.width];
         // The matrix is put together on the host.
         check_host_size(&shape, "the embeddings", "add fewer tokens")?;
-        let grow = |weight: &Weight| with_mean_rows(weight, vocab_size);
+        let grow = |weight: &Weight| with_mean_rows(weight, ids.clone());
         let embedding = grow(&self.embedding)?;
         self.head = self.head.as_ref().map(grow).transpose()?;
         self.embedding = embedding;
         self.config = config;
+        self.origin.edited = true;
         Ok(())
     }
 
@@ -70,13 +78,13 @@ impl Decoder {
         (self.config.parameters() as f64 * bytes_each) as usize
     }
 
-    /// What identifies the weights as they are now. Those that have been trained no longer go by their file's name.
+    /// What tells this model from another of its shape. It reads one matrix: [`Decoder::is_unchanged`] reads them all.
     pub(crate) fn base(&self) -> Base {
         let loaded = &self.origin.base;
         let site = self.config.sample_site();
         let weight = &self.blocks[site.block].linear(site.part).weight;
         // A packed weight may have been rounded, but nothing has changed it since.
-        if weight.is_packed() && !loaded.sample.is_empty() {
+        if weight.is_packed() && !self.origin.edited && !loaded.sample.is_empty() {
             return loaded.clone();
         }
         let sample = weight.to_f32()[..SAMPLE.min(site.inputs)].to_vec();
@@ -87,6 +95,24 @@ impl Decoder {
             sample,
             ..Base::default()
         }
+    }
+
+    /// Whether the model's own weights, without any adapter, are all as they were loaded.
+    pub(crate) fn is_unchanged(&self) -> bool {
+        let mut matrices = vec![&self.embedding];
+        matrices.extend(&self.head);
+        for site in self.config.sites() {
+            matrices.push(&self.blocks[site.block].linear(site.part).weight);
+        }
+        let mut vectors = Vec::new();
+        for spec in self.config.specs() {
+            if spec.kind != Kind::Matrix {
+                vectors.extend(self.values(&spec));
+            }
+        }
+        !self.origin.edited
+            && ops::checksum(&vectors) == self.origin.vector_checksum
+            && matrices.into_iter().all(Weight::is_unchanged)
     }
 
     pub(crate) fn has_trainable_parameters(&self) -> bool {
@@ -102,17 +128,21 @@ impl Decoder {
     }
 }
 
-/// `weight`, filled up to `rows` with the mean of its rows.
-fn with_mean_rows(weight: &Weight, rows: usize) -> Result<Weight> {
+/// `weight` with each of `rows` set to the mean of the rows before them. It grows if it must.
+fn with_mean_rows(weight: &Weight, rows: Range<usize>) -> Result<Weight> {
     let [old_rows, cols] = weight.shape();
+    let known = rows.start.min(old_rows);
     let mut values = weight.to_f32();
     let mut sums = vec![0.0; cols];
-    for row in values.chunks_exact(cols) {
+    for row in values.chunks_exact(cols).take(known) {
         for (sum, &value) in sums.iter_mut().zip(row) {
             *sum += f64::from(value);
         }
     }
-    let mean = sums.iter().map(|sum| (sum / old_rows as f64) as f32);
-    values.extend(mean.cycle().take((rows - old_rows) * cols));
+    let mean = Vec::from_iter(sums.iter().map(|sum| (sum / known.max(1) as f64) as f32));
+    values.resize(old_rows.max(rows.end) * cols, 0.0);
+    for row in values[known * cols..rows.end * cols].chunks_exact_mut(cols) {
+        row.copy_from_slice(&mean);
+    }
     weight.with_values(values, weight.weight_type())
 }

@@ -29,7 +29,7 @@ pub(crate) use mask::Reach;
 pub(crate) use project::{LowRank, embed, project};
 pub(crate) use rotate::{Angles, rotate};
 
-pub(crate) use weight::{Weight, is_trainable, parameter};
+pub(crate) use weight::{Weight, checksum, is_trainable, parameter};
 
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::simd::Level;

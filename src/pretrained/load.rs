@@ -16,14 +16,14 @@ impl Pretrained {
     pub fn load(options: &LoadOptions, device: &Device, watcher: &dyn Watcher) -> Result<Self> {
         let resolved = options.resolve(watcher)?;
         let mode = Mode::Frozen(options.weight_type);
-        Self::assemble(&resolved, options, mode, false, device, watcher)
+        Self::assemble(&resolved, options, mode, mode, device, watcher)
     }
 
     pub(crate) fn assemble(
         resolved: &Resolved,
         options: &LoadOptions,
         mode: Mode,
-        train_adapter: bool,
+        adapter_mode: Mode,
         device: &Device,
         watcher: &dyn Watcher,
     ) -> Result<Self> {
@@ -49,7 +49,7 @@ impl Pretrained {
 
         let mut template = options.chat_template.clone();
         if let Some(adapter) = &resolved.adapter {
-            let factors = adapter.factors(&decoder, train_adapter)?;
+            let factors = adapter.factors(&decoder, adapter_mode == Mode::Trainable)?;
             let rope_before = adapter
                 .rope
                 .is_some()

@@ -98,7 +98,7 @@ impl Pretrained {
         Ok(self)
     }
 
-    /// Makes each of `tokens` one token, and returns their ids. The decoder [grows](Decoder::grow_vocabulary) to hold them.
+    /// Makes each of `tokens` one token, and returns their ids. Their rows start as the mean of the others, and the decoder [grows](Decoder::grow_vocabulary) if it has no spare ones.
     ///
     /// ```
     /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, Pretrained, Tokenizer};
@@ -112,9 +112,8 @@ impl Pretrained {
     pub fn add_tokens(&mut self, tokens: &[impl AsRef<str>]) -> Result<Vec<u32>> {
         let mut tokenizer = self.tokenizer.clone();
         let ids = tokenizer.add_tokens(tokens)?;
-        let size = self.decoder.config().vocab_size;
-        self.decoder
-            .grow_vocabulary(size.max(tokenizer.vocab_size()))?;
+        let new_ids = self.tokenizer.vocab_size()..tokenizer.vocab_size();
+        self.decoder.add_token_rows(new_ids)?;
         self.tokenizer = tokenizer;
         Ok(ids)
     }
@@ -130,6 +129,11 @@ impl Pretrained {
     /// The network. A clone of it shares its weights.
     pub fn decoder(&self) -> &Decoder {
         &self.decoder
+    }
+
+    /// The network alone.
+    pub fn into_decoder(self) -> Decoder {
+        self.decoder
     }
 
     /// The tokenizer, with the chat template.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::error::{Result, invalid};
+use crate::error::{Result, ensure, invalid};
 use crate::formats::{AdapterFolder, Checkpoint, Source};
 use crate::model::{DecoderConfig, RopeOverride};
 use crate::quant::WeightType;
@@ -56,7 +56,11 @@ impl LoadOptions {
         let mut adapter = None;
         if let Some(adapter_source) = &self.adapter {
             let folder = AdapterFolder::open(adapter_source, watcher)?;
-            if source.is_none() && !folder.base.name.is_empty() {
+            if source.is_none() {
+                ensure!(
+                    !folder.base.name.is_empty(),
+                    "the adapter does not name its base, so no model is named; set `model`"
+                );
                 source = Some(Source {
                     name: folder.base.name.clone().into(),
                     revision: folder.base.revision.clone(),

@@ -22,7 +22,8 @@ impl Pretrained {
         files::write_folder(folder.as_ref(), |folder| self.write_model(folder, float))
     }
 
-    pub(crate) fn check_savable(&self) -> Result<()> {
+    /// Gives the error that [`Pretrained::save`] would for these settings, so that you can know before training.
+    pub fn check_savable(&self) -> Result<()> {
         self.model_file()?
             .updated(self.decoder.config(), FloatType::F32)?;
         Ok(())

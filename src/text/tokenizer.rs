@@ -166,6 +166,12 @@ impl Tokenizer {
                     .map_err(failed)?;
             }
             let id = inner.token_to_id(text).expect("it was added");
+            // A byte-level decoder takes some letters, such as é, for the bytes that they stand for in its vocabulary.
+            let decoded = inner.decode(&[id], false).map_err(failed)?;
+            ensure!(
+                decoded.trim() == text.trim(),
+                "this tokenizer would decode the token {text:?} as {decoded:?}; spell it in ASCII"
+            );
             // transformers takes the added tokens from this list, where the settings have one.
             if let Some(Value::Object(list)) = settings.0.get_mut("added_tokens_decoder") {
                 let entry = json!(

@@ -129,7 +129,8 @@ pub(super) fn loaded_model(
     } else {
         Mode::Frozen(options.weight_type)
     };
-    let mut model = Pretrained::assemble(&resolved, &options, mode, true, device, watcher)?;
+    let mut model =
+        Pretrained::assemble(&resolved, &options, mode, Mode::Trainable, device, watcher)?;
     if !full && model.decoder.lora_config().is_none() {
         config.lora.check()?;
         // Only an unknown target is left to refuse, and that is most often the head or the embedding.

@@ -1,6 +1,6 @@
 //! LoRA on a decoder, in a loop of one's own.
 
-use burn::module::Module;
+use burn::module::{Module, ParamGroup};
 use burn::optim::{AdamWConfig, GradientsParams};
 use rotary_lm::{Decoder, LoadOptions, LoraConfig, RopeOverride, ScalingKind, Source, WeightType};
 
@@ -91,11 +91,8 @@ fn an_adapter_takes_its_rope_with_it() {
     let scratch = Scratch::new();
     let mut plain = frozen("llama");
     let stretched = RopeOverride::default().with_scaling(ScalingKind::Yarn, 4.0);
-    let config = stretched.apply(plain.config()).unwrap();
-    let mut model = plain
-        .clone()
-        .with_rope(config.attention.rope.unwrap(), config.max_length)
-        .unwrap();
+    let mut model = plain.clone();
+    model.override_rope(&stretched).unwrap();
     model.attach_lora(&LoraConfig::default(), 0).unwrap();
     let model = trained(model);
     model.save_lora(scratch.path("adapter")).unwrap();
@@ -124,23 +121,65 @@ fn what_would_lose_or_misapply_training_is_refused() {
     model.attach_lora(&config, 0).unwrap();
     assert_refused(model.attach_lora(&config, 0), &["detach_lora"]);
     assert_refused(model.clone().unfreeze().save_lora(&out), &["trainable too"]);
-    let mut grown = model.clone();
-    grown.grow_vocabulary(70).unwrap();
-    assert_refused(grown.save_lora(&out), &["vocabulary"]);
     assert!(!out.exists());
 
     let adapter = model.detach_lora().unwrap();
     assert_refused(frozen("qwen3").swap_lora(&adapter), &["another shape"]);
     let mut retrained = trained(model.unfreeze());
     assert_refused(retrained.swap_lora(&adapter), &["another base"]);
-    retrained.attach_lora(&config, 0).unwrap();
-    retrained.save_lora(&out).unwrap();
-    assert_eq!(
-        read_json(out.join("adapter_config.json"))["base_model_name_or_path"],
-        ""
+}
+
+#[test]
+fn an_adapter_is_not_saved_for_a_base_that_has_changed() {
+    let scratch = Scratch::new();
+    let out = scratch.path("adapter");
+    let config = LoraConfig::default().with_targets(["q_proj"]);
+    let save = |mut model: Decoder| {
+        model.attach_lora(&config, 0).unwrap();
+        model.save_lora(&out)
+    };
+    for path in ["embedding", "head", "blocks.0.attention.output", "key_norm"] {
+        let partly = frozen("qwen3").unfreeze_group(ParamGroup::from_predicate(path));
+        assert_refused(
+            save(trained(partly)),
+            &["since it was loaded", "Pretrained::save"],
+        );
+    }
+    let mut merged = frozen("qwen3");
+    merged.attach_lora(&config, 0).unwrap();
+    merged.merge_lora().unwrap();
+    assert_refused(save(merged), &["since it was loaded"]);
+    // This token takes a spare row, so the vocabulary does not grow.
+    let mut model = load(&LoadOptions::new(scratch.model("chat")));
+    model.add_tokens(&["<new>"]).unwrap();
+    assert_eq!(model.decoder().config().vocab_size, 290);
+    assert_refused(save(model.into_decoder()), &["since it was loaded"]);
+    assert!(!out.exists());
+
+    // Widening changes no value.
+    let rounded = checkpoint("qwen3").load(WeightType::Q8, &device()).unwrap();
+    save(rounded.unfreeze()).unwrap();
+    frozen("qwen3").load_lora(&Source::new(&out), &()).unwrap();
+}
+
+#[test]
+fn an_adapter_for_a_model_of_ones_own_names_no_base() {
+    let scratch = Scratch::new();
+    let out = scratch.path("adapter");
+    let mut model = trained(
+        checkpoint("llama")
+            .config()
+            .init(0, &device().autodiff())
+            .unwrap(),
     );
+    let mut base = model.clone();
+    model.attach_lora(&LoraConfig::default(), 0).unwrap();
+    model.save_lora(&out).unwrap();
+    base.load_lora(&Source::new(&out), &()).unwrap();
     assert_refused(
         frozen("llama").load_lora(&Source::new(&out), &()),
         &["another base"],
     );
+    let options = LoadOptions::default().with_adapter(&out);
+    assert_refused(options.inspect(&()), &["does not name its base"]);
 }

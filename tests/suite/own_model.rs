@@ -6,9 +6,9 @@ use std::path::Path;
 
 use burn::module::Module;
 use rotary_lm::{
-    BatchConfig, Checkpoint, DecoderConfig, GenerateConfig, LoadOptions, MultiHeadAttentionConfig,
-    Pairing, Pretrained, Record, RotaryEncodingConfig, Source, Start, StepMetrics, Tokenizer,
-    TrainJob, Watcher,
+    BatchConfig, DecoderConfig, GenerateConfig, LoadOptions, MultiHeadAttentionConfig, Pairing,
+    Pretrained, Record, RotaryEncodingConfig, Source, Start, StepMetrics, Tokenizer, TrainJob,
+    Watcher,
 };
 use serde_json::json;
 
@@ -89,7 +89,7 @@ fn settings_that_no_family_has_generate_but_are_not_saved() {
     assert_eq!(answers[0].tokens.len(), 3);
     assert_refused(
         model.save(scratch.path("out"), None),
-        &["no family", "Burn record"],
+        &["no family", "llama", "`pairing`", "Interleaved"],
     );
     assert!(!scratch.path("out").exists());
 
@@ -141,6 +141,7 @@ fn added_tokens_get_mean_rows_and_survive_a_save() {
     );
     assert_eq!(model.add_tokens(&["<new 1>"]).unwrap(), [known + 1]);
     assert_refused(model.add_tokens(&[""]), &["empty"]);
+    assert_refused(model.add_tokens(&["café"]), &["café", "ASCII"]);
     model
         .save(scratch.path("out"), Some(rotary_lm::FloatType::F32))
         .unwrap();
@@ -149,22 +150,20 @@ fn added_tokens_get_mean_rows_and_survive_a_save() {
     let ids = saved.tokenizer().encode("a<new 39>").unwrap();
     assert!(ids.contains(&(known + 39)));
     assert_eq!(saved.tokenizer().decode(&ids).unwrap(), "a<new 39>");
-    let old = &folder_tensors(&folder)["model.embed_tokens.weight"].1;
+    let old = &folder_tensors(&folder)["model.embed_tokens.weight"].1[..known as usize * 24];
     let (shape, grown) = &weights(saved.decoder())["model.embed_tokens.weight"];
     assert_eq!(*shape, [known as usize + 40, 24]);
     assert_eq!(grown[..old.len()], old[..]);
-    let mean = (0..24).map(|column| old.iter().skip(column).step_by(24).sum::<f32>() / 290.0);
-    assert_close(
-        &grown[grown.len() - 24..],
-        &Vec::from_iter(mean),
-        5e-4,
-        "the last row",
-    );
+    let mean =
+        (0..24).map(|column| old.iter().skip(column).step_by(24).sum::<f32>() / known as f32);
+    let expected = Vec::from_iter(mean).repeat(40);
+    assert_close(&grown[old.len()..], &expected, 5e-4, "the new rows");
     let scores = saved.decoder().log_probs(&tokens()).unwrap();
     leave_for_transformers("added-tokens", &scratch.path("out"), &scores);
 
-    let mut untied =
-        Checkpoint::load_trainable(&checkpoint("qwen3"), &device().autodiff()).unwrap();
+    let mut untied = checkpoint("qwen3")
+        .load_trainable(&device().autodiff())
+        .unwrap();
     untied.grow_vocabulary(70).unwrap();
     assert_eq!(weights(&untied)["lm_head.weight"].0, [70, 20]);
     assert_refused(untied.grow_vocabulary(69), &["70", "69"]);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
 
+use super::checksum::{checksum, matrix_checksum};
 use super::packed::Packed;
 use super::parameter::is_trainable;
 use super::shards::{self, Shards};
@@ -19,6 +20,8 @@ use crate::quant::{Format, RawTensor, WeightType};
 pub(crate) struct Weight {
     pub(super) shape: [usize; 2],
     pub(super) storage: Storage,
+    /// Of the values that it was loaded with. A packed weight cannot change, so it gets one only if it is widened.
+    pub(super) checksum: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -54,6 +57,7 @@ impl Weight {
         Self {
             shape,
             storage: Storage::Dense(shards),
+            checksum: None,
         }
     }
 
@@ -81,6 +85,7 @@ impl Weight {
         Self {
             shape: [raw.rows(), raw.cols()],
             storage: Storage::Dense(shards),
+            checksum: Some(matrix_checksum(Matrix::of(raw))),
         }
     }
 
@@ -95,6 +100,7 @@ impl Weight {
         Self {
             shape,
             storage: Storage::Packed(packed),
+            checksum: None,
         }
     }
 
@@ -108,6 +114,29 @@ impl Weight {
                 Ok(Self::dense(&raw, &self.device(), is_trainable(&shards[0])))
             }
             Storage::Packed(packed) => Self::frozen(raw, weight_type, &packed.device),
+        }
+    }
+
+    /// Whether the values are still those that it was loaded with. It reads all of a dense weight.
+    pub(crate) fn is_unchanged(&self) -> bool {
+        self.is_packed() || self.checksum == Some(checksum(&self.to_f32()))
+    }
+
+    /// This weight after a move or a mapper, which may widen it.
+    pub(super) fn with_storage(self, change: impl FnOnce(Storage) -> Storage) -> Self {
+        let raw = match &self.storage {
+            Storage::Packed(packed) => Some(packed.raw.clone()),
+            Storage::Dense(_) => None,
+        };
+        let storage = change(self.storage);
+        let checksum = match (raw, &storage) {
+            (Some(raw), Storage::Dense(_)) => Some(matrix_checksum(Matrix::of(&raw))),
+            _ => self.checksum,
+        };
+        Self {
+            shape: self.shape,
+            storage,
+            checksum,
         }
     }
 

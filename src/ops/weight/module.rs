@@ -58,7 +58,8 @@ impl Weight {
     /// Moves to `device`. As with Burn's own parameters, autodiff stays on or off as it was.
     fn moved(self, device: &Device, move_shards: fn(Shards, &Device) -> Shards) -> Self {
         let target = device.clone().with_autodiff_context_from(&self.device());
-        let storage = match self.storage {
+        let shape = self.shape;
+        self.with_storage(|storage| match storage {
             Storage::Packed(packed) if has_kernels(device) => Storage::Packed(Packed {
                 device: target,
                 ..packed
@@ -71,14 +72,13 @@ impl Weight {
             )),
             Storage::Dense(shards) => {
                 let counts = shards.iter().map(|shard| shard.lazy_shape()[0]);
-                if counts.eq(shards::row_counts(self.shape, device)) {
+                if counts.eq(shards::row_counts(shape, device)) {
                     Storage::Dense(move_shards(shards, device))
                 } else {
                     Storage::Dense(shards::split_again(&shards, &target))
                 }
             }
-        };
-        Self { storage, ..self }
+        })
     }
 
     fn with_autodiff(
@@ -86,14 +86,13 @@ impl Weight {
         change_shards: fn(Shards) -> Shards,
         change_device: fn(Device) -> Device,
     ) -> Self {
-        let storage = match self.storage {
+        self.with_storage(|storage| match storage {
             Storage::Dense(shards) => Storage::Dense(change_shards(shards)),
             Storage::Packed(packed) => Storage::Packed(Packed {
                 device: change_device(packed.device),
                 ..packed
             }),
-        };
-        Self { storage, ..self }
+        })
     }
 }
 
@@ -141,15 +140,15 @@ impl Module for Weight {
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let storage = match self.storage {
+        let shape = self.shape;
+        self.with_storage(|storage| match storage {
             Storage::Packed(packed) if is_optimizer::<M>() => Storage::Packed(packed),
             Storage::Packed(packed) => map_packed(packed, mapper),
             Storage::Dense(shards) if shards.len() > 1 && is_record::<M>() => {
-                Storage::Dense(load_sharded(shards, self.shape, mapper))
+                Storage::Dense(load_sharded(shards, shape, mapper))
             }
             Storage::Dense(shards) => Storage::Dense(Module::map(shards, mapper)),
-        };
-        Self { storage, ..self }
+        })
     }
 }
 
