@@ -1,4 +1,5 @@
-//! Milliseconds to rotate a `[1, 32, 2048, 128]` tensor into a new one, here and with Burn's own layer, as JSON.
+//! Milliseconds to rotate a `[1, 32, 2048, 128]` tensor into a new one, here and with Burn's own
+//! layer, as JSON.
 
 use std::hint::black_box;
 use std::time::Instant;

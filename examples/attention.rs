@@ -1,4 +1,5 @@
-//! `MultiHeadAttention` inside a Burn model of your own, which learns to repeat the token before last.
+//! `MultiHeadAttention` inside a Burn model of your own, which learns to repeat the token before
+//! last.
 
 use burn::module::{Module, ModuleMapper, Param};
 use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig};

@@ -1,4 +1,5 @@
-//! One function on every compiled backend: `cargo run --example backends --features ndarray,wgpu,tch`
+//! One function on every compiled backend:
+//! `cargo run --example backends --features ndarray,wgpu,tch`
 
 use burn::tensor::Device;
 use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, Result};

@@ -1,5 +1,6 @@
-//! Sorts support messages into four topics, with a head on the hidden states of a frozen SmolLM2-135M-Instruct.
-//! The head is trained, saved, loaded into a new module and scored on messages that it has not seen.
+//! Sorts support messages into four topics, with a head on the hidden states of a frozen
+//! SmolLM2-135M-Instruct. The head is trained, saved, loaded into a new module and scored on
+//! messages that it has not seen.
 
 use rotary_lm::burn;
 

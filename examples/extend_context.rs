@@ -1,4 +1,5 @@
-//! A tiny model is trained at 64 tokens and breaks at 256. A raised base and a brief fine-tune mend it.
+//! A tiny model is trained at 64 tokens and breaks at 256. A raised base and a brief fine-tune mend
+//! it.
 
 use rotary_lm::eval::PerplexityConfig;
 use rotary_lm::{Backend, LoadOptions, Pretrained, RopeOverride, Start, TrainConfig, TrainJob};

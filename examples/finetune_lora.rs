@@ -1,4 +1,5 @@
-//! Teaches SmolLM2-135M-Instruct to answer like a ship's captain, and asks it something new before and after.
+//! Teaches SmolLM2-135M-Instruct to answer like a ship's captain, and asks it something new before
+//! and after.
 
 use rotary_lm::{Backend, GenerateConfig, LoadOptions, Pretrained, Start, TrainJob};
 

@@ -1,4 +1,5 @@
-//! RoPE alone: a score depends on the distance between two positions, and a scaling slows the long waves.
+//! RoPE alone: a score depends on the distance between two positions, and a scaling slows the long
+//! waves.
 
 use std::f64::consts::TAU;
 

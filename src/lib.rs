@@ -1,14 +1,17 @@
 //! Train, fine-tune, extend and run small LLaMA-style models on [Burn](https://burn.dev).
 //!
-//! The layers work alone, in any Burn model and on any backend: [`RotaryEncoding`], [`MultiHeadAttention`] with its
-//! [`KvCache`], and the rest of [`nn`]. A [`Decoder`] is made of them, and [`Checkpoint`] fills one from Hugging Face's
-//! files. It is a Burn module either way, so Burn's optimizers train it, whole or through
-//! [LoRA](Decoder::attach_lora). Any Burn device will do; [`Backend`] opens one for programs that let their user choose.
+//! The layers work alone, in any Burn model and on any backend: [`RotaryEncoding`],
+//! [`MultiHeadAttention`] with its [`KvCache`], and the rest of [`nn`]. A [`Decoder`] is made of
+//! them, and [`Checkpoint`] fills one from Hugging Face's files. It is a Burn module either way, so
+//! Burn's optimizers train it, whole or through [LoRA](Decoder::attach_lora). Any Burn device will
+//! do; [`Backend`] opens one for programs that let their user choose.
 //!
-//! With the `text` feature, which is on by default, `Pretrained` adds the tokenizer, generation and scoring, and
-//! `TrainJob` is a whole training run. The `hub` feature lets both take a model by its name on the hub.
+//! With the `text` feature, which is on by default, `Pretrained` adds the tokenizer, generation and
+//! scoring, and `TrainJob` is a whole training run. The `hub` feature lets both take a model by its
+//! name on the hub.
 //!
-//! `docs/library.md` in the repository goes from the `[dependencies]` line to a training loop of your own.
+//! `docs/library.md` in the repository goes from the `[dependencies]` line to a training loop of
+//! your own.
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 // A build of the layers alone leaves unused the crate's own helpers for files and training.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]

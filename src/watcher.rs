@@ -12,7 +12,8 @@ pub trait Watcher {
     /// `done` of `total` units of `task` are finished. `detail` is a few words on the latest unit.
     fn advance(&self, _task: Task, _done: u64, _total: u64, _detail: &str) {}
 
-    /// A training run's figures: after each step, and after a validation that stands alone, such as that at step 0.
+    /// A training run's figures: after each step, and after a validation that stands alone, such as
+    /// that at step 0.
     fn metrics(&self, _metrics: &StepMetrics) {}
 
     /// Whether to stop at the next safe point. A job that has results by then keeps them.

@@ -20,7 +20,8 @@ use crate::watcher::{Task, Watcher};
 #[derive(Clone, Copy)]
 pub(crate) struct Cutting {
     pub(crate) seq_len: usize,
-    /// For training, a window of a text also holds the next window's first token, so every token is a target once.
+    /// For training, a window of a text also holds the next window's first token, so every token is
+    /// a target once.
     pub(crate) training: bool,
     /// Reading stops after this many examples.
     pub(crate) limit: usize,
@@ -66,7 +67,8 @@ struct Builder<'a> {
 }
 
 impl Corpus {
-    /// Tokenizes `dataset` into a nameless file in `folder`, which goes away with the process however that ends.
+    /// Tokenizes `dataset` into a nameless file in `folder`, which goes away with the process
+    /// however that ends.
     pub(crate) fn build(
         model: &Pretrained,
         dataset: Dataset,

@@ -47,7 +47,8 @@ pub(super) fn format_of(path: &Path) -> Result<Format> {
 }
 
 impl DataFiles {
-    /// One file; or the `train.*` and `valid.*` of a folder; or else every data file under the folder, in name order.
+    /// One file; or the `train.*` and `valid.*` of a folder; or else every data file under the
+    /// folder, in name order.
     pub(crate) fn find(path: &Path, watcher: &dyn Watcher) -> Result<Self> {
         if !std::fs::metadata(path).at(path)?.is_dir() {
             return Ok(Self {

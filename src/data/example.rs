@@ -72,7 +72,8 @@ impl<'a> Encoder<'a> {
                     .iter()
                     .flat_map(Clone::clone)
                     .for_each(|at| ids[at] |= TARGET);
-                // Nothing after the last answer is learnt from. If that does not fit, an earlier answer is the last.
+                // Nothing after the last answer is learnt from. If that does not fit, an earlier
+                // answer is the last.
                 let ends = || answers.iter().map(|answer| answer.end);
                 let whole = ends().max().unwrap_or(0);
                 ids.truncate(

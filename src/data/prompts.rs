@@ -13,7 +13,8 @@ use crate::text::{Message, Role};
 impl Pretrained {
     /// The prompts of a JSON Lines, JSON or CSV file, each as its last user text and its tokens.
     ///
-    /// Any file of training records will do: the answers are left out. `raw` skips the chat template.
+    /// Any file of training records will do: the answers are left out. `raw` skips the chat
+    /// template.
     pub fn read_prompts(
         &self,
         path: &Path,

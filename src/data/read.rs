@@ -38,7 +38,8 @@ impl Record {
     }
 }
 
-/// Opens a data file. The extension decides its format; under an unknown one, JSON records are still recognised.
+/// Opens a data file. The extension decides its format; under an unknown one, JSON records are
+/// still recognised.
 pub(super) fn open(path: &Path) -> Result<(TextReader, Format)> {
     let format = discover::format_of(path)?;
     let mut reader = TextReader::open(path)?;

@@ -83,7 +83,8 @@ impl Record {
         }
     }
 
-    /// A prompt and its answer. They go through the chat template if the model has one, and end to end if not.
+    /// A prompt and its answer. They go through the chat template if the model has one, and end to
+    /// end if not.
     pub fn pair(prompt: impl Into<String>, completion: impl Into<String>) -> Self {
         let turns = vec![
             Message::new(Role::User, prompt),

@@ -11,7 +11,8 @@ use super::corpus::Span;
 /// The examples that share one row of a batch.
 pub(crate) type PackedRow = Vec<Span>;
 
-/// The examples for training and for validation. Records are drawn whole, at random; of plain text the end is taken.
+/// The examples for training and for validation. Records are drawn whole, at random; of plain text
+/// the end is taken.
 pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, Vec<Span>) {
     // At least one, but never all.
     let share = |count: usize| {
@@ -54,7 +55,8 @@ pub(crate) fn into_rows(
     }
 }
 
-/// Puts each example, in a shuffled order, into the fullest row of `capacity` inputs that has room for it.
+/// Puts each example, in a shuffled order, into the fullest row of `capacity` inputs that has room
+/// for it.
 fn pack(mut spans: Vec<Span>, capacity: usize, seed: u64) -> Vec<PackedRow> {
     spans.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
     let mut rows: Vec<PackedRow> = Vec::new();

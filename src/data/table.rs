@@ -1,4 +1,5 @@
-//! CSV as spreadsheets write it: commas, semicolons, tabs or bars, perhaps under a few lines of title.
+//! CSV as spreadsheets write it: commas, semicolons, tabs or bars, perhaps under a few lines of
+//! title.
 
 use std::io::{self, BufRead, Read};
 use std::path::Path;
@@ -27,7 +28,8 @@ fn reader<R: Read>(source: R, delimiter: u8) -> csv::Reader<R> {
 struct Header {
     delimiter: u8,
     names: Vec<String>,
-    /// Whether a space follows each delimiter, as in `prompt, completion`. It is then no part of a cell.
+    /// Whether a space follows each delimiter, as in `prompt, completion`. It is then no part of a
+    /// cell.
     spaced: bool,
 }
 
@@ -108,7 +110,8 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
             .read_record(&mut row)
             .map_err(io::Error::other)
             .at(path)?;
-        // The reader's own count is from before any blank lines, so count back from where the row ended.
+        // The reader's own count is from before any blank lines, so count back from where the row
+        // ended.
         let breaks = row.as_slice().matches('\n').count() as u64;
         let line = (above + rows.position().line()).saturating_sub(1 + breaks);
         let refuse = |message: String| Err(at_line(invalid!("{message}"), path, line));

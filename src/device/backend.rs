@@ -11,7 +11,8 @@ use crate::error::{Error, Result, invalid};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// A real GPU if there is one, then the CPU backends from the fastest down, then a software adapter.
+    /// A real GPU if there is one, then the CPU backends from the fastest down, then a software
+    /// adapter.
     #[default]
     Auto,
     /// Pure Rust on the CPU, with this crate's kernels.
@@ -28,7 +29,8 @@ pub enum Backend {
     Rocm,
 }
 
-/// Each backend, its feature and whether that is on, in the order that [`Backend::Auto`] tries them on the CPU.
+/// Each backend, its feature and whether that is on, in the order that [`Backend::Auto`] tries them
+/// on the CPU.
 const BACKENDS: [(Backend, &str, bool); 6] = [
     (Backend::Flex, "flex", cfg!(feature = "flex")),
     (Backend::NdArray, "ndarray", cfg!(feature = "ndarray")),
@@ -84,7 +86,8 @@ pub enum Placement {
     /// The best there is. Processes that share a machine pass 0, 1, 2 and so on to get a GPU each,
     /// where there are enough.
     Any(usize),
-    /// `cpu`, or a GPU's number. libtorch also takes `cuda:N` and `mps`, and wgpu `discrete:N` and `integrated:N`.
+    /// `cpu`, or a GPU's number. libtorch also takes `cuda:N` and `mps`, and wgpu `discrete:N` and
+    /// `integrated:N`.
     Named(String),
 }
 

@@ -5,7 +5,8 @@ use burn::tensor::Device;
 use super::machine::available_memory;
 use crate::error::{Error, Result, size};
 
-/// Asking the system for its free memory takes a moment, which a tensor of up to this many bytes need not spend.
+/// Asking the system for its free memory takes a moment, which a tensor of up to this many bytes
+/// need not spend.
 const SMALL: u64 = 1 << 28;
 
 /// Refuses an f32 tensor that `device` cannot hold, before it is allocated. `name` is plural.
@@ -64,7 +65,8 @@ fn tensor_limit(device: &Device) -> usize {
 
 /// The most rows that one matrix of `width` f32 columns may have.
 pub(crate) fn row_limit(device: &Device, width: usize) -> usize {
-    // Mesa's software adapter ends any loop after 65,535 turns, with no error, and a sum may walk all the rows.
+    // Mesa's software adapter ends any loop after 65,535 turns, with no error, and a sum may walk
+    // all the rows.
     let loops = if tensor_limit(device) < usize::MAX && !is_gpu(device) {
         1 << 15
     } else {

@@ -59,7 +59,8 @@ impl FromStr for Candidate {
 pub struct ContextConfig {
     /// The length to reach, which must be more than the trained length.
     pub seq_len: usize,
-    /// What to compare, if not none, restart, ntk, yarn, dynamic, linear and a search for the best base.
+    /// What to compare, if not none, restart, ntk, yarn, dynamic, linear and a search for the best
+    /// base.
     pub compare: Option<Vec<Candidate>>,
     /// How many bases the search may score.
     #[config(default = 3)]
@@ -115,7 +116,8 @@ pub struct ContextReport {
     pub windows: usize,
     /// One row for each candidate, and for each base that the search tried.
     pub rows: Vec<ContextRow>,
-    /// The flags of the row with the lowest loss, leaving `restart` aside. Empty if that row needs none.
+    /// The flags of the row with the lowest loss, leaving `restart` aside. Empty if that row needs
+    /// none.
     pub recommendation: Option<String>,
     /// False until every row is there.
     pub complete: bool,
@@ -136,8 +138,8 @@ impl ContextReport {
             .min_by(|a, b| a.loss.total_cmp(&b.loss))
     }
 
-    /// The next base to try: the one that NTK implies, then upwards while that helps, then into the wider gap beside
-    /// the best. The loss is taken to have one dip in the logarithm of the base.
+    /// The next base to try: the one that NTK implies, then upwards while that helps, then into the
+    /// wider gap beside the best. The loss is taken to have one dip in the logarithm of the base.
     fn next_base(&self, factor: f64) -> Option<f64> {
         let own = self.unscaled.config().base;
         let dim = self.unscaled.config().rotary_size();
@@ -182,7 +184,8 @@ struct Scorer<'a> {
 }
 
 impl Scorer<'_> {
-    /// The loss at each of the first `len` positions, with the model starting afresh every `piece` tokens.
+    /// The loss at each of the first `len` positions, with the model starting afresh every `piece`
+    /// tokens.
     fn losses(
         &mut self,
         change: RopeOverride,
@@ -224,8 +227,9 @@ impl Scorer<'_> {
 }
 
 impl Pretrained {
-    /// Scores the start of a text under several RoPE settings. `on_row` sees the report after each row, so that it can
-    /// be kept. If the watcher interrupts, the rows finished so far are returned.
+    /// Scores the start of a text under several RoPE settings. `on_row` sees the report after each
+    /// row, so that it can be kept. If the watcher interrupts, the rows finished so far are
+    /// returned.
     pub fn compare_scalings(
         &self,
         data: &Path,
@@ -363,7 +367,8 @@ impl Pretrained {
     }
 }
 
-/// What to score, in order: an unscaled row first where there is one, and the search last, once per base.
+/// What to score, in order: an unscaled row first where there is one, and the search last, once per
+/// base.
 fn candidates(config: &ContextConfig, own: &RopeScaling) -> Vec<Candidate> {
     use ScalingKind::{Dynamic, Linear, Ntk, Yarn};
     let mut all = config.compare.clone().unwrap_or_else(|| {

@@ -25,7 +25,8 @@ impl ContextRow {
 }
 
 impl ContextReport {
-    /// Writes `context.csv`, `context.html` and `context.svg` (loss against position) into `folder`.
+    /// Writes `context.csv`, `context.html` and `context.svg` (loss against position) into
+    /// `folder`.
     pub fn write(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir_all(folder).at(folder)?;
         let names = [
@@ -132,7 +133,8 @@ impl ContextReport {
         all.filter(|series| !series.points.is_empty()).collect()
     }
 
-    /// The mean of `value` over each of about `count` bands of positions, placed at the band's middle.
+    /// The mean of `value` over each of about `count` bands of positions, placed at the band's
+    /// middle.
     fn smoothed(&self, count: usize, value: impl Fn(usize) -> f64) -> Vec<(f64, f64)> {
         let point = |band: std::ops::Range<usize>| {
             ((band.start + band.end) as f64 / 2.0, mean(band.map(&value)))

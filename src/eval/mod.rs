@@ -1,4 +1,5 @@
-//! Measuring a model: its sizes, perplexity, passkey retrieval, and the comparison of RoPE scalings.
+//! Measuring a model: its sizes, perplexity, passkey retrieval, and the comparison of RoPE
+//! scalings.
 
 mod context;
 mod context_report;

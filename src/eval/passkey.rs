@@ -16,7 +16,8 @@ use crate::report::{self, Page};
 use crate::watcher::{Task, Watcher};
 
 const OPENING: &str = "This text holds a secret number. Keep it in mind.";
-/// What comes before the key. Without the `#`, a base model goes on to say what a pass key is, and not which.
+/// What comes before the key. Without the `#`, a base model goes on to say what a pass key is, and
+/// not which.
 const CUE: &str = " The pass key is #";
 const FILLER: [&str; 4] = [
     " The river runs to the sea.",
@@ -30,7 +31,8 @@ const QUESTION: &str = "\nWhat is the pass key?";
 #[derive(Config, Debug)]
 #[non_exhaustive]
 pub struct PasskeyConfig {
-    /// Tokens in a prompt and its answer. The default is a quarter, half and all of the model's length, up to 8192.
+    /// Tokens in a prompt and its answer. The default is a quarter, half and all of the model's
+    /// length, up to 8192.
     pub lengths: Option<Vec<usize>>,
     /// Where the key goes, from 0 at the start of the filler to 1 at its end.
     #[config(default = "vec![0.1, 0.5, 0.9]")]

@@ -39,8 +39,9 @@ pub struct Perplexity {
 }
 
 impl Pretrained {
-    /// Scores a text file in windows that do not overlap, every token but each window's first; or records, on the
-    /// tokens that training would use. Of a folder with `valid.*`, that file is scored.
+    /// Scores a text file in windows that do not overlap, every token but each window's first; or
+    /// records, on the tokens that training would use. Of a folder with `valid.*`, that file is
+    /// scored.
     pub fn perplexity(
         &self,
         data: &Path,

@@ -12,7 +12,8 @@ use crate::rope::RopeScaling;
 use crate::text::Tokenizer;
 use crate::watcher::Watcher;
 
-/// What `rotary inspect` prints. Memory is for Flex and ndarray; other backends take 4 bytes a parameter.
+/// What `rotary inspect` prints. Memory is for Flex and ndarray; other backends take 4 bytes a
+/// parameter.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
@@ -52,7 +53,8 @@ pub struct Summary {
     pub rope_scaling: RopeScaling,
     /// How many elements of a head turn.
     pub rotary_dim: usize,
-    /// The layers, counted from 0, that this base and scaling apply to, and that the RoPE flags change.
+    /// The layers, counted from 0, that this base and scaling apply to, and that the RoPE flags
+    /// change.
     pub rope_layers: Vec<usize>,
     /// The base that the layers with a window keep, where they have their own.
     pub window_rope_base: Option<f64>,

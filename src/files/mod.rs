@@ -31,7 +31,8 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// Opens the file that a lock is held on. The system drops the lock when the process ends, however it ends.
+/// Opens the file that a lock is held on. The system drops the lock when the process ends, however
+/// it ends.
 pub(crate) fn lock_file(path: &Path) -> Result<File> {
     File::options()
         .create(true)

@@ -12,7 +12,8 @@ use crate::error::{At, Error, Result, size};
 /// The largest config, index, template or tokenizer file. These are read whole; data files are not.
 const WHOLE_FILE_LIMIT: u64 = 256 << 20;
 
-/// Streams a file as valid UTF-8 with `\n` line ends, whether it has a byte-order mark, UTF-16 or CRLF.
+/// Streams a file as valid UTF-8 with `\n` line ends, whether it has a byte-order mark, UTF-16 or
+/// CRLF.
 pub(crate) struct TextReader<R = File> {
     source: DecodeReaderBytes<R, Vec<u8>>,
     /// The start of a character whose end has not been read yet.

@@ -9,10 +9,12 @@ use serde::Serialize;
 use super::list;
 use crate::error::{At, Error, Result};
 
-/// Every temporary file starts with this, so that one left by a kill can be told from a user's file.
+/// Every temporary file starts with this, so that one left by a kill can be told from a user's
+/// file.
 pub(crate) const TEMPORARY_PREFIX: &str = ".rotary-tmp-";
 
-/// Writes beside `path` and renames into place, so that a reader sees the old file or the whole new one.
+/// Writes beside `path` and renames into place, so that a reader sees the old file or the whole new
+/// one.
 pub(crate) fn write_with(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
@@ -23,7 +25,8 @@ pub(crate) fn write_with(
         .unwrap_or(Path::new("."));
     let mut builder = tempfile::Builder::new();
     builder.prefix(TEMPORARY_PREFIX);
-    // Temporary files are private by default. The result should follow the umask like any other file.
+    // Temporary files are private by default. The result should follow the umask like any other
+    // file.
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
     let temporary = builder.tempfile_in(folder).at(path)?;

@@ -17,7 +17,8 @@ use crate::ops::has_kernels;
 use crate::quant::{FloatType, RawTensor, WeightType};
 use crate::watcher::Watcher;
 
-/// A model folder whose config has been read and whose tensors have been mapped and checked against it.
+/// A model folder whose config has been read and whose tensors have been mapped and checked against
+/// it.
 ///
 /// ```no_run
 /// use rotary_lm::{Backend, Checkpoint, Source, WeightType};
@@ -35,7 +36,8 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Finds the model, downloading it if need be. Every missing or misshapen tensor is reported in one error.
+    /// Finds the model, downloading it if need be. Every missing or misshapen tensor is reported in
+    /// one error.
     pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
         let found = source.find(download, watcher)?;
         let folder = found.folder;
@@ -79,9 +81,9 @@ impl Checkpoint {
         &self.file.decoder
     }
 
-    /// The model with frozen weights. On Flex and ndarray they are read in place from the mapped file, which must not
-    /// change while the model lives. Burn still sees every weight: one is widened to f32 when it is read, and stays so
-    /// only if it is changed or unfrozen.
+    /// The model with frozen weights. On Flex and ndarray they are read in place from the mapped
+    /// file, which must not change while the model lives. Burn still sees every weight: one is
+    /// widened to f32 when it is read, and stays so only if it is changed or unfrozen.
     pub fn load(&self, weight_type: WeightType, device: &Device) -> Result<Decoder> {
         self.build(self.config(), Mode::Frozen(weight_type), device)
     }

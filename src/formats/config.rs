@@ -41,7 +41,8 @@ impl ModelFile {
         };
         refuse_other_maths(&fields, family)?;
         let count = |key: &str| required(key, |key| fields.count(key));
-        // A null means "the plain value", and only a key that is left out takes the family's default.
+        // A null means "the plain value", and only a key that is left out takes the family's
+        // default.
         let optional = |key: &str, default| {
             if fields.has(key) {
                 fields.count(key)
@@ -114,7 +115,8 @@ impl ModelFile {
         self.family.model_type
     }
 
-    /// The file for `decoder`, which may differ from the original in its RoPE and its vocabulary. Fails if no config can say that.
+    /// The file for `decoder`, which may differ from the original in its RoPE and its vocabulary.
+    /// Fails if no config can say that.
     pub(crate) fn updated(&self, decoder: &DecoderConfig, float: FloatType) -> Result<Fields> {
         let mut fields = self.fields.clone();
         if decoder.rope_settings() != self.decoder.rope_settings() {

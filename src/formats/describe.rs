@@ -15,7 +15,8 @@ use crate::nn::BlockConfig;
 use crate::rope::RotaryEncodingConfig;
 
 impl ModelFile {
-    /// The file of the first family that computes what `decoder` does. Each family's is written, read back and compared.
+    /// The file of the first family that computes what `decoder` does. Each family's is written,
+    /// read back and compared.
     pub(crate) fn describe(
         decoder: &DecoderConfig,
         end_token: Option<u32>,

@@ -2,7 +2,8 @@
 
 use crate::nn::{Activation, NormPlacement, NormScope};
 
-/// What a `model_type` implies, and transformers' defaults for the keys that a config may leave out.
+/// What a `model_type` implies, and transformers' defaults for the keys that a config may leave
+/// out.
 #[derive(Debug)]
 pub(super) struct Family {
     pub(super) model_type: &'static str,
@@ -25,7 +26,8 @@ pub(super) struct Family {
     pub(super) scales: Scales,
     /// The default of `rope_local_base_freq`, where the layers with a window have their own RoPE.
     pub(super) window_base: Option<f64>,
-    /// Whether transformers insists that the width divides into the heads, even with a head size given.
+    /// Whether transformers insists that the width divides into the heads, even with a head size
+    /// given.
     pub(super) whole_heads: bool,
     /// Fused matrices, partial rotary, and no scaling but LongRoPE, as in Phi-3.
     pub(super) phi: bool,
@@ -63,7 +65,8 @@ pub(super) enum Scales {
     None,
     /// The embeddings by `sqrt(width)`, and the scores by `1 / sqrt(query_pre_attn_scalar)`.
     Gemma,
-    /// `embedding_multiplier`, `attention_multiplier`, `residual_multiplier` and the divisor `logits_scaling`.
+    /// `embedding_multiplier`, `attention_multiplier`, `residual_multiplier` and the divisor
+    /// `logits_scaling`.
     Granite,
 }
 

@@ -12,7 +12,8 @@ pub(super) const NAME: &str = "generation_config.json";
 pub(crate) struct GenerationFile {
     fields: Fields,
     pub(crate) end_tokens: Vec<u32>,
-    /// Whether the model asks for sampling. Without it, decoding is greedy whatever the temperature.
+    /// Whether the model asks for sampling. Without it, decoding is greedy whatever the
+    /// temperature.
     pub(crate) sample: bool,
     pub(crate) temperature: Option<f64>,
     pub(crate) top_k: Option<usize>,

@@ -1,4 +1,5 @@
-//! The parts of LoRA on a [`Decoder`] that speak PEFT's language: its targets' names, and its folders.
+//! The parts of LoRA on a [`Decoder`] that speak PEFT's language: its targets' names, and its
+//! folders.
 
 use std::path::Path;
 
@@ -15,7 +16,8 @@ use crate::quant::FloatType;
 use crate::watcher::Watcher;
 
 impl Decoder {
-    /// Freezes the model's own weights and gives it a new, trainable adapter, which does not yet change its output.
+    /// Freezes the model's own weights and gives it a new, trainable adapter, which does not yet
+    /// change its output.
     ///
     /// ```
     /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig};
@@ -66,8 +68,8 @@ impl Decoder {
         Ok(())
     }
 
-    /// [`Decoder::swap_lora`] with a PEFT adapter from a folder or the hub. It is trainable.
-    /// To put an adapter on other weights than its own base, load both with `LoadOptions::any_base`.
+    /// [`Decoder::swap_lora`] with a PEFT adapter from a folder or the hub. It is trainable. To put
+    /// an adapter on other weights than its own base, load both with `LoadOptions::any_base`.
     pub fn load_lora(&mut self, source: &Source, watcher: &dyn Watcher) -> Result<Option<Adapter>> {
         let folder = AdapterFolder::open(source, watcher)?;
         let base = self.base();
@@ -81,8 +83,9 @@ impl Decoder {
         })
     }
 
-    /// Writes the adapter in f32 as a folder that PEFT opens. `folder` must be new or empty, and appears whole or
-    /// not at all. An adapter holds nothing else, so this is refused if the model's own weights are trainable, or have changed since they were loaded.
+    /// Writes the adapter in f32 as a folder that PEFT opens. `folder` must be new or empty, and
+    /// appears whole or not at all. An adapter holds nothing else, so this is refused if the
+    /// model's own weights are trainable, or have changed since they were loaded.
     pub fn save_lora(&self, folder: impl AsRef<Path>) -> Result<()> {
         let mut base = self.clone();
         base.detach_lora()

@@ -34,7 +34,8 @@ fn listing(site: Site, rank: usize) -> [(String, Vec<usize>); 2] {
     ]
 }
 
-/// Writes an adapter for a model of `layers` blocks. PEFT's config comes last, so a folder that has it is whole.
+/// Writes an adapter for a model of `layers` blocks. PEFT's config comes last, so a folder that has
+/// it is whole.
 pub(super) fn write(
     adapter: &Adapter,
     layers: usize,
@@ -257,7 +258,8 @@ fn parse(fields: &Fields) -> Result<(LoraConfig, Base)> {
             "this LoRA option is not supported; merge the adapter with PEFT and load the result",
         ));
     }
-    // Where the targets are a plain list for all layers, a missing tensor is a fault. Otherwise the file decides.
+    // Where the targets are a plain list for all layers, a missing tensor is a fault. Otherwise the
+    // file decides.
     let partial = fields.get("layers_to_transform").is_some() || fields.is_on("exclude_modules");
     let targets = fields
         .texts("target_modules")

@@ -9,8 +9,9 @@ use crate::error::{Error, Result};
 
 /// Reads a Burn record, and joins each matrix that it holds in parts.
 ///
-/// A record holds a matrix whole, under a key that ends in `.0`. An older one from a GPU may hold a large matrix under `.0`, `.1` and so on, and Burn refuses it: "Unused tensors: embedding.1".
-/// Any other record is read as it is.
+/// A record holds a matrix whole, under a key that ends in `.0`. An older one from a GPU may hold a
+/// large matrix under `.0`, `.1` and so on, and Burn refuses it: "Unused tensors: embedding.1". Any
+/// other record is read as it is.
 ///
 /// ```
 /// # use burn::module::Module;

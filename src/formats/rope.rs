@@ -18,7 +18,8 @@ pub(super) fn read(
     head_dim: usize,
     max_length: usize,
 ) -> Result<RotaryEncodingConfig> {
-    // transformers 4 wrote the first key and 5 writes the second. Where both are set, 5 reads the first.
+    // transformers 4 wrote the first key and 5 writes the second. Where both are set, 5 reads the
+    // first.
     let key = if fields.is_on("rope_scaling") {
         "rope_scaling"
     } else {

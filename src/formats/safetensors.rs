@@ -38,11 +38,13 @@ impl AsRef<[u8]> for Mapped {
     }
 }
 
-/// A tensor that has been widened or quantized gives its pages back, so that loading never holds the model twice.
+/// A tensor that has been widened or quantized gives its pages back, so that loading never holds
+/// the model twice.
 #[cfg(unix)]
 impl Drop for Mapped {
     fn drop(&mut self) {
-        // SAFETY: the map is of a file and is never written, so a page that is read again holds the same bytes.
+        // SAFETY: the map is of a file and is never written, so a page that is read again holds the
+        // same bytes.
         let _ = unsafe {
             self.0.unchecked_advise_range(
                 memmap2::UncheckedAdvice::DontNeed,
@@ -148,8 +150,8 @@ impl TensorFiles {
 
     pub(super) fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).at(path)?;
-        // SAFETY: a mapped file must not change. We only ever replace files by renaming, as the hub's clients do, and
-        // `Checkpoint::load` states the rule for everyone else.
+        // SAFETY: a mapped file must not change. We only ever replace files by renaming, as the
+        // hub's clients do, and `Checkpoint::load` states the rule for everyone else.
         let map = Arc::new(unsafe { Mmap::map(&file) }.at(path)?);
         files::refuse_lfs_pointer(path, &map)?;
         let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|error| {
@@ -174,7 +176,8 @@ impl TensorFiles {
         Ok(Self(entries.collect()))
     }
 
-    /// Leaves a tied pair under its first name alone. Returns false, and keeps both, if they differ.
+    /// Leaves a tied pair under its first name alone. Returns false, and keeps both, if they
+    /// differ.
     pub(super) fn merge_twins(&mut self, first: &str, second: &str) -> bool {
         if self
             .0

@@ -10,7 +10,8 @@ use crate::watcher::Watcher;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Source {
-    /// A folder, a file in that folder, a hub name such as `HuggingFaceTB/SmolLM2-135M`, or its huggingface.co address.
+    /// A folder, a file in that folder, a hub name such as `HuggingFaceTB/SmolLM2-135M`, or its
+    /// huggingface.co address.
     pub name: PathBuf,
     /// A branch, tag or commit on the hub, if not `main`.
     pub revision: Option<String>,

@@ -1,4 +1,5 @@
-//! The generation loop. Prompts are padded on the left, so that every row's next token goes in the same column.
+//! The generation loop. Prompts are padded on the left, so that every row's next token goes in the
+//! same column.
 
 use super::sampler::{Sample, Sampler};
 use super::throughput::Throughput;
@@ -37,7 +38,8 @@ struct Sequence<'a> {
 }
 
 impl Sequence<'_> {
-    /// The length that sets the frequencies: the planned one, once the row has outgrown the usual frequencies.
+    /// The length that sets the frequencies: the planned one, once the row has outgrown the usual
+    /// frequencies.
     fn rope_length(&self, scaling: &RopeScaling) -> usize {
         if scaling
             .threshold()
@@ -204,7 +206,8 @@ fn check_memory(model: &Pretrained, tokens: usize) -> Result<()> {
     Ok(())
 }
 
-/// Runs the columns that the cache lacks. Returns each row's next logits, or nothing if interrupted.
+/// Runs the columns that the cache lacks. Returns each row's next logits, or nothing if
+/// interrupted.
 fn feed(
     decoder: &Decoder,
     rows: &[Sequence],

@@ -16,7 +16,8 @@ pub struct Chat<'a> {
 }
 
 impl<'a> Chat<'a> {
-    /// Starts a conversation. Fails if the model has no chat template, or its template refuses `system`.
+    /// Starts a conversation. Fails if the model has no chat template, or its template refuses
+    /// `system`.
     pub fn new(model: &'a Pretrained, system: Option<&str>) -> Result<Self> {
         let messages = Vec::from_iter(system.map(|system| Message::new(Role::System, system)));
         model.tokenizer.render_chat(
@@ -35,7 +36,8 @@ impl<'a> Chat<'a> {
         &self.messages
     }
 
-    /// Says `text` and gets the answer. When the model's length runs short, the oldest turns are dropped with a note.
+    /// Says `text` and gets the answer. When the model's length runs short, the oldest turns are
+    /// dropped with a note.
     pub fn send(
         &mut self,
         text: &str,

@@ -4,11 +4,13 @@ use burn::config::Config;
 
 use crate::error::ensure;
 
-/// How to choose tokens and when to stop. The steps run in the order of the fields, as in transformers.
+/// How to choose tokens and when to stop. The steps run in the order of the fields, as in
+/// transformers.
 #[derive(Config, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct GenerateConfig {
-    /// Divides the positive logits of tokens already seen, the prompt's too, and multiplies their negative ones.
+    /// Divides the positive logits of tokens already seen, the prompt's too, and multiplies their
+    /// negative ones.
     #[config(default = 1.0)]
     pub repeat_penalty: f64,
     /// Divides the logits. 0 always takes the likeliest token.

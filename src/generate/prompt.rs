@@ -9,7 +9,8 @@ use crate::text::{Message, Role};
 use crate::watcher::Watcher;
 
 impl Pretrained {
-    /// The settings that the model's `generation_config.json` states. Without one, decoding is greedy.
+    /// The settings that the model's `generation_config.json` states. Without one, decoding is
+    /// greedy.
     pub fn generation_defaults(&self) -> GenerateConfig {
         let file = &self.generation;
         let plain = GenerateConfig::new();
@@ -28,7 +29,8 @@ impl Pretrained {
         }
     }
 
-    /// The tokens of a prompt: one user turn if the model has a chat template, and the text itself if not.
+    /// The tokens of a prompt: one user turn if the model has a chat template, and the text itself
+    /// if not.
     pub fn prompt(&self, text: &str, system: Option<&str>) -> crate::Result<Vec<u32>> {
         ensure!(!text.is_empty(), "the prompt is empty");
         if self.tokenizer.template().is_none() && system.is_none() {
@@ -40,7 +42,8 @@ impl Pretrained {
         ))
     }
 
-    /// Answers prompts of any lengths together. `on_text` is given a prompt's index and each new piece of its answer.
+    /// Answers prompts of any lengths together. `on_text` is given a prompt's index and each new
+    /// piece of its answer.
     pub fn generate(
         &self,
         prompts: &[Vec<u32>],

@@ -36,13 +36,15 @@ pub struct Sampler {
 pub struct Sample {
     /// Its id.
     pub token: u32,
-    /// Its log-probability under the logits as they were given, before the penalty and the temperature.
+    /// Its log-probability under the logits as they were given, before the penalty and the
+    /// temperature.
     pub log_prob: f32,
 }
 
 impl Sampler {
-    /// A sampler for the sequence that starts with `prompt`, whose tokens count for the repeat penalty.
-    /// When to stop is the caller's business: `max_tokens`, `stop` and `ignore_eos` are not read.
+    /// A sampler for the sequence that starts with `prompt`, whose tokens count for the repeat
+    /// penalty. When to stop is the caller's business: `max_tokens`, `stop` and `ignore_eos` are
+    /// not read.
     pub fn new(config: &GenerateConfig, prompt: &[u32]) -> Result<Self> {
         config.check()?;
         Ok(Self {
@@ -53,7 +55,8 @@ impl Sampler {
         })
     }
 
-    /// [`Sampler::sample`] from a tensor of one position's logits, such as `[vocab]` or `[1, vocab]`.
+    /// [`Sampler::sample`] from a tensor of one position's logits, such as `[vocab]` or
+    /// `[1, vocab]`.
     pub fn sample_tensor<const D: usize>(&mut self, logits: Tensor<D>) -> Result<Sample> {
         let shape = logits.dims();
         let one_row = shape[..D - 1].iter().all(|&len| len == 1);
@@ -155,7 +158,8 @@ fn candidates(weights: &[f32], total: f64, config: &GenerateConfig) -> Vec<(f32,
     if top_k == 0 && config.top_p == 1.0 {
         return above(min_p);
     }
-    // Sorting a whole vocabulary would cost as much as a layer, so the floor is lowered only until enough are found.
+    // Sorting a whole vocabulary would cost as much as a layer, so the floor is lowered only until
+    // enough are found.
     let mut kept = Vec::new();
     for floor in [1e-2, 1e-3, 1e-4, 1e-5, 1e-7, f32::MIN_POSITIVE] {
         kept = above(floor);

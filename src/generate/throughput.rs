@@ -18,7 +18,8 @@ impl Throughput {
         }
     }
 
-    /// The first pass is the prefill of `fed` tokens. Each later one decodes a token for each of `rows`.
+    /// The first pass is the prefill of `fed` tokens. Each later one decodes a token for each of
+    /// `rows`.
     pub(super) fn record_pass(&mut self, fed: usize, rows: usize) {
         if self.prefill.is_some() {
             self.decoded += rows;

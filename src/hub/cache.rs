@@ -1,4 +1,5 @@
-//! The cache folder, laid out and locked as the Python client does, so that each uses what the other fetched.
+//! The cache folder, laid out and locked as the Python client does, so that each uses what the
+//! other fetched.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -103,7 +104,8 @@ impl Cache {
         let _ = with_parents(self.absence(commit, file)).map(File::create);
     }
 
-    /// Links a blob into a snapshot. If the blob is not there, `download` completes a partial file first.
+    /// Links a blob into a snapshot. If the blob is not there, `download` completes a partial file
+    /// first.
     pub(super) fn store(
         &self,
         commit: &str,

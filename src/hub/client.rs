@@ -58,7 +58,8 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
 impl Client {
     pub(super) fn new(repo: &str, token: Option<String>) -> Self {
         // This fails only if the program has installed a provider of its own, which is then used.
-        // The `ring` provider builds without CMake. It is deprecated for lacking post-quantum key exchange.
+        // The `ring` provider builds without CMake. It is deprecated for lacking post-quantum key
+        // exchange.
         #[allow(deprecated)]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let config = Agent::config_builder()
@@ -149,7 +150,8 @@ impl Client {
         })
     }
 
-    /// Completes `partial`, and returns only if it has the size and the checksum that the hub stated.
+    /// Completes `partial`, and returns only if it has the size and the checksum that the hub
+    /// stated.
     pub(super) fn download(
         &self,
         remote: &Remote,

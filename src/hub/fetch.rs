@@ -132,7 +132,8 @@ impl Repository for Fetch<'_> {
         Err(self.lacks(files[0], hint))
     }
 
-    /// A model that is already cached must start without a network, so the hub then gets one short try.
+    /// A model that is already cached must start without a network, so the hub then gets one short
+    /// try.
     fn optional(&mut self, files: &[&str]) -> Result<()> {
         for file in files {
             match self.get(file, self.downloaded) {

@@ -1,6 +1,8 @@
-//! Fetches files from the Hugging Face hub into its standard cache. Which files is the caller's business.
+//! Fetches files from the Hugging Face hub into its standard cache. Which files is the caller's
+//! business.
 //!
-//! `hf-hub` is not used: one line of it ignores `HF_HUB_OFFLINE`, the other the system's certificates.
+//! `hf-hub` is not used: one line of it ignores `HF_HUB_OFFLINE`, the other the system's
+//! certificates.
 
 #[cfg(feature = "hub")]
 mod cache;

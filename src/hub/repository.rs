@@ -26,7 +26,8 @@ pub(crate) trait Repository {
     /// A file that must exist.
     fn required(&mut self, file: &str) -> Result<PathBuf>;
 
-    /// One of `files`: the first that is cached, or else the first that exists. `hint` explains why none might.
+    /// One of `files`: the first that is cached, or else the first that exists. `hint` explains why
+    /// none might.
     fn first_of(&mut self, files: &[&str], hint: &str) -> Result<PathBuf>;
 
     /// Those of `files` that exist.

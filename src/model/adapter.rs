@@ -53,7 +53,8 @@ impl Decoder {
         self.adapter.as_ref().map(|attached| &attached.config)
     }
 
-    /// Takes the adapter off, if there is one. The model's own weights stay frozen; `unfreeze` frees them.
+    /// Takes the adapter off, if there is one. The model's own weights stay frozen; `unfreeze`
+    /// frees them.
     pub fn detach_lora(&mut self) -> Option<Adapter> {
         let adapter = self.adapter()?;
         for (site, _) in &adapter.factors {
@@ -67,7 +68,8 @@ impl Decoder {
     }
 
     /// Puts `adapter` on, with any RoPE that it was trained under, and returns the one that was on.
-    /// The adapter is trainable if it was before, and the model's own weights are frozen. An adapter for other weights is refused, and the model stays as it was.
+    /// The adapter is trainable if it was before, and the model's own weights are frozen. An
+    /// adapter for other weights is refused, and the model stays as it was.
     pub fn swap_lora(&mut self, adapter: &Adapter) -> Result<Option<Adapter>> {
         let sites = self.config.sites();
         let fits = adapter.factors.iter().all(|(site, _)| sites.contains(site));
@@ -103,8 +105,9 @@ impl Decoder {
         Ok(old)
     }
 
-    /// Adds the adapter into the weights, and leaves the model with none. The matrices that change become f32, so
-    /// that nothing learnt is rounded away. The weights stay frozen; `unfreeze` frees them.
+    /// Adds the adapter into the weights, and leaves the model with none. The matrices that change
+    /// become f32, so that nothing learnt is rounded away. The weights stay frozen; `unfreeze`
+    /// frees them.
     pub fn merge_lora(&mut self) -> Result<()> {
         let adapter = self
             .adapter()
@@ -139,7 +142,8 @@ impl Decoder {
         })
     }
 
-    /// Trainable factors that start as PEFT's do: `down` is random and `up` is zero, so the output does not change.
+    /// Trainable factors that start as PEFT's do: `down` is random and `up` is zero, so the output
+    /// does not change.
     pub(crate) fn new_factors(
         &self,
         config: &LoraConfig,

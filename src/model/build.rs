@@ -34,7 +34,8 @@ impl DecoderConfig {
         })
     }
 
-    /// Builds a decoder from a source that supplies each of [`DecoderConfig::specs`], in their order.
+    /// Builds a decoder from a source that supplies each of [`DecoderConfig::specs`], in their
+    /// order.
     pub(crate) fn build(
         &self,
         base: Base,

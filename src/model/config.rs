@@ -23,7 +23,8 @@ pub struct DecoderConfig {
     pub feed_forward_width: usize,
     /// The attention of each block. Its width is the model's.
     pub attention: MultiHeadAttentionConfig,
-    /// The longest sequence that the model is meant for. Nothing is allocated for it, and nothing enforces it.
+    /// The longest sequence that the model is meant for. Nothing is allocated for it, and nothing
+    /// enforces it.
     #[config(default = 2048)]
     pub max_length: usize,
     /// The epsilon of the RMS norms.
@@ -51,10 +52,11 @@ pub struct DecoderConfig {
     pub activation: Option<Activation>,
     /// Where a block's norms stand, if not before its layers.
     pub norm_placement: Option<NormPlacement>,
-    /// The [offset](crate::nn::RmsNormConfig::offset) of the blocks' norms and the final one, if not 0.
+    /// The [offset](crate::nn::RmsNormConfig::offset) of the blocks' norms and the final one, if
+    /// not 0.
     pub norm_offset: Option<f64>,
-    /// A RoPE base for the blocks that have a window, as in Gemma 3. They then take neither the attention's base nor
-    /// its scaling, since they never look far.
+    /// A RoPE base for the blocks that have a window, as in Gemma 3. They then take neither the
+    /// attention's base nor its scaling, since they never look far.
     pub window_rope_base: Option<f64>,
     /// What the embeddings are multiplied by, if not 1.
     pub embedding_scale: Option<f64>,
@@ -100,8 +102,9 @@ impl DecoderConfig {
         self.window_rope_base.filter(|_| windowed)
     }
 
-    /// The blocks that take the attention's RoPE, and so follow a [`RopeOverride`](crate::RopeOverride).
-    /// The others have no RoPE, or keep [`DecoderConfig::window_rope_base`].
+    /// The blocks that take the attention's RoPE, and so follow a
+    /// [`RopeOverride`](crate::RopeOverride). The others have no RoPE, or keep
+    /// [`DecoderConfig::window_rope_base`].
     pub fn rope_layers(&self) -> Vec<usize> {
         let follows = |&index: &usize| {
             self.block(index).attention.rotary && self.own_rope_base(index).is_none()

@@ -16,8 +16,9 @@ use crate::ops::{self, Weight};
 
 /// A LLaMA-style language model: an embedding, [`Block`]s, a norm and a head.
 ///
-/// It is a whole Burn module, whether it was made or loaded, and threads can share it. A method that takes a cache
-/// goes on from the tokens in it and adds its own. An error leaves the cache as it was.
+/// It is a whole Burn module, whether it was made or loaded, and threads can share it. A method
+/// that takes a cache goes on from the tokens in it and adds its own. An error leaves the cache as
+/// it was.
 ///
 /// ```
 /// use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
@@ -74,7 +75,8 @@ impl Decoder {
         Ok(ops::project(self.head_input(x), self.head(), None).reshape(shape))
     }
 
-    /// The logits for the token after each row's last position, so rows of different lengths are padded on the left.
+    /// The logits for the token after each row's last position, so rows of different lengths are
+    /// padded on the left.
     ///
     /// # Shapes
     /// `input` is `[batch, seq]` and the result `[batch, vocab]`.
@@ -142,7 +144,8 @@ impl Decoder {
         Ok(self.norm.forward_rows(x).reshape(shape))
     }
 
-    /// The input of each block and then [`Decoder::hidden_states`], as transformers' `output_hidden_states` gives.
+    /// The input of each block and then [`Decoder::hidden_states`], as transformers'
+    /// `output_hidden_states` gives.
     ///
     /// # Shapes
     /// There are `layers + 1` tensors of `[batch, seq, width]`.
@@ -259,13 +262,15 @@ impl Decoder {
         self.head.as_ref().unwrap_or(&self.embedding)
     }
 
-    /// The last block's output as the head takes it. The head is linear, so the logits' scale can go here.
+    /// The last block's output as the head takes it. The head is linear, so the logits' scale can
+    /// go here.
     pub(super) fn head_input(&self, x: Tensor<2>) -> Tensor<2> {
         let scale = self.config.logit_scale.unwrap_or(1.0);
         ops::scale(self.norm.forward_rows(x), scale as f32)
     }
 
-    /// [`Decoder::last_logits`] from the last block's output, on the host, where no limit for one tensor applies.
+    /// [`Decoder::last_logits`] from the last block's output, on the host, where no limit for one
+    /// tensor applies.
     pub(crate) fn last_logits_on_host(&self, x: Tensor<2>, batch: usize) -> Vec<f32> {
         ops::logits(self.head_input(last_rows(x, batch)), self.head())
     }

@@ -53,7 +53,8 @@ impl FromStr for ScalingKind {
     }
 }
 
-/// Changes to a model's RoPE, in the blocks that [`DecoderConfig::rope_layers`] lists. The default changes nothing.
+/// Changes to a model's RoPE, in the blocks that [`DecoderConfig::rope_layers`] lists. The default
+/// changes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -98,8 +99,8 @@ impl RopeOverride {
         }
     }
 
-    /// `config` with these changes. A scaling also multiplies the maximum length, except for dynamic NTK, whose
-    /// maximum length is the threshold where it starts.
+    /// `config` with these changes. A scaling also multiplies the maximum length, except for
+    /// dynamic NTK, whose maximum length is the threshold where it starts.
     pub(crate) fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
         let rotates =
             self.base.is_some() || self.scaling.is_some_and(|kind| kind != ScalingKind::None);

@@ -8,7 +8,8 @@ use crate::error::{Error, Result, ensure, invalid};
 ///
 /// - rows of token ids, such as `&[[5, 17, 42]]` or a `&Vec<Vec<u32>>`;
 /// - a `Tensor<2, Int>` of ids, `[batch, seq]`;
-/// - a `Tensor<3>` of embeddings, `[batch, seq, width]`, which take the place of [`embed`](crate::Decoder::embed)'s.
+/// - a `Tensor<3>` of embeddings, `[batch, seq, width]`, which take the place of
+///   [`embed`](crate::Decoder::embed)'s.
 #[derive(Clone, Debug)]
 pub struct Input(pub(super) InputForm);
 

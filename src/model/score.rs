@@ -1,4 +1,5 @@
-//! Log-probabilities and the loss. The logits are computed a few rows at a time, and never exist all at once.
+//! Log-probabilities and the loss. The logits are computed a few rows at a time, and never exist
+//! all at once.
 
 use burn::tensor::Tensor;
 
@@ -10,7 +11,8 @@ use crate::nn::TokenLayout;
 use crate::ops::{self, Host};
 use crate::rope::Positions;
 
-/// How many tokens of a long sequence go through the model at once, which bounds the activations' memory.
+/// How many tokens of a long sequence go through the model at once, which bounds the activations'
+/// memory.
 pub(crate) const PREFILL_CHUNK: usize = 1024;
 
 /// The positions of a batch that have a target, counted through its rows, and those targets.
@@ -21,11 +23,13 @@ struct Scored {
 }
 
 impl Decoder {
-    /// The log-probability of each position's target, and 0 where it has none. It is differentiable, so any loss can
-    /// be built on it, and neither pass builds the `[tokens, vocab]` matrix of logits. A batch with no target at all is an error.
+    /// The log-probability of each position's target, and 0 where it has none. It is
+    /// differentiable, so any loss can be built on it, and neither pass builds the
+    /// `[tokens, vocab]` matrix of logits. A batch with no target at all is an error.
     ///
     /// # Shapes
-    /// `input`, `targets` and the result are `[batch, seq]`, where a target is the token that should follow.
+    /// `input`, `targets` and the result are `[batch, seq]`, where a target is the token that
+    /// should follow.
     ///
     /// ```
     /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
@@ -71,7 +75,8 @@ impl Decoder {
     /// [`Decoder::token_log_probs`], and faster than that where the head is trained.
     ///
     /// # Shapes
-    /// `tokens` and `targets` are `[batch, seq]`, where a target is the token that should follow. The result is `[1]`.
+    /// `tokens` and `targets` are `[batch, seq]`, where a target is the token that should follow.
+    /// The result is `[1]`.
     pub fn loss(
         &self,
         tokens: &[impl AsRef<[u32]>],
@@ -84,7 +89,8 @@ impl Decoder {
         self.loss_of(x, targets.into(), shape)
     }
 
-    /// The log-probability of every token but the first, given those before it. Memory is linear in length.
+    /// The log-probability of every token but the first, given those before it. Memory is linear in
+    /// length.
     pub fn log_probs(&self, tokens: &[u32]) -> Result<Vec<f32>> {
         self.log_probs_with(tokens, tokens.len(), &mut |_| Ok(()))
     }
@@ -118,7 +124,8 @@ impl Decoder {
         Ok(ops::cross_entropy(x, self.head(), &scored.ids))
     }
 
-    /// [`Decoder::log_probs`] with the frequencies for `length`, telling `progress` how many tokens are done.
+    /// [`Decoder::log_probs`] with the frequencies for `length`, telling `progress` how many tokens
+    /// are done.
     pub(crate) fn log_probs_with(
         &self,
         tokens: &[u32],

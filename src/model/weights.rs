@@ -14,8 +14,9 @@ use crate::nn::{Kind, Spec};
 use crate::ops::{self, Host, Weight};
 
 impl Decoder {
-    /// Adds token ids, up to `vocab_size`. Their rows in the embedding and the head start as the mean of the others,
-    /// and are trainable if those are. `Pretrained::add_tokens` does this together with the tokenizer.
+    /// Adds token ids, up to `vocab_size`. Their rows in the embedding and the head start as the
+    /// mean of the others, and are trainable if those are. `Pretrained::add_tokens` does this
+    /// together with the tokenizer.
     ///
     /// ```
     /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
@@ -34,7 +35,8 @@ impl Decoder {
         self.add_token_rows(now..vocab_size)
     }
 
-    /// Starts the rows of `ids` as the mean of those before them. Some may exist already, as spare rows.
+    /// Starts the rows of `ids` as the mean of those before them. Some may exist already, as spare
+    /// rows.
     pub(crate) fn add_token_rows(&mut self, ids: Range<usize>) -> Result<()> {
         if ids.is_empty() {
             return Ok(());
@@ -78,7 +80,8 @@ impl Decoder {
         (self.config.parameters() as f64 * bytes_each) as usize
     }
 
-    /// What tells this model from another of its shape. It reads one matrix: [`Decoder::is_unchanged`] reads them all.
+    /// What tells this model from another of its shape. It reads one matrix:
+    /// [`Decoder::is_unchanged`] reads them all.
     pub(crate) fn base(&self) -> Base {
         let loaded = &self.origin.base;
         let site = self.config.sample_site();

@@ -50,7 +50,8 @@ pub struct MultiHeadAttention {
 }
 
 impl MultiHeadAttention {
-    /// Attends over `x`, and over the tokens already in `cache`, which then holds `x`'s too. The arithmetic is in f32.
+    /// Attends over `x`, and over the tokens already in `cache`, which then holds `x`'s too. The
+    /// arithmetic is in f32.
     ///
     /// # Shapes
     /// `x` and the result are `[batch, seq, width]`.
@@ -68,7 +69,8 @@ impl MultiHeadAttention {
             .unwrap_or_else(|error| panic!("{error}"))
     }
 
-    /// [`MultiHeadAttention::forward`], with an error in place of a panic. An error leaves the cache as it was.
+    /// [`MultiHeadAttention::forward`], with an error in place of a panic. An error leaves the
+    /// cache as it was.
     pub fn try_forward(
         &self,
         x: Tensor<3>,
@@ -79,7 +81,8 @@ impl MultiHeadAttention {
         Ok(on_rows(x, |rows| self.forward_rows(rows, &context, cache)))
     }
 
-    /// [`MultiHeadAttention::forward`], and the softmax weights before any dropout. Memory is quadratic in length.
+    /// [`MultiHeadAttention::forward`], and the softmax weights before any dropout. Memory is
+    /// quadratic in length.
     ///
     /// # Shapes
     /// The weights are `[batch, heads, seq, cached + seq]`.
@@ -189,7 +192,8 @@ impl MultiHeadAttention {
         (drops && autodiff) || !context.terms.is_empty()
     }
 
-    /// The queries, `[batch, seq, heads, dim]`, and the keys and values of the cached tokens and the new ones.
+    /// The queries, `[batch, seq, heads, dim]`, and the keys and values of the cached tokens and
+    /// the new ones.
     fn project(
         &self,
         x: Tensor<2>,

@@ -53,7 +53,8 @@ pub struct MultiHeadAttentionConfig {
     pub rope: Option<RotaryEncodingConfig>,
     /// What the scores are multiplied by, if not `1 / sqrt(head_dim)`.
     pub scale: Option<f64>,
-    /// The share of attention weights that is dropped while autodiff is on. Memory is then quadratic in length.
+    /// The share of attention weights that is dropped while autodiff is on. Memory is then
+    /// quadratic in length.
     pub dropout: Option<f64>,
     /// What `qk_norm` takes as one vector, if not each head.
     pub qk_norm_scope: Option<NormScope>,

@@ -12,7 +12,8 @@ use crate::error::{Result, ensure};
 use crate::ops::{self, Weight};
 use crate::rope::RotaryEncoding;
 
-/// Given weights for [`MultiHeadAttentionConfig::init_with`]. Matrices are `[out, in]`, as PyTorch keeps them.
+/// Given weights for [`MultiHeadAttentionConfig::init_with`]. Matrices are `[out, in]`, as PyTorch
+/// keeps them.
 #[derive(Clone, Debug)]
 pub struct AttentionTensors {
     matrices: [Tensor<2>; 4],
@@ -52,7 +53,8 @@ impl AttentionTensors {
 }
 
 impl MultiHeadAttentionConfig {
-    /// A trainable layer with random weights from the device's generator, uniform within `1 / sqrt(inputs)`.
+    /// A trainable layer with random weights from the device's generator, uniform within
+    /// `1 / sqrt(inputs)`.
     pub fn init(&self, device: &Device) -> Result<MultiHeadAttention> {
         self.check()?;
         let mut parts = Parts::random(&self.specs(false), device);

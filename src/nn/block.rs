@@ -1,4 +1,5 @@
-//! One layer of a transformer: attention and a feed-forward network, each added to the residual stream.
+//! One layer of a transformer: attention and a feed-forward network, each added to the residual
+//! stream.
 
 use burn::config::Config;
 use burn::module::Module;
@@ -64,7 +65,8 @@ pub struct BlockConfig {
 }
 
 impl BlockConfig {
-    /// A trainable block with random weights from the device's generator, uniform within `1 / sqrt(inputs)`.
+    /// A trainable block with random weights from the device's generator, uniform within
+    /// `1 / sqrt(inputs)`.
     pub fn init(&self, device: &Device) -> crate::Result<Block> {
         self.check()?;
         let mut parts = Parts::random(&self.specs(), device);
@@ -115,7 +117,8 @@ impl BlockConfig {
     }
 }
 
-/// Attention with RoPE and a gated feed-forward network, each with its norms and its residual connection.
+/// Attention with RoPE and a gated feed-forward network, each with its norms and its residual
+/// connection.
 ///
 /// The [module's documentation](super) builds a model from one.
 // The fields' names are the keys of users' records, and their order is that of a run's saved state.
@@ -147,7 +150,8 @@ macro_rules! linear {
 }
 
 impl Block {
-    /// Runs the block over `x`, which goes on from the tokens in `cache`. An error leaves the cache as it was.
+    /// Runs the block over `x`, which goes on from the tokens in `cache`. An error leaves the cache
+    /// as it was.
     ///
     /// # Shapes
     /// `x` and the result are `[batch, seq, width]`.

@@ -8,7 +8,8 @@ use crate::ops::{self, Keys};
 
 /// One attention layer's past keys and values.
 ///
-/// Room doubles when it runs out, so adding a token copies only that token. A clone shares memory until it is extended.
+/// Room doubles when it runs out, so adding a token copies only that token. A clone shares memory
+/// until it is extended.
 #[derive(Clone, Debug, Default)]
 pub struct KvCache {
     /// Keys and values, `[batch, key_heads, capacity, dim]`.

@@ -27,7 +27,8 @@ pub struct FeedForwardConfig {
 }
 
 impl FeedForwardConfig {
-    /// A trainable network with random weights from the device's generator, uniform within `1 / sqrt(inputs)`.
+    /// A trainable network with random weights from the device's generator, uniform within
+    /// `1 / sqrt(inputs)`.
     pub fn init(&self, device: &Device) -> crate::Result<FeedForward> {
         self.check()?;
         Ok(self.assemble(&mut Parts::random(&self.specs(false), device)))

@@ -5,7 +5,8 @@ use burn::tensor::{Bool, Tensor};
 use crate::ops::{AttentionMask, ScoreTerms};
 use crate::rope::Positions;
 
-/// The positions and the masks of a batch. By default each row is one sequence that goes on from the cache.
+/// The positions and the masks of a batch. By default each row is one sequence that goes on from
+/// the cache.
 ///
 /// ```
 /// use burn::tensor::{Bool, Distribution, Tensor};
@@ -47,8 +48,8 @@ impl TokenLayout {
         Self { mask, ..self }
     }
 
-    /// Hides a key from a query wherever `blocked` is true, beside what the layer and the mask hide.
-    /// A query that is left with no key mixes no value. Memory becomes quadratic in length.
+    /// Hides a key from a query wherever `blocked` is true, beside what the layer and the mask
+    /// hide. A query that is left with no key mixes no value. Memory becomes quadratic in length.
     ///
     /// # Shapes
     /// `[batch, heads, seq, cached + seq]`. Any of the first three may be 1, for all.
@@ -57,7 +58,8 @@ impl TokenLayout {
         self
     }
 
-    /// Adds `bias` to the scaled scores, as ALiBi does. It may be trainable. Memory becomes quadratic in length.
+    /// Adds `bias` to the scaled scores, as ALiBi does. It may be trainable. Memory becomes
+    /// quadratic in length.
     ///
     /// # Shapes
     /// As for [`TokenLayout::with_blocked`].

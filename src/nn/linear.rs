@@ -23,7 +23,8 @@ pub struct LinearConfig {
 }
 
 impl LinearConfig {
-    /// A trainable layer with random weights from the device's generator, uniform within `1 / sqrt(inputs)`.
+    /// A trainable layer with random weights from the device's generator, uniform within
+    /// `1 / sqrt(inputs)`.
     pub fn init(&self, device: &Device) -> crate::Result<Linear> {
         check_shape([self.outputs, self.inputs])?;
         let zeros = || parameter(vec![0.0; self.outputs], [self.outputs], device, true);
@@ -119,7 +120,8 @@ pub(super) fn random_weight(shape: [usize; 2], device: &Device) -> Weight {
     ))
 }
 
-/// Runs `layer` in f32 on `x` as `[tokens, width]`. The result has the other axes and the float type of `x`.
+/// Runs `layer` in f32 on `x` as `[tokens, width]`. The result has the other axes and the float
+/// type of `x`.
 pub(super) fn on_rows<const D: usize>(
     x: Tensor<D>,
     layer: impl FnOnce(Tensor<2>) -> Tensor<2>,

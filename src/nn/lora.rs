@@ -1,4 +1,5 @@
-//! Low-rank adaptation (LoRA): a trainable change to a frozen weight, as the product of two thin matrices.
+//! Low-rank adaptation (LoRA): a trainable change to a frozen weight, as the product of two thin
+//! matrices.
 
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
@@ -19,7 +20,8 @@ pub struct LoraConfig {
     pub alpha: Option<f64>,
     /// Scales by `alpha / sqrt(rank)` instead (rsLoRA).
     pub rank_stabilized: bool,
-    /// Projections by their Hugging Face names, such as `q_proj`. Empty means every projection of the blocks.
+    /// Projections by their Hugging Face names, such as `q_proj`. Empty means every projection of
+    /// the blocks.
     pub targets: Vec<String>,
 }
 

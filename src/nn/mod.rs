@@ -1,9 +1,10 @@
 //! The layers that a [`Decoder`](crate::Decoder) is made of, for models of your own.
 //!
-//! Each is a Burn module, made by `XConfig::new(..).with_y(..).init(&device)`. It computes in f32, runs this crate's
-//! kernels on Flex and ndarray, and mixes freely with Burn's own layers.
+//! Each is a Burn module, made by `XConfig::new(..).with_y(..).init(&device)`. It computes in f32,
+//! runs this crate's kernels on Flex and ndarray, and mixes freely with Burn's own layers.
 //!
-//! Axes are called `batch`, `seq`, `width` (of the residual stream), `heads`, `key_heads` and `dim` (of one head).
+//! Axes are called `batch`, `seq`, `width` (of the residual stream), `heads`, `key_heads` and `dim`
+//! (of one head).
 //!
 //! ```
 //! use burn::module::Module;

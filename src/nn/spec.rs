@@ -1,4 +1,5 @@
-//! The tensors that a config calls for. One list serves random weights, loading, saving and counting.
+//! The tensors that a config calls for. One list serves random weights, loading, saving and
+//! counting.
 
 /// A place in a block that holds a linear layer or a norm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -6,7 +6,8 @@ use super::host::{Host, has_kernels, upload};
 use crate::kernels::cpu::update;
 pub(crate) use crate::kernels::cpu::update::AdamStep;
 
-/// Takes and returns the weight, the gradient's running mean and its running mean square, all outside the graph.
+/// Takes and returns the weight, the gradient's running mean and its running mean square, all
+/// outside the graph.
 pub(crate) fn adamw<const D: usize>(
     state: [Tensor<D>; 3],
     grad: Tensor<D>,
@@ -60,7 +61,8 @@ pub(crate) fn sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
     }
 }
 
-/// Sums in two stages, so that no loop on the device is long enough to lose precision or to be cut short.
+/// Sums in two stages, so that no loop on the device is long enough to lose precision or to be cut
+/// short.
 pub(super) fn portable_sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
     const ROW: usize = 1024;
     let len = x.dims()[0];

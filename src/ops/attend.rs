@@ -10,7 +10,8 @@ use super::host::{Host, has_kernels, indices};
 use crate::kernels::cpu::attention::Attention;
 use crate::kernels::cpu::attention_backward::Outcome;
 
-/// The most scores that the portable path holds at once: 64 MiB, half of the smallest binding limit.
+/// The most scores that the portable path holds at once: 64 MiB, half of the smallest binding
+/// limit.
 const SCORES: usize = 1 << 24;
 
 #[derive(Clone)]
@@ -33,7 +34,8 @@ impl Keys {
     }
 }
 
-/// `queries` and the result are `[batch, seq, heads, dim]`. `visible` is `[batch, seq]`, from an `AttentionMask`.
+/// `queries` and the result are `[batch, seq, heads, dim]`. `visible` is `[batch, seq]`, from an
+/// `AttentionMask`.
 pub(crate) fn attend(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) -> Tensor<4> {
     if has_kernels(&queries.device()) {
         tuned(queries, keys, visible)
@@ -126,7 +128,8 @@ pub(super) fn portable(
         {
             weights(queries, keys, blocked).matmul(values)
         } else {
-            // The mask is always explicit: libtorch aligns `is_causal` to the first key, and the others to the last.
+            // The mask is always explicit: libtorch aligns `is_causal` to the first key, and the
+            // others to the last.
             let mask = blocked.map(|blocked| {
                 if mask_means_visible(&device) {
                     blocked.bool_not()
@@ -204,8 +207,8 @@ pub(super) fn tuned(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) 
     })
 }
 
-/// Writes `new`, `[batch, seq, heads, dim]`, into `cache`, `[batch, heads, capacity, dim]`, from position `at`.
-/// Nothing else is copied as long as the caller held the only handle.
+/// Writes `new`, `[batch, seq, heads, dim]`, into `cache`, `[batch, heads, capacity, dim]`, from
+/// position `at`. Nothing else is copied as long as the caller held the only handle.
 pub(crate) fn append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
     let tuned = has_kernels(&cache.device()) && !cache.is_autodiff() && !new.is_autodiff();
     if tuned {

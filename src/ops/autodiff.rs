@@ -1,4 +1,5 @@
-//! Puts a result that was computed outside Burn's graph into it, with a closure as its backward pass.
+//! Puts a result that was computed outside Burn's graph into it, with a closure as its backward
+//! pass.
 #![allow(deprecated)] // ndarray and libtorch
 
 use std::sync::{Arc, Mutex};
@@ -17,7 +18,8 @@ use super::host::Host;
 /// The most tensors that a kernel differentiates.
 const INPUTS: usize = 4;
 
-/// From the output's gradient to one gradient per input, in order. An input that is not tracked needs none.
+/// From the output's gradient to one gradient per input, in order. An input that is not tracked
+/// needs none.
 type BackwardFn = Box<dyn FnOnce(DispatchTensor) -> Vec<Option<DispatchTensor>> + Send>;
 
 /// An input's place in the graph, if it has one.
@@ -43,7 +45,8 @@ impl Link {
 
 /// Makes a CPU kernel's `output` a function of `inputs`.
 ///
-/// `backward` is given the output's gradient. It returns one gradient per input, in order, where that is tracked.
+/// `backward` is given the output's gradient. It returns one gradient per input, in order, where
+/// that is tracked.
 pub(super) fn record<const D: usize, const N: usize>(
     inputs: [Link; N],
     output: Tensor<D>,
@@ -65,7 +68,8 @@ pub(super) fn record<const D: usize, const N: usize>(
     attach_to_graph(&inputs, output, Box::new(on_slices)).expect("the inputs are on one CPU device")
 }
 
-/// [`record`] for any device, with matrices in place of slices. `None` on a backend that no feature of ours names.
+/// [`record`] for any device, with matrices in place of slices. `None` on a backend that no feature
+/// of ours names.
 pub(super) fn record_matrices<const N: usize>(
     inputs: [Link; N],
     output: Tensor<2>,
@@ -89,7 +93,8 @@ fn attach_to_graph<const D: usize, const N: usize>(
     let Some(anchor) = inputs.iter().find_map(tracked).or_else(any) else {
         return Some(output);
     };
-    // Burn wants a fixed number of parents. Spare places repeat one that exists, and are given no gradient.
+    // Burn wants a fixed number of parents. Spare places repeat one that exists, and are given no
+    // gradient.
     let parents = std::array::from_fn(|i| {
         inputs
             .get(i)

@@ -1,4 +1,5 @@
-//! Attention that builds all its weights, for what `attend` cannot express: any mask, a bias, or dropout.
+//! Attention that builds all its weights, for what `attend` cannot express: any mask, a bias, or
+//! dropout.
 //!
 //! Its memory is quadratic in length, and it has no tuned twin.
 
@@ -23,7 +24,8 @@ impl ScoreTerms {
     }
 }
 
-/// The softmax weights over the first `count` keys, `[batch, heads, seq, count]`. A query that sees no key gets zeros.
+/// The softmax weights over the first `count` keys, `[batch, heads, seq, count]`. A query that sees
+/// no key gets zeros.
 pub(crate) fn attention_weights(
     queries: Tensor<4>,
     keys: Keys,
@@ -51,7 +53,8 @@ pub(crate) fn attention_weights(
         scores = scores.mask_fill(blocked.expand(shape), f32::NEG_INFINITY);
     }
 
-    // A row's sum is 1 at least, unless all of it is blocked. The two floors then make it 0 and not NaN.
+    // A row's sum is 1 at least, unless all of it is blocked. The two floors then make it 0 and not
+    // NaN.
     let top = scores.clone().detach().max_dim(3).clamp_min(f32::MIN);
     let powers = (scores - top).exp();
     powers.clone() / powers.sum_dim(3).clamp_min(0.5)

@@ -79,7 +79,8 @@ fn log_sum_exp(logits: Tensor<2>) -> Tensor<2> {
 
 /// The log-sum-exp of each row's logits, `[tokens, 1]`, from `step` rows at a time.
 ///
-/// Burn's graph would keep the logits of every chunk. So where there are several, the backward pass computes them again.
+/// Burn's graph would keep the logits of every chunk. So where there are several, the backward pass
+/// computes them again.
 fn normalizers(x: Tensor<2>, weight: Tensor<2>, step: usize) -> Tensor<2> {
     let forward = |x: &Tensor<2>, weight: &Tensor<2>| {
         let chunks = x.clone().split(step, 0).into_iter();
@@ -100,7 +101,8 @@ fn normalizers(x: Tensor<2>, weight: Tensor<2>, step: usize) -> Tensor<2> {
     recorded.unwrap_or_else(|| forward(&x, &weight))
 }
 
-/// The gradients of `x` and the weight, from the chunks of `x`, of its normalizers and of their gradient.
+/// The gradients of `x` and the weight, from the chunks of `x`, of its normalizers and of their
+/// gradient.
 fn normalizers_backward(
     [x, normalizers, grad]: [Vec<Tensor<2>>; 3],
     weight: Tensor<2>,
@@ -119,7 +121,8 @@ fn normalizers_backward(
     [wants_x.then(|| Tensor::cat(grad_x, 0)), grad_weight]
 }
 
-/// The gradients are computed while each chunk's logits are at hand, so the backward pass only scales them.
+/// The gradients are computed while each chunk's logits are at hand, so the backward pass only
+/// scales them.
 pub(super) fn tuned(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> Tensor<1> {
     let (weight, weight_link) = weight.view();
     let links = [Link::to(&x), weight_link];
@@ -149,8 +152,8 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usiz
     )
 }
 
-/// Each row's gradient is computed with its logits, and scaled in the backward pass. The weight's gradient mixes the
-/// rows, so a trainable head computes its logits again there.
+/// Each row's gradient is computed with its logits, and scaled in the backward pass. The weight's
+/// gradient mixes the rows, so a trainable head computes its logits again there.
 pub(super) fn tuned_log_probs(
     x: Tensor<2>,
     weight: &Weight,
@@ -214,7 +217,8 @@ struct Scores {
 }
 
 impl Head<'_> {
-    /// The weight's gradient is computed if `weighted_x` is given: `x`, with each row times its weight in the sum.
+    /// The weight's gradient is computed if `weighted_x` is given: `x`, with each row times its
+    /// weight in the sum.
     fn score(&self, wants_x: bool, weighted_x: Option<&[f32]>) -> Scores {
         let vocab = self.weight.rows;
         let width = self.weight.cols;

@@ -46,7 +46,8 @@ impl Host {
                 values,
                 shape.to_vec(),
             ))),
-            // `from_data` would give borrowed storage, which ndarray copies whenever the tensor is cloned.
+            // `from_data` would give borrowed storage, which ndarray copies whenever the tensor is
+            // cloned.
             #[cfg(feature = "ndarray")]
             DispatchDevice::NdArray(_) => Self::NdArray(
                 SharedArray::from_shape_vec(shape, values).expect("the values fill the shape"),
@@ -60,7 +61,8 @@ impl Host {
         Self::take(tensor.clone())
     }
 
-    /// Like [`Host::read`], but if this was the last handle, [`Host::make_mut`] then works in place.
+    /// Like [`Host::read`], but if this was the last handle, [`Host::make_mut`] then works in
+    /// place.
     pub(crate) fn take<const D: usize>(tensor: Tensor<D>) -> Self {
         let tensor = to_f32(tensor.without_autodiff());
         let device = tensor.device();

@@ -6,9 +6,10 @@ use crate::error::{Result, ensure};
 
 /// Keeps parts of a row from seeing each other: padding, or examples packed end to end.
 ///
-/// A row is cut into segments, and a token attends only within its own. Padding is a segment too, so its outputs are
-/// finite and no real token depends on it. Indices count from the row's first token, cached tokens included. They may lie past
-/// the tokens so far, so one mask serves a row that is fed in pieces.
+/// A row is cut into segments, and a token attends only within its own. Padding is a segment too,
+/// so its outputs are finite and no real token depends on it. Indices count from the row's first
+/// token, cached tokens included. They may lie past the tokens so far, so one mask serves a row
+/// that is fed in pieces.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AttentionMask {
     starts: Vec<Vec<usize>>,

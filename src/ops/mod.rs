@@ -1,6 +1,7 @@
-//! The few hot operations. Each is defined once in plain `Tensor` code, in a function called `portable`, which runs
-//! and differentiates on every backend. On Flex and ndarray its `tuned` twin runs the kernels in `kernels::cpu` instead,
-//! forward and backward. The choice is made here, so the model never asks which backend it is on.
+//! The few hot operations. Each is defined once in plain `Tensor` code, in a function called
+//! `portable`, which runs and differentiates on every backend. On Flex and ndarray its `tuned` twin
+//! runs the kernels in `kernels::cpu` instead, forward and backward. The choice is made here, so
+//! the model never asks which backend it is on.
 
 mod adamw;
 mod attend;
@@ -34,12 +35,14 @@ pub(crate) use weight::{Weight, checksum, is_trainable, parameter};
 use crate::error::{Result, ensure};
 use crate::kernels::cpu::simd::Level;
 
-/// The instruction set that the CPU kernels use: `avx512`, `avx2` or `portable` (which compiles to NEON on AArch64).
+/// The instruction set that the CPU kernels use: `avx512`, `avx2` or `portable` (which compiles to
+/// NEON on AArch64).
 pub fn instruction_set() -> &'static str {
     Level::current().name()
 }
 
-/// Makes the CPU kernels use another instruction set than the best, to compare speeds or to match another machine.
+/// Makes the CPU kernels use another instruction set than the best, to compare speeds or to match
+/// another machine.
 pub fn set_instruction_set(name: &str) -> Result<()> {
     let available: Vec<&str> = Level::available()
         .iter()

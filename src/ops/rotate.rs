@@ -12,7 +12,8 @@ use crate::kernels::cpu::rotate::Rotation;
 #[derive(Clone)]
 pub(crate) struct Angles(Arc<CosSin>);
 
-/// `[rows, seq, rotary_dim]`, with a value for each rotated element and the minus sign already in `sin`.
+/// `[rows, seq, rotary_dim]`, with a value for each rotated element and the minus sign already in
+/// `sin`.
 struct CosSin {
     cos: Vec<f32>,
     sin: Vec<f32>,
@@ -81,7 +82,8 @@ impl Angles {
     }
 }
 
-/// Rotates `[batch, heads, seq, dim]` if `heads_first`, else `[batch, seq, heads, dim]`. The arithmetic is in f32.
+/// Rotates `[batch, heads, seq, dim]` if `heads_first`, else `[batch, seq, heads, dim]`. The
+/// arithmetic is in f32.
 pub(crate) fn rotate(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
     let [rows, seq, rotary_dim] = angles.0.shape;
     let shape = x.dims();

@@ -1,4 +1,5 @@
-//! Each tuned op against its portable twin: values and gradients, at every instruction set, at awkward sizes.
+//! Each tuned op against its portable twin: values and gradients, at every instruction set, at
+//! awkward sizes.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -341,7 +342,8 @@ proptest! {
 
     #[test]
     fn token_log_probs(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize) {
-        // The portable twin with one chunk is Burn's own autodiff. With several it has its own backward pass.
+        // The portable twin with one chunk is Burn's own autodiff. With several it has its own
+        // backward pass.
         for budget in [200, usize::MAX] {
             twins_agree(|with| {
                 let weight = with.weight([vocab, width], WEIGHT_TYPES[kind]);

@@ -11,8 +11,8 @@ use crate::text::{ChatTemplate, Tokenizer};
 use crate::watcher::Watcher;
 
 impl Pretrained {
-    /// Loads a model with frozen weights. An adapter that the options name is frozen too: to train one further, use
-    /// [`Decoder::load_lora`](crate::Decoder::load_lora).
+    /// Loads a model with frozen weights. An adapter that the options name is frozen too: to train
+    /// one further, use [`Decoder::load_lora`](crate::Decoder::load_lora).
     pub fn load(options: &LoadOptions, device: &Device, watcher: &dyn Watcher) -> Result<Self> {
         let resolved = options.resolve(watcher)?;
         let mode = Mode::Frozen(options.weight_type);

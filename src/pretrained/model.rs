@@ -34,8 +34,9 @@ pub struct Pretrained {
 }
 
 impl Pretrained {
-    /// A model from a decoder of your own. It can [`generate`](Pretrained::generate), and [`save`](Pretrained::save)
-    /// itself as whichever family of transformers has its settings. Answers end at the tokenizer's end token.
+    /// A model from a decoder of your own. It can [`generate`](Pretrained::generate), and
+    /// [`save`](Pretrained::save) itself as whichever family of transformers has its settings.
+    /// Answers end at the tokenizer's end token.
     ///
     /// ```
     /// use rotary_lm::{Backend, DecoderConfig, GenerateConfig, MultiHeadAttentionConfig, Pretrained, Tokenizer};
@@ -79,7 +80,8 @@ impl Pretrained {
         })
     }
 
-    /// The same tokenizer, end tokens and sampling defaults around another decoder: usually this model's own, trained.
+    /// The same tokenizer, end tokens and sampling defaults around another decoder: usually this
+    /// model's own, trained.
     pub fn with_decoder(mut self, decoder: Decoder) -> Result<Self> {
         let old = self.decoder.config();
         let new = decoder.config();
@@ -98,7 +100,8 @@ impl Pretrained {
         Ok(self)
     }
 
-    /// Makes each of `tokens` one token, and returns their ids. Their rows start as the mean of the others, and the decoder [grows](Decoder::grow_vocabulary) if it has no spare ones.
+    /// Makes each of `tokens` one token, and returns their ids. Their rows start as the mean of the
+    /// others, and the decoder [grows](Decoder::grow_vocabulary) if it has no spare ones.
     ///
     /// ```
     /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, Pretrained, Tokenizer};

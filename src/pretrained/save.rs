@@ -9,8 +9,9 @@ use crate::formats::{self, ModelFile};
 use crate::quant::FloatType;
 
 impl Pretrained {
-    /// Writes a Hugging Face model folder, with any adapter merged in. `folder` must be new or empty, and appears
-    /// whole or not at all. With no `float`, a model that is as it was loaded keeps its type, and any other is f32.
+    /// Writes a Hugging Face model folder, with any adapter merged in. `folder` must be new or
+    /// empty, and appears whole or not at all. With no `float`, a model that is as it was loaded
+    /// keeps its type, and any other is f32.
     pub fn save(&self, folder: impl AsRef<Path>, float: Option<FloatType>) -> Result<()> {
         self.check_savable()?;
         let merged = self.decoder.lora_config().is_some();
@@ -22,7 +23,8 @@ impl Pretrained {
         files::write_folder(folder.as_ref(), |folder| self.write_model(folder, float))
     }
 
-    /// Gives the error that [`Pretrained::save`] would for these settings, so that you can know before training.
+    /// Gives the error that [`Pretrained::save`] would for these settings, so that you can know
+    /// before training.
     pub fn check_savable(&self) -> Result<()> {
         self.model_file()?
             .updated(self.decoder.config(), FloatType::F32)?;

@@ -53,7 +53,8 @@ impl Format {
 
 /// How frozen weights are held in memory. Arithmetic is in f32 whichever is chosen.
 ///
-/// Only Flex and ndarray have kernels for mixed types. Other backends widen floats to f32 and refuse [`Self::Q8`].
+/// Only Flex and ndarray have kernels for mixed types. Other backends widen floats to f32 and
+/// refuse [`Self::Q8`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WeightType {

@@ -1,6 +1,7 @@
 //! 8 bits a value, in blocks of 64 that share an f32 scale. A block's largest magnitude becomes 127.
 //!
-//! A matrix is all its quants and then all its scales, so that a block of quants is one whole cache line.
+//! A matrix is all its quants and then all its scales, so that a block of quants is one whole cache
+//! line.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -34,13 +35,15 @@ pub(crate) fn split_mut(bytes: &mut [u8]) -> (&mut [i8], &mut [f32]) {
     (cast_slice_mut(quants), cast_slice_mut(scales))
 }
 
-/// Quantizes whole blocks. It is inlined, so that a kernel can compile it for its own instruction set.
+/// Quantizes whole blocks. It is inlined, so that a kernel can compile it for its own instruction
+/// set.
 #[inline(always)]
 pub(crate) fn quantize(values: &[f32], quants: &mut [i8], scales: &mut [f32]) {
     let value_blocks = values.as_chunks::<BLOCK_LEN>().0;
     let quant_blocks = quants.as_chunks_mut::<BLOCK_LEN>().0;
     for ((values, quants), scale) in value_blocks.iter().zip(quant_blocks).zip(scales) {
-        // Magnitudes order as their bits do, and a NaN wins, so it reaches the scale and is not hidden.
+        // Magnitudes order as their bits do, and a NaN wins, so it reaches the scale and is not
+        // hidden.
         let mut largest = 0;
         for value in values {
             largest = value.abs().to_bits().max(largest);

@@ -9,7 +9,8 @@ use super::float;
 use super::format::Format;
 use super::q8::Q8;
 
-/// A tensor's bytes, aligned for its format. They may be part of a memory map. Its rows are its last axis.
+/// A tensor's bytes, aligned for its format. They may be part of a memory map. Its rows are its
+/// last axis.
 #[derive(Clone)]
 pub(crate) struct RawTensor {
     bytes: Bytes,
@@ -39,7 +40,8 @@ impl RawTensor {
         Self::from_words(bytemuck::pod_collect_to_vec(&bytes), format, shape)
     }
 
-    /// From a buffer of 4-byte words, which is aligned for any format. Its last word may be partly unused.
+    /// From a buffer of 4-byte words, which is aligned for any format. Its last word may be partly
+    /// unused.
     pub(crate) fn from_words(words: Vec<f32>, format: Format, shape: Vec<usize>) -> Self {
         let bytes = Bytes::from_owner(Owned(words)).slice(..format.bytes(&shape));
         Self {
@@ -65,7 +67,8 @@ impl RawTensor {
         self.shape[self.shape.len() - 1]
     }
 
-    /// Faults a memory map's pages in now, while the tokenizer loads on another thread, and not in the first pass.
+    /// Faults a memory map's pages in now, while the tokenizer loads on another thread, and not in
+    /// the first pass.
     pub(crate) fn prefault(&self) {
         let sampled = self.bytes.iter().step_by(1 << 16);
         std::hint::black_box(sampled.fold(0, |all, byte| all | byte));

@@ -23,7 +23,8 @@ pub(crate) fn aligned(rows: &[Vec<String>]) -> String {
         .collect()
 }
 
-/// CSV of cells that we made ourselves: numbers and plain words, which need no quotes and start no formula.
+/// CSV of cells that we made ourselves: numbers and plain words, which need no quotes and start no
+/// formula.
 pub(crate) fn csv(rows: &[Vec<String>]) -> String {
     rows.iter().map(|row| row.join(",") + "\n").collect()
 }

@@ -39,7 +39,8 @@ impl Page {
         Ok(())
     }
 
-    /// The first row is the header. `heat` may give a cell of the other rows a value from 0 to 1 to be coloured by.
+    /// The first row is the header. `heat` may give a cell of the other rows a value from 0 to 1 to
+    /// be coloured by.
     pub(crate) fn table(
         &mut self,
         rows: &[Vec<String>],
@@ -51,7 +52,8 @@ impl Page {
             for (c, cell) in row.iter().enumerate() {
                 let tag = if r == 0 { "th" } else { "td" };
                 let style = r.checked_sub(1).and_then(|r| heat(r, c)).map(|value| {
-                    // From orange through near white to blue, light enough throughout for dark text.
+                    // From orange through near white to blue, light enough throughout for dark
+                    // text.
                     let (end, amount) = if value < 0.5 {
                         ([235, 140, 70], 1.0 - 2.0 * value)
                     } else {

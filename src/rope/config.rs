@@ -37,11 +37,13 @@ pub struct RotaryEncodingConfig {
 }
 
 impl RotaryEncodingConfig {
-    /// Reorders the rows of a query or key weight made for the pairing `from`, so that it gives the same attention
-    /// under this config's pairing. Meta's checkpoints are interleaved, and Hugging Face's are half-split.
+    /// Reorders the rows of a query or key weight made for the pairing `from`, so that it gives the
+    /// same attention under this config's pairing. Meta's checkpoints are interleaved, and Hugging
+    /// Face's are half-split.
     ///
     /// # Shapes
-    /// A weight `[heads * head_dim, width]`, a bias `[heads * head_dim]` or a norm's gain `[head_dim]`.
+    /// A weight `[heads * head_dim, width]`, a bias `[heads * head_dim]` or a norm's gain
+    /// `[head_dim]`.
     ///
     /// # Panics
     /// If the first axis is not a whole number of heads.

@@ -102,7 +102,8 @@ impl RotaryEncoding {
             .frequencies(self.config.base, self.config.rotary_size(), length)
     }
 
-    /// One row of the table: each pair's cosine and sine at `position`, times the scaling's magnitude.
+    /// One row of the table: each pair's cosine and sine at `position`, times the scaling's
+    /// magnitude.
     pub fn cos_sin(&self, position: usize, length: usize) -> (Vec<f32>, Vec<f32>) {
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
         let (cos, sin) = table.row(&self.config, position, length);

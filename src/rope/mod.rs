@@ -1,4 +1,5 @@
-//! Rotary position embedding (RoPE): each pair of a query or key turns by an angle proportional to its position.
+//! Rotary position embedding (RoPE): each pair of a query or key turns by an angle proportional to
+//! its position.
 
 mod config;
 mod encoding;

@@ -4,8 +4,8 @@ use crate::error::{Result, ensure};
 
 /// The position of each token: counted from an offset, or given one by one.
 ///
-/// Dynamic NTK and LongRoPE also need the length of the whole sequence. It is each row's last position plus one,
-/// unless [`Positions::with_lengths`] says that more tokens will follow.
+/// Dynamic NTK and LongRoPE also need the length of the whole sequence. It is each row's last
+/// position plus one, unless [`Positions::with_lengths`] says that more tokens will follow.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Positions {
     at: At,
@@ -97,7 +97,8 @@ impl Positions {
         Ok(())
     }
 
-    /// How many distinct rows there are (1 or `batch`), and the position and length for each of their tokens.
+    /// How many distinct rows there are (1 or `batch`), and the position and length for each of
+    /// their tokens.
     pub(super) fn resolve(&self, batch: usize, seq: usize) -> (usize, Vec<(usize, usize)>) {
         if let Err(error) = self.check(batch, seq) {
             panic!("{error}");

@@ -20,12 +20,14 @@ pub enum RopeScaling {
         /// How many times longer the context becomes.
         factor: f64,
     },
-    /// Raises the base to `base * factor^(d/(d-2))`: the slowest pair slows by `factor`, and the fastest not at all.
+    /// Raises the base to `base * factor^(d/(d-2))`: the slowest pair slows by `factor`, and the
+    /// fastest not at all.
     Ntk {
         /// How many times longer the context becomes.
         factor: f64,
     },
-    /// [`RopeScaling::Ntk`] by an amount that grows with the sequence, and by none up to the original length.
+    /// [`RopeScaling::Ntk`] by an amount that grows with the sequence, and by none up to the
+    /// original length.
     DynamicNtk {
         /// How fast the amount grows.
         factor: f64,

@@ -1,4 +1,5 @@
-//! Cosines and sines, computed in f64 a page at a time. Only the pages in use exist, however far out they lie.
+//! Cosines and sines, computed in f64 a page at a time. Only the pages in use exist, however far
+//! out they lie.
 
 use std::collections::BTreeMap;
 

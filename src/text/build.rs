@@ -14,7 +14,8 @@ const END: &str = "<|endoftext|>";
 impl Tokenizer {
     /// One token per byte, with the byte's value as its id, and an end token as 256.
     pub fn bytes() -> Result<Self> {
-        // The byte-level alphabet keeps printable bytes as they are, and moves the others to U+0100 and up.
+        // The byte-level alphabet keeps printable bytes as they are, and moves the others to U+0100
+        // and up.
         let mut moved = '\u{100}'..;
         let printable = |byte: u8| matches!(byte, 33..=126 | 161..=172 | 174..);
         let symbol = |byte: u8| {
@@ -41,7 +42,8 @@ impl Tokenizer {
         Self::from_json(&description.to_string(), settings()?)
     }
 
-    /// Learns byte-level BPE from `texts`, with at most `vocab_size` tokens, the end token included.
+    /// Learns byte-level BPE from `texts`, with at most `vocab_size` tokens, the end token
+    /// included.
     pub fn train_bpe(texts: &[String], vocab_size: usize) -> Result<Self> {
         ensure!(
             (257..=1 << 20).contains(&vocab_size),

@@ -6,14 +6,17 @@ use super::message::{Message, Role};
 use super::tokenizer::{Tokenizer, failed};
 use crate::error::{Result, ensure, invalid, size};
 
-/// Stands in for a turn's content, to find where the template puts it. It is a private-use character.
+/// Stands in for a turn's content, to find where the template puts it. It is a private-use
+/// character.
 const PROBE: &str = "\u{F8FE}";
 
-/// The most text in one conversation: a million tokens or so, which the tokenizer takes in one piece.
+/// The most text in one conversation: a million tokens or so, which the tokenizer takes in one
+/// piece.
 const CHAT_LIMIT: u64 = 4 << 20;
 
 impl Tokenizer {
-    /// The conversation through the chat template. With `prompt_reply` it ends where the assistant's answer starts.
+    /// The conversation through the chat template. With `prompt_reply` it ends where the
+    /// assistant's answer starts.
     pub fn render_chat(&self, messages: &[Message], prompt_reply: bool) -> Result<String> {
         let template = self.template.as_ref().ok_or_else(|| {
             let hint = "use its instruct version, or give one with --chat-template plain, chatml or FILE.jinja";
@@ -32,7 +35,8 @@ impl Tokenizer {
         template.render(messages, prompt_reply, self.special_tokens())
     }
 
-    /// The ids of a conversation that awaits the assistant's answer. Only the template adds special tokens.
+    /// The ids of a conversation that awaits the assistant's answer. Only the template adds special
+    /// tokens.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         self.encode_plain(&self.render_chat(messages, true)?)
     }
@@ -74,7 +78,8 @@ impl Tokenizer {
             };
             match (after..offsets.len()).find(|i| !blank(i)) {
                 Some(end) if self.is_marker(ids[end]) => turns.push(first..end + 1),
-                // The template ends its last turn with plain text or nothing, so the model must learn to stop itself.
+                // The template ends its last turn with plain text or nothing, so the model must
+                // learn to stop itself.
                 _ if index + 1 == messages.len() => {
                     ids.extend(self.special_id("eos_token"));
                     turns.push(first..ids.len());

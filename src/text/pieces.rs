@@ -1,7 +1,7 @@
 //! Tokenizing a text of any size in bounded memory, with the result of tokenizing it whole.
 //!
-//! No place is safe to cut for every tokenizer. So consecutive blocks overlap, and we pass from one block's tokens to
-//! the next's in the middle of a stretch where the two are seen to agree.
+//! No place is safe to cut for every tokenizer. So consecutive blocks overlap, and we pass from one
+//! block's tokens to the next's in the middle of a stretch where the two are seen to agree.
 
 use std::io::Read;
 use std::ops::ControlFlow;
@@ -16,7 +16,8 @@ const OVERLAP: usize = 4 << 10;
 const LARGEST_BLOCK: usize = 4 << 20;
 
 impl Tokenizer {
-    /// Hands `emit` the ids that [`Tokenizer::encode`] would give for the whole text, and the bytes read so far.
+    /// Hands `emit` the ids that [`Tokenizer::encode`] would give for the whole text, and the bytes
+    /// read so far.
     pub(crate) fn encode_stream(
         &self,
         mut reader: TextReader<impl Read>,
@@ -43,7 +44,8 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// [`Tokenizer::encode_plain`] without the library's 200 bytes of working memory for every token.
+    /// [`Tokenizer::encode_plain`] without the library's 200 bytes of working memory for every
+    /// token.
     pub(crate) fn encode_long(&self, mut text: &str) -> Result<Vec<u32>> {
         let mut blocks = Blocks::new(self);
         let mut ids = Vec::new();
@@ -108,7 +110,8 @@ impl<'a> Blocks<'a> {
             .collect())
     }
 
-    /// Where the next block starts, how many tokens the overlap has, and how many of those are left to the next block.
+    /// Where the next block starts, how many tokens the overlap has, and how many of those are left
+    /// to the next block.
     fn handover(&self, ids: &[u32]) -> Result<Option<(usize, usize, usize)>> {
         let text = &self.text;
         // In a run of one character, only a start that is in step with the run's tokens agrees.

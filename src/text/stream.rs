@@ -3,11 +3,13 @@
 use super::Tokenizer;
 use crate::error::Result;
 
-/// Turns tokens into text one at a time. The pieces never split a character, and join to [`Tokenizer::decode`] of all.
+/// Turns tokens into text one at a time. The pieces never split a character, and join to
+/// [`Tokenizer::decode`] of all.
 #[derive(Debug)]
 pub struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
-    /// The tokens of the last piece, which decide whether the next starts with a space, then those held back.
+    /// The tokens of the last piece, which decide whether the next starts with a space, then those
+    /// held back.
     window: Vec<u32>,
     shown: usize,
 }
@@ -24,7 +26,8 @@ impl<'a> TextStream<'a> {
 
     /// Adds a token and returns the text that is now certain, which may be none.
     pub fn push(&mut self, id: u32) -> Result<String> {
-        // Special and spare ids have no text. Decoding drops them before it looks at their neighbours.
+        // Special and spare ids have no text. Decoding drops them before it looks at their
+        // neighbours.
         let inner = &self.tokenizer.inner;
         let Some(token) = inner
             .id_to_token(id)

@@ -28,7 +28,8 @@ const PLAIN: &str = "{{ bos_token or '' }}{% for m in messages %}{{ '### ' + m.r
 
 /// A Jinja template that lays a conversation out as the text that a model was trained on.
 ///
-/// It is compiled when first used, so a model whose template is faulty can still score and complete plain text.
+/// It is compiled when first used, so a model whose template is faulty can still score and complete
+/// plain text.
 #[derive(Clone, Debug)]
 pub struct ChatTemplate {
     source: Arc<str>,
@@ -149,7 +150,8 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
     Ok(environment)
 }
 
-/// transformers' `{% generation %}` block marks text and prints it unchanged, as `{% if true %}` does.
+/// transformers' `{% generation %}` block marks text and prints it unchanged, as `{% if true %}`
+/// does.
 fn without_generation_tags(source: &str) -> String {
     let tags = source.split("{%").enumerate().map(|(index, part)| {
         let tag = part

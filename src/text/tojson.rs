@@ -1,4 +1,5 @@
-//! The `tojson` filter as transformers defines it: Python's `json.dumps`, in key order and with no HTML escapes.
+//! The `tojson` filter as transformers defines it: Python's `json.dumps`, in key order and with no
+//! HTML escapes.
 
 use std::fmt::Write;
 

@@ -28,7 +28,8 @@ const COMPANIONS: [&str; 4] = [
     "added_tokens.json",
 ];
 
-/// Nearly every model's tokenizer. Parsing it as such skips the copies that the library makes to tell the kinds apart.
+/// Nearly every model's tokenizer. Parsing it as such skips the copies that the library makes to
+/// tell the kinds apart.
 type Bpe = TokenizerImpl<
     BPE,
     NormalizerWrapper,
@@ -113,7 +114,8 @@ impl Tokenizer {
         })
     }
 
-    /// The ids of `text`, with the special tokens that the tokenizer itself adds, such as a start token.
+    /// The ids of `text`, with the special tokens that the tokenizer itself adds, such as a start
+    /// token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self
             .inner
@@ -133,7 +135,8 @@ impl Tokenizer {
             .to_vec())
     }
 
-    /// The text of `ids`, without special tokens. Ids that the tokenizer lacks are skipped, and bad bytes become U+FFFD.
+    /// The text of `ids`, without special tokens. Ids that the tokenizer lacks are skipped, and bad
+    /// bytes become U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, true).map_err(failed)
     }
@@ -151,8 +154,9 @@ impl Tokenizer {
             .map_or(0, |id| id as usize + 1)
     }
 
-    /// Makes each of `tokens` one token wherever it appears in a text, and returns their ids. One that the vocabulary
-    /// has already keeps its id. A model needs rows for the new ids: see `Pretrained::add_tokens`.
+    /// Makes each of `tokens` one token wherever it appears in a text, and returns their ids. One
+    /// that the vocabulary has already keeps its id. A model needs rows for the new ids: see
+    /// `Pretrained::add_tokens`.
     pub fn add_tokens(&mut self, tokens: &[impl AsRef<str>]) -> Result<Vec<u32>> {
         let mut inner = (*self.inner).clone();
         let mut settings = self.settings.clone();
@@ -166,7 +170,8 @@ impl Tokenizer {
                     .map_err(failed)?;
             }
             let id = inner.token_to_id(text).expect("it was added");
-            // A byte-level decoder takes some letters, such as é, for the bytes that they stand for in its vocabulary.
+            // A byte-level decoder takes some letters, such as é, for the bytes that they stand for
+            // in its vocabulary.
             let decoded = inner.decode(&[id], false).map_err(failed)?;
             ensure!(
                 decoded.trim() == text.trim(),
@@ -258,7 +263,8 @@ impl Tokenizer {
         }
         if let Some(template) = &self.template {
             template.write(folder)?;
-            // Older tools read the template only from here. A list of named templates stays as it is.
+            // Older tools read the template only from here. A list of named templates stays as it
+            // is.
             if !matches!(settings.get("chat_template"), Some(Value::Array(_))) {
                 settings.set("chat_template", template.source());
             }

@@ -1,4 +1,5 @@
-//! How long the parts of a run take, to end it in time and to report its speed. Durations are in seconds.
+//! How long the parts of a run take, to end it in time and to report its speed. Durations are in
+//! seconds.
 
 use std::time::Instant;
 

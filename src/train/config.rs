@@ -104,7 +104,8 @@ impl ModelShape {
 }
 
 impl TrainConfig {
-    /// Reads a TOML file, or takes a stock config by name: `tiny`, `small`, `lora` or `long-context`.
+    /// Reads a TOML file, or takes a stock config by name: `tiny`, `small`, `lora` or
+    /// `long-context`.
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
         let path = name.as_ref();
         let text = match STOCK.iter().find(|(stock, _)| path == Path::new(stock)) {

@@ -69,7 +69,8 @@ impl Workload {
         ]
         .map(|n| n as f64);
         let tokens = (self.batch_size.min(self.own_rows) * self.seq) as f64;
-        // Values that one block keeps per token for its backward pass. Composed ops keep more, and all their scores.
+        // Values that one block keeps per token for its backward pass. Composed ops keep more, and
+        // all their scores.
         let heads = ((attention.heads + attention.key_head_count()) * attention.head_size()) as f64;
         let kept = 4.0 * width + 3.0 * heads + 3.0 * inner;
         let block = if self.kernels {
@@ -87,7 +88,8 @@ impl Workload {
         } else {
             4.0 * (tokens * vocab).min(HEAD_CHUNK)
         };
-        // Weights, two moments and the gradient, and a second gradient while the first is being added to.
+        // Weights, two moments and the gradient, and a second gradient while the first is being
+        // added to.
         let copies = if self.own_rows > self.batch_size && !self.recompute {
             5.0
         } else {

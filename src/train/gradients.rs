@@ -30,7 +30,8 @@ impl GradientSum {
         Ok(f64::from(Host::take(loss)[0]))
     }
 
-    /// Keeps only each block's input on the way forward. On the way back, each block is run again with a graph.
+    /// Keeps only each block's input on the way forward. On the way back, each block is run again
+    /// with a graph.
     fn add_block_by_block(&mut self, model: &Decoder, batch: &Batch) -> Result<Tensor<1>> {
         let plain = model.valid();
         let (mut x, context) = plain.begin((&batch.inputs).into(), &batch.layout, 0)?;

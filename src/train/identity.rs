@@ -10,7 +10,8 @@ use crate::nn::LoraConfig;
 use crate::pretrained::Pretrained;
 use crate::quant::WeightType;
 
-/// Whatever decides a run's result, by a name that a user would know. Ranks must agree on it, and so must a resume.
+/// Whatever decides a run's result, by a name that a user would know. Ranks must agree on it, and
+/// so must a resume.
 pub(super) type Identity = Map<String, Value>;
 
 /// A line for each thing that `other` has differently.
@@ -38,7 +39,8 @@ pub(super) fn identity(
     } else {
         WeightType::Auto
     };
-    // At a constant rate, the steps so far do not depend on how many follow, so a run can be made longer.
+    // At a constant rate, the steps so far do not depend on how many follow, so a run can be made
+    // longer.
     let open_ended = settings.schedule == Schedule::Constant && plan.epochs.is_none();
     let entries = [
         ("model weights", json!(weights)),

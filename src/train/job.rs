@@ -12,7 +12,8 @@ use crate::pretrained::LoadOptions;
 pub enum Start {
     /// Random weights, shaped by the config's `model` and `tokenizer`.
     Scratch,
-    /// A frozen model under a new adapter, or under the one that the options name. The result is an adapter.
+    /// A frozen model under a new adapter, or under the one that the options name. The result is an
+    /// adapter.
     Lora(LoadOptions),
     /// Every weight of a model. The result is a model.
     Full(LoadOptions),

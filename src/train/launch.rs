@@ -20,7 +20,8 @@ impl TrainJob {
         self.run_among(&Ranks::alone(), device, watcher)
     }
 
-    /// Trains as one of several processes, each of which makes this call. After an error, call [`Ranks::abort`].
+    /// Trains as one of several processes, each of which makes this call. After an error, call
+    /// [`Ranks::abort`].
     pub fn run_among(
         &self,
         ranks: &Ranks,
@@ -40,7 +41,8 @@ impl TrainJob {
         Run::begin(self, prepared, folder, ranks, watcher, started)?.finish()
     }
 
-    /// Reads the data and times one batch, to say what the run would need. Nothing is written to `out`.
+    /// Reads the data and times one batch, to say what the run would need. Nothing is written to
+    /// `out`.
     pub fn dry_run(&self, device: &Device, watcher: &dyn Watcher) -> Result<DryRun> {
         self.config.training.check()?;
         folder::check_usable(self)?;

@@ -30,7 +30,8 @@ pub(super) struct Metrics {
 }
 
 impl Metrics {
-    /// Keeps the lines up to a resumed step, and drops those that a killed run wrote after its last save.
+    /// Keeps the lines up to a resumed step, and drops those that a killed run wrote after its last
+    /// save.
     pub(super) fn open(folder: &Path, resumed: usize) -> Result<Self> {
         let path = folder.join("metrics.jsonl");
         let old = if path.exists() && resumed > 0 {

@@ -1,4 +1,5 @@
-//! Training from scratch, fully or with LoRA: the settings, the loop, and a run folder that survives a kill.
+//! Training from scratch, fully or with LoRA: the settings, the loop, and a run folder that
+//! survives a kill.
 
 mod clock;
 mod config;

@@ -1,4 +1,5 @@
-//! A model's trainable parameters as one list of flat tensors. Their order is that of the saved state.
+//! A model's trainable parameters as one list of flat tensors. Their order is that of the saved
+//! state.
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{Gradients, Tensor};
@@ -45,7 +46,8 @@ pub(super) fn gradients(model: &Decoder, grads: &mut Gradients) -> Vec<Option<Te
     collect.1
 }
 
-/// Replaces each parameter. `change` is given its only handle, so it can work in place, and whether it is a matrix.
+/// Replaces each parameter. `change` is given its only handle, so it can work in place, and whether
+/// it is a matrix.
 pub(super) fn update(model: Decoder, change: impl FnMut(Tensor<1>, bool) -> Tensor<1>) -> Decoder {
     struct Change<F>(F);
     impl<F: FnMut(Tensor<1>, bool) -> Tensor<1>> ModuleMapper for Change<F> {

@@ -8,7 +8,8 @@ use rand::seq::SliceRandom;
 
 use super::{Schedule, Start, Training};
 
-/// A step's rows and rate depend on its number alone, so there is no generator to save and ranks need not talk to agree.
+/// A step's rows and rate depend on its number alone, so there is no generator to save and ranks
+/// need not talk to agree.
 #[derive(Clone, Debug)]
 pub(super) struct Plan {
     pub(super) steps: usize,

@@ -1,4 +1,5 @@
-//! The processes that train together. The loop asks only for sums and broadcasts, which one process does trivially.
+//! The processes that train together. The loop asks only for sums and broadcasts, which one process
+//! does trivially.
 
 #[cfg(feature = "mpi")]
 use mpi::{
@@ -33,7 +34,8 @@ impl Ranks {
         }
     }
 
-    /// Joins the other processes if `mpirun` or `srun` started several, which needs the `mpi` feature. Call it once.
+    /// Joins the other processes if `mpirun` or `srun` started several, which needs the `mpi`
+    /// feature. Call it once.
     pub fn join() -> Result<Self> {
         match LAUNCHERS
             .iter()
@@ -85,7 +87,8 @@ impl Ranks {
         self.size
     }
 
-    /// This process's number among those on its machine, for [`Placement::Any`](crate::device::Placement::Any).
+    /// This process's number among those on its machine, for
+    /// [`Placement::Any`](crate::device::Placement::Any).
     pub fn local_rank(&self) -> usize {
         self.local_rank
     }
@@ -93,7 +96,8 @@ impl Ranks {
     /// This process's share of its machine's cores.
     pub fn cores(&self) -> usize {
         let allowed = crate::device::cores();
-        // A launcher that binds each rank has divided the cores already, though perhaps only by socket.
+        // A launcher that binds each rank has divided the cores already, though perhaps only by
+        // socket.
         let bound = [
             "OMPI_MCA_orte_bound_at_launch",
             "PRTE_MCA_prte_bound_at_launch",
@@ -107,7 +111,8 @@ impl Ranks {
         (shared / self.local_size).clamp(1, allowed)
     }
 
-    /// Ends every process of the run at once with this status, so that none waits for ever. Alone, it does nothing.
+    /// Ends every process of the run at once with this status, so that none waits for ever. Alone,
+    /// it does nothing.
     pub fn abort(&self, status: u8) {
         #[cfg(feature = "mpi")]
         if let Some(world) = self.world() {

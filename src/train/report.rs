@@ -29,7 +29,8 @@ pub struct TrainReport {
     pub resumed_from_step: usize,
     /// The last step's mean loss per target.
     pub train_loss: Option<f64>,
-    /// The mean loss per validation target, at the last step. Absent without validation data or after an interrupt.
+    /// The mean loss per validation target, at the last step. Absent without validation data or
+    /// after an interrupt.
     pub valid_loss: Option<f64>,
     /// The lowest validation loss so far.
     pub best_valid_loss: Option<f64>,

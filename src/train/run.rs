@@ -339,7 +339,8 @@ impl<'a> Run<'a> {
     }
 }
 
-/// Ranks must agree on the result, and on every setting that decides when they next wait for each other.
+/// Ranks must agree on the result, and on every setting that decides when they next wait for each
+/// other.
 fn check_agreement(
     identity: &Identity,
     plan: &Plan,

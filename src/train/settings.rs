@@ -53,22 +53,26 @@ macro_rules! as_words {
 
 as_words!(Schedule, Export);
 
-/// The loop's settings. Each has the name of its flag. Those left as `None` are chosen from the model and the data.
+/// The loop's settings. Each has the name of its flag. Those left as `None` are chosen from the
+/// model and the data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Training {
     /// Optimizer steps, through as many epochs as they need.
     pub steps: Option<usize>,
-    /// Passes over the data. With neither this nor `steps`: 2, or up to 10 where 2 would be under 30 steps.
+    /// Passes over the data. With neither this nor `steps`: 2, or up to 10 where 2 would be under
+    /// 30 steps.
     pub epochs: Option<usize>,
     /// Rows that go through the model at once.
     pub batch_size: usize,
     /// Batches per step. A step is `batch_size * grad_accum` rows, over all ranks.
     pub grad_accum: usize,
-    /// Tokens per row. The default is the new length under a RoPE scaling, and otherwise 512 or the model's length.
+    /// Tokens per row. The default is the new length under a RoPE scaling, and otherwise 512 or the
+    /// model's length.
     pub seq_len: Option<usize>,
-    /// The peak learning rate. The default is 1e-3 from scratch, 5e-4 for LoRA and 5e-5 for a full fine-tune.
+    /// The peak learning rate. The default is 1e-3 from scratch, 5e-4 for LoRA and 5e-5 for a full
+    /// fine-tune.
     pub lr: Option<f64>,
     /// How the rate falls.
     pub schedule: Schedule,
@@ -82,9 +86,11 @@ pub struct Training {
     pub beta2: f64,
     /// The largest norm of all gradients together. 0 turns clipping off.
     pub clip_norm: f64,
-    /// The share of the data held out, unless it has its own `valid.*`. The default is 0.05, up to 250,000 tokens.
+    /// The share of the data held out, unless it has its own `valid.*`. The default is 0.05, up to
+    /// 250,000 tokens.
     pub valid_fraction: Option<f64>,
-    /// Steps between validations. The default is a tenth of the run, and at least 10. 0 validates only at the end.
+    /// Steps between validations. The default is a tenth of the run, and at least 10. 0 validates
+    /// only at the end.
     pub eval_every: Option<usize>,
     /// Steps between saves, beside those by the clock and at each best validation. 0 is never.
     pub save_every: usize,
@@ -92,7 +98,8 @@ pub struct Training {
     pub save_interval: f64,
     /// Whether short examples share rows.
     pub pack: bool,
-    /// Keeps only each block's input and computes the rest again: far less memory for about a third more time.
+    /// Keeps only each block's input and computes the rest again: far less memory for about a third
+    /// more time.
     pub recompute: bool,
     /// Decides the random weights, the validation split and the order of the data.
     pub seed: u64,

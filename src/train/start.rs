@@ -133,7 +133,8 @@ pub(super) fn loaded_model(
         Pretrained::assemble(&resolved, &options, mode, Mode::Trainable, device, watcher)?;
     if !full && model.decoder.lora_config().is_none() {
         config.lora.check()?;
-        // Only an unknown target is left to refuse, and that is most often the head or the embedding.
+        // Only an unknown target is left to refuse, and that is most often the head or the
+        // embedding.
         let attached = model
             .decoder
             .attach_lora(&config.lora, config.training.seed);

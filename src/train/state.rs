@@ -1,7 +1,8 @@
-//! Saved states. Each is a folder that appears whole, and counts only once `latest.json` has been renamed to name it.
+//! Saved states. Each is a folder that appears whole, and counts only once `latest.json` has been
+//! renamed to name it.
 //!
-//! A state holds `progress.json` and three files of little-endian f32: the trainable parameters end to end, in the
-//! order of the forward pass, and AdamW's two moments in the same order.
+//! A state holds `progress.json` and three files of little-endian f32: the trainable parameters end
+//! to end, in the order of the forward pass, and AdamW's two moments in the same order.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -67,8 +68,8 @@ impl States {
             .transpose()
     }
 
-    /// Saves a state, then removes all but it, the one before and the best. A step that is saved already gets only
-    /// its progress rewritten.
+    /// Saves a state, then removes all but it, the one before and the best. A step that is saved
+    /// already gets only its progress rewritten.
     pub(super) fn save(
         &self,
         progress: &Progress,

@@ -1,4 +1,5 @@
-//! `MultiHeadAttention` as a layer in someone else's model. Its numbers are checked in `conformance`.
+//! `MultiHeadAttention` as a layer in someone else's model. Its numbers are checked in
+//! `conformance`.
 
 use burn::tensor::Tensor;
 use proptest::prelude::*;

@@ -1,9 +1,11 @@
-//! What the first release saved must open, whole, in every later one. The files in `saved-v1` never change.
+//! What the first release saved must open, whole, in every later one. The files in `saved-v1` never
+//! change.
 //!
-//! `model` was trained from `config.toml` for 4 steps. `run` is a LoRA run on it under YaRN, stopped after step 3 of
-//! 6, with its adapter at the top level. `expected.json` holds what that release computed from them.
-//! `decoder.json` came from Burn's `Config::save`. `runs` holds a full run and one from scratch, each stopped after
-//! step 3 of 6, and `records` holds Burn records. The programs in `fixtures/pin` had the release write those two.
+//! `model` was trained from `config.toml` for 4 steps. `run` is a LoRA run on it under YaRN,
+//! stopped after step 3 of 6, with its adapter at the top level. `expected.json` holds what that
+//! release computed from them. `decoder.json` came from Burn's `Config::save`. `runs` holds a full
+//! run and one from scratch, each stopped after step 3 of 6, and `records` holds Burn records. The
+//! programs in `fixtures/pin` had the release write those two.
 
 use burn::config::Config;
 use burn::module::Module;

@@ -1,4 +1,5 @@
-//! One suite for every backend in the build, against transformers and PEFT. A backend that cannot start fails.
+//! One suite for every backend in the build, against transformers and PEFT. A backend that cannot
+//! start fails.
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::activation::log_softmax;
@@ -42,7 +43,8 @@ use crate::layers::biased_layer;
 use crate::module::{burns_optimizer, records};
 use crate::training::training_steps;
 
-/// Every family under every spelling of every setting, with its expected log-probabilities for 16, 17 and 40 tokens.
+/// Every family under every spelling of every setting, with its expected log-probabilities for 16,
+/// 17 and 40 tokens.
 fn variants(device: &Device) -> impl Iterator<Item = (Decoder, Vec<Vec<f32>>, String)> {
     cases("variants.jsonl").into_iter().map(move |case| {
         let scratch = Scratch::new();
@@ -165,7 +167,8 @@ fn bidirectional_layer(device: &Device) {
     }
 }
 
-/// Compares the loss and the gradient of every tensor of `weights`, which it finds in the model by its values.
+/// Compares the loss and the gradient of every tensor of `weights`, which it finds in the model by
+/// its values.
 fn check_gradients(model: Decoder, name: &str, weights: &Tensors) {
     check_gradients_of(model, name, weights, |model, inputs, targets| {
         model
@@ -174,7 +177,8 @@ fn check_gradients(model: Decoder, name: &str, weights: &Tensors) {
     });
 }
 
-/// [`check_gradients`], where `summed_loss` is given the model, two rows of inputs and their targets.
+/// [`check_gradients`], where `summed_loss` is given the model, two rows of inputs and their
+/// targets.
 pub fn check_gradients_of(
     model: Decoder,
     name: &str,
@@ -269,7 +273,8 @@ fn adapters(device: &Device) {
     }
 }
 
-/// lavapipe binds 128 MiB at most, which the first embedding exceeds, and loops 65,535 times, which the second does.
+/// lavapipe binds 128 MiB at most, which the first embedding exceeds, and loops 65,535 times, which
+/// the second does.
 #[cfg(all(feature = "wgpu", feature = "flex"))]
 #[test]
 fn wgpu_splits_a_vocabulary_above_its_limits() {
@@ -298,7 +303,8 @@ fn wgpu_splits_a_vocabulary_above_its_limits() {
                 .unwrap(),
         );
 
-        // The 67 rows of that model come first and again last, with zeros between. The tokens use both copies.
+        // The 67 rows of that model come first and again last, with zeros between. The tokens use
+        // both copies.
         let large = scratch.path("large");
         copy_folder(&folder, &large);
         edit_json(

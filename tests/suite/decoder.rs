@@ -1,4 +1,5 @@
-//! What goes into a decoder and what comes out: tensors, hidden states, log-probabilities and refusals.
+//! What goes into a decoder and what comes out: tensors, hidden states, log-probabilities and
+//! refusals.
 
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{Bool, Device, Int, Tensor, TensorData};

@@ -100,7 +100,8 @@ impl Mock {
     }
 }
 
-/// Small files come from the hub itself. For the weights it redirects to the store, as the real one does.
+/// Small files come from the hub itself. For the weights it redirects to the store, as the real one
+/// does.
 fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &Mutex<Record>) {
     let lines = BufReader::new(&client)
         .lines()

@@ -209,7 +209,8 @@ fn passkey_counts_the_answers_that_hold_their_own_key() {
     let mut model = load(&LoadOptions::new(scratch.model("chat")));
     let keys = model.passkey(&config, &()).unwrap().rows.remove(0).keys;
 
-    // A model whose every token is the first key: all its weights are 0, but the final norm and that token's row.
+    // A model whose every token is the first key: all its weights are 0, but the final norm and
+    // that token's row.
     let id = model.add_tokens(&[format!("{}. ", keys[0])]).unwrap()[0] as usize;
     let folder = scratch.path("parrot");
     model.save(&folder, None).unwrap();

@@ -1,7 +1,8 @@
-//! The tests that use the crate as its users do. They are one program, so Burn is linked once and wgpu starts once.
+//! The tests that use the crate as its users do. They are one program, so Burn is linked once and
+//! wgpu starts once.
 //!
-//! Expected values come from f64 maths in the test itself, or from transformers, PEFT and PyTorch through the files
-//! that `tests/fixtures/make` wrote.
+//! Expected values come from f64 maths in the test itself, or from transformers, PEFT and PyTorch
+//! through the files that `tests/fixtures/make` wrote.
 
 mod attention;
 mod checkpoints;

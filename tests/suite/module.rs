@@ -32,7 +32,8 @@ pub fn records(own_device: &Device) {
     }
 }
 
-/// The model after one step of SGD at a rate of 1 on the batch that the fixtures' gradients are for.
+/// The model after one step of SGD at a rate of 1 on the batch that the fixtures' gradients are
+/// for.
 fn stepped(model: Decoder) -> Decoder {
     let tokens = tokens();
     let rows = [&tokens[..13], &tokens[13..26]];

@@ -14,7 +14,8 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// Keeps a saved folder and its log-probabilities of [`tokens`] for `tests/interop.py`, which opens it in Python.
+/// Keeps a saved folder and its log-probabilities of [`tokens`] for `tests/interop.py`, which opens
+/// it in Python.
 pub fn leave_for_transformers(name: &str, folder: &Path, log_probs: &[f32]) {
     let kept = Path::new(env!("CARGO_TARGET_TMPDIR"))
         .join("interop")

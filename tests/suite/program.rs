@@ -82,7 +82,8 @@ impl Scratch {
     }
 }
 
-/// A command line's words. Unless it names a backend, it gets the first, which starts faster than a search for a GPU.
+/// A command line's words. Unless it names a backend, it gets the first, which starts faster than a
+/// search for a GPU.
 pub fn words(line: &str) -> Vec<String> {
     let named = line.contains("--backend") || line.starts_with("completions");
     let backend = if named {

@@ -45,7 +45,8 @@ fn pairs(
     })
 }
 
-/// The rotation as a matrix product, elementwise, and as a product of complex numbers in polar form.
+/// The rotation as a matrix product, elementwise, and as a product of complex numbers in polar
+/// form.
 fn three_statements(x: &[f32], base: f64, position: usize, pairing: Pairing) -> [Vec<f32>; 3] {
     let dim = x.len();
     let x = Vec::from_iter(x.iter().map(|&value| f64::from(value)));

@@ -15,7 +15,8 @@ use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// The promise is 2e-3. On fixtures this small, f32 does far better, and a tighter bound finds more.
+/// The promise is 2e-3. On fixtures this small, f32 does far better, and a tighter bound finds
+/// more.
 pub const PARITY: f32 = 2e-4;
 
 pub fn device() -> Device {

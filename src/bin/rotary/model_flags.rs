@@ -14,7 +14,8 @@ use crate::terminal::Terminal;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// A Hugging Face folder, hub name or address. With --adapter it defaults to the adapter's base.
+    /// A Hugging Face folder, hub name or address. With --adapter it defaults to the adapter's
+    /// base.
     #[arg(short, long, required_unless_present = "adapter")]
     model: Option<PathBuf>,
     /// A PEFT LoRA adapter: a folder or a hub name.

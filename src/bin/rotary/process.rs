@@ -9,8 +9,8 @@ use rotary_lm::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::low_level;
 
-/// Every layer frees and takes buffers of the same sizes. The system's allocator returns each to the kernel and faults
-/// it in again, where this one reuses them, and keeps them in huge pages.
+/// Every layer frees and takes buffers of the same sizes. The system's allocator returns each to
+/// the kernel and faults it in again, where this one reuses them, and keeps them in huge pages.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -61,8 +61,8 @@ pub fn forget_interrupt() {
     let _ = SIGNAL.compare_exchange(SIGINT as u8, 0, SeqCst, SeqCst);
 }
 
-/// Runs work that watches for signals and has something to keep. At any other time a signal ends the process at once,
-/// and so does a second Ctrl-C.
+/// Runs work that watches for signals and has something to keep. At any other time a signal ends
+/// the process at once, and so does a second Ctrl-C.
 pub fn gracefully<T>(work: impl FnOnce() -> T) -> T {
     GRACEFUL.store(true, SeqCst);
     let result = work();

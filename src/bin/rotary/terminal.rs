@@ -1,4 +1,5 @@
-//! Results go to stdout; notes and progress go to stderr. Neither may panic when its reader has gone.
+//! Results go to stdout; notes and progress go to stderr. Neither may panic when its reader has
+//! gone.
 
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
@@ -31,7 +32,8 @@ struct Progress {
 }
 
 impl Terminal {
-    /// Writes to stdout at once. A failure is kept for [`Terminal::output_result`], and stops the work in hand.
+    /// Writes to stdout at once. A failure is kept for [`Terminal::output_result`], and stops the
+    /// work in hand.
     pub fn print(&self, text: impl Display) {
         let mut out = io::stdout().lock();
         if let Err(error) = self.beside_bar(|| write!(out, "{text}").and_then(|()| out.flush())) {

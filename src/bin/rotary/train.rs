@@ -13,7 +13,8 @@ pub struct Flags {
     /// A TOML file that describes the model, or a stock config: tiny or small. Flags override it.
     #[arg(long, value_name = "FILE", default_value = "tiny")]
     config: PathBuf,
-    /// bytes; bpe:N to learn N tokens from the data; or a folder or hub name to take a tokenizer from.
+    /// bytes; bpe:N to learn N tokens from the data; or a folder or hub name to take a tokenizer
+    /// from.
     #[arg(long)]
     tokenizer: Option<String>,
     /// plain, chatml or a Jinja file, for data with conversations.

@@ -187,7 +187,8 @@ impl TrainingFlags {
             Ok(())
         });
         if let Some(error) = result.as_ref().err().filter(|_| ranks.size() > 1) {
-            // Where every rank fails alike, the first speaks for all and ends the job during this wait.
+            // Where every rank fails alike, the first speaks for all and ends the job during this
+            // wait.
             std::thread::sleep(Duration::from_millis(if first { 0 } else { 1500 }));
             let message = crate::settings::with_flags(error);
             terminal.error(&format_args!("rank {}: {message}", ranks.rank()));

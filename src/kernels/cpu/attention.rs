@@ -1,7 +1,8 @@
 //! Attention that never builds the score matrix, and reads keys and values where they lie.
 //!
-//! The query heads that share a key head are folded into the query axis. A tile of 64 folded queries lies across the
-//! vector lanes, so the running softmax needs no horizontal operation, and walks only the keys that it can see.
+//! The query heads that share a key head are folded into the query axis. A tile of 64 folded
+//! queries lies across the vector lanes, so the running softmax needs no horizontal operation, and
+//! walks only the keys that it can see.
 
 use std::ops::Range;
 
@@ -13,7 +14,8 @@ use super::simd::{LANES, Simd, simd};
 use super::softmax::{exponentiate, largest};
 use super::tile::{Left, PANEL, Product};
 
-/// Keys per step of a tile: a whole number of microkernel rows, with scores that stay in the first-level cache.
+/// Keys per step of a tile: a whole number of microkernel rows, with scores that stay in the
+/// first-level cache.
 pub(super) const KEY_BLOCK: usize = 96;
 /// Keys per task when decoding.
 const KEY_CHUNK: usize = 256;
@@ -28,7 +30,8 @@ pub(crate) struct Attention<'a> {
     pub(crate) key_heads: usize,
     /// The distance between batch rows, heads and positions of the keys and values.
     pub(crate) key_strides: [usize; 3],
-    /// The keys that each query position sees, `[batch, seq]`. None is empty, and neither end ever moves back.
+    /// The keys that each query position sees, `[batch, seq]`. None is empty, and neither end ever
+    /// moves back.
     pub(crate) visible: &'a [Range<usize>],
 }
 
@@ -244,7 +247,8 @@ impl Attention<'_> {
         (out, log_sums)
     }
 
-    /// Too few queries to fill the lanes: the lanes run along each key, and the keys are shared out in chunks.
+    /// Too few queries to fill the lanes: the lanes run along each key, and the keys are shared out
+    /// in chunks.
     fn decode(&self, out: &mut [f32], log_sums: &mut [f32]) {
         let dim = self.shape[3];
         let group = self.group();
@@ -255,7 +259,8 @@ impl Attention<'_> {
             .map(|seen| seen.len().div_ceil(KEY_CHUNK))
             .max()
             .unwrap_or(0);
-        // Each task leaves, for each head of its group, a mixed value, the top score and the total weight.
+        // Each task leaves, for each head of its group, a mixed value, the top score and the total
+        // weight.
         let part = dim + 2;
         let tasks = self.visible.len() * self.key_heads * chunks;
         let mut parts = vec![0.0; tasks * group * part];

@@ -1,4 +1,5 @@
-//! The gradients of attention, in memory linear in length: each block of weights is computed again from the keys.
+//! The gradients of attention, in memory linear in length: each block of weights is computed again
+//! from the keys.
 
 use std::ops::Range;
 
@@ -22,8 +23,8 @@ impl Attention<'_> {
     pub(crate) fn backward(&self, outcome: Outcome) -> [Vec<f32>; 3] {
         let heads = self.shape[0] * self.key_heads;
         let tiles = self.tiles_per_head();
-        // Every tile of a head adds to that head's keys. To keep threads busy when there are few heads, the tiles are
-        // dealt into a fixed number of parts, each with sums of its own.
+        // Every tile of a head adds to that head's keys. To keep threads busy when there are few
+        // heads, the tiles are dealt into a fixed number of parts, each with sums of its own.
         let parts = 8_usize
             .div_ceil(heads)
             .next_power_of_two()
@@ -39,7 +40,8 @@ impl Attention<'_> {
         pool::run(heads * parts, |task| {
             let [keys, values] = shared[task % parts];
             for index in (task % parts..tiles).step_by(parts) {
-                // SAFETY: this task alone has this head in this part, and each query belongs to one tile.
+                // SAFETY: this task alone has this head in this part, and each query belongs to one
+                // tile.
                 unsafe {
                     self.backward_tile(
                         &self.tile(task / parts, index),

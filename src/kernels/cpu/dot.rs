@@ -1,4 +1,5 @@
-//! A few tokens times a matrix, straight from its stored rows. This is decoding, and memory sets its speed.
+//! A few tokens times a matrix, straight from its stored rows. This is decoding, and memory sets
+//! its speed.
 
 use std::ops::Range;
 
@@ -6,7 +7,8 @@ use super::matrix::{Matrix, Widen, with_source};
 use super::pool::Shared;
 use super::simd::{LANES, Simd};
 
-/// How far ahead the weights are requested. The processor's own prefetcher stops at every 4 KiB page.
+/// How far ahead the weights are requested. The processor's own prefetcher stops at every 4 KiB
+/// page.
 const AHEAD_BYTES: usize = 4096;
 /// Columns per turn of the inner loop: at least one cache line of every type.
 const STEP: usize = 64;
@@ -103,7 +105,8 @@ impl Dots<'_> {
                     }
                 };
             }
-            // The R rows are one run of memory. The run after them is requested in order, at the pace of reading.
+            // The R rows are one run of memory. The run after them is requested in order, at the
+            // pace of reading.
             let mut ahead = (row + R) * stride + AHEAD_BYTES / M::SIZE;
             for step in 0..cols / STEP {
                 for _ in 0..R * M::SIZE {

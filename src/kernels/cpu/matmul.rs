@@ -1,7 +1,7 @@
 //! Matrix products: how they are cut into panels and shared between threads.
 //!
-//! A task widens one panel of 64 weight columns into scratch memory, where it stays in cache while hundreds of
-//! tokens pass over it. No second copy of a whole weight is ever made.
+//! A task widens one panel of 64 weight columns into scratch memory, where it stays in cache while
+//! hundreds of tokens pass over it. No second copy of a whole weight is ever made.
 
 use std::iter::{from_fn, once};
 use std::ops::Range;
@@ -17,7 +17,8 @@ use super::tile::{Left, PANEL, Product, TILE_ROWS};
 
 /// Up to this many tokens, packing a panel costs more than it saves.
 const FEW_TOKENS: usize = 12;
-/// The deepest panel: 192 KiB, which fits any second-level cache. A multiple of the quantization block.
+/// The deepest panel: 192 KiB, which fits any second-level cache. A multiple of the quantization
+/// block.
 const DEPTH: usize = 768;
 /// The most tokens that pass over one packed panel.
 const TOKENS: usize = 1026;
@@ -69,8 +70,8 @@ pub(crate) fn matmul_nt(x: &[f32], w: Matrix, out: &mut [f32], write: Write) {
     }
 }
 
-/// Hands each thread runs of rows: first its own part of the matrix in order, which is one stream from memory, and then
-/// whatever slower threads have left of theirs.
+/// Hands each thread runs of rows: first its own part of the matrix in order, which is one stream
+/// from memory, and then whatever slower threads have left of theirs.
 fn share_rows(w: Matrix, body: &(dyn Fn(&mut dyn Iterator<Item = Range<usize>>) + Sync)) {
     #[derive(Default)]
     #[repr(align(128))]
@@ -170,7 +171,8 @@ fn by_panels(x: &[f32], depth: usize, width: usize, out: &mut [f32], write: Writ
     }
 }
 
-/// One task per block of tokens and panel. Those left over after whole rounds are cut up, so that no thread idles.
+/// One task per block of tokens and panel. Those left over after whole rounds are cut up, so that
+/// no thread idles.
 fn plan(tokens: usize, panels: usize, threads: usize) -> Vec<(Range<usize>, usize)> {
     let cut = |rows: Range<usize>, parts: usize| {
         let share = rows
@@ -211,7 +213,8 @@ fn pack(matrix: Matrix, rows: Range<usize>, cols: Range<usize>, panel: &mut [f32
     });
 }
 
-/// `out[c * stride + r] = matrix[rows.start + r, cols.start + c]`, with zeros up to a whole vector where they fit.
+/// `out[c * stride + r] = matrix[rows.start + r, cols.start + c]`, with zeros up to a whole vector
+/// where they fit.
 fn pack_transposed(
     matrix: Matrix,
     rows: Range<usize>,
@@ -226,7 +229,8 @@ fn pack_transposed(
                 let (height, width) = (LANES.min(rows.end - row), LANES.min(cols.end - col));
                 let (from, r) = (row * matrix.stride + col, row - rows.start);
                 let to = &mut out[(col - cols.start) * stride + r..];
-                // SAFETY: the ranges were checked above. The first call is the second with its sizes known.
+                // SAFETY: the ranges were checked above. The first call is the second with its
+                // sizes known.
                 unsafe {
                     if height == LANES && width == LANES {
                         transpose_block(s, source, (from, matrix.stride), [LANES; 3], to, stride);

@@ -18,7 +18,8 @@ pub(crate) enum Values<'a> {
     Q8(Q8<'a>),
 }
 
-/// Row `r` is the `cols` values from `r * stride`. [`Matrix::strided`] checks that all of them exist.
+/// Row `r` is the `cols` values from `r * stride`. [`Matrix::strided`] checks that all of them
+/// exist.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
     pub(super) values: Values<'a>,

@@ -1,6 +1,8 @@
-//! The tuned twins: kernels on slices. They know nothing of Burn, and all SIMD and `unsafe` arithmetic is here.
+//! The tuned twins: kernels on slices. They know nothing of Burn, and all SIMD and `unsafe`
+//! arithmetic is here.
 //!
-//! Every sum runs in an order that depends on shapes alone, so results do not change with the thread count.
+//! Every sum runs in an order that depends on shapes alone, so results do not change with the
+//! thread count.
 
 pub(crate) mod attention;
 pub(crate) mod attention_backward;

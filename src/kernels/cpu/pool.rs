@@ -1,8 +1,9 @@
 //! The threads that kernels run on.
 //!
-//! A decoded token is some 250 parallel loops of about 20 microseconds, and waking a sleeping thread takes as long as
-//! one of them. So a worker spins briefly, then yields, and sleeps only when no work has come for a while. Tasks are
-//! claimed one at a time and the caller claims them too, so a worker that has lost its core holds nobody up.
+//! A decoded token is some 250 parallel loops of about 20 microseconds, and waking a sleeping
+//! thread takes as long as one of them. So a worker spins briefly, then yields, and sleeps only
+//! when no work has come for a while. Tasks are claimed one at a time and the caller claims them
+//! too, so a worker that has lost its core holds nobody up.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -57,7 +58,8 @@ struct Pool {
     workers: OnceLock<Vec<Thread>>,
 }
 
-/// Keeps a job alive until its last task has finished, even if the caller unwinds, and then frees the pool.
+/// Keeps a job alive until its last task has finished, even if the caller unwinds, and then frees
+/// the pool.
 struct Published<'a>(&'a Pool);
 
 impl Drop for Published<'_> {
@@ -133,8 +135,8 @@ impl Pool {
         let Ok(unclaimed) = self.unclaimed.fetch_update(AcqRel, Acquire, claim) else {
             return false;
         };
-        // SAFETY: the claim above belongs to the job that was published before it, and `Published` keeps that job alive
-        // until this task is counted as finished below.
+        // SAFETY: the claim above belongs to the job that was published before it, and `Published`
+        // keeps that job alive until this task is counted as finished below.
         let job = unsafe { &*self.job.load(Relaxed) };
         let task = AssertUnwindSafe(|| (job.body)(job.tasks - unclaimed));
         if let Err(payload) = catch_unwind(task) {
@@ -184,7 +186,8 @@ pub(crate) fn rows_per_task(width: usize) -> usize {
     GRAIN.div_ceil(width.max(1))
 }
 
-/// Splits `N` equally long buffers into the same blocks of whole rows, and gives `body` each block's range and parts.
+/// Splits `N` equally long buffers into the same blocks of whole rows, and gives `body` each
+/// block's range and parts.
 pub(crate) fn for_blocks<const N: usize>(
     buffers: [&mut [f32]; N],
     width: usize,
@@ -239,7 +242,8 @@ impl<'a> Shared<'a> {
     }
 }
 
-/// Each test has a pool of its own, so no other test can make it busy and the machine's cores do not matter.
+/// Each test has a pool of its own, so no other test can make it busy and the machine's cores do
+/// not matter.
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;

@@ -1,8 +1,9 @@
 //! Keeps memory busy between the products of a decoded token.
 //!
-//! While one thread runs the small ops between two products, the others have nothing to do. Every token reads the same
-//! weights in the same order, so each thread remembers which of its parts came after which, and spends the wait pulling
-//! the next one into its cache. A wrong guess, even of freed memory, costs nothing but the wait.
+//! While one thread runs the small ops between two products, the others have nothing to do. Every
+//! token reads the same weights in the same order, so each thread remembers which of its parts came
+//! after which, and spends the wait pulling the next one into its cache. A wrong guess, even of
+//! freed memory, costs nothing but the wait.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

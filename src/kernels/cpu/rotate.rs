@@ -6,8 +6,8 @@ use super::simd::{Simd, each_vector, simd};
 
 /// Which row of angles turns each head, and how.
 ///
-/// Both pairings are `x * cos + partner(x) * sin`, with a value of `cos` and `sin` for each rotated element and the
-/// minus sign already in `sin`.
+/// Both pairings are `x * cos + partner(x) * sin`, with a value of `cos` and `sin` for each rotated
+/// element and the minus sign already in `sin`.
 #[derive(Clone, Copy)]
 pub(crate) struct Rotation<'a> {
     pub(crate) cos: &'a [f32],

@@ -1,4 +1,5 @@
-//! Kernels that make one pass over rows of activations: RMS norm, the gated activations and addition, with their gradients.
+//! Kernels that make one pass over rows of activations: RMS norm, the gated activations and
+//! addition, with their gradients.
 
 use super::pool::{self, Shared};
 use super::simd::{Simd, each_vector, simd};

@@ -1,4 +1,5 @@
-//! Memory for kernels: working space that each thread reuses, aligned to cache lines, and large results.
+//! Memory for kernels: working space that each thread reuses, aligned to cache lines, and large
+//! results.
 
 use std::cell::Cell;
 
@@ -33,7 +34,8 @@ pub(super) fn with_scratch<const N: usize, T>(
     result
 }
 
-/// Zeros, on huge pages where Linux gives them on request. Small pages take longer to fault in than to fill.
+/// Zeros, on huge pages where Linux gives them on request. Small pages take longer to fault in than
+/// to fill.
 pub(super) fn large_zeros(len: usize) -> Vec<f32> {
     let zeros = vec![0.0_f32; len];
     #[cfg(target_os = "linux")]
@@ -43,7 +45,8 @@ pub(super) fn large_zeros(len: usize) -> Vec<f32> {
         let first = start.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
         let bytes = end.addr().saturating_sub(first.addr()) / HUGE_PAGE * HUGE_PAGE;
         if bytes > 0 {
-            // SAFETY: the pages lie inside `zeros`, and the advice changes no content. A refusal costs only speed.
+            // SAFETY: the pages lie inside `zeros`, and the advice changes no content. A refusal
+            // costs only speed.
             unsafe { libc::madvise(first.cast_mut().cast(), bytes, libc::MADV_HUGEPAGE) };
         }
     }

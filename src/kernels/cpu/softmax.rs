@@ -30,8 +30,8 @@ pub(crate) fn exponentiate(row: &mut [f32], shift: f32, sharpness: f32) -> f32 {
     row.chunks_mut(2048).map(sum_block).sum::<f64>() as f32
 }
 
-/// Returns each row's log-probability of its target. With `gradient`, it leaves the gradient of the negated sum in
-/// `logits`; otherwise it leaves nothing of use there.
+/// Returns each row's log-probability of its target. With `gradient`, it leaves the gradient of the
+/// negated sum in `logits`; otherwise it leaves nothing of use there.
 pub(crate) fn score_targets(logits: &mut [f32], targets: &[u32], gradient: bool) -> Vec<f32> {
     let width = logits.len() / targets.len();
     let mut log_probs = vec![0.0; targets.len()];

@@ -1,7 +1,8 @@
-//! The one microkernel behind projection and attention: a strided matrix times a panel of up to 64 columns.
+//! The one microkernel behind projection and attention: a strided matrix times a panel of up to 64
+//! columns.
 //!
-//! Six rows by four vectors of the result stay in registers while the depth is walked. The left side is only ever
-//! broadcast, so it is read where it lies, in either orientation.
+//! Six rows by four vectors of the result stay in registers while the depth is walked. The left
+//! side is only ever broadcast, so it is read where it lies, in either orientation.
 
 use super::pool::Shared;
 use super::simd::{LANES, Simd, prefetch, prefetch_near, simd};
@@ -9,7 +10,8 @@ use super::simd::{LANES, Simd, prefetch, prefetch_near, simd};
 /// The widest panel.
 pub(super) const PANEL: usize = 64;
 pub(super) const TILE_ROWS: usize = 6;
-/// How many rows of the panel ahead are asked for. A deep panel is larger than the first-level cache.
+/// How many rows of the panel ahead are asked for. A deep panel is larger than the first-level
+/// cache.
 const AHEAD: usize = 8;
 
 /// Element `(r, k)` is `values[r * row_stride + k * depth_stride]`.
@@ -39,7 +41,8 @@ impl<'a> Left<'a> {
     }
 }
 
-/// `result[rows, width] (+)= left[rows, depth] * panel[depth, width]`. Panel rows are read to whole vectors.
+/// `result[rows, width] (+)= left[rows, depth] * panel[depth, width]`. Panel rows are read to whole
+/// vectors.
 #[derive(Clone, Copy)]
 pub(super) struct Product<'a> {
     pub(super) left: Left<'a>,
@@ -142,7 +145,8 @@ impl Product<'_> {
                 prefetch(out.wrapping_add(r * stride + w * LANES));
             }
         }
-        // SAFETY: `write_shared` checked the whole product, and the callers keep this tile inside it.
+        // SAFETY: `write_shared` checked the whole product, and the callers keep this tile inside
+        // it.
         unsafe {
             macro_rules! step {
                 () => {
@@ -161,7 +165,8 @@ impl Product<'_> {
                     panel = panel.wrapping_add(self.panel_stride);
                 };
             }
-            // With AVX2 a step is so short that the loop's own instructions would hold the multipliers up.
+            // With AVX2 a step is so short that the loop's own instructions would hold the
+            // multipliers up.
             for _ in 0..self.depth / 4 {
                 step!();
                 step!();

@@ -2,7 +2,8 @@
 
 use crate::kernels::cpu::matrix::Matrix;
 
-/// Adds up the values' bits, each times an odd number that depends on its place. Changing any one value changes it.
+/// Adds up the values' bits, each times an odd number that depends on its place. Changing any one
+/// value changes it.
 pub(crate) fn checksum(values: &[f32]) -> u64 {
     checksum_from(0, values)
 }

@@ -20,7 +20,8 @@ use crate::quant::{Format, RawTensor, WeightType};
 pub(crate) struct Weight {
     pub(super) shape: [usize; 2],
     pub(super) storage: Storage,
-    /// Of the values that it was loaded with. A packed weight cannot change, so it gets one only if it is widened.
+    /// Of the values that it was loaded with. A packed weight cannot change, so it gets one only if
+    /// it is widened.
     pub(super) checksum: Option<u64>,
 }
 
@@ -104,7 +105,8 @@ impl Weight {
         }
     }
 
-    /// A weight with other rows, which is frozen if this one is. If it is packed, it is stored as `weight_type`.
+    /// A weight with other rows, which is frozen if this one is. If it is packed, it is stored as
+    /// `weight_type`.
     pub(crate) fn with_values(&self, values: Vec<f32>, weight_type: WeightType) -> Result<Self> {
         let [_, cols] = self.shape;
         let shape = vec![values.len() / cols, cols];

@@ -1,13 +1,15 @@
 //! A weight as a whole Burn module.
 //!
-//! Burn reaches parameters through visitors and mappers, and gives a module no other way to be saved or optimized.
-//! Two kinds of them need another picture of a weight than the rest, and are known by their types' names:
+//! Burn reaches parameters through visitors and mappers, and gives a module no other way to be
+//! saved or optimized. Two kinds of them need another picture of a weight than the rest, and are
+//! known by their types' names:
 //!
-//! - Optimizers read the value of every parameter at every step, so they are not shown a packed weight. It is
-//!   frozen, and they would do nothing with it.
+//! - Optimizers read the value of every parameter at every step, so they are not shown a packed
+//!   weight. It is frozen, and they would do nothing with it.
 //! - Records must not depend on the device, so they are shown a sharded weight as one matrix.
 //!
-//! Everything else sees a packed weight as a lazy parameter. It stays packed unless a mapper changes or unfreezes it.
+//! Everything else sees a packed weight as a lazy parameter. It stays packed unless a mapper
+//! changes or unfreezes it.
 
 use std::any::type_name;
 

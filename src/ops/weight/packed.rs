@@ -1,4 +1,5 @@
-//! A frozen matrix that stays outside Burn, in the format that it was loaded in, for the CPU kernels.
+//! A frozen matrix that stays outside Burn, in the format that it was loaded in, for the CPU
+//! kernels.
 
 use std::sync::Arc;
 
@@ -26,7 +27,8 @@ impl Packed {
         with_autodiff_of(&self.device, tensor)
     }
 
-    /// A frozen parameter that widens the matrix if its value is asked for. The copy goes when the parameter does.
+    /// A frozen parameter that widens the matrix if its value is asked for. The copy goes when the
+    /// parameter does.
     pub(super) fn lazy(&self) -> Param<Tensor<2>> {
         let packed = self.clone();
         let widen = move |device: &Device, require_grad: bool| {
@@ -48,7 +50,8 @@ impl Packed {
             return false;
         }
         if !mapped.is_initialized() {
-            // The clones of a lazy parameter share one flag, so `mapped` is a clone if it follows a change to `lazy`.
+            // The clones of a lazy parameter share one flag, so `mapped` is a clone if it follows a
+            // change to `lazy`.
             let lazy = lazy.set_require_grad(true);
             let is_clone = is_trainable(mapped);
             drop(lazy.set_require_grad(false));

@@ -35,7 +35,8 @@ pub(in crate::ops) fn with_autodiff_of<const D: usize>(
 
 /// Whether `param` gets a gradient once autodiff is on.
 ///
-/// Burn keeps that flag private, but carries it over to a loaded value. So a one-value copy is loaded and asked.
+/// Burn keeps that flag private, but carries it over to a loaded value. So a one-value copy is
+/// loaded and asked.
 pub(crate) fn is_trainable<const D: usize>(param: &Param<Tensor<D>>) -> bool {
     let one_value = upload(vec![0.0], [1; D], &param.lazy_device());
     let copy = param.clone().transform_for_load(one_value, param.id);

@@ -1,4 +1,5 @@
-//! A matrix as Burn parameters, each a block of rows. There are several only above a device's limit for one tensor.
+//! A matrix as Burn parameters, each a block of rows. There are several only above a device's limit
+//! for one tensor.
 
 use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
@@ -50,7 +51,8 @@ pub(super) fn join(shards: &Shards) -> Vec<f32> {
     values
 }
 
-/// The whole matrix as one lazy parameter in the host's memory, where no limit for one tensor applies.
+/// The whole matrix as one lazy parameter in the host's memory, where no limit for one tensor
+/// applies.
 pub(super) fn joined_on_host(shards: &Shards, shape: [usize; 2]) -> Param<Tensor<2>> {
     let first = &shards[0];
     // Each backend that has such a limit brings Flex with it.

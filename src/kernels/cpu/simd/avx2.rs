@@ -92,7 +92,8 @@ impl Simd for Avx2 {
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
         fn transpose(rows: &mut [V; LANES]) -> () {
-            // Four 8 x 8 blocks. Each is two 4 x 4 transposes within 128-bit halves, then an exchange of halves.
+            // Four 8 x 8 blocks. Each is two 4 x 4 transposes within 128-bit halves, then an
+            // exchange of halves.
             let before = *rows;
             for (top, h) in [(0, 0), (0, 1), (8, 0), (8, 1)] {
                 let mut quads = [[_mm256_setzero_ps(); 4]; 2];

@@ -60,7 +60,8 @@ impl Simd for Avx512 {
         fn swap_pairs(a: V) -> V { _mm512_permute_ps::<0b10_11_00_01>(a) }
         fn sum(a: V) -> f32 { _mm512_reduce_add_ps(a) }
         fn transpose(rows: &mut [V; LANES]) -> () {
-            // Interleaving row i with row i + 8 rotates the 8 bits of (row, lane) by one. Four rounds swap the halves.
+            // Interleaving row i with row i + 8 rotates the 8 bits of (row, lane) by one. Four
+            // rounds swap the halves.
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             for _ in 0..4 {

@@ -1,8 +1,9 @@
 //! Sixteen f32 lanes on every processor, with the instruction set chosen at run time.
 //!
-//! A kernel is written once against [`Simd`] and run through [`simd!`]. The width is the same everywhere (AVX2 uses
-//! two registers, NEON four), so no data layout depends on the processor. `pulp` has the same shape but no widening
-//! loads from bf16, f16 or i8, which are most of what a projection does.
+//! A kernel is written once against [`Simd`] and run through [`simd!`]. The width is the same
+//! everywhere (AVX2 uses two registers, NEON four), so no data layout depends on the processor.
+//! `pulp` has the same shape but no widening loads from bf16, f16 or i8, which are most of what a
+//! projection does.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -32,8 +33,8 @@ macro_rules! prefetcher {
 }
 
 prefetcher! {
-    /// Asks for a line in the second-level cache, which can wait for more of them at once than the first.
-    /// Any address is allowed.
+    /// Asks for a line in the second-level cache, which can wait for more of them at once than the
+    /// first. Any address is allowed.
     prefetch, _MM_HINT_T1
 }
 
@@ -95,7 +96,8 @@ impl Level {
     }
 }
 
-/// Runs `body` with `s` bound to the current instruction set. Whatever it calls with `s` must be `#[inline(always)]`.
+/// Runs `body` with `s` bound to the current instruction set. Whatever it calls with `s` must be
+/// `#[inline(always)]`.
 macro_rules! simd {
     ($s:ident => $body:expr) => {
         match $crate::kernels::cpu::simd::Level::current() {

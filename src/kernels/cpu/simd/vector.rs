@@ -63,10 +63,12 @@ pub(crate) trait Simd: Copy {
         lanes
     }
 
-    /// `e^x` to about 2e-7, and exactly 0 below -60 so that no later product is denormal. NaN stays NaN.
+    /// `e^x` to about 2e-7, and exactly 0 below -60 so that no later product is denormal. NaN stays
+    /// NaN.
     #[inline(always)]
     fn exp(self, x: Self::V) -> Self::V {
-        // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the low bits.
+        // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the
+        // low bits.
         const ROUND: f32 = 12_582_912.0 + 127.0;
         const LN2_HIGH: f32 = 355.0 / 512.0;
         const LN2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
@@ -102,8 +104,8 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty $body:block)*) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $kind),*) -> $output {
-            // SAFETY: `self` exists only after its features were detected, and each pointer comes from a reference
-            // to an array of the size that the intrinsic reads or writes.
+            // SAFETY: `self` exists only after its features were detected, and each pointer comes
+            // from a reference to an array of the size that the intrinsic reads or writes.
             unsafe { $body }
         }
     )*};
