@@ -153,8 +153,10 @@ impl AdapterFolder {
         if !other {
             return Ok(());
         }
-        let ours = &self.base.name;
-        let theirs = &model.name;
+        let [ours, theirs] = [&self.base, model].map(|base| match base.name.as_str() {
+            "" => "a model that no folder holds",
+            name => name,
+        });
         let hint = "load that one, or set `any_base` to apply it anyway";
         Err(Error::file(
             &self.folder,

@@ -86,14 +86,11 @@ impl Decoder {
         let loaded = &self.origin.base;
         let site = self.config.sample_site();
         let weight = &self.blocks[site.block].linear(site.part).weight;
-        // A packed weight may have been rounded, but nothing has changed it since.
-        if weight.is_packed() && !self.origin.edited && !loaded.sample.is_empty() {
+        // The file's own values count, since loading may have rounded them.
+        if !loaded.sample.is_empty() && !self.origin.edited && weight.is_unchanged() {
             return loaded.clone();
         }
         let sample = weight.to_f32()[..SAMPLE.min(site.inputs)].to_vec();
-        if sample == loaded.sample {
-            return loaded.clone();
-        }
         Base {
             sample,
             ..Base::default()

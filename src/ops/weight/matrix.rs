@@ -142,7 +142,7 @@ impl Weight {
         }
     }
 
-    pub(crate) fn is_packed(&self) -> bool {
+    pub(super) fn is_packed(&self) -> bool {
         matches!(self.storage, Storage::Packed(_))
     }
 
