@@ -7,6 +7,10 @@ use rotary_lm::{
     Backend, BatchConfig, GenerateConfig, LoadOptions, LoraConfig, Pretrained, Record,
 };
 
+/// Optional. It reuses the buffers that every layer frees, where the system's faults them in again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/data/captain.jsonl");
 const EPOCHS: u64 = 3;
 const LEARNING_RATE: f64 = 5e-4;
