@@ -5,7 +5,7 @@ use burn::tensor::Tensor;
 use super::autodiff::{Link, record, record_matrices};
 use super::host::{Host, has_kernels, upload};
 use super::project::{portable_embed, project};
-use super::weight::Weight;
+use super::weight::{Weight, WeightView};
 use crate::kernels::cpu::matmul::{Write, matmul_nn, matmul_nt, matmul_tn};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::softmax::score_targets;
@@ -124,18 +124,10 @@ fn normalizers_backward(
 /// The gradients are computed while each chunk's logits are at hand, so the backward pass only
 /// scales them.
 pub(super) fn tuned(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> Tensor<1> {
-    let (weight, weight_link) = weight.view();
-    let links = [Link::to(&x), weight_link];
-    let [wants_x, wants_weight] = links.each_ref().map(Link::is_tracked);
     let device = x.device();
-    let x = Host::take(x);
-    let head = Head {
-        x: &x,
-        weight: weight.matrix(),
-        targets,
-        budget,
-    };
-    let scores = head.score(wants_x, wants_weight.then_some(&x));
+    let (head, links) = Head::new(x, weight, targets, budget);
+    let [wants_x, wants_weight] = links.each_ref().map(Link::is_tracked);
+    let scores = head.score(wants_x, wants_weight.then_some(&head.x));
     let loss = -scores.log_probs.into_iter().map(f64::from).sum::<f64>();
     let mut grads = vec![scores.grad_x, scores.grad_weight];
     record(
@@ -160,32 +152,17 @@ pub(super) fn tuned_log_probs(
     targets: &[u32],
     budget: usize,
 ) -> Tensor<1> {
-    let (weight, weight_link) = weight.view();
-    let links = [Link::to(&x), weight_link];
-    let [wants_x, wants_weight] = links.each_ref().map(Link::is_tracked);
     let device = x.device();
-    let x = Host::take(x);
-    let head = Head {
-        x: &x,
-        weight: weight.matrix(),
-        targets,
-        budget,
-    };
+    let (head, links) = Head::new(x, weight, targets, budget);
+    let [wants_x, wants_weight] = links.each_ref().map(Link::is_tracked);
     let scores = head.score(wants_x, None);
     let out = upload(scores.log_probs, [targets.len()], &device);
-    let targets = targets.to_vec();
     record(links, out, move |grad| {
         let grad_x = scores.grad_x.map(|rows| negate_and_scale(rows, grad));
         if !wants_weight {
             return vec![grad_x];
         }
-        let head = Head {
-            x: &x,
-            weight: weight.matrix(),
-            targets: &targets,
-            budget,
-        };
-        let scaled_x = negate_and_scale(x.to_vec(), grad);
+        let scaled_x = negate_and_scale(head.x.to_vec(), grad);
         vec![grad_x, head.score(false, Some(&scaled_x)).grad_weight]
     })
 }
@@ -202,10 +179,10 @@ fn negate_and_scale(mut rows: Vec<f32>, factors: &[f32]) -> Vec<f32> {
 }
 
 /// The inputs of the tuned twins.
-struct Head<'a> {
-    x: &'a [f32],
-    weight: Matrix<'a>,
-    targets: &'a [u32],
+struct Head {
+    x: Host,
+    weight: WeightView,
+    targets: Vec<u32>,
     budget: usize,
 }
 
@@ -216,12 +193,26 @@ struct Scores {
     grad_weight: Option<Vec<f32>>,
 }
 
-impl Head<'_> {
+impl Head {
+    /// The inputs, and the places of `x` and the weight in the graph.
+    fn new(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> (Self, [Link; 2]) {
+        let (weight, weight_link) = weight.view();
+        let links = [Link::to(&x), weight_link];
+        let head = Self {
+            x: Host::take(x),
+            weight,
+            targets: targets.to_vec(),
+            budget,
+        };
+        (head, links)
+    }
+
     /// The weight's gradient is computed if `weighted_x` is given: `x`, with each row times its
     /// weight in the sum.
     fn score(&self, wants_x: bool, weighted_x: Option<&[f32]>) -> Scores {
-        let vocab = self.weight.rows;
-        let width = self.weight.cols;
+        let weight = self.weight.matrix();
+        let vocab = weight.rows;
+        let width = weight.cols;
         let step = rows_per_chunk(self.targets.len(), vocab, self.budget);
         let mut grad_x = wants_x.then(|| vec![0.0; self.x.len()]);
         let mut grad_weight = weighted_x.map(|_| vec![0.0; vocab * width]);
@@ -231,7 +222,7 @@ impl Head<'_> {
             let first = log_probs.len();
             let rows = first * width..(first + targets.len()) * width;
             let logits = &mut buffer[..targets.len() * vocab];
-            matmul_nt(&self.x[rows.clone()], self.weight, logits, Write::Replace);
+            matmul_nt(&self.x[rows.clone()], weight, logits, Write::Replace);
             log_probs.extend(score_targets(
                 logits,
                 targets,
@@ -242,7 +233,7 @@ impl Head<'_> {
             if let Some(grad_x) = &mut grad_x {
                 matmul_nn(
                     grad_logits,
-                    self.weight,
+                    weight,
                     &mut grad_x[rows.clone()],
                     Write::Replace,
                 );

@@ -9,5 +9,6 @@ mod shards;
 
 pub(crate) use checksum::checksum;
 pub(crate) use matrix::Weight;
+pub(super) use matrix::WeightView;
 pub(super) use parameter::with_autodiff_of;
 pub(crate) use parameter::{is_trainable, parameter};
