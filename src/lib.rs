@@ -64,6 +64,7 @@ mod train;
 pub use burn;
 pub use device::{Backend, Opened, Placement, set_threads};
 pub use error::{Error, Result};
+pub use files::Encoding;
 pub use formats::{Checkpoint, Source, read_sharded_record};
 pub use generate::{GenerateConfig, Sample, Sampler};
 pub use model::{
@@ -82,13 +83,13 @@ pub use rope::{
 pub use watcher::{StepMetrics, Task, Watcher};
 #[cfg(feature = "text")]
 pub use {
-    data::{Batch, BatchConfig, Record},
+    data::{Batch, BatchConfig, DataOptions, Record},
     generate::{Chat, Completion, FinishReason},
     pretrained::{LoadOptions, Pretrained},
-    text::{ChatTemplate, Message, Role, TextStream, Tokenizer},
+    text::{ChatTemplate, Conversation, Message, Role, TextStream, Tokenizer, ToolCall},
     train::{
-        DryRun, Ending, Export, ModelShape, Ranks, Schedule, Start, TokenizerChoice, TrainConfig,
-        TrainJob, TrainReport, Training,
+        DryRun, Ending, Example, Export, ModelShape, Ranks, Schedule, Start, TokenizerChoice,
+        TrainConfig, TrainJob, TrainReport, Training,
     },
 };
 

@@ -61,6 +61,8 @@ pub enum Task {
     Generate,
     /// Optimizer steps.
     Train,
+    /// Learning a BPE tokenizer. It is one unit, since how far it has come is not known.
+    LearnTokenizer,
 }
 
 impl dyn Watcher + '_ {

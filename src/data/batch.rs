@@ -2,7 +2,7 @@
 
 use super::corpus::Corpus;
 use super::example::{TARGET, id};
-use super::split::PackedRow;
+use super::pack::PackedRow;
 use crate::nn::TokenLayout;
 use crate::ops::AttentionMask;
 use crate::rope::Positions;

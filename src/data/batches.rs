@@ -7,9 +7,10 @@ use rand::seq::SliceRandom;
 
 use super::batch::Batch;
 use super::corpus::{Corpus, Cutting};
+use super::options::Rules;
+use super::pack::into_rows;
 use super::read::Dataset;
 use super::record::Record;
-use super::split::into_rows;
 use crate::error::ensure;
 use crate::nn::within;
 use crate::pretrained::Pretrained;
@@ -66,6 +67,7 @@ impl Pretrained {
         let cutting = Cutting {
             seq_len,
             training: true,
+            rules: Rules::Current,
             limit: usize::MAX,
         };
         let scratch = std::env::temp_dir();

@@ -1,6 +1,8 @@
 //! A data set as tokens in a mapped file, so that its size is not bounded by memory.
 
+use std::collections::HashMap;
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufWriter, Write};
 use std::ops::{ControlFlow, Range};
 use std::path::{Path, PathBuf};
@@ -8,10 +10,14 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use sha2::{Digest, Sha256};
 
+use super::counts::Counts;
 use super::discover::Format;
-use super::example::{Encoder, TARGET, id};
-use super::read::{Dataset, open, read_records};
-use super::record::{Answer, Record};
+use super::example::{Encoder, TARGET, id, marked};
+use super::keys::Answer;
+use super::options::{DataOptions, Rules};
+use super::read::{DataFile, Dataset};
+use super::record::Record;
+use super::version1;
 use crate::error::{At, Error, Result, invalid};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
@@ -25,6 +31,7 @@ pub(crate) struct Cutting {
     pub(crate) training: bool,
     /// Reading stops after this many examples.
     pub(crate) limit: usize,
+    pub(crate) rules: Rules,
 }
 
 /// One example: a run of tokens that attends only to itself.
@@ -32,19 +39,24 @@ pub(crate) struct Cutting {
 pub(crate) struct Span {
     start: usize,
     pub(crate) len: u32,
-    /// The record that it comes from, counted from 1. It is 0 for a window of a plain text file.
+    /// The record that it comes from, counted from 1, or the first copy of that record. It is 0 for a
+    /// window of a plain text file.
     pub(super) record: u32,
 }
 
-#[derive(Default)]
-struct Counts {
-    texts: usize,
-    records: usize,
-    cut: usize,
-    without_target: usize,
-    with_empty_turn: usize,
-    keys: Vec<String>,
+impl Span {
+    /// Its last `len` tokens.
+    pub(super) fn last(self, len: usize) -> Self {
+        Self {
+            start: self.start + self.len as usize - len,
+            len: len as u32,
+            ..self
+        }
+    }
 }
+
+/// From a hash of a record's tokens to the first record that has them.
+type Originals = HashMap<u64, u32>;
 
 pub(crate) struct Corpus {
     map: Mmap,
@@ -52,11 +64,14 @@ pub(crate) struct Corpus {
     /// A hash of the tokens and their marks.
     pub(crate) fingerprint: String,
     counts: Counts,
+    originals: Originals,
     seq_len: usize,
 }
 
 struct Builder<'a> {
     model: &'a Pretrained,
+    encoder: Encoder<'a>,
+    specials: Vec<&'a str>,
     cutting: Cutting,
     file: BufWriter<File>,
     folder: &'a Path,
@@ -64,6 +79,7 @@ struct Builder<'a> {
     written: usize,
     spans: Vec<Span>,
     counts: Counts,
+    originals: Originals,
 }
 
 impl Corpus {
@@ -81,6 +97,8 @@ impl Corpus {
         let counts = Counts::default();
         let mut builder = Builder {
             model,
+            encoder: Encoder::new(model, cutting.seq_len),
+            specials: model.tokenizer.special_spellings(),
             cutting,
             file,
             folder,
@@ -88,9 +106,10 @@ impl Corpus {
             written: 0,
             spans: Vec::new(),
             counts,
+            originals: Originals::new(),
         };
         match dataset {
-            Dataset::Files(files) => builder.add_files(files, watcher)?,
+            Dataset::Files(files, options) => builder.add_files(files, options, watcher)?,
             Dataset::Records(records) => builder.add_records(records, watcher)?,
         }
         let Builder {
@@ -98,6 +117,7 @@ impl Corpus {
             hasher,
             mut spans,
             counts,
+            originals,
             ..
         } = builder;
         spans.truncate(cutting.limit);
@@ -113,6 +133,7 @@ impl Corpus {
             spans,
             fingerprint,
             counts,
+            originals,
             seq_len: cutting.seq_len,
         };
         if corpus.spans.is_empty() {
@@ -126,7 +147,7 @@ impl Corpus {
                 corpus.summary()
             );
             return Err(match dataset {
-                Dataset::Files(files) => error.in_file(&files[0]),
+                Dataset::Files(files, _) => error.in_file(&files[0]),
                 Dataset::Records(_) => error,
             });
         }
@@ -146,44 +167,37 @@ impl Corpus {
         self.counts.records > 0
     }
 
+    /// Whether the data has prompts and answers, and not only texts.
+    pub(crate) fn has_answers(&self) -> bool {
+        self.counts.with_answers > 0
+    }
+
+    /// The examples of the first record, or the first window of a text.
+    pub(crate) fn first_examples(&self) -> &[Span] {
+        &self.spans[..self.counts.first_examples.max(1)]
+    }
+
+    /// How many different records are in `other` too.
+    pub(crate) fn shared_with(&self, other: &Self) -> usize {
+        let hashes = self.originals.keys();
+        hashes
+            .filter(|hash| other.originals.contains_key(hash))
+            .count()
+    }
+
     /// What was read, in words.
     pub(crate) fn summary(&self) -> String {
-        let Counts {
-            texts,
-            records,
-            cut,
-            without_target,
-            with_empty_turn,
-            keys,
-        } = &self.counts;
-        let seq_len = self.seq_len;
-        let texts = (*texts > 0)
-            .then(|| format!("{texts} text file{}", if *texts == 1 { "" } else { "s" }));
-        let records = (*records > 0 || texts.is_none()).then(|| {
-            let keys = if keys.is_empty() {
-                String::new()
-            } else {
-                format!(" ({})", keys.join("; "))
-            };
-            let empty = match with_empty_turn {
-                0 => String::new(),
-                count => format!(", {count} with an empty prompt or answer"),
-            };
-            let lost = format!(
-                "{cut} cut short at {seq_len} tokens, {without_target} skipped with no target"
-            );
-            format!("{records} records{keys}{empty}, {lost}")
-        });
-        format!(
-            "read {}: {} tokens",
-            Vec::from_iter(texts.into_iter().chain(records)).join(" and "),
-            self.map.len() / 4
-        )
+        self.counts.summary(self.map.len() / 4, self.seq_len)
     }
 }
 
 impl Builder<'_> {
-    fn add_files(&mut self, files: &[PathBuf], watcher: &dyn Watcher) -> Result<()> {
+    fn add_files(
+        &mut self,
+        files: &[PathBuf],
+        options: &DataOptions,
+        watcher: &dyn Watcher,
+    ) -> Result<()> {
         let sizes: Vec<u64> = files
             .iter()
             .map(|path| path.metadata().map_or(0, |found| found.len()))
@@ -191,7 +205,7 @@ impl Builder<'_> {
         let total = sizes.iter().sum();
         let mut before = 0;
         for (path, size) in files.iter().zip(sizes) {
-            self.add_file(path, files.len() > 1, &|read| {
+            self.add_file(path, options, files.len() > 1, &|read| {
                 watcher.advance(Task::Tokenize, before + read.min(size), total, "");
                 watcher.check()
             })?;
@@ -206,6 +220,7 @@ impl Builder<'_> {
     fn add_file(
         &mut self,
         path: &Path,
+        options: &DataOptions,
         one_of_many: bool,
         progress: &dyn Fn(u64) -> Result<()>,
     ) -> Result<()> {
@@ -214,9 +229,9 @@ impl Builder<'_> {
             seq_len,
             training,
             limit,
+            rules,
         } = self.cutting;
         let start = self.written;
-        let encoder = Encoder::new(&model.tokenizer, seq_len)?;
         let flow = |full: bool| {
             if full {
                 ControlFlow::Break(())
@@ -224,19 +239,20 @@ impl Builder<'_> {
                 ControlFlow::Continue(())
             }
         };
-        let (reader, format) = open(path)?;
-        if format == Format::Text {
+        let file = DataFile::open(path, options)?;
+        if file.format == Format::Text {
             model
                 .tokenizer
-                .encode_stream(reader, path, &mut |ids, read| {
+                .encode_stream(file.reader, path, &mut |ids, read| {
                     self.write(&Vec::from_iter(ids.iter().map(|id| id | TARGET)))?;
                     progress(read)?;
                     Ok(flow(
                         self.spans.len() + (self.written - start) / (seq_len + 1) >= limit,
                     ))
                 })?;
-            if let Some(end) = encoder
-                .end
+            if let Some(end) = model
+                .tokenizer
+                .special_id("eos_token")
                 .filter(|_| training && one_of_many && self.written > start)
             {
                 self.write(&[end | TARGET])?;
@@ -245,47 +261,54 @@ impl Builder<'_> {
             self.add_windows(start..self.written, 0, training);
             return Ok(());
         }
-        read_records(reader, format, path, &mut |fields, read| {
-            self.add_record(&encoder, &Record::parse(&fields, Answer::Required)?)?;
+        file.read_records(Answer::Required, rules, &mut |record, read| {
+            self.add_record(&record)?;
             progress(read)?;
             Ok(flow(self.spans.len() >= limit))
         })
     }
 
     fn add_records(&mut self, records: &[Record], watcher: &dyn Watcher) -> Result<()> {
-        let encoder = Encoder::new(&self.model.tokenizer, self.cutting.seq_len)?;
         for (index, record) in records.iter().enumerate() {
             watcher.check()?;
-            self.add_record(&encoder, record)
-                .map_err(|error| match error {
-                    Error::Invalid(message) => invalid!("the record at index {index}: {message}"),
-                    other => other,
-                })?;
+            self.add_record(record).map_err(|error| match error {
+                Error::Invalid(message) => invalid!("the record at index {index}: {message}"),
+                other => other,
+            })?;
         }
         Ok(())
     }
 
-    fn add_record(&mut self, encoder: &Encoder, record: &Record) -> Result<()> {
-        let example = encoder.encode(record)?;
-        let keys = record.keys.join(" + ");
-        self.counts.records += 1;
-        self.counts.cut += usize::from(example.cut);
-        self.counts.with_empty_turn += usize::from(record.has_empty_turn());
-        if !self.counts.keys.contains(&keys) {
-            self.counts.keys.push(keys);
-        }
-        let has_target = example
-            .tokens
-            .iter()
-            .skip(1)
-            .any(|token| token & TARGET != 0);
-        if !has_target {
+    fn add_record(&mut self, record: &Record) -> Result<()> {
+        let encoded = match self.cutting.rules {
+            Rules::Version1 => version1::encode(&self.encoder, record)?,
+            Rules::Current => self.encoder.encode(record)?,
+        };
+        self.counts
+            .add(record, &encoded, &self.model.tokenizer, &self.specials);
+        let mut examples = Vec::from_iter(encoded.all.iter().map(marked));
+        examples.retain(|tokens| tokens.iter().skip(1).any(|token| token & TARGET != 0));
+        if examples.is_empty() {
             self.counts.without_target += 1;
             return Ok(());
         }
-        let start = self.written;
-        self.write(&example.tokens)?;
-        self.add_windows(start..self.written, self.counts.records as u32, true);
+        if self.spans.is_empty() {
+            self.counts.first_examples = examples.len();
+        }
+
+        let own_number = self.counts.records as u32;
+        let mut number = own_number;
+        if self.cutting.rules == Rules::Current {
+            let mut hasher = DefaultHasher::new();
+            examples.hash(&mut hasher);
+            number = *self.originals.entry(hasher.finish()).or_insert(own_number);
+        }
+        self.counts.copies += usize::from(number != own_number);
+        for tokens in examples {
+            let start = self.written;
+            self.write(&tokens)?;
+            self.add_windows(start..self.written, number, true);
+        }
         Ok(())
     }
 

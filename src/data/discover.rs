@@ -2,10 +2,22 @@
 
 use std::path::{Path, PathBuf};
 
+use super::options::Rules;
+use super::splits::{self, Split};
+use super::version1;
 use crate::error::{At, Error, Result};
 use crate::files;
 use crate::watcher::Watcher;
 
+const EXTENSIONS: [&str; 8] = ["txt", "text", "md", "json", "jsonl", "ndjson", "csv", "tsv"];
+/// The names of files that describe a set of records.
+const DESCRIPTIONS: [&str; 5] = [
+    "readme",
+    "license",
+    "licence",
+    "dataset_info",
+    "dataset_infos",
+];
 /// How deep folders may nest. It also ends a loop of links.
 const DEPTH: usize = 16;
 
@@ -20,6 +32,7 @@ pub(super) enum Format {
 pub(crate) struct DataFiles {
     pub(crate) train: Vec<PathBuf>,
     pub(crate) valid: Vec<PathBuf>,
+    pub(crate) test: Vec<PathBuf>,
 }
 
 fn lowercase(part: Option<&std::ffi::OsStr>) -> String {
@@ -47,52 +60,75 @@ pub(super) fn format_of(path: &Path) -> Result<Format> {
 }
 
 impl DataFiles {
-    /// One file; or the `train.*` and `valid.*` of a folder; or else every data file under the
-    /// folder, in name order.
-    pub(crate) fn find(path: &Path, watcher: &dyn Watcher) -> Result<Self> {
+    /// One file, or every data file under a folder in name order. Where some are named as training
+    /// data, those with no such name are left out.
+    pub(crate) fn find(path: &Path, rules: Rules, watcher: &dyn Watcher) -> Result<Self> {
+        let mut found = Self::default();
         if !std::fs::metadata(path).at(path)?.is_dir() {
-            return Ok(Self {
-                train: vec![path.to_owned()],
-                valid: Vec::new(),
-            });
+            found.train.push(path.to_owned());
+            return Ok(found);
         }
         let mut all = Vec::new();
-        walk(path, DEPTH, &mut all)?;
-        let named = |file: &Path, stems: &[&str]| {
-            file.parent() == Some(path) && stems.contains(&&*lowercase(file.file_stem()))
-        };
-        let known = ["txt", "text", "md", "json", "jsonl", "ndjson", "csv", "tsv"];
-        let (data, mut skipped): (Vec<_>, Vec<_>) = all
-            .into_iter()
-            .partition(|file| known.contains(&&*lowercase(file.extension())));
-        let (valid, mut train): (Vec<_>, Vec<_>) = data
-            .into_iter()
-            .partition(|file| named(file, &["valid", "validation", "val"]));
-        if train.iter().any(|file| named(file, &["train"])) {
-            skipped.extend(train.extract_if(.., |file| !named(file, &["train"])));
+        walk(path, 0, &mut all)?;
+        let is_text = |file: &Path| matches!(format_of(file), Ok(Format::Text));
+        let is_data = |file: &Path| EXTENSIONS.contains(&&*lowercase(file.extension()));
+        let has_records = all.iter().any(|file| is_data(file) && !is_text(file));
+        let mut unnamed = Vec::new();
+        let mut skipped = Vec::new();
+        for file in all {
+            let relative = file.strip_prefix(path).unwrap_or(&file);
+            let split = match rules {
+                Rules::Version1 => version1::split_of(relative),
+                Rules::Current => splits::split_of(relative, is_text(&file)),
+            };
+            let describes = rules == Rules::Current
+                && has_records
+                && DESCRIPTIONS.contains(&&*lowercase(file.file_stem()));
+            match split {
+                _ if !is_data(&file) || describes => skipped.push(file),
+                Some(Split::Train) => found.train.push(file),
+                Some(Split::Valid) => found.valid.push(file),
+                Some(Split::Test) => found.test.push(file),
+                None => unnamed.push(file),
+            }
         }
-        if let Some(first) = skipped.first() {
+        if found.train.is_empty() {
+            found.train = unnamed;
+        } else {
+            skipped.extend(unnamed);
+        }
+        if !skipped.is_empty() {
+            let names = name_some(&skipped);
             watcher.note(&format!(
-                "{} files in the data folder are not used, such as {}",
-                skipped.len(),
-                first.display()
+                "these files in the data folder are not used: {names}"
             ));
         }
-        if train.is_empty() && valid.is_empty() {
-            return Err(Error::file(
-                path,
-                format!(
-                    "no data in this folder; expected files ending in {}",
-                    known.join(", ")
-                ),
-            ));
+        if found.train.is_empty() && found.valid.is_empty() && found.test.is_empty() {
+            let endings = EXTENSIONS.join(", ");
+            let message = format!("no data in this folder; expected files ending in {endings}");
+            return Err(Error::file(path, message));
         }
-        Ok(Self { train, valid })
+        Ok(found)
+    }
+
+    /// Says which files are set aside as test data.
+    pub(crate) fn note_test_files(&self, watcher: &dyn Watcher) {
+        if !self.test.is_empty() {
+            watcher.note(&format!("test data is not used: {}", name_some(&self.test)));
+        }
     }
 }
 
+fn name_some(files: &[PathBuf]) -> String {
+    let mut names = Vec::from_iter(files.iter().take(3).map(|file| file.display().to_string()));
+    if files.len() > names.len() {
+        names.push(format!("and {} more", files.len() - names.len()));
+    }
+    names.join(", ")
+}
+
 fn walk(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
-    if depth == 0 {
+    if depth > DEPTH {
         return Err(Error::file(
             folder,
             format!("folders nest more than {DEPTH} deep; is there a loop of links?"),
@@ -107,7 +143,7 @@ fn walk(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
         if !path.is_dir() {
             found.push(path);
         } else if !path.join("run.lock").exists() {
-            walk(&path, depth - 1, found)?;
+            walk(&path, depth + 1, found)?;
         }
     }
     Ok(())

@@ -1,8 +1,9 @@
 //! A record as tokens, each marked as a target or not.
 
 use super::record::{Content, Record};
-use crate::error::{Result, invalid};
-use crate::text::{Role, Tokenizer};
+use crate::error::{Result, ensure};
+use crate::pretrained::Pretrained;
+use crate::text::{Conversation, Message, Tokenizer, Transcriber, Transcript, Transcripts};
 
 /// Set on a token that the model is trained to predict. Targets go by position, never by id.
 pub(crate) const TARGET: u32 = 1 << 31;
@@ -11,86 +12,109 @@ pub(crate) fn id(token: u32) -> u32 {
     token & !TARGET
 }
 
-pub(super) struct Example {
-    pub(super) tokens: Vec<u32>,
-    pub(super) cut: bool,
+/// A transcript's tokens with their marks.
+pub(super) fn marked(transcript: &Transcript) -> Vec<u32> {
+    let mut tokens = transcript.ids.clone();
+    for answer in &transcript.answers {
+        for token in &mut tokens[answer.clone()] {
+            *token |= TARGET;
+        }
+    }
+    tokens
+}
+
+/// One transcript whose targets are all from `start` on.
+pub(super) fn one_answer(mut ids: Vec<u32>, start: usize, limit: usize) -> Transcripts {
+    let cut = ids.len() > limit;
+    ids.truncate(limit);
+    let answer = start.min(ids.len())..ids.len();
+    Transcripts {
+        all: vec![Transcript {
+            ids,
+            answers: vec![answer],
+        }],
+        cut,
+        ..Transcripts::default()
+    }
 }
 
 pub(super) struct Encoder<'a> {
-    tokenizer: &'a Tokenizer,
-    /// What the tokenizer puts before any text.
-    start: Vec<u32>,
-    pub(super) end: Option<u32>,
+    pub(super) tokenizer: &'a Tokenizer,
+    pub(super) transcriber: Transcriber<'a>,
     /// The most tokens of a pair or a chat.
-    limit: usize,
+    pub(super) limit: usize,
 }
 
 impl<'a> Encoder<'a> {
-    pub(super) fn new(tokenizer: &'a Tokenizer, limit: usize) -> Result<Self> {
-        Ok(Self {
-            tokenizer,
-            start: tokenizer.wrapping()?.0,
-            end: tokenizer.special_id("eos_token"),
+    pub(super) fn new(model: &'a Pretrained, limit: usize) -> Self {
+        Self {
+            tokenizer: &model.tokenizer,
+            transcriber: Transcriber::new(&model.tokenizer, &model.generation.end_tokens),
             limit,
-        })
+        }
     }
 
     /// A text is returned whole, to be cut into windows. Anything else is cut to the limit.
-    pub(super) fn encode(&self, record: &Record) -> Result<Example> {
-        let ended = |text: &str| -> Result<Vec<u32>> {
-            let end = self.end.ok_or_else(|| {
-                invalid!("records need an end token; set eos_token in tokenizer_config.json")
-            })?;
-            Ok(self
-                .tokenizer
-                .encode_long(text)?
-                .into_iter()
-                .chain([end])
-                .map(|id| id | TARGET)
-                .collect())
-        };
-        let mut tokens = match &record.content {
-            Content::Text(text) if text.is_empty() => Vec::new(),
-            Content::Text(text) => {
-                let start = self.start.iter().map(|id| id | TARGET);
-                return Ok(Example {
-                    tokens: start.chain(ended(text)?).collect(),
-                    cut: false,
-                });
+    pub(super) fn encode(&self, record: &Record) -> Result<Transcripts> {
+        match &record.content {
+            Content::Text(text) if text.is_empty() => Ok(Transcripts::default()),
+            Content::Text(text) => self.text(text),
+            Content::Pair(pair) if self.tokenizer.template().is_none() && is_bare(pair) => {
+                self.end_to_end(&pair.messages[0].content, &pair.messages[1])
             }
-            Content::Pair(turns) if self.tokenizer.template().is_none() && turns.len() == 2 => [
-                self.start.clone(),
-                self.tokenizer.encode_long(&turns[0].content)?,
-                ended(&turns[1].content)?,
-            ]
-            .concat(),
-            Content::Pair(turns) | Content::Chat(turns)
-                if turns.iter().any(|turn| turn.role == Role::Assistant) =>
-            {
-                let (mut ids, answers) = self.tokenizer.encode_turns(turns)?;
-                answers
-                    .iter()
-                    .flat_map(Clone::clone)
-                    .for_each(|at| ids[at] |= TARGET);
-                // Nothing after the last answer is learnt from. If that does not fit, an earlier
-                // answer is the last.
-                let ends = || answers.iter().map(|answer| answer.end);
-                let whole = ends().max().unwrap_or(0);
-                ids.truncate(
-                    ends()
-                        .filter(|&end| end <= self.limit)
-                        .max()
-                        .unwrap_or(whole.min(self.limit)),
-                );
-                return Ok(Example {
-                    cut: ids.len() < whole,
-                    tokens: ids,
-                });
+            Content::Pair(conversation) | Content::Chat(conversation) => {
+                check_variables(self.tokenizer, conversation)?;
+                self.transcriber.transcribe(conversation, self.limit)
             }
-            Content::Pair(_) | Content::Chat(_) => Vec::new(),
-        };
-        let cut = tokens.len() > self.limit;
-        tokens.truncate(self.limit);
-        Ok(Example { tokens, cut })
+        }
     }
+
+    fn text(&self, text: &str) -> Result<Transcripts> {
+        let end = self.transcriber.end_token()?;
+        let mut ids = self.tokenizer.encode_prompt(text)?;
+        let spelling = self.tokenizer.marker(end);
+        if !spelling.is_some_and(|spelling| text.trim_end().ends_with(spelling)) {
+            ids.push(end);
+        }
+        Ok(one_answer(ids, 0, usize::MAX))
+    }
+
+    /// The prompt has the tokens that generation gives it. The completion goes on as the joined
+    /// text does, unless a token of that spans both.
+    fn end_to_end(&self, prompt: &str, answer: &Message) -> Result<Transcripts> {
+        if !answer.is_answer() {
+            return Ok(Transcripts::default());
+        }
+        let completion = self.transcriber.without_stop(&answer.content);
+        let prompt_ids = self.tokenizer.encode_prompt(prompt)?;
+        let start = prompt_ids.len();
+        let mut ids = self
+            .tokenizer
+            .encode_prompt(&format!("{prompt}{completion}"))?;
+        if !ids.starts_with(&prompt_ids) {
+            ids = [prompt_ids, self.tokenizer.encode_continuation(completion)?].concat();
+        }
+        ids.push(self.transcriber.end_token()?);
+        Ok(one_answer(ids, start, self.limit))
+    }
+}
+
+/// Whether a pair has nothing that only a template could place.
+fn is_bare(pair: &Conversation) -> bool {
+    matches!(&pair.messages[..], [_, answer] if answer.reasoning.is_none())
+        && pair.tools.is_empty()
+        && pair.variables.is_empty()
+}
+
+/// Refuses documents that the template would not show to the model.
+pub(super) fn check_variables(tokenizer: &Tokenizer, conversation: &Conversation) -> Result<()> {
+    let ignored = conversation.variables.contains_key("documents")
+        && tokenizer
+            .template()
+            .is_some_and(|template| !template.mentions("documents"));
+    ensure!(
+        !ignored,
+        "the chat template does not read \"documents\"; write them into a turn"
+    );
+    Ok(())
 }

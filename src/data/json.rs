@@ -4,52 +4,79 @@ use std::io::{self, BufRead, Read};
 use std::path::Path;
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Deserializer, Value};
 
+use super::options::Rules;
 use super::visit::{RECORD_LIMIT, Visit, at_line};
-use crate::error::{At, Result, invalid, size};
+use crate::error::{At, Error, Result, ensure, excerpt, invalid, size};
 use crate::json::Fields;
 
-/// Counts what passes through.
+/// Files that were joined end to end each keep their byte-order mark.
+const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
+
+/// Counts and keeps what passes through.
 struct Cursor<R> {
     source: R,
     line: u64,
     bytes: u64,
+    kept: Vec<u8>,
 }
 
 impl<R: BufRead> Cursor<R> {
-    /// The next byte that is not white space, which stays unread.
+    /// The first byte of the next thing, which stays unread.
     fn peek(&mut self) -> io::Result<Option<u8>> {
         loop {
-            match self.source.fill_buf()?.first() {
-                Some(byte) if byte.is_ascii_whitespace() => self.skip()?,
-                other => return Ok(other.copied()),
+            self.kept.clear();
+            match self.source.fill_buf()? {
+                [byte, ..] if byte.is_ascii_whitespace() => self.read_exact(&mut [0])?,
+                next if next.starts_with(BYTE_ORDER_MARK) => self.read_exact(&mut [0; 3])?,
+                next => return Ok(next.first().copied()),
             }
         }
     }
 
-    fn skip(&mut self) -> io::Result<()> {
-        self.read_exact(&mut [0])
+    /// Reads one value into `kept`, and checks its syntax.
+    fn pass_value(&mut self, path: &Path) -> Result<()> {
+        let line = self.line;
+        let mut limited = self.take(RECORD_LIMIT);
+        let passed = IgnoredAny::deserialize(&mut Deserializer::from_reader(&mut limited));
+        match passed {
+            Ok(_) => Ok(()),
+            Err(_) if limited.limit() == 0 => {
+                Err(invalid!("a record is over {}", size(RECORD_LIMIT)))
+            }
+            Err(error) if error.is_io() => Err(io::Error::from(error)).at(path),
+            Err(error) => {
+                let at = line + error.line().saturating_sub(1) as u64;
+                Err(invalid!("{} (line {at})", not_json(&error)))
+            }
+        }
     }
 }
 
 impl<R: Read> Read for Cursor<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
+        let read = &buffer[..count];
         self.bytes += count as u64;
-        self.line += buffer[..count]
-            .iter()
-            .filter(|&&byte| byte == b'\n')
-            .count() as u64;
+        self.line += read.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        self.kept.extend_from_slice(read);
         Ok(count)
     }
 }
 
-pub(super) fn read(source: impl BufRead, path: &Path, visit: &mut Visit) -> Result<()> {
+pub(super) fn read(
+    source: impl BufRead,
+    path: &Path,
+    rules: Rules,
+    visit: &mut Visit,
+) -> Result<()> {
     let mut cursor = Cursor {
         source,
         line: 1,
         bytes: 0,
+        kept: Vec::new(),
     };
     let mut in_array = false;
     loop {
@@ -64,25 +91,10 @@ pub(super) fn read(source: impl BufRead, path: &Path, visit: &mut Visit) -> Resu
             (Some(b'['), false) | (Some(b']'), true) => in_array = !in_array,
             (Some(b','), _) => {}
             (Some(b'{'), _) => {
-                let mut limited = (&mut cursor).take(RECORD_LIMIT);
-                let value = match Value::deserialize(&mut serde_json::Deserializer::from_reader(
-                    &mut limited,
-                )) {
-                    Ok(value) => value,
-                    Err(_) if limited.limit() == 0 => {
-                        return refuse(&format!("a record is over {}", size(RECORD_LIMIT)));
-                    }
-                    Err(error) if error.is_io() => return Err(io::Error::from(error)).at(path),
-                    Err(error) => {
-                        let cause = error.to_string();
-                        let at = line + error.line().saturating_sub(1) as u64;
-                        let cause = cause.split(" at line ").next().unwrap_or_default();
-                        return refuse(&format!(
-                            "this record is not valid JSON: {cause} (line {at})"
-                        ));
-                    }
-                };
-                let flow = Fields::from_json(value).and_then(|fields| visit(fields, cursor.bytes));
+                let flow = cursor
+                    .pass_value(path)
+                    .and_then(|()| fields(&cursor.kept, rules))
+                    .and_then(|fields| visit(fields, cursor.bytes));
                 if flow.map_err(|error| at_line(error, path, line))?.is_break() {
                     return Ok(());
                 }
@@ -94,6 +106,44 @@ pub(super) fn read(source: impl BufRead, path: &Path, visit: &mut Visit) -> Resu
                 );
             }
         }
-        cursor.skip().at(path)?;
+        cursor.read_exact(&mut [0]).at(path)?;
     }
+}
+
+/// The members of an object whose syntax has been checked. Taking them one by one shows a key that
+/// is given twice, and the digits of a number such as `19.90`.
+fn fields(object: &[u8], rules: Rules) -> Result<Fields> {
+    let mut fields = Fields::default();
+    let mut rest = object[1..].trim_ascii_start();
+    while rest.starts_with(b"\"") {
+        let (key, _) = take::<String>(&mut rest)?;
+        let (mut value, written) = take::<Value>(&mut rest)?;
+        let is_current = rules == Rules::Current;
+        if is_current && value.is_f64() {
+            value = String::from_utf8_lossy(written).into();
+        }
+        let before = fields.0.insert(key.to_lowercase(), value);
+        ensure!(
+            before.is_none() || !is_current,
+            "the key {:?} appears twice; keep one",
+            excerpt(key)
+        );
+    }
+    Ok(fields)
+}
+
+/// Takes a value and the punctuation after it. Also returns the value as it was written.
+fn take<'a, T: DeserializeOwned>(rest: &mut &'a [u8]) -> Result<(T, &'a [u8])> {
+    let mut values = Deserializer::from_slice(rest).into_iter();
+    let value = values.next().expect("the syntax was checked");
+    let value = value.map_err(|error| not_json(&error))?;
+    let (written, after) = rest.split_at(values.byte_offset());
+    *rest = after.trim_ascii_start()[1..].trim_ascii_start();
+    Ok((value, written))
+}
+
+fn not_json(error: &serde_json::Error) -> Error {
+    let message = error.to_string();
+    let cause = message.split(" at line ").next().unwrap_or_default();
+    invalid!("this record is not valid JSON: {cause}")
 }

@@ -4,11 +4,14 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use super::discover::Format;
-use super::read::{open, read_records};
-use super::record::{Answer, Content, Record};
-use crate::error::{Error, Result, invalid};
+use super::example::check_variables;
+use super::keys::Answer;
+use super::options::{DataOptions, Rules};
+use super::read::DataFile;
+use super::record::{Content, Record};
+use crate::error::{Error, Result, ensure};
 use crate::pretrained::Pretrained;
-use crate::text::{Message, Role};
+use crate::text::{Conversation, Message, Role};
 
 impl Pretrained {
     /// The prompts of a JSON Lines, JSON or CSV file, each as its last user text and its tokens.
@@ -21,45 +24,69 @@ impl Pretrained {
         system: Option<&str>,
         raw: bool,
     ) -> Result<Vec<(String, Vec<u32>)>> {
-        let (reader, format) = open(path)?;
-        if format == Format::Text {
+        self.read_prompts_with(path, system, raw, &DataOptions::default())
+    }
+
+    /// [`Pretrained::read_prompts`] for a file in another encoding.
+    pub fn read_prompts_with(
+        &self,
+        path: &Path,
+        system: Option<&str>,
+        raw: bool,
+        options: &DataOptions,
+    ) -> Result<Vec<(String, Vec<u32>)>> {
+        let file = DataFile::open(path, options)?;
+        if file.format == Format::Text {
             return Err(Error::file(
                 path,
                 "expected JSON Lines, such as {\"prompt\": \"...\"} on each line, or CSV",
             ));
         }
         let mut prompts = Vec::new();
-        read_records(reader, format, path, &mut |fields, _| {
-            let mut messages = match Record::parse(&fields, Answer::Optional)?.content {
-                Content::Text(text) => vec![Message::new(Role::User, text)],
-                Content::Pair(messages) | Content::Chat(messages) => messages,
-            };
-            messages.pop_if(|last| last.role == Role::Assistant);
-            let text = messages
-                .last()
-                .map(|last| last.content.clone())
-                .filter(|text| !text.is_empty());
-            let text = text.ok_or_else(|| invalid!("the prompt is empty"))?;
-            if let Some(system) = system.filter(|_| messages[0].role != Role::System) {
-                messages.insert(0, Message::new(Role::System, system));
-            }
-            let tokens = match (raw, messages.len()) {
-                (true, 1) => self.tokenizer.encode(&text)?,
-                (true, _) => {
-                    return Err(invalid!(
-                        "a conversation needs the chat template; leave out --raw"
-                    ));
-                }
-                (false, 1) => self.prompt(&text, None)?,
-                (false, _) => self.tokenizer.encode_chat(&messages)?,
-            };
-            prompts.push((text, tokens));
+        file.read_records(Answer::Optional, Rules::Current, &mut |record, _| {
+            prompts.push(self.prompt_of(record, system, raw)?);
             Ok(ControlFlow::Continue(()))
         })?;
         if prompts.is_empty() {
-            Err(Error::file(path, "there are no prompts in it"))
-        } else {
-            Ok(prompts)
+            return Err(Error::file(path, "there are no prompts in it"));
         }
+        Ok(prompts)
+    }
+
+    fn prompt_of(
+        &self,
+        record: Record,
+        system: Option<&str>,
+        raw: bool,
+    ) -> Result<(String, Vec<u32>)> {
+        let mut conversation = match record.content {
+            Content::Text(text) => Conversation::new(vec![Message::new(Role::User, text)]),
+            Content::Pair(conversation) | Content::Chat(conversation) => conversation,
+        };
+        let messages = &mut conversation.messages;
+        messages.pop_if(|last| last.role == Role::Assistant);
+        let text = messages
+            .last()
+            .map(|last| last.content.clone())
+            .unwrap_or_default();
+        ensure!(!text.is_empty(), "the prompt is empty");
+        if let Some(system) = system.filter(|_| messages[0].role != Role::System) {
+            messages.insert(0, Message::new(Role::System, system));
+        }
+
+        let turns = messages.len();
+        let is_bare = turns == 1 && conversation.tools.is_empty();
+        ensure!(
+            is_bare || !raw,
+            "a conversation needs the chat template; leave out --raw"
+        );
+        let tokens = if is_bare && (raw || self.tokenizer.template().is_none()) {
+            self.tokenizer.encode_prompt(&text)?
+        } else {
+            check_variables(&self.tokenizer, &conversation)?;
+            self.tokenizer.omits_turns(&conversation, turns)?;
+            self.tokenizer.encode_conversation(&conversation)?
+        };
+        Ok((text, tokens))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use sysinfo::{MemoryRefreshKind, System};
+use sysinfo::{MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::error::{Result, ensure};
 
@@ -40,16 +40,47 @@ pub(crate) fn threads() -> usize {
     *THREADS.get_or_init(cores)
 }
 
-/// Bytes that can be allocated without swapping, within the container's limit if there is one.
+/// Bytes that can be allocated without swapping, within the limits of the container, of the job's
+/// own cgroup (as under Slurm) and of `ulimit`.
 pub(crate) fn available_memory() -> u64 {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| {
-        limits.total_memory.saturating_sub(limits.rss)
-    });
+    let pid = Pid::from_u32(std::process::id());
+    let only_memory = ProcessRefreshKind::nothing().with_memory().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, only_memory);
+    let process = system.process(pid);
+
     // Zero means that the system does not say.
-    match system.available_memory() {
-        0 => container,
-        available => available.min(container),
+    let mut free = Some(system.available_memory())
+        .filter(|&free| free > 0)
+        .unwrap_or(u64::MAX);
+    let own_group = process.and_then(Process::cgroup_limits);
+    for group in [system.cgroup_limits(), own_group].into_iter().flatten() {
+        free = free.min(group.total_memory.saturating_sub(group.rss));
     }
+    let mapped = process.map_or(0, Process::virtual_memory);
+    free.min(address_space().saturating_sub(mapped))
+}
+
+/// What `ulimit -v` and `ulimit -d` allow.
+#[cfg(target_os = "linux")]
+fn address_space() -> u64 {
+    let mut least = u64::MAX;
+    for resource in [libc::RLIMIT_AS, libc::RLIMIT_DATA] {
+        let mut limit = libc::rlimit64 {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
+        // SAFETY: the call only fills in `limit`.
+        if unsafe { libc::getrlimit64(resource, &mut limit) } == 0 {
+            least = least.min(limit.rlim_cur);
+        }
+    }
+    least
+}
+
+/// Other systems do not enforce these limits.
+#[cfg(not(target_os = "linux"))]
+fn address_space() -> u64 {
+    u64::MAX
 }

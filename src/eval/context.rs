@@ -8,6 +8,7 @@ use burn::config::Config;
 use serde::{Deserialize, Serialize};
 
 use super::mean;
+use crate::data::DataOptions;
 use crate::data::id;
 use crate::error::{Error, ensure, invalid};
 use crate::model::{RopeOverride, ScalingKind};
@@ -71,6 +72,8 @@ pub struct ContextConfig {
     /// How many equal bands of positions to report.
     #[config(default = 4)]
     pub bands: usize,
+    /// How to read the text, if not as UTF-8.
+    pub data_options: Option<DataOptions>,
 }
 
 /// The losses under one [`Candidate`], in nats.
@@ -254,7 +257,13 @@ impl Pretrained {
             config.search_budget <= 100,
             "the search budget must be at most 100 bases"
         );
-        let corpus = self.corpus_to_score(data, seq_len, config.windows, watcher)?;
+        let corpus = self.corpus_to_score(
+            data,
+            config.data_options.as_ref(),
+            seq_len,
+            config.windows,
+            watcher,
+        )?;
         let whole = corpus
             .spans
             .iter()

@@ -5,7 +5,7 @@ use std::path::Path;
 use burn::config::Config;
 use serde::Serialize;
 
-use crate::data::{Corpus, Cutting, DataFiles, Dataset, TARGET, id};
+use crate::data::{Corpus, Cutting, DataFiles, DataOptions, Dataset, Rules, TARGET, id};
 use crate::error::ensure;
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
@@ -21,6 +21,8 @@ pub struct PerplexityConfig {
     /// Keeps each token's log-probability.
     #[config(default = false)]
     pub per_token: bool,
+    /// How to read the data, if not as UTF-8.
+    pub data_options: Option<DataOptions>,
 }
 
 /// The score of some data.
@@ -40,8 +42,8 @@ pub struct Perplexity {
 
 impl Pretrained {
     /// Scores a text file in windows that do not overlap, every token but each window's first; or
-    /// records, on the tokens that training would use. Of a folder with `valid.*`, that file is
-    /// scored.
+    /// records, on the tokens that training would use. Of a folder with splits, the validation data is
+    /// scored, or else the test data.
     pub fn perplexity(
         &self,
         data: &Path,
@@ -51,6 +53,7 @@ impl Pretrained {
         let seq_len = config.seq_len.unwrap_or(self.reach.min(2048));
         let corpus = self.corpus_to_score(
             data,
+            config.data_options.as_ref(),
             seq_len,
             config.max_windows.unwrap_or(usize::MAX),
             watcher,
@@ -113,6 +116,7 @@ impl Pretrained {
     pub(super) fn corpus_to_score(
         &self,
         data: &Path,
+        options: Option<&DataOptions>,
         seq_len: usize,
         limit: usize,
         watcher: &dyn Watcher,
@@ -122,22 +126,22 @@ impl Pretrained {
             "`seq_len` must be from 2 to 2^30, not {seq_len}"
         );
         ensure!(limit > 0, "the number of windows must be at least 1");
-        let found = DataFiles::find(data, watcher)?;
-        if let Some(valid) = found.valid.first() {
-            watcher.note(&format!("scoring {}", valid.display()));
+        let found = DataFiles::find(data, Rules::Current, watcher)?;
+        let held_out = [&found.valid, &found.test]
+            .into_iter()
+            .find(|files| !files.is_empty());
+        for file in held_out.into_iter().flatten() {
+            watcher.note(&format!("scoring {}", file.display()));
         }
-        let files = if found.valid.is_empty() {
-            &found.train
-        } else {
-            &found.valid
-        };
+        let files = held_out.unwrap_or(&found.train);
         Corpus::build(
             self,
-            Dataset::Files(files),
+            Dataset::Files(files, &options.cloned().unwrap_or_default()),
             Cutting {
                 seq_len,
                 training: false,
                 limit,
+                rules: Rules::Current,
             },
             &std::env::temp_dir(),
             watcher,

@@ -84,6 +84,10 @@ impl LoadOptions {
             ..
         } = self.resolve(watcher)?;
         let tokenizer = Tokenizer::in_folder(&checkpoint.folder)
+            .and_then(|own| match &adapter {
+                Some(adapter) => own.for_adapter(&adapter.folder),
+                None => Ok(own),
+            })
             .inspect_err(|error| watcher.note(&error.to_string()));
         let attention = &config.attention;
         let rope = config.attention.rope_config();

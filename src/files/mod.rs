@@ -1,14 +1,20 @@
 //! Files and folders: reading text in any encoding, and writing all or nothing.
 
+mod encoding;
+mod folder;
+mod lock;
 mod read;
 mod write;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::Path;
 
+pub use encoding::Encoding;
+pub(crate) use folder::{check_writable, write_folder};
+pub(crate) use lock::{Lock, lock_file, try_lock};
 pub(crate) use read::{TextReader, read_json, read_text, read_versioned, refuse_lfs_pointer};
-pub(crate) use write::{TEMPORARY_PREFIX, write, write_folder, write_json, write_with};
+pub(crate) use write::{TEMPORARY_PREFIX, write, write_json, write_with};
 
 use crate::error::{At, Result};
 
@@ -31,15 +37,14 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// Opens the file that a lock is held on. The system drops the lock when the process ends, however
-/// it ends.
-pub(crate) fn lock_file(path: &Path) -> Result<File> {
-    File::options()
-        .create(true)
-        .truncate(false)
-        .write(true)
-        .open(path)
-        .at(path)
+/// Removes what killed writers left in a folder that no other process is using.
+pub(crate) fn remove_temporary(folder: &Path) -> Result<()> {
+    for name in list(folder)? {
+        if name.starts_with(TEMPORARY_PREFIX) {
+            remove(&folder.join(name))?;
+        }
+    }
+    Ok(())
 }
 
 /// Whether `name` is a relative path that stays inside the folder it is joined to.

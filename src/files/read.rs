@@ -4,42 +4,38 @@ use std::fs::File;
 use std::io::{self, BufRead, Read};
 use std::path::Path;
 
-use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
+use encoding_rs::{Decoder, DecoderResult};
 use serde::de::DeserializeOwned;
 
+use super::encoding::Encoding;
 use crate::error::{At, Error, Result, size};
 
 /// The largest config, index, template or tokenizer file. These are read whole; data files are not.
 const WHOLE_FILE_LIMIT: u64 = 256 << 20;
 
-/// Streams a file as valid UTF-8 with `\n` line ends, whether it has a byte-order mark, UTF-16 or
-/// CRLF.
+/// Streams a file as UTF-8 with `\n` line ends. A byte-order mark overrules the encoding given.
 pub(crate) struct TextReader<R = File> {
-    source: DecodeReaderBytes<R, Vec<u8>>,
-    /// The start of a character whose end has not been read yet.
-    partial: Vec<u8>,
-    ready: Vec<u8>,
+    source: R,
+    /// Absent after the end of the source.
+    decoder: Option<Decoder>,
+    ready: String,
     taken: usize,
     after_return: bool,
     lines: usize,
 }
 
 impl TextReader {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        Ok(Self::new(File::open(path).at(path)?))
+    pub(crate) fn open(path: &Path, encoding: Encoding) -> Result<Self> {
+        Ok(Self::new(File::open(path).at(path)?, encoding))
     }
 }
 
 impl<R: Read> TextReader<R> {
-    pub(crate) fn new(source: R) -> Self {
-        let source = DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(source);
+    pub(crate) fn new(source: R, encoding: Encoding) -> Self {
         Self {
             source,
-            partial: Vec::new(),
-            ready: Vec::new(),
+            decoder: Some(encoding.0.new_decoder()),
+            ready: String::new(),
             taken: 0,
             after_return: false,
             lines: 0,
@@ -50,59 +46,56 @@ impl<R: Read> TextReader<R> {
     pub(crate) fn next_piece(&mut self) -> io::Result<&str> {
         self.fill_buf()?;
         let start = std::mem::replace(&mut self.taken, self.ready.len());
-        std::str::from_utf8(&self.ready[start..]).map_err(io::Error::other)
+        Ok(&self.ready[start..])
     }
 
-    /// Decodes one more block. Returns false at the end of the file.
+    /// Decodes one more block. Returns false after the end of the file.
     fn refill(&mut self) -> io::Result<bool> {
-        let mut block = std::mem::take(&mut self.partial);
-        let read = (&mut self.source).take(1 << 16).read_to_end(&mut block)?;
-        let (valid, broken) = match std::str::from_utf8(&block) {
-            Ok(_) => (block.len(), false),
-            Err(error) => (
-                error.valid_up_to(),
-                error.error_len().is_some() || read == 0,
-            ),
+        let Some(mut decoder) = self.decoder.take() else {
+            return Ok(false);
         };
-        self.partial = block.split_off(valid);
-        let nul = block.contains(&0);
-        if nul {
-            block.truncate(block.iter().take_while(|&&byte| byte != 0).count());
-        }
-        if self.after_return || block.contains(&b'\r') {
-            block.retain_mut(|byte| {
-                let after_return = std::mem::replace(&mut self.after_return, *byte == b'\r');
-                let second_half = after_return && *byte == b'\n';
-                *byte = if self.after_return { b'\n' } else { *byte };
-                !second_half
-            });
-        }
-        self.lines += block.iter().filter(|&&byte| byte == b'\n').count();
-        self.ready = block;
+        let mut block = Vec::new();
+        let is_last = (&mut self.source).take(1 << 16).read_to_end(&mut block)? == 0;
+        let room = decoder.max_utf8_buffer_length_without_replacement(block.len());
+        let mut text = String::with_capacity(room.expect("a block is small"));
+        let (result, _) = decoder.decode_to_string_without_replacement(&block, &mut text, is_last);
+
+        // No text has a NUL, but binary files and UTF-16 that is read as UTF-8 do.
+        let nul = text.find('\0');
+        text.truncate(nul.unwrap_or(text.len()));
+        self.ready = self.with_plain_line_ends(text);
         self.taken = 0;
-        if nul {
-            return Err(
-                self.refuse("holds a NUL byte: it is binary, or UTF-16 without a byte-order mark")
+        self.lines += self.ready.matches('\n').count();
+        if nul.is_some() || result != DecoderResult::InputEmpty {
+            let message = format!(
+                "line {} is not {} text; save the file as UTF-8, or for data set `encoding` to its own, such as \
+                 cp1252 or utf-16le",
+                self.lines + 1,
+                decoder.encoding().name()
             );
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
-        if broken {
-            return Err(self.refuse(&format!("is not UTF-8 (byte 0x{:02X})", self.partial[0])));
-        }
-        Ok(read > 0)
+        self.decoder = (!is_last).then_some(decoder);
+        Ok(true)
     }
 
-    fn refuse(&self, cause: &str) -> io::Error {
-        io::Error::new(
-            io::ErrorKind::InvalidData,
-            format!("line {} {cause}; save it as UTF-8 text", self.lines + 1),
-        )
+    fn with_plain_line_ends(&mut self, mut text: String) -> String {
+        let splits_a_line_end = self.after_return && text.starts_with('\n');
+        self.after_return = text.ends_with('\r');
+        if splits_a_line_end {
+            text.remove(0);
+        }
+        if text.contains('\r') {
+            text = text.replace("\r\n", "\n").replace('\r', "\n");
+        }
+        text
     }
 }
 
 impl<R: Read> BufRead for TextReader<R> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while self.taken == self.ready.len() && self.refill()? {}
-        Ok(&self.ready[self.taken..])
+        Ok(&self.ready.as_bytes()[self.taken..])
     }
 
     fn consume(&mut self, amount: usize) {
@@ -121,7 +114,7 @@ impl<R: Read> Read for TextReader<R> {
 /// Reads a small text file whole.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut text = String::new();
-    TextReader::open(path)?
+    TextReader::open(path, Encoding::default())?
         .take(WHOLE_FILE_LIMIT + 1)
         .read_to_string(&mut text)
         .at(path)?;
@@ -143,14 +136,14 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .map_err(|error| Error::file(path, format!("cannot read the JSON: {error}")))
 }
 
-/// Reads a JSON file of our own, refusing a `version` that this release does not know.
+/// Reads a JSON file of our own, whose `version` must be from 1 to `known`.
 pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Result<T> {
     let value: serde_json::Value = read_json(path)?;
-    if value["version"] != known {
+    if !(1..=known).any(|version| value["version"] == version) {
         let found = &value["version"];
         return Err(Error::file(
             path,
-            format!("format version {found}, but this release reads {known}; upgrade it"),
+            format!("format version {found}, but this release reads up to {known}; upgrade it"),
         ));
     }
     serde_json::from_value(value).map_err(|error| Error::file(path, error))
@@ -171,7 +164,7 @@ mod tests {
     use super::*;
 
     fn decode(bytes: &[u8]) -> io::Result<String> {
-        io::read_to_string(TextReader::new(bytes))
+        io::read_to_string(TextReader::new(bytes, Encoding::default()))
     }
 
     #[test]
@@ -201,7 +194,7 @@ mod tests {
             decode(b"one\ncaf\xE9 x")
                 .unwrap_err()
                 .to_string()
-                .starts_with("line 2 is not UTF-8 (byte 0xE9)")
+                .starts_with("line 2 is not UTF-8")
         );
         assert!(
             decode(b"cut \xF0\x9F")
@@ -213,7 +206,7 @@ mod tests {
             decode(b"a\0b\0")
                 .unwrap_err()
                 .to_string()
-                .contains("UTF-16")
+                .contains("utf-16le")
         );
     }
 }

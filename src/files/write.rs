@@ -1,13 +1,12 @@
 //! Writes that appear whole or not at all.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use serde::Serialize;
 
-use super::list;
-use crate::error::{At, Error, Result};
+use crate::error::{At, Result};
 
 /// Every temporary file starts with this, so that one left by a kill can be told from a user's
 /// file.
@@ -54,38 +53,14 @@ pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 }
 
 /// Makes a rename survive a power cut, on the systems that can sync a folder.
-fn sync_folder(folder: &Path) {
+pub(super) fn sync_folder(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
-}
-
-/// Builds a new folder beside `path` and renames it into place. `path` must be absent or empty.
-pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    if path.exists() && !list(path)?.is_empty() {
-        return Err(Error::file(
-            path,
-            "this folder already holds files; choose a new or empty one",
-        ));
-    }
-    let path = &fs::canonicalize(path)
-        .or_else(|_| std::path::absolute(path))
-        .at(path)?;
-    let parent = path.parent().unwrap_or(path);
-    fs::create_dir_all(parent).at(parent)?;
-    let temporary = tempfile::Builder::new()
-        .prefix(TEMPORARY_PREFIX)
-        .tempdir_in(parent)
-        .at(path)?;
-    fill(temporary.path())?;
-    let _ = fs::remove_dir(path);
-    fs::rename(temporary.path(), path).at(path)?;
-    sync_folder(parent);
-    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::files::read_text;
+    use crate::files::{list, read_text};
 
     #[test]
     fn a_failed_write_leaves_the_old_file_and_nothing_else() {

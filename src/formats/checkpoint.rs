@@ -7,6 +7,7 @@ use burn::tensor::Device;
 use super::config::ModelFile;
 use super::generation;
 use super::names::{self, EMBEDDING, HEAD, site_name, tensor_name};
+use super::peft::AdapterFolder;
 use super::safetensors::{self, INDEX, SINGLE, TensorFiles};
 use super::source::{Source, TOKENIZER_FILES};
 use crate::error::{Error, Result};
@@ -74,6 +75,39 @@ impl Checkpoint {
             },
             tensors,
         })
+    }
+
+    /// Puts the modules that an adapter holds whole in place of the model's own. They may have a
+    /// larger vocabulary, or part a head from its embedding.
+    pub(crate) fn take_modules(&mut self, adapter: &AdapterFolder) -> Result<()> {
+        let modules = &adapter.modules;
+        let config = &mut self.file.decoder;
+        if config.tied
+            && (adapter.wraps("model.embed_tokens")
+                || !adapter.head_tokens().is_empty()
+                || modules.contains(HEAD))
+        {
+            // PEFT trains a copy of one of a tied pair, and leaves the other as it was.
+            let as_head = |name: &str| (name == EMBEDDING).then(|| HEAD.to_owned());
+            self.tensors.overlay(&self.tensors.renamed(as_head));
+        }
+        self.tensors.overlay(modules);
+        config.tied = config.tied
+            && adapter.head_tokens().is_empty()
+            && self.tensors.merge_twins(EMBEDDING, HEAD);
+        if let Some([rows, _]) = modules.shape(EMBEDDING) {
+            config.vocab_size = *rows;
+        }
+        let needed = names::listing(config);
+        let unknown = modules.others(&needed).filter(|name| *name != HEAD);
+        let unknown = Vec::from_iter(unknown.map(|name| format!("{name} is not part of it")));
+        let mut faults = safetensors::lines(&unknown);
+        faults.extend(self.tensors.check(&needed).err());
+        if !faults.is_empty() {
+            let message = format!("does not fit this model:{faults}");
+            return Err(Error::file(&adapter.folder, message));
+        }
+        Ok(())
     }
 
     /// The model's sizes and settings.

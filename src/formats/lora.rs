@@ -52,7 +52,7 @@ impl Decoder {
             for target in &config.targets {
                 ensure!(
                     known.contains(&target.as_str()),
-                    "LoRA cannot target {target:?}; this model has {}",
+                    "LoRA cannot target {target:?}; this model has {} (the whole head and embedding are trained only by --full)",
                     known.join(", ")
                 );
             }
@@ -63,8 +63,9 @@ impl Decoder {
                     .any(|target| target == target_name(site))
             });
         }
+        let rows = self.new_rows(config.tokens.as_deref().unwrap_or_default())?;
         *self = self.clone().no_grad();
-        self.install(config, self.new_factors(config, &sites, seed), None);
+        self.install(config, self.new_factors(config, &sites, seed), rows, None);
         Ok(())
     }
 
@@ -74,10 +75,16 @@ impl Decoder {
         let folder = AdapterFolder::open(source, watcher)?;
         let base = self.base();
         folder.check_base(&base)?;
-        let factors = folder.factors(self, true)?;
+        let unties = self.config().tied && !folder.head_tokens().is_empty();
+        ensure!(
+            !folder.has_modules() && !unties,
+            "this adapter replaces whole modules of its base, so it cannot be taken off again; load it with `LoadOptions::with_adapter`"
+        );
+        let (factors, rows) = folder.parts(self, true)?;
         self.swap_lora(&Adapter {
             config: folder.lora,
             factors,
+            rows,
             base,
             rope: folder.rope,
         })
@@ -107,9 +114,6 @@ impl Decoder {
 
     /// Writes the adapter's files into a folder that exists.
     pub(crate) fn write_lora(&self, folder: &Path, float: FloatType) -> Result<()> {
-        let adapter = self
-            .adapter()
-            .expect("the caller checked that there is one");
-        peft::write(&adapter, self.config().layers, folder, float)
+        peft::write(self, folder, float)
     }
 }

@@ -1,20 +1,22 @@
 //! LoRA adapters in PEFT's folder format, with one file of ours beside PEFT's two.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
+use super::generation;
 use super::names::{site_name, target_name};
+use super::peft_config::{self, PeftConfig};
 use super::safetensors::{self, TensorFiles};
-use super::source::{CHAT_TEMPLATE, Source};
+use super::source::{Source, TOKENIZER_FILES};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::hub::{Repository, parse_hub_name};
-use crate::json::{Fields, required};
+use crate::json::Fields;
 use crate::kernels::cpu::convert;
-use crate::model::{Adapter, Base, Decoder, DecoderConfig, RopeSettings, Site};
+use crate::model::{
+    AdaptedRows, Adapter, Base, Decoder, DecoderConfig, RopeSettings, Site, TokenRows,
+};
 use crate::nn::{Lora, LoraConfig};
 use crate::ops::Host;
 use crate::quant::{FloatType, RawTensor};
@@ -24,72 +26,70 @@ const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 const OURS: &str = "rotary_adapter.json";
 const VERSION: u32 = 1;
+const PREFIX: &str = "base_model.model.";
+/// The trained rows of the embedding and of the head. Despite the name they are whole rows.
+const ROWS: [&str; 2] = [
+    "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta",
+    "base_model.model.lm_head.token_adapter.trainable_tokens_delta",
+];
 
 /// PEFT's names and shapes for the two factors of a site.
 fn listing(site: Site, rank: usize) -> [(String, Vec<usize>); 2] {
-    let name = |factor| format!("base_model.model.{}.lora_{factor}.weight", site_name(site));
+    let name = |factor| format!("{PREFIX}{}.lora_{factor}.weight", site_name(site));
     [
         (name('A'), vec![rank, site.inputs]),
         (name('B'), vec![site.outputs, rank]),
     ]
 }
 
-/// Writes an adapter for a model of `layers` blocks. PEFT's config comes last, so a folder that has
-/// it is whole.
-pub(super) fn write(
-    adapter: &Adapter,
-    layers: usize,
-    folder: &Path,
-    float: FloatType,
-) -> Result<()> {
-    let Adapter {
-        config,
-        factors,
-        base,
-        rope,
-    } = adapter;
-    let sites = || factors.iter().map(|(site, _)| *site);
-    let tensors = Vec::from_iter(sites().flat_map(|site| listing(site, config.rank)));
-    safetensors::write(&folder.join(WEIGHTS), &tensors, float, |index| {
-        let (_, lora) = &factors[index / 2];
-        let factor = [&lora.down, &lora.up][index % 2].val();
-        let shape = factor.dims().to_vec();
-        RawTensor::from_f32(Host::take(factor).to_vec(), shape)
+/// The model's own name for a tensor that an adapter holds whole.
+fn module_tensor(name: &str) -> Option<String> {
+    if name.contains(".lora_") || ROWS.contains(&name) {
+        return None;
+    }
+    let mut name = name.strip_prefix(PREFIX)?.to_owned();
+    for wrapper in [".token_adapter", ".base_layer", ".modules_to_save"] {
+        name = name.replace(wrapper, "");
+    }
+    // This is a copy of the base's own.
+    (!name.contains(".original_module")).then_some(name)
+}
+
+/// Writes the adapter that is on `decoder`. PEFT's config comes last, so a folder that has it is
+/// whole.
+pub(super) fn write(decoder: &Decoder, folder: &Path, float: FloatType) -> Result<()> {
+    let adapter: Adapter = decoder
+        .adapter()
+        .expect("the caller checked that there is one");
+    let mut names = Vec::new();
+    let mut tensors = Vec::new();
+    for (site, lora) in &adapter.factors {
+        names.extend(listing(*site, adapter.config.rank));
+        tensors.extend([lora.down.val(), lora.up.val()]);
+    }
+    let rows = [&adapter.rows.embedding, &adapter.rows.head];
+    for ((name, rows), matrix) in ROWS
+        .iter()
+        .zip(rows)
+        .zip([decoder.embedding(), decoder.head()])
+    {
+        if let Some(rows) = rows {
+            let values = matrix.embed(&rows.ids);
+            names.push((name.to_string(), values.dims().to_vec()));
+            tensors.push(values);
+        }
+    }
+    safetensors::write(&folder.join(WEIGHTS), &names, float, |index| {
+        RawTensor::from_f32(Host::read(&tensors[index]).to_vec(), names[index].1.clone())
     })?;
     let ours = Ours {
         version: VERSION,
-        base_sample: base.sample.clone(),
-        rope: rope.clone(),
+        base_sample: adapter.base.sample.clone(),
+        rope: adapter.rope.clone(),
     };
     files::write_json(&folder.join(OURS), &ours)?;
-
-    let short_names = BTreeSet::from_iter(sites().map(target_name));
-    let in_every_layer = factors.len() == short_names.len() * layers;
-    let targets = if in_every_layer {
-        json!(short_names)
-    } else {
-        sites().map(site_name).collect()
-    };
-    let alpha = config.alpha();
-    let alpha = if alpha.fract() == 0.0 {
-        json!(alpha as u64)
-    } else {
-        json!(alpha)
-    };
-    let peft = json!({
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
-        "r": config.rank,
-        "lora_alpha": alpha,
-        "use_rslora": config.rank_stabilized,
-        "target_modules": targets,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "inference_mode": true,
-    });
-    files::write_json(&folder.join(CONFIG), &peft)
+    let config = peft_config::describe(&adapter, decoder.config().layers);
+    files::write_json(&folder.join(CONFIG), &config)
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -106,7 +106,13 @@ pub(crate) struct AdapterFolder {
     pub(crate) lora: LoraConfig,
     pub(crate) base: Base,
     pub(crate) rope: Option<RopeSettings>,
+    /// The factors and the rows.
     tensors: TensorFiles,
+    /// What it holds whole, under the model's own names.
+    pub(super) modules: TensorFiles,
+    modules_to_save: Vec<String>,
+    /// The ids of the rows in the embedding and in the head.
+    tokens: [Vec<u32>; 2],
 }
 
 impl AdapterFolder {
@@ -122,8 +128,12 @@ impl AdapterFolder {
                 format!("no {missing} here; expected a PEFT adapter saved as safetensors"),
             ));
         }
-        let (lora, mut base) =
-            parse(&Fields::read(&path)?).map_err(|error| error.in_file(&path))?;
+        let PeftConfig {
+            lora,
+            mut base,
+            tokens,
+            modules,
+        } = PeftConfig::parse(&Fields::read(&path)?).map_err(|error| error.in_file(&path))?;
         let ours = folder.join(OURS);
         let ours: Ours = if ours.exists() {
             files::read_versioned(&ours, VERSION)?
@@ -131,13 +141,35 @@ impl AdapterFolder {
             Ours::default()
         };
         base.sample = ours.base_sample;
+        let all = TensorFiles::open(&folder.join(WEIGHTS))?;
+        let is_own =
+            |name: &str| module_tensor(name).is_none() && !name.contains(".original_module");
         Ok(Self {
-            tensors: TensorFiles::open(&folder.join(WEIGHTS))?,
+            tensors: all.renamed(|name| is_own(name).then(|| name.to_owned())),
+            modules: all.renamed(module_tensor),
+            modules_to_save: modules,
+            tokens,
             folder,
             lora,
             base,
             rope: ours.rope,
         })
+    }
+
+    /// Whether it replaces whole modules of its base.
+    pub(crate) fn has_modules(&self) -> bool {
+        !self.modules.is_empty()
+    }
+
+    /// Whether `modules_to_save` names this module.
+    pub(super) fn wraps(&self, module: &str) -> bool {
+        self.modules_to_save
+            .iter()
+            .any(|name| module.ends_with(name))
+    }
+
+    pub(super) fn head_tokens(&self) -> &[u32] {
+        &self.tokens[1]
     }
 
     /// Refuses a model that is known not to be this adapter's base, though its shapes may fit.
@@ -176,8 +208,12 @@ impl AdapterFolder {
         Ok(config)
     }
 
-    /// The factors, checked against `decoder` and on its device.
-    pub(crate) fn factors(&self, decoder: &Decoder, trainable: bool) -> Result<Vec<(Site, Lora)>> {
+    /// The factors and the rows, checked against `decoder` and on its device.
+    pub(crate) fn parts(
+        &self,
+        decoder: &Decoder,
+        trainable: bool,
+    ) -> Result<(Vec<(Site, Lora)>, AdaptedRows)> {
         let tensors_of = |site: Site| listing(site, self.lora.rank);
         let mut sites = decoder.config().sites();
         sites.retain(|&site| {
@@ -191,10 +227,20 @@ impl AdapterFolder {
                     .iter()
                     .any(|(name, _)| self.tensors.contains(name))
         });
-        let needed = Vec::from_iter(sites.iter().copied().flat_map(tensors_of));
+        let mut needed = Vec::from_iter(sites.iter().copied().flat_map(tensors_of));
+        let width = decoder.config().attention.width;
+        for (name, ids) in ROWS
+            .iter()
+            .zip(&self.tokens)
+            .filter(|(_, ids)| !ids.is_empty())
+        {
+            needed.push((name.to_string(), vec![ids.len(), width]));
+        }
         let unused = self
             .tensors
             .others(&needed)
+            // Some versions of PEFT save a tied head's rows a second time.
+            .filter(|name| *name != ROWS[1] || !decoder.config().tied)
             .map(|name| format!("{name} is not LoRA on a projection of a block"));
         let mut faults = safetensors::lines(&Vec::from_iter(unused));
         faults.extend(self.tensors.check(&needed).err());
@@ -211,7 +257,21 @@ impl AdapterFolder {
                 tensors_of(site).map(|(name, _)| convert::to_f32(&self.tensors.get(&name)));
             factors.push((site, decoder.factors(&self.lora, site, values, trainable)));
         }
-        Ok(factors)
+        let rows_of = |index: usize, weight| {
+            let ids = &self.tokens[index];
+            if ids.is_empty() {
+                return Ok(None);
+            }
+            let values = convert::to_f32(&self.tensors.get(ROWS[index]));
+            let rows = TokenRows::new(weight, ids, Some(values), trainable);
+            rows.map(Some)
+                .map_err(|error| error.in_file(&self.folder.join(CONFIG)))
+        };
+        let rows = AdaptedRows {
+            embedding: rows_of(0, decoder.embedding().weight)?,
+            head: rows_of(1, decoder.head().weight)?,
+        };
+        Ok((factors, rows))
     }
 }
 
@@ -220,72 +280,6 @@ fn download(repository: &mut dyn Repository) -> Result<()> {
     repository.required(CONFIG)?;
     let hint = ".bin weights are not supported";
     repository.first_of(&[WEIGHTS], hint)?;
-    repository.optional(&[OURS, CHAT_TEMPLATE])
-}
-
-fn parse(fields: &Fields) -> Result<(LoraConfig, Base)> {
-    if !fields
-        .text("peft_type")?
-        .is_none_or(|kind| kind.eq_ignore_ascii_case("lora"))
-    {
-        return Err(fields.refuse("peft_type", "only LORA adapters are supported"));
-    }
-    let options = [
-        "rank_pattern",
-        "alpha_pattern",
-        "modules_to_save",
-        "fan_in_fan_out",
-        "lora_bias",
-        "layer_replication",
-        "trainable_token_indices",
-        "target_parameters",
-        "alora_invocation_tokens",
-    ];
-    // PEFT switches its variants on with keys of these two forms.
-    let variant =
-        |key: &str| (key.starts_with("use_") && key != "use_rslora") || key.ends_with("_config");
-    let unsupported = |key: &&String| match key.as_str() {
-        "bias" => fields.get(key).is_some_and(|value| value != "none"),
-        // These starts change the base model's own weights.
-        "init_lora_weights" => fields
-            .get(key)
-            .and_then(|value| value.as_str())
-            .is_some_and(|start| !["gaussian", "eva", "orthogonal"].contains(&start)),
-        "eva_config" => false,
-        key => (options.contains(&key) || variant(key)) && fields.is_on(key),
-    };
-    if let Some(key) = fields.0.keys().find(unsupported) {
-        return Err(fields.refuse(
-            key,
-            "this LoRA option is not supported; merge the adapter with PEFT and load the result",
-        ));
-    }
-    // Where the targets are a plain list for all layers, a missing tensor is a fault. Otherwise the
-    // file decides.
-    let partial = fields.get("layers_to_transform").is_some() || fields.is_on("exclude_modules");
-    let targets = fields
-        .texts("target_modules")
-        .ok()
-        .flatten()
-        .filter(|_| !partial)
-        .unwrap_or_default();
-    let lora = LoraConfig {
-        rank: required("r", |key| fields.count(key))?,
-        alpha: Some(required("lora_alpha", |key| fields.number(key))?),
-        rank_stabilized: fields.flag("use_rslora")?.unwrap_or(false),
-        targets: targets.into_iter().map(str::to_owned).collect(),
-    };
-    lora.check()?;
-    let name = fields
-        .text("base_model_name_or_path")?
-        .unwrap_or_default()
-        .to_owned();
-    Ok((
-        lora,
-        Base {
-            name,
-            revision: fields.text("revision")?.map(str::to_owned),
-            sample: Vec::new(),
-        },
-    ))
+    repository.optional(&[OURS, generation::NAME])?;
+    repository.optional(&TOKENIZER_FILES)
 }

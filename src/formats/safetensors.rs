@@ -24,10 +24,10 @@ pub(super) const INDEX: &str = "model.safetensors.index.json";
 const LISTED: usize = 12;
 
 /// Tensor names and shapes.
-pub(super) type Listing = [(String, Vec<usize>)];
+pub(crate) type Listing = [(String, Vec<usize>)];
 
-#[derive(Default)]
-pub(super) struct TensorFiles(BTreeMap<String, Entry>);
+#[derive(Clone, Default)]
+pub(crate) struct TensorFiles(BTreeMap<String, Entry>);
 
 /// One tensor's part of a mapped file.
 struct Mapped(Arc<Mmap>, Range<usize>);
@@ -55,6 +55,7 @@ impl Drop for Mapped {
     }
 }
 
+#[derive(Clone)]
 struct Entry {
     map: Arc<Mmap>,
     range: Range<usize>,
@@ -145,10 +146,43 @@ impl TensorFiles {
                 }
             }
         }
+        // A bare `LlamaModel` saves its tensors without the prefix.
+        if !all.0.keys().any(|name| name.starts_with("model.")) {
+            return Ok(all.renamed(|name| {
+                let prefix = if name.starts_with("lm_head.") {
+                    ""
+                } else {
+                    "model."
+                };
+                Some(format!("{prefix}{name}"))
+            }));
+        }
         Ok(all)
     }
 
-    pub(super) fn open(path: &Path) -> Result<Self> {
+    /// The tensors that `rename` gives a name, under that name.
+    pub(super) fn renamed(&self, rename: impl Fn(&str) -> Option<String>) -> Self {
+        let entries = self
+            .0
+            .iter()
+            .filter_map(|(name, entry)| Some((rename(name)?, entry.clone())));
+        Self(entries.collect())
+    }
+
+    /// Takes the tensors of `other`, in place of any of the same names.
+    pub(super) fn overlay(&mut self, other: &Self) {
+        self.0.extend(other.0.clone());
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.0.get(name)?.shape)
+    }
+
+    pub(crate) fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).at(path)?;
         // SAFETY: a mapped file must not change. We only ever replace files by renaming, as the
         // hub's clients do, and `Checkpoint::load` states the rule for everyone else.
@@ -198,7 +232,7 @@ impl TensorFiles {
     }
 
     /// Lists what is wrong with the needed tensors, a line each.
-    pub(super) fn check(&self, needed: &Listing) -> Result<(), String> {
+    pub(crate) fn check(&self, needed: &Listing) -> Result<(), String> {
         let fault = |(name, shape): &(String, Vec<usize>)| match self.0.get(name) {
             None => Some(format!("{name} is missing")),
             Some(entry) if entry.float().is_none() => {
@@ -225,7 +259,7 @@ impl TensorFiles {
     }
 
     /// A tensor that has passed [`TensorFiles::check`].
-    pub(super) fn get(&self, name: &str) -> RawTensor {
+    pub(crate) fn get(&self, name: &str) -> RawTensor {
         let entry = &self.0[name];
         let format = Format::Float(self.float_type(name));
         RawTensor::new(entry.bytes(), format, entry.shape.clone())
@@ -248,7 +282,7 @@ pub(super) fn lines(faults: &[String]) -> String {
 }
 
 /// Writes the listed tensors, asking for each only when its turn comes.
-pub(super) fn write(
+pub(crate) fn write(
     path: &Path,
     listing: &Listing,
     float: FloatType,

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use percent_encoding::percent_decode_str;
+
 use crate::error::{At, Error, Result, invalid};
 use crate::hub::{self, Repository, parse_hub_name};
 use crate::watcher::Watcher;
@@ -21,13 +23,13 @@ pub struct Source {
     pub refresh: bool,
 }
 
-pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// The files of a tokenizer. Only the first is always there.
-pub(crate) const TOKENIZER_FILES: [&str; 4] = [
+pub(crate) const TOKENIZER_FILES: [&str; 5] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    CHAT_TEMPLATE,
+    "added_tokens.json",
+    "chat_template.jinja",
 ];
 
 pub(crate) struct Found {
@@ -78,7 +80,13 @@ impl Source {
                 "no such folder, and not a hub name like HuggingFaceTB/SmolLM2-135M",
             ));
         };
-        let revision = self.revision.as_deref().or(in_address).unwrap_or("main");
+        let revision = self
+            .revision
+            .as_deref()
+            .or(in_address.as_deref())
+            .unwrap_or("main");
+        // A revision that was pasted from an address is percent-encoded.
+        let revision = &*percent_decode_str(revision).decode_utf8_lossy();
         if !crate::files::stays_inside(revision) {
             return Err(invalid!("{revision:?} is not a branch, tag or commit"));
         }

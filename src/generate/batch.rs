@@ -12,6 +12,7 @@ use crate::nn::TokenLayout;
 use crate::ops::AttentionMask;
 use crate::pretrained::Pretrained;
 use crate::rope::{Positions, RopeScaling};
+use crate::text::TextStream;
 use crate::watcher::Watcher;
 
 /// Room for this many new tokens is made at the start. After that the cache doubles as it must.
@@ -77,6 +78,7 @@ pub(super) fn run(
         model,
         prompts.len() * longest.saturating_sub(prefix.tokens.len()),
     )?;
+    let chat_ending = model.tokenizer.prompt_ending();
     let mut rows = Vec::new();
     for (index, prompt) in prompts.iter().enumerate() {
         rows.push(Sequence {
@@ -85,7 +87,10 @@ pub(super) fn run(
             padding: longest - prompt.len(),
             planned: prompt.len().saturating_add(config.max_tokens),
             sampler: Sampler::new(config, prompt)?,
-            writer: Writer::new(&model.tokenizer, &config.stop),
+            writer: Writer::new(
+                text_stream(model, prompt, chat_ending.as_deref())?,
+                &config.stop,
+            ),
         });
     }
 
@@ -179,6 +184,21 @@ pub(super) fn run(
         answer.decode_tokens_per_second = throughput.decode();
     }
     Ok(answers)
+}
+
+/// An answer in a chat is a text of its own. Any other goes on from the prompt's text.
+fn text_stream<'a>(
+    model: &'a Pretrained,
+    prompt: &[u32],
+    chat_ending: Option<&[u32]>,
+) -> Result<TextStream<'a>> {
+    let tokenizer = &model.tokenizer;
+    let is_chat = chat_ending.is_some_and(|ending| prompt.ends_with(ending));
+    let has_text = prompt.iter().any(|&id| tokenizer.marker(id).is_none());
+    if is_chat || !has_text {
+        return Ok(TextStream::new(tokenizer));
+    }
+    TextStream::continuing(tokenizer)
 }
 
 fn unanswered(prompt: &[u32]) -> Completion {

@@ -25,6 +25,7 @@ impl Pretrained {
             top_p: file.top_p.unwrap_or(plain.top_p),
             min_p: file.min_p.unwrap_or(plain.min_p),
             max_tokens: file.max_tokens.unwrap_or(plain.max_tokens),
+            stop: file.stop.clone(),
             ..plain
         }
     }
@@ -34,7 +35,7 @@ impl Pretrained {
     pub fn prompt(&self, text: &str, system: Option<&str>) -> crate::Result<Vec<u32>> {
         ensure!(!text.is_empty(), "the prompt is empty");
         if self.tokenizer.template().is_none() && system.is_none() {
-            return self.tokenizer.encode(text);
+            return self.tokenizer.encode_prompt(text);
         }
         let system = system.map(|system| Message::new(Role::System, system));
         self.tokenizer.encode_chat(&Vec::from_iter(

@@ -1,7 +1,7 @@
 //! An answer's text as it grows, held back wherever a stop text might be starting.
 
 use crate::error::Result;
-use crate::text::{TextStream, Tokenizer};
+use crate::text::TextStream;
 
 pub(super) struct Writer<'a> {
     stream: Option<TextStream<'a>>,
@@ -12,9 +12,9 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn new(tokenizer: &'a Tokenizer, stops: &'a [String]) -> Self {
+    pub(super) fn new(stream: TextStream<'a>, stops: &'a [String]) -> Self {
         Self {
-            stream: Some(TextStream::new(tokenizer)),
+            stream: Some(stream),
             stops,
             text: String::new(),
             shown: 0,

@@ -1,40 +1,15 @@
 //! The cache folder, laid out and locked as the Python client does, so that each uses what the
 //! other fetched.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::environment;
 use crate::error::{At, Error, Result};
-use crate::files;
+use crate::files::{self, Lock};
 use crate::watcher::Watcher;
-
-/// An environment variable, unless it is empty.
-pub(super) fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn home() -> Option<PathBuf> {
-    let cache = || {
-        variable("XDG_CACHE_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(std::env::home_dir()?.join(".cache")))
-    };
-    variable("HF_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(cache()?.join("huggingface")))
-}
-
-/// From `HF_TOKEN`, or from the file that `hf auth login` writes.
-pub(super) fn token() -> Option<String> {
-    let path = || {
-        variable("HF_TOKEN_PATH")
-            .map(PathBuf::from)
-            .or_else(|| Some(home()?.join("token")))
-    };
-    let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(path()?).ok())?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
-}
 
 pub(super) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -48,10 +23,7 @@ pub(super) struct Cache {
 
 impl Cache {
     pub(super) fn of(repo: &str) -> Result<Self> {
-        let hub = variable("HF_HUB_CACHE")
-            .map(PathBuf::from)
-            .or_else(|| Some(home()?.join("hub")));
-        let hub = hub.ok_or_else(|| {
+        let hub = environment::cache_folder().ok_or_else(|| {
             Error::Hub("there is no home folder for the hub's cache; set HF_HOME".into())
         })?;
         let name = format!("models--{}", repo.replace('/', "--"));
@@ -116,25 +88,33 @@ impl Cache {
     ) -> Result<()> {
         let lock_path = with_parents(self.locks.join(format!("{etag}.lock")))?;
         let lock = files::lock_file(&lock_path)?;
+        let mut partial_name = format!("{etag}.incomplete");
         for attempt in 0.. {
-            match lock.try_lock() {
-                Ok(()) => break,
-                Err(TryLockError::Error(error)) => return Err(error).at(&lock_path),
-                Err(TryLockError::WouldBlock) if attempt == 20 => {
+            match files::try_lock(&lock) {
+                Lock::Held => break,
+                Lock::Unsupported => {
+                    watcher.note(&format!("warning: the cache's file system has no locks, so a broken download of {file} will not resume"));
+                    // Another process may be fetching the same file.
+                    partial_name =
+                        format!("{etag}.{:x}.incomplete", RandomState::new().hash_one(0));
+                    break;
+                }
+                Lock::Busy if attempt == 20 => {
                     watcher.note(&format!(
                         "waiting for another process that is downloading {file}"
                     ));
                 }
-                Err(TryLockError::WouldBlock) => watcher.check()?,
+                Lock::Busy => watcher.check()?,
             }
             std::thread::sleep(Duration::from_millis(50));
         }
         let blob = with_parents(self.root.join("blobs").join(etag))?;
         if !blob.exists() {
-            let partial = blob.with_file_name(format!("{etag}.incomplete"));
+            let partial = blob.with_file_name(partial_name);
             download(&partial)?;
             fs::rename(&partial, &blob).at(&blob)?;
         }
+        files::remove(&self.absence(commit, file))?;
         let link = with_parents(self.snapshot(commit).join(file))?;
         if link.exists() {
             return Ok(());

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 use ureq::http::{Method, Request, Response};
@@ -11,11 +11,12 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::Url;
 
-use super::cache::{is_hex, variable};
+use super::cache::is_hex;
+use super::environment::{self, variable};
+use super::retry::{ATTEMPTS, Failure, asked_wait, passing, retrying};
 use crate::error::{At, Error, Result};
 use crate::watcher::{Task, Watcher};
 
-const ATTEMPTS: u32 = 5;
 const REDIRECTS: usize = 10;
 
 pub(super) struct Client {
@@ -30,25 +31,21 @@ pub(super) struct Remote {
     pub(super) commit: String,
     /// The SHA-256 of a large file, or the Git hash of a small one.
     pub(super) etag: String,
-    size: u64,
+    /// A proxy that compresses may leave it out.
+    size: Option<u64>,
     name: String,
     url: Url,
 }
 
-enum Failure {
-    /// Worth another try, after the wait that the server asked for, if it did.
-    Passing(String, Option<Duration>),
-    Final(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
-
-fn passing(cause: impl ToString) -> Failure {
-    Failure::Passing(cause.to_string(), None)
+/// What the hub says of a file.
+pub(super) enum Lookup {
+    Found(Remote),
+    /// This commit has no such file.
+    Absent {
+        commit: String,
+    },
+    /// A bare 404, which may be a proxy's passing fault.
+    Unknown,
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
@@ -65,6 +62,7 @@ impl Client {
         let config = Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
+            .proxy(None)
             .tls_config(
                 TlsConfig::builder()
                     .root_certs(RootCerts::PlatformVerifier)
@@ -84,14 +82,14 @@ impl Client {
         }
     }
 
-    /// Describes a file, or returns `None` if the repository has none of that name.
+    /// Asks about a file. One that is not `patient` gets a single short try.
     pub(super) fn look_up(
         &self,
         revision: &str,
         file: &str,
         patient: bool,
         watcher: &dyn Watcher,
-    ) -> Result<Option<Remote>> {
+    ) -> Result<Lookup> {
         let bad_endpoint = || {
             Error::Hub(format!(
                 "HF_ENDPOINT is {:?}, which is not a web address",
@@ -108,46 +106,58 @@ impl Client {
             .map_err(|()| bad_endpoint())?
             .pop_if_empty()
             .extend(path);
-        self.retrying(file, if patient { ATTEMPTS } else { 1 }, watcher, || {
-            let response = self.send(
-                Method::HEAD,
-                &url,
-                0,
-                (!patient).then_some(Duration::from_secs(5)),
-            )?;
-            if response.status() == 404
-                && matches!(
+        retrying(
+            &self.describe(file),
+            if patient { ATTEMPTS } else { 1 },
+            watcher,
+            || {
+                let response = self.send(
+                    Method::HEAD,
+                    &url,
+                    0,
+                    (!patient).then_some(Duration::from_secs(5)),
+                )?;
+                let commit = header(&response, "x-repo-commit").filter(|commit| is_hex(commit, 40));
+                match (
+                    response.status().as_u16(),
                     header(&response, "x-error-code"),
-                    None | Some("EntryNotFound")
-                )
-            {
-                return Ok(None);
-            }
-            self.check_status(&response, revision)?;
-            let either =
-                |linked: &str, plain: &str| header(&response, linked).or(header(&response, plain));
-            let etag = either("x-linked-etag", "etag")
-                .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-            let etag = etag.filter(|etag| {
-                !etag.is_empty() && etag.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
-            });
-            let commit = header(&response, "x-repo-commit").filter(|commit| is_hex(commit, 40));
-            let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
-            let (Some(etag), Some(commit), Some(size)) = (etag, commit, size) else {
-                let cause = format!(
-                    "{} gave no commit, etag or size for {file}; is it a hub?",
-                    self.endpoint
-                );
-                return Err(Error::Hub(cause).into());
-            };
-            Ok(Some(Remote {
-                commit: commit.into(),
-                etag: etag.into(),
-                size,
-                name: file.into(),
-                url: url.clone(),
-            }))
-        })
+                    commit,
+                ) {
+                    (404, Some("EntryNotFound"), Some(commit)) => {
+                        return Ok(Lookup::Absent {
+                            commit: commit.into(),
+                        });
+                    }
+                    (404, Some("EntryNotFound") | None, _) => return Ok(Lookup::Unknown),
+                    _ => {}
+                }
+                self.check_status(&response, revision)?;
+                let either = |linked: &str, plain: &str| {
+                    header(&response, linked).or(header(&response, plain))
+                };
+                let etag = either("x-linked-etag", "etag")
+                    .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+                let etag = etag.filter(|etag| {
+                    !etag.is_empty() && etag.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+                });
+                let size =
+                    either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
+                let (Some(etag), Some(commit)) = (etag, commit) else {
+                    let cause = format!(
+                        "{} gave no commit or etag for {file}; is it a hub?",
+                        self.endpoint
+                    );
+                    return Err(Error::Hub(cause).into());
+                };
+                Ok(Lookup::Found(Remote {
+                    commit: commit.into(),
+                    etag: etag.into(),
+                    size,
+                    name: file.into(),
+                    url: url.clone(),
+                }))
+            },
+        )
     }
 
     /// Completes `partial`, and returns only if it has the size and the checksum that the hub
@@ -165,38 +175,23 @@ impl Client {
             .write(true)
             .open(partial)
             .at(partial)?;
-        self.retrying(&remote.name, ATTEMPTS, watcher, || {
-            let mut have = file.seek(io::SeekFrom::End(0)).at(partial)?;
-            if have < remote.size {
-                let mut response = self.send(Method::GET, &remote.url, have, None)?;
-                self.check_status(&response, &remote.commit)?;
-                if !header(&response, "content-range")
-                    .is_some_and(|range| range.starts_with(&format!("bytes {have}-")))
-                {
-                    file.set_len(0).and_then(|()| file.rewind()).at(partial)?;
-                    have = 0;
+        let mut furthest = file.metadata().at(partial)?.len();
+        retrying(&self.describe(&remote.name), ATTEMPTS, watcher, || {
+            let received = self.receive(remote, &mut file, partial, watcher);
+            let have = file.metadata().at(partial)?.len();
+            let progressed = have > furthest;
+            furthest = furthest.max(have);
+            match received {
+                Err(Failure::Passing(cause, None)) if progressed => {
+                    return Err(Failure::AfterProgress(cause));
                 }
-                let mut body = response.body_mut().as_reader();
-                let mut block = vec![0; 1 << 18];
-                while have < remote.size {
-                    watcher.check()?;
-                    let count = body.read(&mut block).map_err(passing)?;
-                    if count == 0 {
-                        return Err(passing(format!(
-                            "the connection closed after {have} of {} bytes",
-                            remote.size
-                        )));
-                    }
-                    file.write_all(&block[..count]).at(partial)?;
-                    have += count as u64;
-                    watcher.advance(Task::Download, have, remote.size, &remote.name);
-                }
+                other => other?,
             }
             let mut hasher = Sha256::new();
             file.rewind()
                 .and_then(|()| io::copy(&mut file, &mut hasher))
                 .at(partial)?;
-            if have != remote.size
+            if remote.size.is_some_and(|size| size != have)
                 || (is_hex(&remote.etag, 64) && format!("{:x}", hasher.finalize()) != remote.etag)
             {
                 file.set_len(0).at(partial)?;
@@ -204,6 +199,52 @@ impl Client {
             }
             Ok(file.sync_all().at(partial)?)
         })
+    }
+
+    /// Adds the rest of the file to `file`, over one connection.
+    fn receive(
+        &self,
+        remote: &Remote,
+        file: &mut File,
+        path: &Path,
+        watcher: &dyn Watcher,
+    ) -> Result<(), Failure> {
+        let mut have = file.seek(io::SeekFrom::End(0)).at(path)?;
+        if remote.size.is_some_and(|size| have >= size) {
+            return Ok(());
+        }
+        let mut response = self.send(Method::GET, &remote.url, have, None)?;
+        // With no size to go by, a file that is whole already shows as a range past its end.
+        if response.status() == 416 {
+            file.set_len(0).at(path)?;
+            return Err(passing("HTTP 416"));
+        }
+        self.check_status(&response, &remote.commit)?;
+        let range = header(&response, "content-range").unwrap_or_default();
+        if !range.starts_with(&format!("bytes {have}-")) {
+            file.set_len(0).and_then(|()| file.rewind()).at(path)?;
+            have = 0;
+        }
+        let announced = response.body().content_length().map(|rest| have + rest);
+        let size = remote.size.or(announced);
+        let mut body = response.body_mut().as_reader();
+        let mut block = vec![0; 1 << 18];
+        while size.is_none_or(|size| have < size) {
+            watcher.check()?;
+            let count = body.read(&mut block).map_err(passing)?;
+            match size {
+                Some(size) if count == 0 => {
+                    return Err(passing(format!(
+                        "the connection closed after {have} of {size} bytes"
+                    )));
+                }
+                None if count == 0 => break,
+                _ => file.write_all(&block[..count]).at(path)?,
+            }
+            have += count as u64;
+            watcher.advance(Task::Download, have, size.unwrap_or(have), &remote.name);
+        }
+        Ok(())
     }
 
     /// Follows redirects by hand, so that the token goes to the hub and to no other host.
@@ -239,6 +280,7 @@ impl Client {
                     self.agent
                         .configure_request(request)
                         .timeout_global(limit)
+                        .proxy(environment::proxy(&url)?)
                         .build(),
                 )
                 .map_err(passing)?;
@@ -260,11 +302,8 @@ impl Client {
         let cause = match (status, header(response, "x-error-code")) {
             (..=399, _) => return Ok(()),
             (408 | 429 | 500.., _) => {
-                let wait = header(response, "retry-after").and_then(|seconds| seconds.parse().ok());
-                return Err(Failure::Passing(
-                    format!("HTTP {status}"),
-                    wait.map(Duration::from_secs),
-                ));
+                let wait = asked_wait(response.headers());
+                return Err(Failure::Passing(format!("HTTP {status}"), wait));
             }
             (_, Some("GatedRepo")) => {
                 format!(
@@ -286,40 +325,7 @@ impl Client {
         Err(Error::Hub(cause).into())
     }
 
-    fn retrying<T>(
-        &self,
-        file: &str,
-        attempts: u32,
-        watcher: &dyn Watcher,
-        mut attempt: impl FnMut() -> Result<T, Failure>,
-    ) -> Result<T> {
-        let mut tries = 0;
-        loop {
-            tries += 1;
-            let (cause, asked) = match attempt() {
-                Ok(value) => return Ok(value),
-                Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Passing(cause, asked)) => (cause, asked),
-            };
-            if tries == attempts {
-                let repo = &self.repo;
-                let endpoint = &self.endpoint;
-                return Err(Error::Hub(format!(
-                    "cannot get {file} of {repo} from {endpoint}: {cause}"
-                )));
-            }
-            let wait = asked
-                .unwrap_or(Duration::from_millis(125 << tries))
-                .min(Duration::from_secs(60));
-            watcher.note(&format!(
-                "{file}: {cause}; trying again in {:.1} s",
-                wait.as_secs_f64()
-            ));
-            let since = Instant::now();
-            while since.elapsed() < wait {
-                watcher.check()?;
-                std::thread::sleep(Duration::from_millis(25));
-            }
-        }
+    fn describe(&self, file: &str) -> String {
+        format!("{file} of {} from {}", self.repo, self.endpoint)
     }
 }

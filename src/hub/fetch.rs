@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::cache::{self, Cache, variable};
-use super::client::Client;
+use super::cache::Cache;
+use super::client::{Client, Lookup};
+use super::environment::{self, is_on};
 use super::repository::{Repository, Request, Snapshot};
 use crate::error::{Error, Result};
 use crate::watcher::Watcher;
@@ -15,27 +16,31 @@ pub(crate) fn fetch(
     watcher: &dyn Watcher,
 ) -> Result<Snapshot> {
     let Request { repo, revision, .. } = *request;
-    let switched_on = |name| {
-        variable(name).is_some_and(|v| ["1", "true", "yes", "on"].contains(&&*v.to_lowercase()))
-    };
-    let offline =
-        request.offline || switched_on("HF_HUB_OFFLINE") || switched_on("TRANSFORMERS_OFFLINE");
+    let offline = request.offline || is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE");
     let cache = Cache::of(repo)?;
     let commit = cache
         .commit(revision)
         .filter(|_| offline || !request.refresh);
-    let client = (!offline).then(|| Client::new(repo, cache::token()));
+    let client = (!offline).then(|| Client::new(repo, environment::token()));
     let mut fetch = Fetch {
         repo,
         revision,
         cache,
         commit,
         client,
+        refresh: request.refresh,
         downloaded: false,
+        unknown: Vec::new(),
         watcher,
     };
 
     download(&mut fetch)?;
+    if !fetch.unknown.is_empty() {
+        watcher.note(&format!(
+            "going on without {}: the server gave a 404 that the hub does not confirm",
+            fetch.unknown.join(", ")
+        ));
+    }
     let commit = fetch.commit.expect("a required file was found in it");
     // The reference moves last, so that a broken refresh leaves the old commit in use.
     fetch.cache.set_commit(revision, &commit)?;
@@ -53,7 +58,11 @@ struct Fetch<'a> {
     commit: Option<String>,
     /// Absent when offline.
     client: Option<Client>,
+    /// Asks again for the files that the cache has as absent.
+    refresh: bool,
     downloaded: bool,
+    /// The files that got a 404 which may not be the hub's own.
+    unknown: Vec<String>,
     watcher: &'a dyn Watcher,
 }
 
@@ -67,7 +76,7 @@ impl Fetch<'_> {
         let known_absent = self
             .commit
             .as_ref()
-            .is_some_and(|commit| self.cache.is_absent(commit, file));
+            .is_some_and(|commit| !self.refresh && self.cache.is_absent(commit, file));
         let Some(client) = self
             .client
             .as_ref()
@@ -75,17 +84,17 @@ impl Fetch<'_> {
         else {
             return Ok(self.cached(file));
         };
-        let Some(remote) = client.look_up(
-            self.commit.as_deref().unwrap_or(self.revision),
-            file,
-            patient,
-            self.watcher,
-        )?
-        else {
-            self.commit
-                .iter()
-                .for_each(|commit| self.cache.mark_absent(commit, file));
-            return Ok(None);
+        let revision = self.commit.as_deref().unwrap_or(self.revision);
+        let remote = match client.look_up(revision, file, patient, self.watcher)? {
+            Lookup::Found(remote) => remote,
+            Lookup::Absent { commit } => {
+                self.cache.mark_absent(&commit, file);
+                return Ok(None);
+            }
+            Lookup::Unknown => {
+                self.unknown.push(file.to_owned());
+                return Ok(None);
+            }
         };
         let commit = self.commit.get_or_insert_with(|| remote.commit.clone());
         self.downloaded = true;

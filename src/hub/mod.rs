@@ -9,9 +9,13 @@ mod cache;
 #[cfg(feature = "hub")]
 mod client;
 #[cfg(feature = "hub")]
+mod environment;
+#[cfg(feature = "hub")]
 mod fetch;
 mod name;
 mod repository;
+#[cfg(feature = "hub")]
+mod retry;
 
 #[cfg(feature = "hub")]
 pub(crate) use fetch::fetch;

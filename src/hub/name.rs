@@ -1,7 +1,7 @@
 //! The names of repositories, as people type or paste them.
 
 /// `owner/name`, and the revision if an address holds one.
-pub(crate) fn parse_hub_name(text: &str) -> Option<(String, Option<&str>)> {
+pub(crate) fn parse_hub_name(text: &str) -> Option<(String, Option<String>)> {
     let bare = text
         .trim()
         .trim_start_matches("https://")
@@ -22,9 +22,22 @@ pub(crate) fn parse_hub_name(text: &str) -> Option<(String, Option<&str>)> {
     };
     let (owner, name, revision) = match parts[..] {
         [owner, name] => (owner, name, None),
-        [owner, name, "tree" | "blob" | "resolve", revision, ..] if address.is_some() => {
-            (owner, name, Some(revision))
-        }
+        [
+            owner,
+            name,
+            "tree" | "blob" | "resolve",
+            "refs",
+            kind,
+            number,
+            ..,
+        ] if address.is_some() => (owner, name, Some(format!("refs/{kind}/{number}"))),
+        [
+            owner,
+            name,
+            "tree" | "blob" | "resolve" | "commit",
+            revision,
+            ..,
+        ] if address.is_some() => (owner, name, Some(revision.to_owned())),
         [owner, name, ..] if address.is_some() => (owner, name, None),
         _ => return None,
     };
@@ -50,7 +63,10 @@ mod tests {
             );
         }
         let blob = "https://huggingface.co/a/b/blob/v2/config.json";
-        assert_eq!(parse_hub_name(blob), Some(("a/b".to_owned(), Some("v2"))));
+        assert_eq!(
+            parse_hub_name(blob),
+            Some(("a/b".to_owned(), Some("v2".to_owned())))
+        );
         for text in [
             "a",
             "./a",

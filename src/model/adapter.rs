@@ -1,6 +1,7 @@
 //! Putting LoRA adapters on a decoder, and taking them off.
 
 use burn::module::Module;
+use burn::tensor::Device;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
@@ -8,9 +9,10 @@ use super::config::RopeSettings;
 use super::decoder::Decoder;
 use super::origin::{Attached, Base};
 use super::slot::Site;
+use super::token_rows::{AdaptedRows, merged};
 use crate::error::{Result, ensure, invalid};
 use crate::nn::{Lora, LoraConfig};
-use crate::ops::parameter;
+use crate::ops::{TokenMatrix, parameter};
 use crate::quant::WeightType;
 
 /// A LoRA adapter that is not on a model. A clone shares its memory.
@@ -35,6 +37,7 @@ use crate::quant::WeightType;
 pub struct Adapter {
     pub(crate) config: LoraConfig,
     pub(crate) factors: Vec<(Site, Lora)>,
+    pub(crate) rows: AdaptedRows,
     pub(crate) base: Base,
     /// The RoPE that it was trained under, if that is not its base's own.
     pub(crate) rope: Option<RopeSettings>,
@@ -60,6 +63,7 @@ impl Decoder {
         for (site, _) in &adapter.factors {
             self.blocks[site.block].linear_mut(site.part).lora = None;
         }
+        self.rows = AdaptedRows::default();
         if let Some(rope) = self.adapter.take()?.rope_before {
             self.set_rope(&rope)
                 .expect("the model has had these settings");
@@ -72,7 +76,10 @@ impl Decoder {
     /// adapter for other weights is refused, and the model stays as it was.
     pub fn swap_lora(&mut self, adapter: &Adapter) -> Result<Option<Adapter>> {
         let sites = self.config.sites();
-        let fits = adapter.factors.iter().all(|(site, _)| sites.contains(site));
+        let rows = adapter.rows.embedding.iter().chain(&adapter.rows.head);
+        let mut ids = rows.flat_map(|rows| &rows.ids);
+        let fits = adapter.factors.iter().all(|(site, _)| sites.contains(site))
+            && ids.all(|&id| (id as usize) < self.config.vocab_size);
         ensure!(fits, "the adapter is for a model of another shape");
         ensure!(
             adapter.base.has_the_weights_of(&self.base()),
@@ -89,18 +96,15 @@ impl Decoder {
         let device = model.device();
         let mut factors = Vec::new();
         for (site, lora) in &adapter.factors {
-            let lora = lora.valid().fork(&device);
-            factors.push((
-                *site,
-                if device.is_autodiff() {
-                    lora.train()
-                } else {
-                    lora
-                },
-            ));
+            factors.push((*site, moved(lora, &device)));
         }
         let rope_before = adapter.rope.is_some().then_some(rope_before);
-        model.install(&adapter.config, factors, rope_before);
+        model.install(
+            &adapter.config,
+            factors,
+            moved(&adapter.rows, &device),
+            rope_before,
+        );
         *self = model;
         Ok(old)
     }
@@ -118,6 +122,16 @@ impl Decoder {
                 .weight
                 .with_values(linear.merged(), WeightType::Auto)?;
             linear.lora = None;
+        }
+        if !adapter.rows.is_empty() {
+            let with_rows =
+                |matrix: TokenMatrix| matrix.weight.with_values(merged(&matrix), WeightType::Auto);
+            let head = (!self.config.tied)
+                .then(|| with_rows(self.head()))
+                .transpose()?;
+            self.embedding = with_rows(self.embedding())?;
+            self.head = head;
+            self.rows = AdaptedRows::default();
         }
         self.adapter = None;
         self.origin.edited = true;
@@ -137,6 +151,7 @@ impl Decoder {
         Some(Adapter {
             config,
             factors,
+            rows: self.rows.clone(),
             base: self.base(),
             rope: (rope != self.origin.rope).then_some(rope),
         })
@@ -183,8 +198,10 @@ impl Decoder {
         &mut self,
         config: &LoraConfig,
         factors: Vec<(Site, Lora)>,
+        rows: AdaptedRows,
         rope_before: Option<RopeSettings>,
     ) {
+        self.rows = rows;
         for (site, lora) in factors {
             self.blocks[site.block].linear_mut(site.part).lora = Some(lora);
         }
@@ -192,5 +209,15 @@ impl Decoder {
             config: config.clone(),
             rope_before,
         });
+    }
+}
+
+/// A part of an adapter on `device`, with autodiff on if the device has it.
+fn moved<M: Module>(part: &M, device: &Device) -> M {
+    let part = part.valid().fork(device);
+    if device.is_autodiff() {
+        part.train()
+    } else {
+        part
     }
 }

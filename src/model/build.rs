@@ -10,11 +10,12 @@ use super::decoder::Decoder;
 use super::extension::RopeOverride;
 use super::origin::{Base, Origin};
 use super::slot::Slot;
+use super::token_rows::AdaptedRows;
 use crate::device::available_memory;
 use crate::error::{Error, Result, size};
 use crate::nn::{Kind, Mode, Parts, Spec};
 use crate::ops::{checksum, has_kernels};
-use crate::quant::{RawTensor, WeightType};
+use crate::quant::{Format, RawTensor, WeightType};
 use crate::rope::{RotaryEncoding, RotaryEncodingConfig};
 
 impl DecoderConfig {
@@ -46,12 +47,18 @@ impl DecoderConfig {
         self.check()?;
         self.check_memory(mode, device)?;
         let mut vectors = Vec::new();
+        let mut rounded = false;
         let mut outer = Parts::new();
         let mut inner = Vec::from_iter((0..self.layers).map(|_| Parts::new()));
         for spec in self.specs() {
             let raw = source(&spec);
             if spec.kind != Kind::Matrix {
                 vectors.extend(raw.row(0));
+            } else if let Mode::Frozen(weight_type) = mode
+                && has_kernels(device)
+            {
+                let held = weight_type.format(raw.format);
+                rounded |= held != raw.format && held != Format::F32;
             }
             match spec.place {
                 Slot::Block(index, part) => inner[index].add(&spec.at(part), raw, mode, device)?,
@@ -75,12 +82,14 @@ impl DecoderConfig {
             blocks,
             norm: norm.expect("the specs list it"),
             head: outer.matrices.remove(&Slot::Head),
+            rows: AdaptedRows::default(),
             config: self.clone(),
             origin: Origin {
                 base,
                 rope: self.rope_settings(),
                 vector_checksum: checksum(&vectors),
                 edited: false,
+                rounded,
             },
             adapter: None,
         })

@@ -9,6 +9,7 @@ use super::cache::DecoderCache;
 use super::config::DecoderConfig;
 use super::input::{Input, InputForm, checked_id};
 use super::origin::{Attached, Origin};
+use super::token_rows::AdaptedRows;
 use crate::device::check_tensor_size;
 use crate::error::Result;
 use crate::nn::{Block, Context, RmsNorm, TokenLayout};
@@ -37,6 +38,7 @@ pub struct Decoder {
     pub(super) norm: RmsNorm,
     /// Absent when the embedding serves as the head.
     pub(super) head: Option<Weight>,
+    pub(super) rows: AdaptedRows,
     #[module(skip)]
     pub(super) config: DecoderConfig,
     #[module(skip)]
@@ -72,7 +74,7 @@ impl Decoder {
         let way_out = "pass fewer tokens, or use `last_logits`, `token_log_probs` or `loss`";
         check_tensor_size(&shape, &self.device(), "the logits", way_out)?;
         let x = self.run_blocks(input, layout, cache, |_| {})?;
-        Ok(ops::project(self.head_input(x), self.head(), None).reshape(shape))
+        Ok(self.head().project(self.head_input(x)).reshape(shape))
     }
 
     /// The logits for the token after each row's last position, so rows of different lengths are
@@ -107,11 +109,7 @@ impl Decoder {
         let shape = [batch, self.config.vocab_size];
         check_tensor_size(&shape, &self.device(), "the logits", "pass fewer rows")?;
         let x = self.run_blocks(input, layout, cache, |_| {})?;
-        Ok(ops::project(
-            self.head_input(last_rows(x, batch)),
-            self.head(),
-            None,
-        ))
+        Ok(self.head().project(self.head_input(last_rows(x, batch))))
     }
 
     /// The output of the final norm, which transformers calls `last_hidden_state`.
@@ -214,10 +212,7 @@ impl Decoder {
                     checked.push(checked_id(id, self.config.vocab_size)?);
                 }
                 let scale = self.config.embedding_scale.unwrap_or(1.0);
-                Ok(ops::scale(
-                    ops::embed(&self.embedding, &checked),
-                    scale as f32,
-                ))
+                Ok(ops::scale(self.embedding().embed(&checked), scale as f32))
             }
         }
     }
@@ -258,10 +253,6 @@ impl Decoder {
         Ok(x)
     }
 
-    pub(super) fn head(&self) -> &Weight {
-        self.head.as_ref().unwrap_or(&self.embedding)
-    }
-
     /// The last block's output as the head takes it. The head is linear, so the logits' scale can
     /// go here.
     pub(super) fn head_input(&self, x: Tensor<2>) -> Tensor<2> {
@@ -272,7 +263,7 @@ impl Decoder {
     /// [`Decoder::last_logits`] from the last block's output, on the host, where no limit for one
     /// tensor applies.
     pub(crate) fn last_logits_on_host(&self, x: Tensor<2>, batch: usize) -> Vec<f32> {
-        ops::logits(self.head_input(last_rows(x, batch)), self.head())
+        ops::logits(self.head_input(last_rows(x, batch)), &self.head())
     }
 }
 

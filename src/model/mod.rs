@@ -10,6 +10,7 @@ mod input;
 mod origin;
 mod score;
 mod slot;
+mod token_rows;
 mod weights;
 
 pub use adapter::Adapter;
@@ -22,3 +23,4 @@ pub use input::{Input, Targets};
 pub(crate) use origin::{Base, SAMPLE};
 pub(crate) use score::PREFILL_CHUNK;
 pub(crate) use slot::{Site, Slot};
+pub(crate) use token_rows::{AdaptedRows, TokenRows};

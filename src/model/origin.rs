@@ -31,8 +31,10 @@ pub(crate) struct Origin {
     pub(crate) rope: RopeSettings,
     /// Of the gains and biases. Each matrix keeps its own.
     pub(super) vector_checksum: u64,
-    /// Whether an adapter has been merged in, or tokens added.
-    pub(super) edited: bool,
+    /// Whether an adapter has been merged in or has replaced a module, or tokens have been added.
+    pub(crate) edited: bool,
+    /// Whether the matrices lost precision when they were loaded.
+    pub(super) rounded: bool,
 }
 
 /// The adapter whose factors are in the blocks.

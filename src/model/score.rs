@@ -58,7 +58,7 @@ impl Decoder {
         let scored = self.scored(targets.into(), [batch, seq])?;
         let x = self.run_blocks(input, layout, None, |_| {})?;
         let x = self.head_input(select_rows(x, &scored.places));
-        let log_probs = ops::log_probs(x, self.head(), &scored.ids);
+        let log_probs = ops::log_probs(x, &self.head(), &scored.ids);
 
         // Each position takes its own value, or a zero that is put after them all.
         let mut sources = vec![scored.places.len(); batch * seq];
@@ -121,7 +121,7 @@ impl Decoder {
     ) -> Result<Tensor<1>> {
         let scored = self.scored(targets, shape)?;
         let x = self.head_input(select_rows(x, &scored.places));
-        Ok(ops::cross_entropy(x, self.head(), &scored.ids))
+        Ok(ops::cross_entropy(x, &self.head(), &scored.ids))
     }
 
     /// [`Decoder::log_probs`] with the frequencies for `length`, telling `progress` how many tokens
@@ -147,7 +147,7 @@ impl Decoder {
             let layout = TokenLayout::default().with_positions(positions);
             let x = model.run_blocks(Input::from(&[chunk]), &layout, cache.as_mut(), |_| {})?;
             let targets = &tokens[all.len() + 1..][..chunk.len()];
-            let log_probs = Host::take(ops::log_probs(model.head_input(x), model.head(), targets));
+            let log_probs = Host::take(ops::log_probs(model.head_input(x), &model.head(), targets));
             if log_probs.iter().any(|value| !value.is_finite()) {
                 return Err(Error::NonFinite(
                     "the model's logits are not finite: its weights may be damaged".into(),

@@ -8,10 +8,12 @@ use burn::tensor::Tensor;
 use super::decoder::Decoder;
 use super::origin::{Base, SAMPLE};
 use super::slot::Slot;
+use super::token_rows::merged;
 use crate::device::check_host_size;
 use crate::error::{Result, ensure};
 use crate::nn::{Kind, Spec};
 use crate::ops::{self, Host, Weight};
+use crate::quant::{FloatType, WeightType};
 
 impl Decoder {
     /// Adds token ids, up to `vocab_size`. Their rows in the embedding and the head start as the
@@ -59,8 +61,8 @@ impl Decoder {
     /// The values of one of the config's specs, with any LoRA added in.
     pub(crate) fn values(&self, spec: &Spec<Slot>) -> Vec<f32> {
         let vector = match (spec.place, spec.kind) {
-            (Slot::Embedding, _) => return self.embedding.to_f32(),
-            (Slot::Head, _) => return self.head().to_f32(),
+            (Slot::Embedding, _) => return merged(&self.embedding()),
+            (Slot::Head, _) => return merged(&self.head()),
             (Slot::Block(index, part), Kind::Matrix) => {
                 return self.blocks[index].linear(part).merged();
             }
@@ -71,6 +73,12 @@ impl Decoder {
             (Slot::FinalNorm, _) => Some(&self.norm.gain),
         };
         Host::take(vector.expect("the specs list it").val()).to_vec()
+    }
+
+    /// The type that the weights were rounded to when they were loaded, while they are held in it.
+    pub(crate) fn rounded_to(&self) -> Option<WeightType> {
+        let held = self.embedding.weight_type();
+        (self.origin.rounded && held != WeightType::Float(FloatType::F32)).then_some(held)
     }
 
     /// The memory of the matrices, which are all stored as the embedding is.

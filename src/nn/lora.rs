@@ -23,6 +23,9 @@ pub struct LoraConfig {
     /// Projections by their Hugging Face names, such as `q_proj`. Empty means every projection of
     /// the blocks.
     pub targets: Vec<String>,
+    /// Tokens whose own rows in the embedding and the head are trained too. If not given, a
+    /// `TrainJob` takes `Pretrained::untrained_tokens`, and `attach_lora` takes none.
+    pub tokens: Option<Vec<u32>>,
 }
 
 impl Default for LoraConfig {
@@ -32,6 +35,7 @@ impl Default for LoraConfig {
             alpha: None,
             rank_stabilized: false,
             targets: Vec::new(),
+            tokens: None,
         }
     }
 }
@@ -49,7 +53,11 @@ impl std::fmt::Display for LoraConfig {
             self.rank,
             self.alpha(),
             if self.rank_stabilized { ", rsLoRA" } else { "" }
-        )
+        )?;
+        match self.tokens.as_deref() {
+            None | Some([]) => Ok(()),
+            Some(tokens) => write!(f, " and the tokens {tokens:?}"),
+        }
     }
 }
 
@@ -71,6 +79,14 @@ impl LoraConfig {
     pub fn with_targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             targets: targets.into_iter().map(Into::into).collect(),
+            ..self
+        }
+    }
+
+    /// Sets the tokens whose rows are trained.
+    pub fn with_tokens(self, tokens: impl IntoIterator<Item = u32>) -> Self {
+        Self {
+            tokens: Some(tokens.into_iter().collect()),
             ..self
         }
     }

@@ -4,8 +4,9 @@ use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record, record_matrices};
 use super::host::{Host, has_kernels, upload};
-use super::project::{portable_embed, project};
-use super::weight::{Weight, WeightView};
+use super::project::portable_embed;
+use super::token_matrix::TokenMatrix;
+use super::weight::WeightView;
 use crate::kernels::cpu::matmul::{Write, matmul_nn, matmul_nt, matmul_tn};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::softmax::score_targets;
@@ -20,55 +21,58 @@ fn rows_per_chunk(tokens: usize, vocab: usize, budget: usize) -> usize {
 }
 
 /// The logits of each row, on the host, where no limit for one tensor applies.
-pub(crate) fn logits(x: Tensor<2>, weight: &Weight) -> Vec<f32> {
+pub(crate) fn logits(x: Tensor<2>, head: &TokenMatrix) -> Vec<f32> {
     let tokens = x.dims()[0];
-    let step = rows_per_chunk(tokens, weight.shape()[0], LOGITS);
-    let mut all = Vec::with_capacity(tokens * weight.shape()[0]);
+    let step = rows_per_chunk(tokens, head.weight.shape()[0], LOGITS);
+    let mut all = Vec::with_capacity(tokens * head.weight.shape()[0]);
     for first in (0..tokens).step_by(step) {
-        all.extend_from_slice(&Host::take(project(
-            x.clone().narrow(0, first, step.min(tokens - first)),
-            weight,
-            None,
-        )));
+        let rows = x.clone().narrow(0, first, step.min(tokens - first));
+        all.extend_from_slice(&Host::take(head.project(rows)));
     }
     all
 }
 
 /// The log-probability of each row's target, differentiable.
-pub(crate) fn log_probs(x: Tensor<2>, weight: &Weight, targets: &[u32]) -> Tensor<1> {
+pub(crate) fn log_probs(x: Tensor<2>, head: &TokenMatrix, targets: &[u32]) -> Tensor<1> {
     if has_kernels(&x.device()) {
-        tuned_log_probs(x, weight, targets, LOGITS)
+        tuned_log_probs(x, head, targets, LOGITS)
     } else {
-        portable_log_probs(x, weight, targets, LOGITS)
+        portable_log_probs(x, head, targets, LOGITS)
     }
 }
 
 /// The negated sum of [`log_probs`].
-pub(crate) fn cross_entropy(x: Tensor<2>, weight: &Weight, targets: &[u32]) -> Tensor<1> {
+pub(crate) fn cross_entropy(x: Tensor<2>, head: &TokenMatrix, targets: &[u32]) -> Tensor<1> {
     if has_kernels(&x.device()) {
-        tuned(x, weight, targets, LOGITS)
+        tuned(x, head, targets, LOGITS)
     } else {
-        portable(x, weight, targets, LOGITS)
+        portable(x, head, targets, LOGITS)
     }
 }
 
-pub(super) fn portable(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> Tensor<1> {
-    portable_log_probs(x, weight, targets, budget).sum().neg()
+pub(super) fn portable(
+    x: Tensor<2>,
+    head: &TokenMatrix,
+    targets: &[u32],
+    budget: usize,
+) -> Tensor<1> {
+    portable_log_probs(x, head, targets, budget).sum().neg()
 }
 
 pub(super) fn portable_log_probs(
     x: Tensor<2>,
-    weight: &Weight,
+    head: &TokenMatrix,
     targets: &[u32],
     budget: usize,
 ) -> Tensor<1> {
-    let step = rows_per_chunk(targets.len(), weight.shape()[0], budget);
+    let step = rows_per_chunk(targets.len(), head.weight.shape()[0], budget);
     let mut per_shard = Vec::new();
-    for shard in weight.shards() {
+    for shard in head.shards() {
         per_shard.push(normalizers(x.clone(), shard, step));
     }
     let normalizers = log_sum_exp(Tensor::cat(per_shard, 1));
-    let chosen = (x * portable_embed(weight, targets)).sum_dim(1);
+    let rows = head.with_changes(portable_embed(head.weight, targets), targets);
+    let chosen = (x * rows).sum_dim(1);
     (chosen - normalizers).reshape([targets.len()])
 }
 
@@ -123,13 +127,18 @@ fn normalizers_backward(
 
 /// The gradients are computed while each chunk's logits are at hand, so the backward pass only
 /// scales them.
-pub(super) fn tuned(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> Tensor<1> {
+pub(super) fn tuned(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], budget: usize) -> Tensor<1> {
     let device = x.device();
-    let (head, links) = Head::new(x, weight, targets, budget);
-    let [wants_x, wants_weight] = links.each_ref().map(Link::is_tracked);
-    let scores = head.score(wants_x, wants_weight.then_some(&head.x));
+    let (scorer, links) = Scorer::new(x, head, targets, budget);
+    let [wants_x, wants_weight, wants_deltas] = links.each_ref().map(Link::is_tracked);
+    let scores = scorer.score(wants_x || wants_deltas, wants_weight.then_some(&scorer.x));
+    let grad_deltas = wants_deltas.then(|| scorer.grad_deltas(&scores.grad_changed, &scorer.x));
     let loss = -scores.log_probs.into_iter().map(f64::from).sum::<f64>();
-    let mut grads = vec![scores.grad_x, scores.grad_weight];
+    let mut grads = vec![
+        scores.grad_x.filter(|_| wants_x),
+        scores.grad_weight,
+        grad_deltas,
+    ];
     record(
         links,
         upload(vec![loss as f32], [1], &device),
@@ -148,22 +157,27 @@ pub(super) fn tuned(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usiz
 /// gradient mixes the rows, so a trainable head computes its logits again there.
 pub(super) fn tuned_log_probs(
     x: Tensor<2>,
-    weight: &Weight,
+    head: &TokenMatrix,
     targets: &[u32],
     budget: usize,
 ) -> Tensor<1> {
     let device = x.device();
-    let (head, links) = Head::new(x, weight, targets, budget);
-    let [wants_x, wants_weight] = links.each_ref().map(Link::is_tracked);
-    let scores = head.score(wants_x, None);
+    let (scorer, links) = Scorer::new(x, head, targets, budget);
+    let [wants_x, wants_weight, wants_deltas] = links.each_ref().map(Link::is_tracked);
+    let scores = scorer.score(wants_x || wants_deltas, None);
     let out = upload(scores.log_probs, [targets.len()], &device);
     record(links, out, move |grad| {
-        let grad_x = scores.grad_x.map(|rows| negate_and_scale(rows, grad));
-        if !wants_weight {
+        let grad_x = scores
+            .grad_x
+            .filter(|_| wants_x)
+            .map(|rows| negate_and_scale(rows, grad));
+        if !wants_weight && !wants_deltas {
             return vec![grad_x];
         }
-        let scaled_x = negate_and_scale(head.x.to_vec(), grad);
-        vec![grad_x, head.score(false, Some(&scaled_x)).grad_weight]
+        let scaled_x = negate_and_scale(scorer.x.to_vec(), grad);
+        let grad_weight = wants_weight.then(|| scorer.score(false, Some(&scaled_x)).grad_weight);
+        let grad_deltas = wants_deltas.then(|| scorer.grad_deltas(&scores.grad_changed, &scaled_x));
+        vec![grad_x, grad_weight.flatten(), grad_deltas]
     })
 }
 
@@ -179,9 +193,11 @@ fn negate_and_scale(mut rows: Vec<f32>, factors: &[f32]) -> Vec<f32> {
 }
 
 /// The inputs of the tuned twins.
-struct Head {
+struct Scorer {
     x: Host,
     weight: WeightView,
+    /// The ids of the changed rows, and their changes.
+    changes: Option<(Vec<u32>, Host)>,
     targets: Vec<u32>,
     budget: usize,
 }
@@ -191,20 +207,27 @@ struct Scores {
     log_probs: Vec<f32>,
     grad_x: Option<Vec<f32>>,
     grad_weight: Option<Vec<f32>>,
+    /// Of the changed rows' logits, `[tokens, changed]`. It comes with `grad_x`.
+    grad_changed: Vec<f32>,
 }
 
-impl Head {
-    /// The inputs, and the places of `x` and the weight in the graph.
-    fn new(x: Tensor<2>, weight: &Weight, targets: &[u32], budget: usize) -> (Self, [Link; 2]) {
-        let (weight, weight_link) = weight.view();
-        let links = [Link::to(&x), weight_link];
-        let head = Self {
+impl Scorer {
+    /// The inputs, and the places of `x`, the weight and its changes in the graph.
+    fn new(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], budget: usize) -> (Self, [Link; 3]) {
+        let (weight, weight_link) = head.weight.view();
+        let changes = head.changes.as_ref();
+        let deltas_link = changes
+            .map(|changes| Link::to(&changes.deltas))
+            .unwrap_or_default();
+        let links = [Link::to(&x), weight_link, deltas_link];
+        let scorer = Self {
+            changes: changes.map(|changes| (changes.ids.clone(), Host::read(&changes.deltas))),
             x: Host::take(x),
             weight,
             targets: targets.to_vec(),
             budget,
         };
-        (head, links)
+        (scorer, links)
     }
 
     /// The weight's gradient is computed if `weighted_x` is given: `x`, with each row times its
@@ -217,12 +240,14 @@ impl Head {
         let mut grad_x = wants_x.then(|| vec![0.0; self.x.len()]);
         let mut grad_weight = weighted_x.map(|_| vec![0.0; vocab * width]);
         let mut log_probs = Vec::with_capacity(self.targets.len());
+        let mut grad_changed = Vec::new();
         let mut buffer = vec![0.0; step * vocab];
         for targets in self.targets.chunks(step) {
             let first = log_probs.len();
             let rows = first * width..(first + targets.len()) * width;
             let logits = &mut buffer[..targets.len() * vocab];
             matmul_nt(&self.x[rows.clone()], weight, logits, Write::Replace);
+            self.add_changes(&self.x[rows.clone()], logits);
             log_probs.extend(score_targets(
                 logits,
                 targets,
@@ -237,6 +262,8 @@ impl Head {
                     &mut grad_x[rows.clone()],
                     Write::Replace,
                 );
+                grad_changed
+                    .extend(self.back_through_changes(grad_logits, &mut grad_x[rows.clone()]));
             }
             if let (Some(grad_weight), Some(x)) = (&mut grad_weight, weighted_x) {
                 let x = Matrix::f32(&x[rows], width);
@@ -247,6 +274,61 @@ impl Head {
             log_probs,
             grad_x,
             grad_weight,
+            grad_changed,
         }
+    }
+
+    /// Adds what the changed rows give to the logits of `x`.
+    fn add_changes(&self, x: &[f32], logits: &mut [f32]) {
+        let Some((ids, deltas)) = &self.changes else {
+            return;
+        };
+        let Matrix {
+            rows: vocab,
+            cols: width,
+            ..
+        } = self.weight.matrix();
+        let mut extra = vec![0.0; x.len() / width * ids.len()];
+        matmul_nt(x, Matrix::f32(deltas, width), &mut extra, Write::Replace);
+        for (logits, extra) in logits
+            .chunks_exact_mut(vocab)
+            .zip(extra.chunks_exact(ids.len()))
+        {
+            for (&id, extra) in ids.iter().zip(extra) {
+                logits[id as usize] += extra;
+            }
+        }
+    }
+
+    /// Adds the changed rows' part to `grad_x`, and returns their columns of `grad_logits`.
+    fn back_through_changes(&self, grad_logits: &[f32], grad_x: &mut [f32]) -> Vec<f32> {
+        let mut columns = Vec::new();
+        if let Some((ids, deltas)) = &self.changes {
+            let Matrix {
+                rows: vocab,
+                cols: width,
+                ..
+            } = self.weight.matrix();
+            for row in grad_logits.chunks_exact(vocab) {
+                columns.extend(ids.iter().map(|&id| row[id as usize]));
+            }
+            matmul_nn(&columns, Matrix::f32(deltas, width), grad_x, Write::Add);
+        }
+        columns
+    }
+
+    /// The gradient of the changes. `weighted_x` is as for [`Scorer::score`].
+    fn grad_deltas(&self, grad_changed: &[f32], weighted_x: &[f32]) -> Vec<f32> {
+        let changed = grad_changed.len() / self.targets.len();
+        let width = self.weight.matrix().cols;
+        let mut grad = vec![0.0; changed * width];
+        let x = Matrix::f32(weighted_x, width);
+        matmul_tn(
+            Matrix::f32(grad_changed, changed),
+            x,
+            &mut grad,
+            Write::Replace,
+        );
+        grad
     }
 }

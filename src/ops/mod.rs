@@ -16,6 +16,7 @@ mod rotate;
 
 #[cfg(test)]
 mod tests;
+mod token_matrix;
 mod weight;
 
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
@@ -29,7 +30,7 @@ pub use mask::AttentionMask;
 pub(crate) use mask::Reach;
 pub(crate) use project::{LowRank, embed, project};
 pub(crate) use rotate::{Angles, rotate};
-
+pub(crate) use token_matrix::{RowChanges, TokenMatrix};
 pub(crate) use weight::{Weight, checksum, is_trainable, parameter};
 
 use crate::error::{Result, ensure};

@@ -67,6 +67,16 @@ impl Inputs {
         Weight::frozen(stored, weight_type, &self.device).unwrap()
     }
 
+    /// `weight` with changes to its last and first rows, or with none.
+    fn token_matrix<'a>(&mut self, weight: &'a Weight, changed: bool) -> TokenMatrix<'a> {
+        let [vocab, width] = weight.shape();
+        let changes = changed.then(|| RowChanges {
+            ids: vec![vocab as u32 - 1, 0],
+            deltas: self.tensor([2, width]),
+        });
+        TokenMatrix { weight, changes }
+    }
+
     fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
         (0..count)
             .map(|_| self.generator.random_range(0..below as u32))
@@ -223,12 +233,13 @@ fn the_portable_head_has_burns_own_gradients_in_chunks_on_every_backend() {
                 leaves: Vec::new(),
             };
             let weight = with.weight([30, 6], None);
+            let matrix = with.token_matrix(&weight, true);
             let out =
-                head::portable_log_probs(with.tensor([11, 6]), &weight, &with.ids(11, 30), budget);
+                head::portable_log_probs(with.tensor([11, 6]), &matrix, &with.ids(11, 30), budget);
             let grads = (out * with.plain([11])).sum().backward();
             Vec::from_iter(with.leaves.iter().flat_map(|read| read(&grads)))
         });
-        assert_eq!(chunked.len(), (30 + 11) * 6);
+        assert_eq!(chunked.len(), (30 + 2 + 11) * 6);
         for (a, b) in chunked.iter().zip(whole) {
             assert!((a - b).abs() < 1e-5, "{backend}: {a} is not {b}");
         }
@@ -331,17 +342,19 @@ proptest! {
     }
 
     #[test]
-    fn embedding_and_tied_loss(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize) {
+    fn embedding_and_tied_loss(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize, changed: bool) {
         twins_agree(|with| {
             let weight = with.weight([vocab, width], WEIGHT_TYPES[kind]);
             let embed = with.twin::<fn(&_, &_) -> _>(project::tuned_embed, project::portable_embed);
             let x = with.tensor([tokens, width]) + embed(&weight, &with.ids(tokens, vocab));
-            with.twin::<fn(_, &_, &_, _) -> _>(head::tuned, head::portable)(x, &weight, &with.ids(tokens, vocab), 600)
+            let matrix = with.token_matrix(&weight, changed);
+            let loss = if with.tuned { head::tuned } else { head::portable };
+            loss(x, &matrix, &with.ids(tokens, vocab), 600)
         });
     }
 
     #[test]
-    fn token_log_probs(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize) {
+    fn token_log_probs(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize, changed: bool) {
         // The portable twin with one chunk is Burn's own autodiff. With several it has its own
         // backward pass.
         for budget in [200, usize::MAX] {
@@ -349,10 +362,11 @@ proptest! {
                 let weight = with.weight([vocab, width], WEIGHT_TYPES[kind]);
                 let x = with.tensor([tokens, width]);
                 let targets = with.ids(tokens, vocab);
+                let matrix = with.token_matrix(&weight, changed);
                 if with.tuned {
-                    head::tuned_log_probs(x, &weight, &targets, 600)
+                    head::tuned_log_probs(x, &matrix, &targets, 600)
                 } else {
-                    head::portable_log_probs(x, &weight, &targets, budget)
+                    head::portable_log_probs(x, &matrix, &targets, budget)
                 }
             });
         }

@@ -7,7 +7,7 @@ use super::options::{LoadOptions, Resolved};
 use crate::error::Result;
 use crate::formats::GenerationFile;
 use crate::nn::Mode;
-use crate::text::{ChatTemplate, Tokenizer};
+use crate::text::Tokenizer;
 use crate::watcher::Watcher;
 
 impl Pretrained {
@@ -16,7 +16,14 @@ impl Pretrained {
     pub fn load(options: &LoadOptions, device: &Device, watcher: &dyn Watcher) -> Result<Self> {
         let resolved = options.resolve(watcher)?;
         let mode = Mode::Frozen(options.weight_type);
-        Self::assemble(&resolved, options, mode, mode, device, watcher)
+        let model = Self::assemble(&resolved, options, mode, mode, device, watcher)?;
+        let not_applied = model.generation.not_applied().join(", ");
+        if !not_applied.is_empty() {
+            watcher.note(&format!(
+                "warning: these generation settings of the model are not applied: {not_applied}"
+            ));
+        }
+        Ok(model)
     }
 
     pub(crate) fn assemble(
@@ -47,29 +54,38 @@ impl Pretrained {
         tokenizer.default_end_token(generation.end_tokens.first().copied());
         generation.add_end_tokens(tokenizer.special_id("eos_token"));
 
-        let mut template = options.chat_template.clone();
+        let own_end_tokens = generation.end_tokens.clone();
+        let own_template = tokenizer.template().cloned();
+
         if let Some(adapter) = &resolved.adapter {
-            let factors = adapter.factors(&decoder, adapter_mode == Mode::Trainable)?;
+            let (factors, rows) = adapter.parts(&decoder, adapter_mode == Mode::Trainable)?;
             let rope_before = adapter
                 .rope
                 .is_some()
                 .then(|| checkpoint.config().rope_settings());
-            decoder.install(&adapter.lora, factors, rope_before);
-            template = template.or(ChatTemplate::in_folder(&adapter.folder)?);
+            decoder.install(&adapter.lora, factors, rows, rope_before);
+            decoder.origin.edited |= adapter.has_modules();
+            tokenizer = tokenizer.for_adapter(&adapter.folder)?;
+            tokenizer.default_end_token(own_end_tokens.first().copied());
+            generation.add_end_tokens(tokenizer.special_id("eos_token"));
+            if let Some(file) = GenerationFile::in_folder(&adapter.folder)? {
+                generation.add_end_tokens(file.end_tokens);
+            }
+        }
+        if options.chat_template.is_none() && tokenizer.lacks_default_template() {
+            watcher.note("warning: none of the model's chat templates is named \"default\", so none is used; give one with --chat-template");
         }
         let mut model = Self {
             decoder,
             tokenizer,
             generation,
             file: Some(checkpoint.file.clone()),
-            new_template: false,
+            own_template,
+            own_end_tokens,
             reach: resolved.reach,
             stored_as: checkpoint.float_type(),
         };
-        let own = model.tokenizer.template().map(ChatTemplate::source);
-        if let Some(template) = template.filter(|new| own != Some(new.source())) {
-            model.set_template(template)?;
-        }
+        model.set_template(options.chat_template.clone(), &options.template_variables)?;
         Ok(model)
     }
 }

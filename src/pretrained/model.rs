@@ -1,10 +1,12 @@
 //! A decoder with its tokenizer, and changing either.
 
+use serde_json::{Map, Value};
+
 use crate::error::{Result, ensure};
 use crate::formats::{GenerationFile, ModelFile};
 use crate::model::Decoder;
 use crate::quant::FloatType;
-use crate::text::{ChatTemplate, Tokenizer};
+use crate::text::{ChatTemplate, Message, Role, Tokenizer};
 use crate::watcher::Watcher;
 
 /// A language model that is ready to use.
@@ -26,8 +28,9 @@ pub struct Pretrained {
     pub(crate) generation: GenerationFile,
     /// The config that the decoder came with, as long as that describes it.
     pub(super) file: Option<ModelFile>,
-    /// Whether the template is another than the model's own.
-    pub(super) new_template: bool,
+    /// The template and the end tokens of the model's own files, without any adapter's.
+    pub(super) own_template: Option<ChatTemplate>,
+    pub(super) own_end_tokens: Vec<u32>,
     /// The most tokens that draw no warning.
     pub(crate) reach: usize,
     pub(super) stored_as: FloatType,
@@ -65,17 +68,17 @@ impl Pretrained {
         );
         let mut generation = GenerationFile::default();
         generation.add_end_tokens(tokenizer.special_id("eos_token"));
-        // A template that fails says so when it is used. The model can still continue plain text.
-        if let Ok(end_of_turn) = tokenizer.end_of_turn() {
-            generation.add_end_tokens(end_of_turn);
-        }
+        let own_end_tokens = generation.end_tokens.clone();
+        let own_template = tokenizer.template().cloned();
+        generation.add_end_tokens(tokenizer.end_of_turn());
         Ok(Self {
             reach: decoder.config().reach(),
             decoder,
             tokenizer,
             generation,
             file: None,
-            new_template: false,
+            own_template,
+            own_end_tokens,
             stored_as: FloatType::F32,
         })
     }
@@ -121,12 +124,56 @@ impl Pretrained {
         Ok(ids)
     }
 
-    pub(crate) fn set_template(&mut self, template: ChatTemplate) -> Result<()> {
+    /// Takes `template` if one is given, and sets the variables. Generation then also stops where the
+    /// template ends an answer.
+    pub(crate) fn set_template(
+        &mut self,
+        template: Option<ChatTemplate>,
+        variables: &Map<String, Value>,
+    ) -> Result<()> {
+        if let Some(template) = &template {
+            template.compiled()?;
+        }
+        let Some(mut template) = template.or(self.tokenizer.template().cloned()) else {
+            ensure!(
+                variables.is_empty(),
+                "this model has no chat template to take variables"
+            );
+            return Ok(());
+        };
+        for (name, value) in variables {
+            template = template.with_variable(name, value)?;
+        }
         self.tokenizer = self.tokenizer.clone().with_template(template);
-        self.new_template = true;
-        self.generation
-            .add_end_tokens(self.tokenizer.end_of_turn()?);
+        self.generation.add_end_tokens(self.tokenizer.end_of_turn());
         Ok(())
+    }
+
+    /// The chat template's own tokens, such as `<|im_end|>`, if the model was not taught to stop as
+    /// the template does. Their rows are then untrained, and a LoRA adapter must train them for
+    /// answers to end: see [`LoraConfig::with_tokens`](crate::LoraConfig::with_tokens).
+    pub fn untrained_tokens(&self) -> Vec<u32> {
+        let is_new = |id: &u32| !self.own_end_tokens.contains(id);
+        let (Some(template), Some(end)) = (
+            self.tokenizer.template(),
+            self.tokenizer.end_of_turn().filter(is_new),
+        ) else {
+            return Vec::new();
+        };
+        let mut ids = self.tokenizer.markers_in(template.source());
+        let turn = [Message::new(Role::User, "a")];
+        ids.extend(
+            self.tokenizer
+                .markers_in(&self.tokenizer.render_chat(&turn, true).unwrap_or_default()),
+        );
+        ids.push(end);
+        let start = self.tokenizer.special_id("bos_token");
+        ids.retain(|id| {
+            is_new(id) && Some(*id) != start && (*id as usize) < self.decoder.config().vocab_size
+        });
+        ids.sort_unstable();
+        ids.dedup();
+        ids
     }
 
     /// The network. A clone of it shares its weights.

@@ -26,6 +26,8 @@ pub struct LoadOptions {
     pub rope: RopeOverride,
     /// Replaces the model's chat template.
     pub chat_template: Option<ChatTemplate>,
+    /// Defaults for the template's variables: see [`ChatTemplate::with_variable`].
+    pub template_variables: serde_json::Map<String, serde_json::Value>,
 }
 
 impl LoadOptions {
@@ -70,13 +72,14 @@ impl LoadOptions {
             adapter = Some(folder);
         }
         let source = source.ok_or_else(|| invalid!("no model is named; set `model`"))?;
-        let checkpoint = Checkpoint::open(&source, watcher)?;
+        let mut checkpoint = Checkpoint::open(&source, watcher)?;
         let mut config = checkpoint.config().clone();
         if let Some(adapter) = &adapter {
             if !self.any_base {
                 adapter.check_base(&checkpoint.base)?;
             }
-            config = adapter.adjust(&config)?;
+            checkpoint.take_modules(adapter)?;
+            config = adapter.adjust(checkpoint.config())?;
         }
         let before = config.attention.rope_config();
         let config = self.rope.apply(&config)?;

@@ -3,15 +3,17 @@
 use std::path::Path;
 
 use super::model::Pretrained;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::files;
 use crate::formats::{self, ModelFile};
-use crate::quant::FloatType;
+use crate::quant::{FloatType, WeightType};
+use crate::text::ChatTemplate;
 
 impl Pretrained {
     /// Writes a Hugging Face model folder, with any adapter merged in. `folder` must be new or
     /// empty, and appears whole or not at all. With no `float`, a model that is as it was loaded
-    /// keeps its type, and any other is f32.
+    /// keeps its type, and any other is f32. Weights that were rounded at load, as to q8, are not
+    /// saved as a wider type.
     pub fn save(&self, folder: impl AsRef<Path>, float: Option<FloatType>) -> Result<()> {
         self.check_savable()?;
         let merged = self.decoder.lora_config().is_some();
@@ -20,6 +22,12 @@ impl Pretrained {
         } else {
             self.stored_as
         });
+        if let Some(held) = self.decoder.rounded_to() {
+            ensure!(
+                held == WeightType::Float(float),
+                "the weights were rounded to {held} when they were loaded; load them as they are to save them as {float}"
+            );
+        }
         files::write_folder(folder.as_ref(), |folder| self.write_model(folder, float))
     }
 
@@ -54,8 +62,16 @@ impl Pretrained {
         if self.decoder.lora_config().is_none() {
             return self.write_model(folder, float);
         }
-        if let Some(template) = self.tokenizer.template().filter(|_| self.new_template) {
+        let own = self.own_template.as_ref().map(ChatTemplate::source);
+        if let Some(template) = self
+            .tokenizer
+            .template()
+            .filter(|new| own != Some(new.source()))
+        {
             template.write(folder)?;
+        }
+        if self.generation.end_tokens != self.own_end_tokens {
+            self.generation.write(folder)?;
         }
         self.decoder.write_lora(folder, float)
     }

@@ -1,15 +1,21 @@
 //! Between text and tokens: the tokenizer, the chat template and streaming in both directions.
 
+mod answer;
 mod build;
-mod conversation;
+mod jinja;
+mod markers;
 mod message;
+mod omissions;
 mod pieces;
+mod render;
+mod settings;
 mod stream;
 mod template;
-mod tojson;
 mod tokenizer;
+mod transcript;
 
-pub use message::{Message, Role};
+pub use message::{Conversation, Message, Role, ToolCall};
 pub use stream::TextStream;
 pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;
+pub(crate) use transcript::{Transcriber, Transcript, Transcripts};

@@ -24,6 +24,16 @@ impl<'a> TextStream<'a> {
         }
     }
 
+    /// A stream that goes on from other text, so that its first word keeps the space before it.
+    pub fn continuing(tokenizer: &'a Tokenizer) -> Result<Self> {
+        let window = tokenizer.encode_plain("a")?;
+        Ok(Self {
+            tokenizer,
+            shown: window.len(),
+            window,
+        })
+    }
+
     /// Adds a token and returns the text that is now certain, which may be none.
     pub fn push(&mut self, id: u32) -> Result<String> {
         // Special and spare ids have no text. Decoding drops them before it looks at their

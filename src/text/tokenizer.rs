@@ -10,7 +10,8 @@ use tokenizers::{
     TokenizerImpl,
 };
 
-use super::ChatTemplate;
+use super::settings::{self, SETTINGS};
+use super::template::ChatTemplate;
 use crate::error::{At, Error, Result, ensure, invalid};
 use crate::files;
 use crate::formats::{Source, TOKENIZER_FILES};
@@ -19,8 +20,7 @@ use crate::json::Fields;
 use crate::watcher::Watcher;
 
 const VOCABULARY: &str = "tokenizer.json";
-const SETTINGS: &str = "tokenizer_config.json";
-/// Files that we do not read but other tools may, and so are copied with a saved model.
+/// Files that other tools may need, and so are copied with a saved model.
 const COMPANIONS: [&str; 4] = [
     "tokenizer.model",
     "vocab.json",
@@ -44,9 +44,11 @@ pub struct Tokenizer {
     pub(super) inner: Arc<tokenizers::Tokenizer>,
     /// `tokenizer.json` as it was read.
     json: Arc<str>,
+    /// Whether the files beside it made `inner` differ from `json`.
+    adjusted: bool,
     settings: Fields,
     folder: Option<PathBuf>,
-    pub(super) template: Option<ChatTemplate>,
+    template: Option<ChatTemplate>,
 }
 
 impl Tokenizer {
@@ -74,21 +76,50 @@ impl Tokenizer {
             let hint = "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained(...)";
             return Err(Error::file(folder, format!("no {VOCABULARY} here; {hint}")));
         }
-        let mut settings = Fields::read_if_present(&folder.join(SETTINGS))?;
-        for (name, token) in Fields::read_if_present(&folder.join("special_tokens_map.json"))?.0 {
-            if name.ends_with("_token") && settings.get(&name).is_none() {
-                settings.set(&name, token.get("content").cloned().unwrap_or(token));
-            }
-        }
-        let template = ChatTemplate::of_model(folder, &settings)
-            .map_err(|error| error.in_file(&folder.join(SETTINGS)))?;
-        let tokenizer = Self::from_json(&files::read_text(path)?, settings)
+        let in_settings = |error: Error| error.in_file(&folder.join(SETTINGS));
+        let settings = settings::read(folder)?;
+        let mut tokenizer = Self::from_json(&files::read_text(path)?, settings)
             .map_err(|error| error.in_file(path))?;
+        let inner = Arc::make_mut(&mut tokenizer.inner);
+        tokenizer.adjusted =
+            settings::apply(inner, &tokenizer.settings, folder).map_err(in_settings)?;
+        tokenizer.template =
+            ChatTemplate::in_folder(folder, &tokenizer.settings).map_err(in_settings)?;
+        tokenizer.folder = Some(folder.to_owned());
+        Ok(tokenizer)
+    }
+
+    /// The tokenizer for a model under the adapter in `folder`. Trainers leave a template there, or
+    /// a whole tokenizer with new tokens.
+    pub(crate) fn for_adapter(&self, folder: &Path) -> Result<Self> {
+        let mut tokenizer = if folder.join(VOCABULARY).exists() {
+            Self::in_folder(folder)?
+        } else {
+            let template = ChatTemplate::in_folder(folder, &settings::read(folder)?);
+            Self {
+                template: template.map_err(|error| error.in_file(&folder.join(SETTINGS)))?,
+                ..self.clone()
+            }
+        };
+        tokenizer.template = tokenizer.template.or(self.template.clone());
+        Ok(tokenizer)
+    }
+
+    /// This tokenizer as `tokenizer.json` alone describes it.
+    pub(crate) fn unadjusted(self) -> Result<Self> {
+        if !self.adjusted {
+            return Ok(self);
+        }
         Ok(Self {
-            folder: Some(folder.to_owned()),
-            template,
-            ..tokenizer
+            folder: self.folder,
+            template: self.template,
+            ..Self::from_json(&self.json, self.settings)?
         })
+    }
+
+    /// Whether the settings list chat templates by name, and none as the default.
+    pub(crate) fn lacks_default_template(&self) -> bool {
+        self.template.is_none() && self.settings.is_on("chat_template")
     }
 
     pub(super) fn from_json(json: &str, settings: Fields) -> Result<Self> {
@@ -108,6 +139,7 @@ impl Tokenizer {
         Ok(Self {
             inner: Arc::new(inner),
             json: json.into(),
+            adjusted: false,
             settings,
             folder: None,
             template: None,
@@ -139,6 +171,15 @@ impl Tokenizer {
     /// bytes become U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.inner.decode(ids, true).map_err(failed)
+    }
+
+    /// The ids of `text` alone, and the bytes of it that each stands for.
+    pub(crate) fn encode_with_offsets(
+        &self,
+        text: &str,
+    ) -> Result<(Vec<u32>, Vec<(usize, usize)>)> {
+        let encoding = self.inner.encode(text, false).map_err(failed)?;
+        Ok((encoding.get_ids().to_vec(), encoding.get_offsets().to_vec()))
     }
 
     pub(crate) fn decode_all(&self, ids: &[u32]) -> Result<String> {
@@ -190,6 +231,7 @@ impl Tokenizer {
             ids.push(id);
         }
         self.json = inner.to_string(false).map_err(failed)?.into();
+        self.adjusted = false;
         self.inner = Arc::new(inner);
         self.settings = settings;
         // The companion files describe the old vocabulary.
@@ -212,17 +254,8 @@ impl Tokenizer {
 
     /// The names and texts of the special tokens, such as `eos_token`, which templates refer to.
     pub(super) fn special_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
-        let named = self
-            .settings
-            .0
-            .iter()
-            .filter(|(name, _)| name.ends_with("_token"));
-        named.filter_map(|(name, token)| {
-            Some((
-                name.as_str(),
-                token.get("content").unwrap_or(token).as_str()?,
-            ))
-        })
+        settings::named_tokens(&self.settings)
+            .filter_map(|(name, token)| Some((name, settings::token_text(token)?)))
     }
 
     pub(crate) fn special_id(&self, name: &str) -> Option<u32> {
@@ -256,7 +289,12 @@ impl Tokenizer {
     }
 
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
-        files::write(&folder.join(VOCABULARY), &*self.json)?;
+        if self.adjusted {
+            let json = self.inner.to_string(false).map_err(failed)?;
+            files::write(&folder.join(VOCABULARY), json)?;
+        } else {
+            files::write(&folder.join(VOCABULARY), &*self.json)?;
+        }
         let mut settings = self.settings.clone();
         if settings.get("tokenizer_class").is_none() {
             settings.set("tokenizer_class", "PreTrainedTokenizerFast");

@@ -52,6 +52,12 @@ impl Clock {
         self.tokens / self.in_steps.max(1e-9)
     }
 
+    /// How long the run would have lasted after one more batch of this many seconds, a save and the
+    /// export.
+    pub(super) fn end_after_another_batch(&self, seconds: f64) -> f64 {
+        self.started.elapsed().as_secs_f64() + 1.2 * seconds + 1.5 * self.longest_save
+    }
+
     /// How long the run would have lasted after one more step, a validation, a save and the export.
     pub(super) fn end_after_another_step(&self, valid_tokens: usize) -> f64 {
         // A forward pass is under half of a step. The export is the size of a third of a save.
@@ -59,7 +65,6 @@ impl Clock {
         let validation = self
             .last_validation
             .unwrap_or(valid_tokens as f64 * per_token);
-        let so_far = self.started.elapsed().as_secs_f64();
-        so_far + 1.2 * (self.last_step + validation) + 1.5 * self.longest_save
+        self.end_after_another_batch(self.last_step + validation)
     }
 }

@@ -71,6 +71,8 @@ pub struct TokenizerChoice {
     pub from: Option<PathBuf>,
     /// `plain`, `chatml` or a Jinja file, for data with conversations.
     pub chat_template: Option<PathBuf>,
+    /// Defaults for the template's variables.
+    pub template_variables: serde_json::Map<String, serde_json::Value>,
 }
 
 impl ModelShape {

@@ -1,26 +1,30 @@
-//! Timing one batch, to say what a run would need.
+//! What a run would train on, and what it would need.
 
 use std::fmt;
-use std::time::Instant;
 
-use burn::module::Module;
 use serde::Serialize;
 
-use super::gradients::GradientSum;
 use super::job::TrainJob;
-use super::optimizer::{self, Optimizer};
 use super::prepare::Prepared;
-use super::ranks::Ranks;
 use super::rows::inputs;
+use super::trial::time_batch;
 use crate::data::{TARGET, id};
 use crate::error::{Result, size};
+use crate::text::Tokenizer;
+use crate::watcher::Watcher;
+
+/// The most examples that are shown.
+const SHOWN: usize = 16;
 
 /// What a run would do and need.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DryRun {
-    /// The data's first example, with its targets between `«` and `»`.
+    /// The data's first record, with its targets between `«` and `»`. If it became several examples, a
+    /// blank line parts them.
     pub example: String,
+    /// The same as tokens.
+    pub examples: Vec<Example>,
     /// Optimizer steps.
     pub steps: usize,
     /// Rows of training data.
@@ -35,76 +39,77 @@ pub struct DryRun {
     pub disk_bytes: u64,
 }
 
-pub(super) fn dry_run(
-    job: &TrainJob,
-    Prepared {
+/// A run of tokens that is trained on as one.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Example {
+    /// The ids.
+    pub tokens: Vec<u32>,
+    /// For each token, whether the model learns to write it.
+    pub targets: Vec<bool>,
+}
+
+impl Example {
+    fn new(marked: &[u32]) -> Self {
+        let mut targets = Vec::from_iter(marked.iter().map(|token| token & TARGET != 0));
+        targets[0] = false;
+        Self {
+            tokens: marked.iter().copied().map(id).collect(),
+            targets,
+        }
+    }
+
+    /// The text with its targets marked. Each part is decoded after those before it, so that it keeps
+    /// its first space.
+    fn show(&self, tokenizer: &Tokenizer) -> Result<String> {
+        let mut shown = String::new();
+        let mut end = 0;
+        let mut chars_before = 0;
+        for part in self.targets.chunk_by(bool::eq) {
+            end += part.len();
+            let so_far = tokenizer.decode_all(&self.tokens[..end])?;
+            let text = String::from_iter(so_far.chars().skip(chars_before));
+            chars_before = so_far.chars().count();
+            shown += &if part[0] { format!("«{text}»") } else { text };
+        }
+        Ok(shown)
+    }
+}
+
+pub(super) fn dry_run(job: &TrainJob, prepared: Prepared, watcher: &dyn Watcher) -> Result<DryRun> {
+    let Prepared {
         model,
         data,
         mut plan,
         workload,
         ..
-    }: Prepared,
-) -> Result<DryRun> {
+    } = prepared;
     let settings = &job.config.training;
-    let marked: Vec<(bool, u32)> = data
-        .example()
+    let corpus = &data.corpora[0];
+    let first = corpus.first_examples().iter().take(SHOWN);
+    let examples = Vec::from_iter(first.map(|&span| Example::new(corpus.tokens(span))));
+    let shown: Result<Vec<String>> = examples
         .iter()
-        .enumerate()
-        .map(|(i, &token)| (i > 0 && token & TARGET != 0, id(token)))
+        .map(|example| example.show(&model.tokenizer))
         .collect();
-    let mut example = String::new();
-    for run in marked.chunk_by(|a, b| a.0 == b.0) {
-        let text = model
-            .tokenizer
-            .decode_all(&Vec::from_iter(run.iter().map(|(_, id)| *id)))?;
-        example += &if run[0].0 {
-            format!("«{text}»")
-        } else {
-            text
-        };
-    }
 
-    let batch = data.training_batch(
-        plan.rows(0)
-            .into_iter()
-            .take(settings.batch_size)
-            .map(|row| &data.train[row]),
-    );
-    let mut optimizer = Optimizer::new(&model.decoder);
-    let mut decoder = model.decoder;
-    let began = Instant::now();
-    let mut batch_time = 0.0;
-    let mut update_time = 0.0;
-    // The first pass also faults memory in and compiles kernels, so a quick one is repeated.
-    for _ in (0..4).take_while(|&pass| pass == 0 || began.elapsed().as_secs() < 10) {
-        let clock = Instant::now();
-        let mut sum = GradientSum::default();
-        sum.add(&decoder, &batch, settings.recompute)?;
-        batch_time = clock.elapsed().as_secs_f64();
-        let grads = sum.total(&decoder, &Ranks::alone());
-        let scale = optimizer::clip(optimizer::norm(&grads), 1.0);
-        decoder = optimizer.step(decoder, (grads, scale), 1, 0.0, settings);
-        update_time = clock.elapsed().as_secs_f64() - batch_time;
-    }
-    let clock = Instant::now();
-    decoder
-        .valid()
-        .loss(&batch.inputs, &batch.targets, &batch.layout)?
-        .into_data();
-    let validations = 2 + plan
-        .steps
-        .saturating_sub(1)
-        .checked_div(plan.eval_every)
-        .unwrap_or(0);
-    let valid_batches = (validations * data.valid.iter().map(inputs).sum::<usize>()) as f64
-        / batch.token_count as f64;
-    let steps_time = plan.steps as f64 * (settings.grad_accum as f64 * batch_time + update_time);
+    let rows = plan.rows(0).into_iter().take(settings.batch_size);
+    let rows = Vec::from_iter(rows.map(|row| &data.train[row]));
+    let width = rows.iter().map(|row| inputs(row)).max().unwrap_or(1);
+    let times = time_batch(model.decoder, &data, &rows, settings, watcher)?;
+
+    let batch_inputs = (rows.len() * width) as f64;
+    let step = settings.grad_accum as f64 * batch_inputs * times.training + times.update;
+    let between = plan.steps.saturating_sub(1).checked_div(plan.eval_every);
+    let validations = 2 + between.unwrap_or(0);
+    let validation = data.valid_inputs() as f64 * times.validation;
     Ok(DryRun {
-        example,
+        example: shown?.join("\n\n"),
+        examples,
         steps: plan.steps,
         rows: data.train.len(),
         trainable_parameters: workload.trainable,
-        seconds: steps_time + valid_batches * clock.elapsed().as_secs_f64(),
+        seconds: plan.steps as f64 * step + validations as f64 * validation,
         memory_bytes: workload.memory(),
         disk_bytes: workload.disk(),
     })
@@ -119,7 +124,7 @@ impl fmt::Display for DryRun {
         };
         writeln!(
             f,
-            "The first example, with its targets in « »:\n\n{}\n",
+            "The first record, with its targets in « »:\n\n{}\n",
             self.example
         )?;
         writeln!(

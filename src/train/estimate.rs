@@ -5,6 +5,7 @@ use std::path::Path;
 use burn::tensor::Device;
 
 use super::parameters;
+use super::ranks::Ranks;
 use super::rows::{Rows, inputs};
 use super::settings::Training;
 use crate::device::{available_memory, is_gpu};
@@ -53,7 +54,7 @@ impl Workload {
             batch_size: settings.batch_size,
             rows_per_step,
             own_rows: rows_per_step.div_ceil(ranks),
-            seq: data.train.iter().map(inputs).max().unwrap_or(0),
+            seq: data.train.iter().map(|row| inputs(row)).max().unwrap_or(0),
             recompute: settings.recompute,
         }
     }
@@ -124,16 +125,14 @@ impl Workload {
     }
 }
 
-/// The memory that a run may use, measured before it takes any. A GPU's is not known.
+/// The memory that a run may use, measured before it takes any. The ranks on one machine share
+/// it. A GPU's is not known.
 pub(super) struct MemoryBudget(Option<u64>);
 
 impl MemoryBudget {
-    pub(super) fn of(settings: &Training, device: &Device) -> Self {
-        Self(
-            settings
-                .max_memory
-                .or((!is_gpu(device)).then(available_memory)),
-        )
+    pub(super) fn of(settings: &Training, device: &Device, ranks: &Ranks) -> Self {
+        let share = || available_memory() / ranks.local_size() as u64;
+        Self(settings.max_memory.or((!is_gpu(device)).then(share)))
     }
 
     fn refuse(needed: u64, budget: u64, way_out: &str) -> Error {

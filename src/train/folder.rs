@@ -4,28 +4,48 @@
 //! run.lock   run.json   metrics.jsonl   loss.svg   state/latest.json   state/step-N/   the exported result
 //! ```
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::identity::{Identity, differences};
 use super::{Start, TrainJob};
+use crate::data::Rules;
 use crate::error::{At, Error, Result};
-use crate::files::{self, TEMPORARY_PREFIX};
+use crate::files::{self, Lock, TEMPORARY_PREFIX};
+use crate::watcher::Watcher;
 
-/// The version of every file of ours in a run's folder.
-pub(super) const VERSION: u32 = 1;
+/// A run keeps the version that it began with, which says how it reads data and plans its steps.
+const VERSION: u32 = 2;
 const LOCK: &str = "run.lock";
 const MANIFEST: &str = "run.json";
 
 #[derive(Serialize, Deserialize)]
-struct Manifest {
+pub(super) struct Manifest {
     version: u32,
     /// For a person who finds the folder later. A resume does not compare these two.
     model: String,
     data: PathBuf,
-    identity: Identity,
+    pub(super) identity: Identity,
+}
+
+impl Manifest {
+    /// That of the run in `folder`, if one has begun there.
+    pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(MANIFEST);
+        path.exists()
+            .then(|| files::read_versioned(&path, VERSION))
+            .transpose()
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        if self.version == 1 {
+            Rules::Version1
+        } else {
+            Rules::Current
+        }
+    }
 }
 
 /// A folder that this process alone may write to.
@@ -59,7 +79,7 @@ pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
     let names = files::list(&job.out)?;
     let refusal = match names
         .iter()
-        .find(|name| *name != LOCK && !name.starts_with(TEMPORARY_PREFIX))
+        .find(|name| *name != LOCK && *name != "lost+found" && !name.starts_with(TEMPORARY_PREFIX))
     {
         None => return Ok(()),
         Some(other) if !out.join(MANIFEST).exists() => {
@@ -69,15 +89,13 @@ pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
             "already holds a run; add --resume to go on with it, or choose another folder"
                 .to_owned()
         }
-        Some(_) => {
-            return files::read_versioned::<Manifest>(&out.join(MANIFEST), VERSION).map(drop);
-        }
+        Some(_) => return Manifest::read(&out).map(drop),
     };
     Err(Error::file(&job.out, refusal))
 }
 
 impl RunFolder {
-    pub(super) fn claim(job: &TrainJob) -> Result<Self> {
+    pub(super) fn claim(job: &TrainJob, watcher: &dyn Watcher) -> Result<Self> {
         let path = job.out.clone();
         let created = !job.out.exists();
         let lock_path = path.join(LOCK);
@@ -87,19 +105,13 @@ impl RunFolder {
         }
         fs::create_dir_all(&path).at(&path)?;
         let lock = files::lock_file(&lock_path)?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                return Err(Error::file(&path, "another run is using this folder"));
-            }
-            other => other.map_err(std::io::Error::from).at(&lock_path)?,
-        }
+        match files::try_lock(&lock) {
+    Lock::Held => {}
+    Lock::Busy => return Err(Error::file(&path, "another run is using this folder")),
+    Lock::Unsupported => watcher.note(&format!("warning: the file system of {} has no locks; make sure that no other run uses this folder", path.display())),
+}
         check_usable(job)?;
-        for name in files::list(&path)?
-            .iter()
-            .filter(|name| name.starts_with(TEMPORARY_PREFIX))
-        {
-            files::remove(&path.join(name))?;
-        }
+        files::remove_temporary(&path)?;
         Ok(Self {
             path,
             created,

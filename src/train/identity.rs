@@ -4,8 +4,10 @@ use serde_json::{Map, Value, json};
 
 use super::job::{Start, TrainJob};
 use super::plan::Plan;
+use super::ranks::Ranks;
 use super::rows::Rows;
-use super::settings::Schedule;
+use super::settings::{Schedule, Training};
+use crate::error::{Error, Result};
 use crate::nn::LoraConfig;
 use crate::pretrained::Pretrained;
 use crate::quant::WeightType;
@@ -96,4 +98,33 @@ pub(super) fn identity(
         .into_iter()
         .map(|(name, value)| (name.to_owned(), value))
         .collect()
+}
+
+/// Ranks must agree on the result, and on every setting that decides when they next wait for each
+/// other.
+pub(super) fn check_agreement(
+    identity: &Identity,
+    plan: &Plan,
+    settings: &Training,
+    ranks: &Ranks,
+) -> Result<()> {
+    let mut ours = identity.clone();
+    ours.insert("steps".into(), plan.steps.into());
+    ours.insert("eval_every".into(), plan.eval_every.into());
+    ours.insert("save_every".into(), settings.save_every.into());
+    ours.insert("batch_size".into(), settings.batch_size.into());
+    let first = ranks.share(0, &ours)?;
+    for rank in 1..ranks.size() {
+        let lines = differences(
+            &first,
+            &ranks.share(rank, &ours)?,
+            ["on rank 0", &format!("on rank {rank}")],
+        );
+        if !lines.is_empty() {
+            return Err(Error::Invalid(format!(
+                "the ranks disagree; give each the same model, data and flags:{lines}"
+            )));
+        }
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::config::TrainConfig;
-use crate::data::Record;
+use crate::data::{DataOptions, Record};
 use crate::pretrained::LoadOptions;
 
 /// Which weights a run starts from, and which it changes.
@@ -38,6 +38,8 @@ pub struct TrainJob {
     pub start: Start,
     /// A data file or a folder of them. It is empty where the job has `records`.
     pub data: PathBuf,
+    /// How to read the files of `data`.
+    pub data_options: DataOptions,
     /// Examples in memory, in place of `data`.
     pub records: Vec<Record>,
     /// Examples to validate on, in place of a share of the training data.
@@ -56,6 +58,7 @@ impl TrainJob {
         Self {
             start,
             data: data.into(),
+            data_options: DataOptions::default(),
             records: Vec::new(),
             valid_records: Vec::new(),
             out: out.into(),

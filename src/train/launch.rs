@@ -4,14 +4,17 @@ use std::time::Instant;
 
 use burn::tensor::Device;
 
+use super::deadline::Deadline;
 use super::dry_run::{DryRun, dry_run};
-use super::folder::{self, RunFolder};
+use super::folder::{self, Manifest, RunFolder};
 use super::job::TrainJob;
 use super::prepare::prepare;
 use super::ranks::Ranks;
 use super::report::TrainReport;
 use super::run::Run;
+use super::setup::Setup;
 use crate::error::Result;
+use crate::files;
 use crate::watcher::Watcher;
 
 impl TrainJob {
@@ -31,13 +34,22 @@ impl TrainJob {
         let started = Instant::now();
         self.config.training.check()?;
         let mut folder = None;
+        let mut saved = None;
         let mut scratch = std::env::temp_dir();
         if ranks.rank() == 0 {
-            folder = Some(RunFolder::claim(self)?);
+            folder = Some(RunFolder::claim(self, watcher)?);
+            saved = Manifest::read(&self.out)?;
             scratch.clone_from(&self.out);
         }
-        let device = device.clone().without_autodiff();
-        let prepared = prepare(self, ranks, &scratch, &device, watcher)?;
+        let setup = Setup {
+            job: self,
+            saved: ranks.share(0, &saved)?,
+            ranks,
+            device: device.clone().without_autodiff(),
+            deadline: Deadline::new(started, self.config.training.max_time),
+            watcher,
+        };
+        let prepared = prepare(&setup, &scratch)?;
         Run::begin(self, prepared, folder, ranks, watcher, started)?.finish()
     }
 
@@ -46,9 +58,15 @@ impl TrainJob {
     pub fn dry_run(&self, device: &Device, watcher: &dyn Watcher) -> Result<DryRun> {
         self.config.training.check()?;
         folder::check_usable(self)?;
-        let device = device.clone().without_autodiff();
-        let scratch = std::env::temp_dir();
-        let prepared = prepare(self, &Ranks::alone(), &scratch, &device, watcher)?;
-        dry_run(self, prepared)
+        files::check_writable(&self.out)?;
+        let setup = Setup {
+            job: self,
+            saved: Manifest::read(&self.out)?,
+            ranks: &Ranks::alone(),
+            device: device.clone().without_autodiff(),
+            deadline: Deadline::new(Instant::now(), None),
+            watcher,
+        };
+        dry_run(self, prepare(&setup, &std::env::temp_dir())?, watcher)
     }
 }

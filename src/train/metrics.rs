@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::folder::VERSION;
 use crate::error::{At, Result};
 use crate::files;
 use crate::report::{Chart, Series};
 use crate::watcher::StepMetrics;
 
+const VERSION: u32 = 1;
+const FILE: &str = "metrics.jsonl";
 /// The most points of the training curve. Longer runs are averaged down to it.
 const POINTS: usize = 200;
 
@@ -21,6 +22,14 @@ struct Line {
     version: u32,
     #[serde(flatten)]
     figures: StepMetrics,
+}
+
+/// The last step that a run's folder has figures for: 0 if the file is there but has none.
+pub(super) fn last_step(folder: &Path) -> Option<usize> {
+    let all = std::fs::read(folder.join(FILE)).ok()?;
+    let mut lines = all.rsplit(|&byte| byte == b'\n');
+    let last = lines.find_map(|text| serde_json::from_slice::<Line>(text).ok());
+    Some(last.map_or(0, |line| line.figures.step))
 }
 
 pub(super) struct Metrics {
@@ -33,7 +42,7 @@ impl Metrics {
     /// Keeps the lines up to a resumed step, and drops those that a killed run wrote after its last
     /// save.
     pub(super) fn open(folder: &Path, resumed: usize) -> Result<Self> {
-        let path = folder.join("metrics.jsonl");
+        let path = folder.join(FILE);
         let old = if path.exists() && resumed > 0 {
             std::fs::read(&path).at(&path)?
         } else {

@@ -3,6 +3,7 @@
 
 mod clock;
 mod config;
+mod deadline;
 mod dry_run;
 mod estimate;
 mod folder;
@@ -12,6 +13,7 @@ mod job;
 mod launch;
 mod metrics;
 mod optimizer;
+mod output;
 mod parameters;
 mod plan;
 mod prepare;
@@ -19,12 +21,15 @@ mod ranks;
 mod report;
 mod rows;
 mod run;
+mod save;
 mod settings;
+mod setup;
 mod start;
 mod state;
+mod trial;
 
 pub use config::{ModelShape, TokenizerChoice, TrainConfig};
-pub use dry_run::DryRun;
+pub use dry_run::{DryRun, Example};
 pub use job::{Start, TrainJob};
 pub use ranks::Ranks;
 pub use report::{Ending, TrainReport};

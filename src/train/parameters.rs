@@ -1,5 +1,7 @@
-//! A model's trainable parameters as one list of flat tensors. Their order is that of the saved
-//! state.
+//! A model's trainable parameters as one list of flat tensors. Their order is that of a
+//! version 1 save.
+
+use std::ops::Range;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{Gradients, Tensor};
@@ -29,6 +31,63 @@ pub(super) fn values(model: &Decoder) -> Vec<Tensor<1>> {
     let mut collect = Collect(Vec::new());
     model.visit(&mut collect);
     collect.0
+}
+
+/// The parameters as they are saved, which does not depend on the device: a matrix that is held in
+/// shards is one.
+#[derive(Default)]
+pub(super) struct Layout {
+    /// Each one's path in the module, and its shape.
+    pub(super) listing: Vec<(String, Vec<usize>)>,
+    /// Where each one's shards are in [`values`].
+    pub(super) shards: Vec<Range<usize>>,
+}
+
+impl Layout {
+    pub(super) fn of(model: &Decoder) -> Self {
+        struct Collect(Vec<String>, Layout);
+        impl ModuleVisitor for Collect {
+            fn enter_module(&mut self, name: &str, _container: &str) {
+                self.0.push(name.to_owned());
+            }
+
+            fn exit_module(&mut self, _name: &str, _container: &str) {
+                self.0.pop();
+            }
+
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                if is_trained(param) {
+                    self.1.add(&self.0, &param.val().dims());
+                }
+            }
+        }
+        let mut collect = Collect(Vec::new(), Self::default());
+        model.visit(&mut collect);
+        collect.1
+    }
+
+    fn add(&mut self, path: &[String], shape: &[usize]) {
+        let shard = path.last().and_then(|last| last.parse::<usize>().ok());
+        if let (Some(1..), Some((_, whole)), Some(shards)) =
+            (shard, self.listing.last_mut(), self.shards.last_mut())
+        {
+            whole[0] += shape[0];
+            shards.end += 1;
+            return;
+        }
+        let name = path[..path.len() - usize::from(shard.is_some())].join(".");
+        let first = self.shards.last().map_or(0, |shards| shards.end);
+        self.listing.push((name, shape.to_vec()));
+        self.shards.push(first..first + 1);
+    }
+
+    /// The number of values.
+    pub(super) fn len(&self) -> usize {
+        self.listing
+            .iter()
+            .map(|(_, shape)| shape.iter().product::<usize>())
+            .sum()
+    }
 }
 
 /// Each parameter's gradient, where this backward pass reached it.

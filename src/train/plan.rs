@@ -6,7 +6,31 @@ use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 use rand::seq::SliceRandom;
 
-use super::{Schedule, Start, Training};
+use super::job::Start;
+use super::settings::{Schedule, Training};
+use super::setup::Setup;
+use crate::data::Rules;
+
+/// A model needs about this many steps to learn a way of answering, however few the examples are.
+const STEPS_FOR_ANSWERS: usize = 150;
+/// Little text is passed over until it has given this many steps.
+const STEPS_FOR_TEXT: usize = 30;
+
+/// The passes over `rows` that give `steps` steps, within 2 to 10.
+fn epochs_for(steps: usize, settings: &Training, rows: usize) -> usize {
+    let rows_per_step = settings.batch_size * settings.grad_accum;
+    (steps * rows_per_step).div_ceil(rows).clamp(2, 10)
+}
+
+/// For prompts with answers: the epochs, and the inputs that a row is packed to. Packing trades
+/// steps for speed, so it goes only as far as leaves enough steps.
+pub(super) fn pace(settings: &Training, examples: usize, inputs: usize) -> (usize, usize) {
+    let epochs = settings
+        .epochs
+        .unwrap_or(epochs_for(STEPS_FOR_ANSWERS, settings, examples));
+    let rows = STEPS_FOR_ANSWERS * settings.batch_size * settings.grad_accum;
+    (epochs, inputs.saturating_mul(epochs) / rows)
+}
 
 /// A step's rows and rate depend on its number alone, so there is no generator to save and ranks
 /// need not talk to agree.
@@ -27,9 +51,11 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(settings: &Training, start: &Start, rows: usize) -> Self {
+    /// `epochs` is what [`pace`] chose, where it applies.
+    pub(super) fn new(setup: &Setup, rows: usize, epochs: Option<usize>) -> Self {
+        let settings = &setup.job.config.training;
         let rows_per_step = settings.batch_size * settings.grad_accum;
-        let enough = (30 * rows_per_step).div_ceil(rows).clamp(2, 10);
+        let enough = epochs.unwrap_or(epochs_for(STEPS_FOR_TEXT, settings, rows));
         let epochs = settings
             .steps
             .is_none()
@@ -37,18 +63,29 @@ impl Plan {
         let steps = settings
             .steps
             .unwrap_or((epochs.unwrap_or(1) * rows).div_ceil(rows_per_step));
-        let lr = match start {
+        let lr = match setup.job.start {
             Start::Scratch => 1e-3,
             Start::Lora(_) => 5e-4,
             Start::Full(_) => 5e-5,
+        };
+        // A run at a constant rate may be made longer, and then keeps the warm-up that it had.
+        let saved = setup
+            .saved
+            .as_ref()
+            .filter(|_| settings.schedule == Schedule::Constant);
+        let saved_warmup = saved.and_then(|saved| saved.identity.get("warmup_steps")?.as_u64());
+        let warmup = saved_warmup.map_or((steps / 10).min(100), |steps| steps as usize);
+        let eval_every = match setup.rules() {
+            Rules::Version1 => (steps / 10).max(10),
+            Rules::Current => (steps / 10).max(1),
         };
         Self {
             steps,
             rows_per_step,
             epochs,
             lr: settings.lr.unwrap_or(lr),
-            warmup: settings.warmup_steps.unwrap_or((steps / 10).min(100)),
-            eval_every: settings.eval_every.unwrap_or((steps / 10).max(10)),
+            warmup: settings.warmup_steps.unwrap_or(warmup),
+            eval_every: settings.eval_every.unwrap_or(eval_every),
             schedule: settings.schedule,
             seed: settings.seed,
             order: (0..rows as u32).collect(),

@@ -3,19 +3,17 @@
 use std::path::Path;
 
 use burn::module::Module;
-use burn::tensor::Device;
 
 use super::estimate::{MemoryBudget, Workload};
 use super::identity::{Identity, identity};
-use super::job::{Start, TrainJob};
+use super::job::Start;
 use super::plan::Plan;
-use super::ranks::Ranks;
 use super::rows::{Rows, Sources, find_files, read_data};
 use super::settings::Export;
+use super::setup::Setup;
 use super::start::{Started, loaded_model, new_model};
 use crate::error::{Result, ensure};
 use crate::pretrained::Pretrained;
-use crate::watcher::Watcher;
 
 pub(super) struct Prepared {
     /// With autodiff on.
@@ -27,38 +25,34 @@ pub(super) struct Prepared {
 }
 
 /// Tokens go into a nameless file in `scratch`.
-pub(super) fn prepare(
-    job: &TrainJob,
-    ranks: &Ranks,
-    scratch: &Path,
-    device: &Device,
-    watcher: &dyn Watcher,
-) -> Result<Prepared> {
+pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
+    let Setup {
+        job,
+        ranks,
+        watcher,
+        ..
+    } = *setup;
     let settings = &job.config.training;
-    let files = find_files(job, watcher)?;
+    let files = find_files(setup)?;
     let sources = Sources::new(job, &files);
-    let memory = MemoryBudget::of(settings, device);
-    // Rank 0 downloads, and the others then read the cache.
-    let wait = || drop(ranks.broadcast(0, Vec::new()));
-    let offline = ranks.rank() > 0;
-    if offline {
-        wait();
+    let memory = MemoryBudget::of(settings, &setup.device, ranks);
+    let wait_for_downloads = || drop(ranks.broadcast(0, Vec::new()));
+    if setup.offline() {
+        wait_for_downloads();
     }
     let Started {
         mut model,
         seq_len,
         weights,
     } = match &job.start {
-        Start::Scratch => new_model(job, sources.train, &memory, offline, device, watcher)?,
-        Start::Lora(options) | Start::Full(options) => {
-            loaded_model(job, options, &memory, offline, device, watcher)?
-        }
+        Start::Scratch => new_model(setup, sources.train, &memory)?,
+        Start::Lora(options) | Start::Full(options) => loaded_model(setup, options, &memory)?,
     };
-    if !offline {
-        wait();
+    if !setup.offline() {
+        wait_for_downloads();
     }
 
-    let data = read_data(job, &model, sources, seq_len, scratch, watcher)?;
+    let data = read_data(setup, &model, sources, seq_len, scratch)?;
     let longest = data
         .train
         .iter()
@@ -75,7 +69,7 @@ pub(super) fn prepare(
         .train();
     model.check_savable()?;
 
-    let plan = Plan::new(settings, &job.start, data.train.len());
+    let plan = Plan::new(setup, data.train.len(), data.epochs);
     ensure!(
         settings.export == Export::Last || !data.valid.is_empty(),
         "exporting the best state needs validation data"

@@ -49,7 +49,7 @@ impl Ranks {
     #[cfg(not(feature = "mpi"))]
     fn connect(count: usize) -> Result<Self> {
         Err(invalid!(
-            "started as one of {count} ranks, but this build has no MPI; rebuild with `cargo build --release --features mpi`"
+            "started as one of {count} ranks, but this build has no MPI; rebuild with `cargo build --release --features mpi`, or pass --alone if this process runs by itself"
         ))
     }
 
@@ -65,7 +65,7 @@ impl Ranks {
         drop(local);
         if size != count {
             return Err(invalid!(
-                "{count} processes were started, but MPI sees {size}; under Slurm use `srun --mpi=pmix`"
+                "{count} processes were started, but MPI sees {size}; under Slurm use `srun --mpi=pmix`, or pass --alone if this process runs by itself"
             ));
         }
         Ok(Self {
@@ -91,6 +91,11 @@ impl Ranks {
     /// [`Placement::Any`](crate::device::Placement::Any).
     pub fn local_rank(&self) -> usize {
         self.local_rank
+    }
+
+    /// The number of processes on this one's machine.
+    pub(super) fn local_size(&self) -> usize {
+        self.local_size
     }
 
     /// This process's share of its machine's cores.

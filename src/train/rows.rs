@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use super::job::TrainJob;
-use crate::data::{self, Batch, Corpus, Cutting, DataFiles, Dataset, PackedRow};
+use super::plan;
+use super::setup::Setup;
+use crate::data::{self, Batch, Corpus, Cutting, DataFiles, Dataset, PackedRow, Rules, Span};
 use crate::error::{Error, Result, ensure};
 use crate::pretrained::Pretrained;
-use crate::watcher::Watcher;
 
 /// The most tokens that are held out by default.
 const VALID_TOKENS: f64 = 250_000.0;
@@ -19,7 +20,8 @@ pub(super) struct Sources<'a> {
 }
 
 /// The files that the job's `data` stands for. A job that trains on records has none.
-pub(super) fn find_files(job: &TrainJob, watcher: &dyn Watcher) -> Result<DataFiles> {
+pub(super) fn find_files(setup: &Setup) -> Result<DataFiles> {
+    let job = setup.job;
     if job.data.as_os_str().is_empty() {
         ensure!(!job.records.is_empty(), "there are no records to train on");
         return Ok(DataFiles::default());
@@ -28,11 +30,12 @@ pub(super) fn find_files(job: &TrainJob, watcher: &dyn Watcher) -> Result<DataFi
         job.records.is_empty(),
         "a job takes `data` or `records`, not both"
     );
-    let files = DataFiles::find(&job.data, watcher)?;
+    let files = DataFiles::find(&job.data, setup.rules(), setup.watcher)?;
+    files.note_test_files(setup.watcher);
     if files.train.is_empty() {
         return Err(Error::file(
             &job.data,
-            "this folder has validation data but nothing to train on",
+            "by their names, the files of this folder are validation or test data; to train on one, name it itself",
         ));
     }
     if !files.valid.is_empty() && !job.valid_records.is_empty() {
@@ -49,7 +52,7 @@ impl<'a> Sources<'a> {
         let either = |files: &'a [_], records: &'a [_]| match (files, records) {
             ([], []) => None,
             ([], records) => Some(Dataset::Records(records)),
-            (files, _) => Some(Dataset::Files(files)),
+            (files, _) => Some(Dataset::Files(files, &job.data_options)),
         };
         Self {
             train: either(&files.train, &job.records).expect("`find_files` checked"),
@@ -64,10 +67,12 @@ pub(super) struct Rows {
     pub(super) train: Vec<PackedRow>,
     pub(super) valid: Vec<PackedRow>,
     pub(super) seq_len: usize,
+    /// The epochs that the rows were packed for, if they depend on that.
+    pub(super) epochs: Option<usize>,
 }
 
 /// The inputs in a row.
-pub(super) fn inputs(row: &PackedRow) -> usize {
+pub(super) fn inputs(row: &[Span]) -> usize {
     row.iter().map(|span| span.len as usize - 1).sum()
 }
 
@@ -80,9 +85,9 @@ impl Rows {
         Batch::of(&self.corpora[self.corpora.len() - 1], rows, self.seq_len)
     }
 
-    /// The marked tokens of the data's first example.
-    pub(super) fn example(&self) -> &[u32] {
-        self.corpora[0].tokens(self.corpora[0].spans[0])
+    /// The inputs of one validation.
+    pub(super) fn valid_inputs(&self) -> usize {
+        self.valid.iter().map(|row| inputs(row)).sum()
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -91,27 +96,38 @@ impl Rows {
 }
 
 pub(super) fn read_data(
-    job: &TrainJob,
+    setup: &Setup,
     model: &Pretrained,
     sources: Sources,
     seq_len: usize,
     scratch: &Path,
-    watcher: &dyn Watcher,
 ) -> Result<Rows> {
-    let settings = &job.config.training;
+    let watcher = setup.watcher;
+    let settings = &setup.job.config.training;
     let cutting = Cutting {
         seq_len,
         training: true,
         limit: usize::MAX,
+        rules: setup.rules(),
     };
     let read = |dataset: Dataset, name: &str| {
-        let corpus = Corpus::build(model, dataset, cutting, scratch, watcher);
+        let corpus = setup
+            .deadline
+            .bound("reading the data", watcher, |watcher| {
+                Corpus::build(model, dataset, cutting, scratch, watcher)
+            });
         corpus.inspect(|corpus| watcher.note(&format!("{name}: {}", corpus.summary())))
     };
     let mut corpora = vec![read(sources.train, "data")?];
     let (train, valid) = match sources.valid {
         Some(dataset) if settings.valid_fraction != Some(0.0) => {
             corpora.push(read(dataset, "validation data")?);
+            let shared = corpora[1].shared_with(&corpora[0]);
+            if shared > 0 {
+                watcher.note(&format!(
+                    "warning: {shared} of the validation records are in the training data too"
+                ));
+            }
             (corpora[0].spans.clone(), corpora[1].spans.clone())
         }
         _ => {
@@ -122,16 +138,25 @@ pub(super) fn read_data(
     };
     let examples = train.len();
     let held = valid.len();
-    let train = data::into_rows(train, settings.pack, seq_len, settings.seed);
+    let mut epochs = None;
+    let mut capacity = seq_len;
+    if corpora[0].has_answers() && settings.steps.is_none() && setup.rules() == Rules::Current {
+        let (passes, enough) = plan::pace(settings, examples, inputs(&train));
+        epochs = Some(passes);
+        capacity = enough.min(seq_len);
+    }
+    let train = data::into_rows(train, settings.pack, capacity, settings.seed);
     let valid = data::into_rows(valid, settings.pack, seq_len, settings.seed);
     watcher.note(&format!(
-        "training on {examples} examples in {} rows of up to {seq_len} tokens; {held} held out",
-        train.len()
+        "training on {examples} examples in {} rows of up to {} tokens; {held} held out",
+        train.len(),
+        train.iter().map(|row| inputs(row)).max().unwrap_or(0)
     ));
     Ok(Rows {
         corpora,
         train,
         valid,
         seq_len,
+        epochs,
     })
 }

@@ -1,5 +1,6 @@
 //! The training loop.
 
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 use burn::module::Module;
@@ -7,113 +8,113 @@ use burn::module::Module;
 use super::clock::Clock;
 use super::folder::RunFolder;
 use super::gradients::GradientSum;
-use super::identity::{Identity, differences};
-use super::metrics::Metrics;
+use super::identity::check_agreement;
 use super::optimizer::{self, Optimizer};
+use super::output::Output;
+use super::parameters::{self, Layout};
 use super::plan::Plan;
 use super::prepare::Prepared;
-use super::rows::{Rows, inputs};
-use super::state::{MEANS, Progress, States, VARIANCES, WEIGHTS, not_finite};
-use super::{Ending, Export, Ranks, TrainJob, TrainReport, Training, parameters};
-use crate::error::{Error, Result, ensure};
+use super::rows::Rows;
+use super::save::{self, MEANS, Progress, Save, VARIANCES, WEIGHTS, not_finite};
+use super::state::Exported;
+use super::{Ending, Export, Ranks, TrainJob, TrainReport, Training};
+use crate::error::Result;
+use crate::model::Decoder;
 use crate::pretrained::Pretrained;
 use crate::watcher::{StepMetrics, Task, Watcher};
 
 pub(super) struct Run<'a> {
     settings: &'a Training,
     model: Pretrained,
+    layout: Layout,
     optimizer: Optimizer,
     data: Rows,
     plan: Plan,
     progress: Progress,
-    states: States,
     /// Rank 0 alone writes.
-    output: Option<(RunFolder, Metrics)>,
+    output: Option<Output>,
     ranks: &'a Ranks,
     watcher: &'a dyn Watcher,
     clock: Clock,
     out: &'a std::path::Path,
 }
 
+/// What a step's batches add up to. The figures are over all ranks.
+struct Accumulated {
+    sum: GradientSum,
+    loss: f64,
+    targets: f64,
+    tokens: f64,
+    began: Instant,
+}
+
 impl<'a> Run<'a> {
     /// Checks that the ranks and any saved run agree with this one, and loads the saved state.
     pub(super) fn begin(
         job: &'a TrainJob,
-        Prepared {
-            model,
-            data,
-            plan,
-            identity,
-            workload,
-        }: Prepared,
+        prepared: Prepared,
         folder: Option<RunFolder>,
         ranks: &'a Ranks,
         watcher: &'a dyn Watcher,
         started: Instant,
     ) -> Result<Self> {
         let settings = &job.config.training;
-        check_agreement(&identity, &plan, settings, ranks)?;
-        let states = States::of(&job.out);
-        let mut progress = Progress::default();
-        let mut output = None;
-        if let Some(folder) = folder {
-            folder.record(model.name(), &job.data, &identity)?;
-            progress = states.latest()?.unwrap_or_default();
-            ensure!(
-                progress.step <= plan.steps,
-                "the saved run is at step {}, past --steps {}",
-                progress.step,
-                plan.steps
-            );
-            states.tidy(&progress)?;
-            if let Some(warning) = workload.disk_warning(&folder.path) {
-                watcher.note(&warning);
-            }
-            let metrics = Metrics::open(&folder.path, progress.step)?;
-            output = Some((folder, metrics));
-        }
-        let progress = ranks.share(0, &progress)?;
-        let steps = plan.steps;
-        let trainable = workload.trainable;
-        let rate = plan.lr;
+        check_agreement(&prepared.identity, &prepared.plan, settings, ranks)?;
+        let layout = Layout::of(&prepared.model.decoder);
+        let output = folder
+            .map(|folder| Output::open(job, &prepared, &layout, folder, watcher))
+            .transpose()?;
+        let Prepared {
+            mut model,
+            data,
+            plan,
+            workload,
+            ..
+        } = prepared;
         watcher.note(&format!(
-            "{steps} steps of {} rows, training {trainable} parameters at a rate of {rate}",
-            plan.rows_per_step
+            "{} steps of {} rows, training {} parameters at a rate of {}",
+            plan.steps, plan.rows_per_step, workload.trainable, plan.lr
         ));
 
-        let clock = Clock::new(started, workload.state_bytes());
-        let optimizer = Optimizer::new(&model.decoder);
-        let mut run = Self {
+        let save = output
+            .as_ref()
+            .and_then(|output| output.states.latest.as_ref());
+        let progress = save.map(|save| save.progress.clone()).unwrap_or_default();
+        let progress = ranks.share(0, &progress)?;
+        let mut optimizer = Optimizer::new(&model.decoder);
+        if progress.step > 0 {
+            watcher.note(&format!("resuming from step {}", progress.step));
+            model.decoder = with_saved_weights(model.decoder, save, &layout, ranks)?;
+            save::load(save, MEANS, &layout, &mut optimizer.means, ranks)?;
+            save::load(save, VARIANCES, &layout, &mut optimizer.variances, ranks)?;
+        }
+        Ok(Self {
             settings,
             model,
+            layout,
             optimizer,
             data,
             plan,
             progress,
-            states,
             output,
             ranks,
             watcher,
-            clock,
+            clock: Clock::new(started, workload.state_bytes()),
             out: &job.out,
-        };
-        if let step @ 1.. = run.progress.step {
-            watcher.note(&format!("resuming from step {step}"));
-            run = run.with_weights_of(step, ranks)?;
-            run.states
-                .load(step, MEANS, &mut run.optimizer.means, ranks)?;
-            run.states
-                .load(step, VARIANCES, &mut run.optimizer.variances, ranks)?;
-        }
-        Ok(run)
+        })
     }
 
     pub(super) fn finish(mut self) -> Result<TrainReport> {
         let resumed_from_step = self.progress.step;
         // Under a time limit, the time goes to training and not to a baseline.
-        if resumed_from_step == 0 && self.plan.eval_every > 0 && self.settings.max_time.is_none() {
+        let wants_baseline =
+            resumed_from_step == 0 && self.plan.eval_every > 0 && self.settings.max_time.is_none();
+        // An interrupt may have come between a step and its validation.
+        if wants_baseline || (self.validation_is_due() && self.progress.valid_loss.is_none()) {
             self.validate_and_log()?;
+            self.save_if_best()?;
         }
+        let mut has_time_to_validate = true;
         let ending = loop {
             let (ending, save_is_due) = self.should_stop();
             match ending {
@@ -121,40 +122,78 @@ impl<'a> Run<'a> {
                 None if save_is_due => self.save()?,
                 None => {}
             }
+            let accumulated = match self.accumulate()? {
+                ControlFlow::Continue(accumulated) => accumulated,
+                ControlFlow::Break(ending) => {
+                    has_time_to_validate = false;
+                    break ending;
+                }
+            };
             let mut figures;
-            (self, figures) = self.step()?;
-            let step = self.progress.step;
-            if step.is_multiple_of(self.plan.eval_every) || step == self.plan.steps {
+            (self, figures) = self.update(accumulated)?;
+            if self.validation_is_due() {
                 figures.valid_loss = self.validate()?;
             }
             self.log(figures)?;
-            if step.is_multiple_of(self.settings.save_every)
-                || self.progress.best.is_some_and(|(best, _)| best == step)
-            {
+            if self.progress.step.is_multiple_of(self.settings.save_every) {
                 self.save()?;
+            } else {
+                self.save_if_best()?;
             }
         };
-        if ending != Ending::Interrupted && self.progress.valid_loss.is_none() {
+        if ending != Ending::Interrupted
+            && has_time_to_validate
+            && self.progress.valid_loss.is_none()
+        {
             self.validate_and_log()?;
         }
         self.save()?;
+        self.export(resumed_from_step, ending)
+    }
 
+    /// Writes the result, and reports on the run.
+    fn export(mut self, resumed_from_step: usize, ending: Ending) -> Result<TrainReport> {
         let Progress {
             step,
             train_loss,
             valid_loss,
-            best,
-            ..
+            mut best,
         } = self.progress;
-        let exported_step = best
-            .filter(|_| self.settings.export == Export::Best)
-            .map_or(step, |(best, _)| best);
-        if self.output.is_some() {
-            if exported_step != step {
-                self = self.with_weights_of(exported_step, &Ranks::alone())?;
+        // A validation at an early end counts for this result, and not for the rest of the run.
+        if let Some(loss) =
+            valid_loss.filter(|&loss| step > 0 && best.is_none_or(|(_, best)| loss < best))
+        {
+            best = Some((step, loss));
+        }
+        let mut exported_step = match best {
+            Some((best, _)) if self.settings.export == Export::Best => best,
+            _ => step,
+        };
+        if let Some(Output { states, .. }) = &mut self.output {
+            if let Some(result) = states
+                .result
+                .filter(|result| result.reached > step && ending != Ending::Finished)
+            {
+                self.watcher
+                    .note("the folder's result is from a later step than this, so it stays");
+                exported_step = result.step;
+            } else {
+                if exported_step != step {
+                    let save = states.verified(exported_step, &self.layout)?;
+                    self.model.decoder = with_saved_weights(
+                        self.model.decoder,
+                        Some(&save),
+                        &self.layout,
+                        &Ranks::alone(),
+                    )?;
+                }
+                self.model
+                    .write_result(self.out, self.settings.save_dtype)?;
+                states.record_result(Exported {
+                    reached: step,
+                    step: exported_step,
+                })?;
             }
-            self.model
-                .write_result(self.out, self.settings.save_dtype)?;
         }
         Ok(TrainReport {
             steps: step,
@@ -170,10 +209,15 @@ impl<'a> Run<'a> {
         })
     }
 
+    /// Whether the plan has a validation after the latest step.
+    fn validation_is_due(&self) -> bool {
+        let step = self.progress.step;
+        step > 0 && (step.is_multiple_of(self.plan.eval_every) || step == self.plan.steps)
+    }
+
     /// Whether to end, and whether the clock calls for a save. Every rank gets the same answer.
     fn should_stop(&self) -> (Option<Ending>, bool) {
-        let valid_tokens = self.data.valid.iter().map(inputs).sum();
-        let end = self.clock.end_after_another_step(valid_tokens);
+        let end = self.clock.end_after_another_step(self.data.valid_inputs());
         let late = self.settings.max_time.is_some_and(|limit| end > limit);
         let due = self.output.is_some() && self.clock.since_save() > self.settings.save_interval;
         let own = [self.watcher.interrupted(), late, due];
@@ -200,16 +244,34 @@ impl<'a> Run<'a> {
             .collect()
     }
 
-    fn step(mut self) -> Result<(Self, StepMetrics)> {
+    /// The next step's gradient. A step of several batches is given up between two of them if the run
+    /// must end, and a resume takes it again.
+    fn accumulate(&mut self) -> Result<ControlFlow<Ending, Accumulated>> {
         let began = Instant::now();
         let settings = self.settings;
-        let step = self.progress.step + 1;
-        let rows = self.plan.rows(step - 1);
+        let step = self.progress.step;
+        let rows = self.plan.rows(step);
+        let rows = self.own(rows);
+        let batches = rows.chunks(settings.batch_size);
+        let count = batches.len();
         let mut sum = GradientSum::default();
-        let mut loss = 0.0;
-        let mut targets = 0.0;
-        let mut tokens = 0.0;
-        for rows in self.own(rows).chunks(settings.batch_size) {
+        let [mut loss, mut targets, mut tokens] = [0.0; 3];
+        let mut interrupted = false;
+        let mut late = false;
+        for (done, rows) in batches.enumerate() {
+            if done > 0 {
+                let detail = format!("batch {done}/{count} of the next");
+                self.watcher
+                    .advance(Task::Train, step as u64, self.plan.steps as u64, &detail);
+                let end = self
+                    .clock
+                    .end_after_another_batch(began.elapsed().as_secs_f64() / done as f64);
+                interrupted = self.watcher.interrupted();
+                late = settings.max_time.is_some_and(|limit| end > limit);
+            }
+            if interrupted || late {
+                break;
+            }
             let batch = self
                 .data
                 .training_batch(rows.iter().map(|&row| &self.data.train[row]));
@@ -217,10 +279,36 @@ impl<'a> Run<'a> {
             targets += batch.target_count as f64;
             tokens += batch.token_count as f64;
         }
-        let totals = self.ranks.sum(&[loss, targets, tokens]);
-        let loss = totals[0] / totals[1];
-        let targets = totals[1];
-        let tokens = totals[2];
+        let totals = self
+            .ranks
+            .sum(&[loss, targets, tokens, interrupted.into(), late.into()]);
+        let [loss, targets, tokens, interrupted, late] = std::array::from_fn(|index| totals[index]);
+        Ok(if interrupted > 0.0 {
+            ControlFlow::Break(Ending::Interrupted)
+        } else if late > 0.0 {
+            ControlFlow::Break(Ending::TimeLimit)
+        } else {
+            ControlFlow::Continue(Accumulated {
+                sum,
+                loss,
+                targets,
+                tokens,
+                began,
+            })
+        })
+    }
+
+    fn update(mut self, accumulated: Accumulated) -> Result<(Self, StepMetrics)> {
+        let Accumulated {
+            sum,
+            loss,
+            targets,
+            tokens,
+            began,
+        } = accumulated;
+        let settings = self.settings;
+        let step = self.progress.step + 1;
+        let loss = loss / targets;
         let grads = sum.total(&self.model.decoder, self.ranks);
         let norm = optimizer::norm(&grads) / targets;
         let rate = self.plan.rate(step - 1);
@@ -287,7 +375,7 @@ impl<'a> Run<'a> {
         }
         self.watcher
             .note(&format!("step {step}: validation loss {loss:.4}"));
-        if step > 0 && self.progress.best.is_none_or(|(_, best)| loss < best) {
+        if self.validation_is_due() && self.progress.best.is_none_or(|(_, best)| loss < best) {
             self.progress.best = Some((step, loss));
         }
         self.progress.valid_loss = Some(loss);
@@ -309,61 +397,46 @@ impl<'a> Run<'a> {
     fn log(&mut self, figures: StepMetrics) -> Result<()> {
         self.watcher.metrics(&figures);
         match &mut self.output {
-            Some((_, metrics)) => metrics.add(figures),
+            Some(output) => output.metrics.add(figures),
             None => Ok(()),
+        }
+    }
+
+    fn save_if_best(&mut self) -> Result<()> {
+        match self.progress.best {
+            Some((best, _)) if best == self.progress.step => self.save(),
+            _ => Ok(()),
         }
     }
 
     fn save(&mut self) -> Result<()> {
         let began = Instant::now();
-        if let Some((_, metrics)) = self.output.as_ref().filter(|_| self.progress.step > 0) {
-            metrics.flush()?;
+        if let Some(output) = &mut self.output {
+            if self.progress.step > 0 {
+                output.metrics.flush()?;
+            }
             let weights = parameters::values(&self.model.decoder);
             let Optimizer { means, variances } = &self.optimizer;
-            self.states.save(
-                &self.progress,
-                [(WEIGHTS, &weights), (MEANS, means), (VARIANCES, variances)],
-            )?;
+            output
+                .states
+                .save(&self.progress, &self.layout, [&weights, means, variances])?;
         }
         self.clock.record_save(began.elapsed().as_secs_f64());
         Ok(())
     }
-
-    fn with_weights_of(mut self, step: usize, ranks: &Ranks) -> Result<Self> {
-        let mut weights = parameters::values(&self.model.decoder);
-        self.states.load(step, WEIGHTS, &mut weights, ranks)?;
-        let mut weights = weights.into_iter();
-        self.model.decoder =
-            parameters::update(self.model.decoder, |old, _| weights.next().unwrap_or(old));
-        Ok(self)
-    }
 }
 
-/// Ranks must agree on the result, and on every setting that decides when they next wait for each
-/// other.
-fn check_agreement(
-    identity: &Identity,
-    plan: &Plan,
-    settings: &Training,
+/// Rank 0 has the save.
+fn with_saved_weights(
+    model: Decoder,
+    save: Option<&Save>,
+    layout: &Layout,
     ranks: &Ranks,
-) -> Result<()> {
-    let mut ours = identity.clone();
-    ours.insert("steps".into(), plan.steps.into());
-    ours.insert("eval_every".into(), plan.eval_every.into());
-    ours.insert("save_every".into(), settings.save_every.into());
-    ours.insert("batch_size".into(), settings.batch_size.into());
-    let first = ranks.share(0, &ours)?;
-    for rank in 1..ranks.size() {
-        let lines = differences(
-            &first,
-            &ranks.share(rank, &ours)?,
-            ["on rank 0", &format!("on rank {rank}")],
-        );
-        if !lines.is_empty() {
-            return Err(Error::Invalid(format!(
-                "the ranks disagree; give each the same model, data and flags:{lines}"
-            )));
-        }
-    }
-    Ok(())
+) -> Result<Decoder> {
+    let mut weights = parameters::values(&model);
+    save::load(save, WEIGHTS, layout, &mut weights, ranks)?;
+    let mut weights = weights.into_iter();
+    Ok(parameters::update(model, |old, _| {
+        weights.next().unwrap_or(old)
+    }))
 }

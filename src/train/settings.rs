@@ -61,8 +61,7 @@ as_words!(Schedule, Export);
 pub struct Training {
     /// Optimizer steps, through as many epochs as they need.
     pub steps: Option<usize>,
-    /// Passes over the data. With neither this nor `steps`: 2, or up to 10 where 2 would be under
-    /// 30 steps.
+    /// Passes over the data. With neither this nor `steps`: 2, or up to 10 for little data.
     pub epochs: Option<usize>,
     /// Rows that go through the model at once.
     pub batch_size: usize,
@@ -89,14 +88,14 @@ pub struct Training {
     /// The share of the data held out, unless it has its own `valid.*`. The default is 0.05, up to
     /// 250,000 tokens.
     pub valid_fraction: Option<f64>,
-    /// Steps between validations. The default is a tenth of the run, and at least 10. 0 validates
-    /// only at the end.
+    /// Steps between validations. The default is a tenth of the run. 0 validates only at the end.
     pub eval_every: Option<usize>,
     /// Steps between saves, beside those by the clock and at each best validation. 0 is never.
     pub save_every: usize,
     /// Seconds between saves.
     pub save_interval: f64,
-    /// Whether short examples share rows.
+    /// Whether short examples share rows. Unless `steps` is given, prompts with answers share them only
+    /// as far as leaves the run about 150 steps.
     pub pack: bool,
     /// Keeps only each block's input and computes the rest again: far less memory for about a third
     /// more time.

@@ -1,22 +1,24 @@
 //! The model that a run starts from.
 
+use std::time::{Duration, Instant};
+
 use burn::module::Module;
-use burn::tensor::Device;
 use sha2::{Digest, Sha256};
 
 use super::estimate::MemoryBudget;
-use super::job::{Start, TrainJob};
+use super::job::Start;
 use super::parameters;
-use crate::data::{self, Dataset};
+use super::setup::Setup;
+use crate::data::{self, Dataset, Rules};
 use crate::error::{Result, ensure, invalid};
-use crate::formats::Source;
+use crate::formats::{AdapterFolder, Source};
 use crate::model::{RopeOverride, ScalingKind};
 use crate::nn::{LoraConfig, Mode};
 use crate::ops::Host;
 use crate::pretrained::{LoadOptions, Pretrained};
 use crate::quant::WeightType;
 use crate::text::{ChatTemplate, Tokenizer};
-use crate::watcher::Watcher;
+use crate::watcher::{Task, Watcher};
 
 /// The default length of a row.
 const SEQ_LEN: usize = 512;
@@ -31,34 +33,36 @@ pub(super) struct Started {
     pub(super) weights: String,
 }
 
-pub(super) fn new_model(
-    job: &TrainJob,
-    dataset: Dataset,
-    memory: &MemoryBudget,
-    offline: bool,
-    device: &Device,
-    watcher: &dyn Watcher,
-) -> Result<Started> {
+pub(super) fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) -> Result<Started> {
+    let Setup { job, watcher, .. } = *setup;
     let config = &job.config;
     let choice = &job.config.tokenizer;
     let shape = config
         .model
         .as_ref()
         .ok_or_else(|| invalid!("training from scratch needs a [model] section in the config"))?;
-    let tokenizer = match (&choice.from, choice.bpe) {
+    let mut tokenizer = match (&choice.from, choice.bpe) {
         (Some(_), Some(_)) => return Err(invalid!("[tokenizer] takes `from` or `bpe`, not both")),
         (Some(name), None) => Tokenizer::open(
             &Source {
-                offline,
+                offline: setup.offline(),
                 ..Source::new(name)
             },
             watcher,
         )?,
         (None, Some(size)) => {
-            Tokenizer::train_bpe(&data::sample_texts(dataset, BPE_SAMPLE)?, size)?
+            let texts = data::sample_texts(dataset, setup.rules(), BPE_SAMPLE)?;
+            setup
+                .deadline
+                .bound("learning the tokenizer", watcher, |watcher| {
+                    learn_bpe(texts, size, watcher)
+                })?
         }
         (None, None) => Tokenizer::bytes()?,
     };
+    if setup.rules() == Rules::Version1 {
+        tokenizer = tokenizer.unadjusted()?;
+    }
     let seq_len = config.training.seq_len.unwrap_or(SEQ_LEN);
     let decoder = shape.decoder(tokenizer.vocab_size(), seq_len);
     decoder.check()?;
@@ -66,11 +70,14 @@ pub(super) fn new_model(
     let decoder = config
         .rope
         .apply(&decoder)?
-        .init(config.training.seed, device)?;
+        .init(config.training.seed, &setup.device)?;
     let mut model = Pretrained::new(decoder, tokenizer)?;
-    if let Some(name) = &choice.chat_template {
-        model.set_template(ChatTemplate::named(name)?)?;
-    }
+    let template = choice
+        .chat_template
+        .as_deref()
+        .map(ChatTemplate::named)
+        .transpose()?;
+    model.set_template(template, &choice.template_variables)?;
     Ok(Started {
         model,
         seq_len,
@@ -78,14 +85,30 @@ pub(super) fn new_model(
     })
 }
 
+/// The library's BPE trainer can be neither watched nor stopped. So it gets a thread, which an
+/// interrupt leaves to finish alone.
+fn learn_bpe(texts: Vec<String>, size: usize, watcher: &dyn Watcher) -> Result<Tokenizer> {
+    watcher.note(&format!("learning a tokenizer of {size} tokens"));
+    let began = Instant::now();
+    let learner = std::thread::spawn(move || Tokenizer::train_bpe(&texts, size));
+    while !learner.is_finished() {
+        watcher.check()?;
+        let detail = format!("{} s so far", began.elapsed().as_secs());
+        watcher.advance(Task::LearnTokenizer, 0, 1, &detail);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    watcher.advance(Task::LearnTokenizer, 1, 1, "");
+    learner
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 pub(super) fn loaded_model(
-    job: &TrainJob,
+    setup: &Setup,
     options: &LoadOptions,
     memory: &MemoryBudget,
-    offline: bool,
-    device: &Device,
-    watcher: &dyn Watcher,
 ) -> Result<Started> {
+    let Setup { job, watcher, .. } = *setup;
     let config = &job.config;
     let full = matches!(job.start, Start::Full(_));
     let for_new_model = config.model.is_some() || config.tokenizer != Default::default();
@@ -96,7 +119,7 @@ pub(super) fn loaded_model(
     let mut options = options.clone();
     options.rope = options.rope.or(config.rope);
     for source in options.model.iter_mut().chain(&mut options.adapter) {
-        source.offline |= offline;
+        source.offline |= setup.offline();
     }
     let resolved = options.resolve(watcher)?;
     let new_lora = config.lora != LoraConfig::default();
@@ -124,23 +147,31 @@ pub(super) fn loaded_model(
         !new_lora || options.adapter.is_none(),
         "an adapter keeps its own rank and targets; remove the LoRA settings"
     );
+    ensure!(
+        !resolved
+            .adapter
+            .as_ref()
+            .is_some_and(AdapterFolder::has_modules),
+        "this adapter replaces whole modules of its base, which a new one would lose; `rotary merge` it, and train the result"
+    );
     let mode = if full {
         Mode::Trainable
     } else {
         Mode::Frozen(options.weight_type)
     };
-    let mut model =
-        Pretrained::assemble(&resolved, &options, mode, Mode::Trainable, device, watcher)?;
+    let mut model = Pretrained::assemble(
+        &resolved,
+        &options,
+        mode,
+        Mode::Trainable,
+        &setup.device,
+        watcher,
+    )?;
+    if setup.rules() == Rules::Version1 {
+        model.tokenizer = model.tokenizer.unadjusted()?;
+    }
     if !full && model.decoder.lora_config().is_none() {
-        config.lora.check()?;
-        // Only an unknown target is left to refuse, and that is most often the head or the
-        // embedding.
-        let attached = model
-            .decoder
-            .attach_lora(&config.lora, config.training.seed);
-        attached.map_err(|error| {
-            invalid!("{error} (the head and the embedding are trained only by --full)")
-        })?;
+        attach_lora(setup, &mut model)?;
     }
 
     let mut hasher = Sha256::new();
@@ -164,4 +195,23 @@ pub(super) fn loaded_model(
         seq_len: config.training.seq_len.unwrap_or(usual).max(2),
         weights: format!("{:x}", hasher.finalize())[..16].to_owned(),
     })
+}
+
+fn attach_lora(setup: &Setup, model: &mut Pretrained) -> Result<()> {
+    let config = &setup.job.config;
+    let mut lora = config.lora.clone();
+    let untrained = model.untrained_tokens();
+    if lora.tokens.is_none() && !untrained.is_empty() && setup.rules() == Rules::Current {
+        let names = Vec::from_iter(
+            untrained
+                .iter()
+                .filter_map(|&id| model.tokenizer.marker(id)),
+        );
+        setup.watcher.note(&format!(
+            "the model has not learnt to stop as this template does, so the adapter also trains the tokens {}",
+            names.join(" ")
+        ));
+        lora.tokens = Some(untrained);
+    }
+    model.decoder.attach_lora(&lora, config.training.seed)
 }

@@ -1,201 +1,177 @@
-//! Saved states. Each is a folder that appears whole, and counts only once `latest.json` has been
-//! renamed to name it.
+//! A run's `state` folder: which saves it keeps, and which one a resume goes on from.
 //!
-//! A state holds `progress.json` and three files of little-endian f32: the trainable parameters end
-//! to end, in the order of the forward pass, and AdamW's two moments in the same order.
+//! A resume takes the newest save that is whole, whatever `latest.json` says. Nothing is removed
+//! until a newer save is on disk.
 
-use std::fs::File;
-use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
-use super::Ranks;
-use super::folder::VERSION;
+use super::metrics;
+use super::parameters::Layout;
+use super::save::{Progress, Save, VERSION};
 use crate::error::{At, Error, Result};
 use crate::files;
-use crate::ops::{Host, upload};
+use crate::watcher::Watcher;
 
-pub(super) const WEIGHTS: &str = "weights.f32";
-pub(super) const MEANS: &str = "means.f32";
-pub(super) const VARIANCES: &str = "variances.f32";
 const POINTER: &str = "latest.json";
-const PROGRESS: &str = "progress.json";
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Progress {
-    version: u32,
-    pub(super) step: usize,
-    pub(super) train_loss: Option<f64>,
-    /// At this very step.
-    pub(super) valid_loss: Option<f64>,
-    /// The step with the lowest validation loss, and that loss.
-    pub(super) best: Option<(usize, f64)>,
-}
+const RESULTS: [&str; 2] = ["model.safetensors", "adapter_model.safetensors"];
 
 #[derive(Serialize, Deserialize)]
 struct Pointer {
     version: u32,
     step: usize,
     previous: Option<usize>,
+    result: Option<Exported>,
 }
 
-/// The `state` folder of a run.
-pub(super) struct States(PathBuf);
+/// The result at the top of the run's folder.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Exported {
+    /// How far the run had come.
+    pub(super) reached: usize,
+    /// The step whose weights it has.
+    pub(super) step: usize,
+}
+
+pub(super) struct States {
+    folder: PathBuf,
+    pub(super) latest: Option<Save>,
+    pub(super) result: Option<Exported>,
+}
 
 impl States {
-    pub(super) fn of(run: &Path) -> Self {
-        Self(run.join("state"))
-    }
-
-    fn folder(&self, step: usize) -> PathBuf {
-        self.0.join(format!("step-{step}"))
-    }
-
-    fn pointer(&self) -> Result<Option<Pointer>> {
-        let path = self.0.join(POINTER);
-        path.exists()
-            .then(|| files::read_versioned(&path, VERSION))
-            .transpose()
-    }
-
-    pub(super) fn latest(&self) -> Result<Option<Progress>> {
-        self.pointer()?
-            .map(|pointer| {
-                files::read_versioned(&self.folder(pointer.step).join(PROGRESS), VERSION)
-            })
-            .transpose()
-    }
-
-    /// Saves a state, then removes all but it, the one before and the best. A step that is saved
-    /// already gets only its progress rewritten.
-    pub(super) fn save(
-        &self,
-        progress: &Progress,
-        tensors: [(&str, &[Tensor<1>]); 3],
-    ) -> Result<()> {
-        let step = progress.step;
-        let before = self.pointer()?;
-        let write_progress = |folder: &Path| {
-            files::write_json(
-                &folder.join(PROGRESS),
-                &Progress {
-                    version: VERSION,
-                    ..progress.clone()
-                },
-            )
+    /// Finds the newest whole save. With none, a run that has anything to lose is refused.
+    pub(super) fn open(run: &Path, layout: &Layout, watcher: &dyn Watcher) -> Result<Self> {
+        let mut states = Self {
+            folder: run.join("state"),
+            latest: None,
+            result: None,
         };
-        if before.as_ref().is_some_and(|pointer| pointer.step == step) {
-            return write_progress(&self.folder(step));
+        let steps = states.steps()?;
+        for &step in steps.iter().rev() {
+            match states.verified(step, layout) {
+                Ok(save) => {
+                    states.latest = Some(save);
+                    break;
+                }
+                Err(error) if Save::is_from_later_release(&states.folder_of(step)) => {
+                    return Err(error);
+                }
+                Err(error) => watcher.note(&format!(
+                    "warning: the save of step {step} cannot be used: {error}"
+                )),
+            }
         }
-        // A kill may have left this step's folder behind, with no pointer to it.
-        files::remove(&self.folder(step))?;
-        files::write_folder(&self.folder(step), |folder| {
-            tensors
-                .iter()
-                .try_for_each(|(name, tensors)| write_values(&folder.join(name), tensors, step))?;
-            write_progress(folder)
-        })?;
-        let previous = before.map(|pointer| pointer.step);
-        files::write_json(
-            &self.0.join(POINTER),
-            &Pointer {
-                version: VERSION,
+
+        let pointer = files::read_versioned::<Pointer>(&states.folder.join(POINTER), VERSION).ok();
+        let logged = metrics::last_step(run);
+        if RESULTS.iter().any(|name| run.join(name).exists()) {
+            // With no record of it, the result may be from any step that was saved.
+            let named = pointer.as_ref().map(|pointer| pointer.step);
+            let saved = steps
+                .last()
+                .copied()
+                .max(named.filter(|&step| Some(step) <= logged));
+            let step = saved.or(logged).unwrap_or(usize::MAX);
+            let recorded = pointer.and_then(|pointer| pointer.result);
+            states.result = recorded.or(Some(Exported {
+                reached: step,
                 step,
-                previous,
-            },
-        )?;
-        self.tidy(progress)
-    }
-
-    /// Removes the states that are no longer needed, and what a killed save left.
-    pub(super) fn tidy(&self, progress: &Progress) -> Result<()> {
-        let previous = self.pointer()?.and_then(|pointer| pointer.previous);
-        let kept = [
-            Some(progress.step),
-            previous,
-            progress.best.map(|(step, _)| step),
-        ]
-        .map(|step| step.map(|step| self.folder(step)));
-        let names = if self.0.exists() {
-            files::list(&self.0)?
-        } else {
-            Vec::new()
-        };
-        let ours = names
-            .iter()
-            .filter(|name| name.starts_with("step-") || name.starts_with(files::TEMPORARY_PREFIX));
-        ours.map(|name| self.0.join(name))
-            .filter(|path| !kept.contains(&Some(path.clone())))
-            .try_for_each(|path| files::remove(&path))
-    }
-
-    /// Replaces `tensors` with those of a saved file. Rank 0 reads it and passes it on.
-    pub(super) fn load(
-        &self,
-        step: usize,
-        name: &str,
-        tensors: &mut [Tensor<1>],
-        ranks: &Ranks,
-    ) -> Result<()> {
-        let path = self.folder(step).join(name);
-        let mut file = (ranks.rank() == 0)
-            .then(|| File::open(&path))
-            .transpose()
-            .at(&path)?;
-        let expected: u64 = tensors
-            .iter()
-            .map(|tensor| 4 * tensor.dims()[0] as u64)
-            .sum();
-        if let Some(found) = file
-            .as_ref()
-            .map(File::metadata)
-            .transpose()
-            .at(&path)?
-            .map(|m| m.len())
-            .filter(|&len| len != expected)
-        {
-            let hint = format!("to go back one save, set \"step\" to \"previous\" in {POINTER}");
+            }));
+        }
+        let has_result = states.result.is_some_and(|result| result.reached > 0);
+        if states.latest.is_none() && (has_result || !steps.is_empty()) {
             return Err(Error::file(
-                &path,
-                format!("damaged: it has {found} bytes, not {expected}; {hint}"),
+                run,
+                "cannot resume, as there is no whole save in its state folder; nothing has been changed. Start a new \
+                 run in another folder, from this one's result if it has one",
             ));
         }
-        for tensor in tensors {
-            let mut bytes = vec![0; 4 * tensor.dims()[0]];
-            file.iter_mut()
-                .try_for_each(|file| file.read_exact(&mut bytes))
-                .at(&path)?;
-            *tensor = upload(
-                bytemuck::pod_collect_to_vec(&ranks.broadcast(0, bytes)),
-                tensor.dims(),
-                &tensor.device(),
-            );
+        Ok(states)
+    }
+
+    fn folder_of(&self, step: usize) -> PathBuf {
+        self.folder.join(format!("step-{step}"))
+    }
+
+    /// The steps that have a folder, in rising order.
+    fn steps(&self) -> Result<Vec<usize>> {
+        if !self.folder.exists() {
+            return Ok(Vec::new());
+        }
+        let step = |name: &String| name.strip_prefix("step-")?.parse().ok();
+        let mut steps: Vec<usize> = files::list(&self.folder)?.iter().filter_map(step).collect();
+        steps.sort_unstable();
+        Ok(steps)
+    }
+
+    pub(super) fn verified(&self, step: usize, layout: &Layout) -> Result<Save> {
+        Save::open(&self.folder_of(step))?.verify(step, layout)
+    }
+
+    /// Saves a step. One that is saved already gets only its progress rewritten.
+    pub(super) fn save(
+        &mut self,
+        progress: &Progress,
+        layout: &Layout,
+        tensors: [&[Tensor<1>]; 3],
+    ) -> Result<()> {
+        std::fs::create_dir_all(&self.folder).at(&self.folder)?;
+        files::remove_temporary(&self.folder)?;
+        match &mut self.latest {
+            Some(save) if save.progress.step == progress.step => save.update(progress)?,
+            // A run at step 0 is made again from its settings.
+            _ if progress.step == 0 => {}
+            _ => {
+                // A damaged save of this step may be in the way.
+                let folder = self.folder_of(progress.step);
+                files::remove(&folder)?;
+                self.latest = Some(Save::write(&folder, progress, layout, tensors)?);
+            }
+        }
+        self.write_pointer(progress.step)?;
+        self.remove_old_saves(progress)
+    }
+
+    /// Notes that the result has been written.
+    pub(super) fn record_result(&mut self, result: Exported) -> Result<()> {
+        self.result = Some(result);
+        self.write_pointer(result.reached)
+    }
+
+    fn previous(&self, step: usize) -> Result<Option<usize>> {
+        Ok(self.steps()?.into_iter().rfind(|&other| other < step))
+    }
+
+    fn write_pointer(&self, step: usize) -> Result<()> {
+        let pointer = Pointer {
+            version: VERSION,
+            step,
+            previous: self.previous(step)?,
+            result: self.result,
+        };
+        files::write_json(&self.folder.join(POINTER), &pointer)
+    }
+
+    /// Keeps this save and the one before, and the best that each of them knows.
+    fn remove_old_saves(&self, progress: &Progress) -> Result<()> {
+        let previous = self.previous(progress.step)?;
+        let earlier = previous.and_then(|step| Save::open(&self.folder_of(step)).ok());
+        let mut kept = vec![progress.step];
+        kept.extend(previous);
+        kept.extend(progress.best.map(|(step, _)| step));
+        kept.extend(
+            earlier
+                .and_then(|save| save.progress.best)
+                .map(|(step, _)| step),
+        );
+        for step in self.steps()? {
+            if !kept.contains(&step) {
+                files::remove(&self.folder_of(step))?;
+            }
         }
         Ok(())
     }
-}
-
-fn write_values(path: &Path, tensors: &[Tensor<1>], step: usize) -> Result<()> {
-    let mut finite = true;
-    files::write_with(path, |file| {
-        tensors.iter().map(Host::read).try_for_each(|values| {
-            finite &= values
-                .iter()
-                .fold(true, |all, value| all & value.is_finite());
-            file.write_all(bytemuck::cast_slice(&values))
-        })
-    })?;
-    if finite {
-        Ok(())
-    } else {
-        Err(not_finite("a weight", step))
-    }
-}
-
-pub(super) fn not_finite(what: &str, step: usize) -> Error {
-    Error::NonFinite(format!(
-        "{what} is not finite at step {step}; earlier saves are intact. Try a lower --lr"
-    ))
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use rotary_lm::eval::{Candidate, ContextConfig, ContextReport};
 use rotary_lm::{Result, Watcher};
 
+use crate::data_flags::DataFlags;
 use crate::model_flags::ModelFlags;
 use crate::process;
 use crate::terminal::Terminal;
@@ -33,6 +34,8 @@ pub struct Flags {
     /// Write context.csv, context.html and context.svg here, again after each row.
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    reading: DataFlags,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -47,7 +50,8 @@ impl Flags {
             .with_compare(self.compare)
             .with_search_budget(self.search_budget)
             .with_windows(self.max_windows)
-            .with_bands(self.bands);
+            .with_bands(self.bands)
+            .with_data_options(Some(self.reading.options()));
         let mut keep = |report: &ContextReport| {
             if let Some(row) = report.rows.last().filter(|_| !report.complete) {
                 terminal.note(&format!(

@@ -14,7 +14,7 @@ pub struct Flags {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Train every weight and write a model, not an adapter.
-    #[arg(long, conflicts_with_all = ["lora_rank", "lora_alpha", "lora_targets", "rslora"])]
+    #[arg(long, conflicts_with_all = ["lora_rank", "lora_alpha", "lora_targets", "lora_tokens", "rslora"])]
     full: bool,
     /// The adapter's rank [default: 8].
     #[arg(long, value_name = "R")]
@@ -25,6 +25,9 @@ pub struct Flags {
     /// Projections such as q_proj,v_proj [default: every projection of the blocks].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     lora_targets: Option<Vec<String>>,
+    /// Token ids whose own rows are trained too; the flag alone means none [default: the template's, if the model has not learnt them].
+    #[arg(long, value_name = "IDS", value_delimiter = ',', num_args = 0..=1)]
+    lora_tokens: Option<Vec<u32>>,
     /// Scale by alpha / sqrt(rank).
     #[arg(long)]
     rslora: bool,
@@ -47,6 +50,7 @@ impl Flags {
         lora.targets = self
             .lora_targets
             .unwrap_or(std::mem::take(&mut lora.targets));
+        lora.tokens = self.lora_tokens.or(lora.tokens.take());
         lora.rank_stabilized |= self.rslora;
         let options = self.model.options()?;
         let start = if self.full {

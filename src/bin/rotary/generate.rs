@@ -1,12 +1,13 @@
 //! `rotary generate`
 
 use std::cell::Cell;
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use rotary_lm::{Completion, Error, FinishReason, Result, Task, Watcher};
+use rotary_lm::{Completion, FinishReason, Result, Task, Watcher};
 use serde::Serialize;
 
+use crate::data_flags::DataFlags;
+use crate::input::InputFlags;
 use crate::model_flags::ModelFlags;
 use crate::process;
 use crate::sampling_flags::SamplingFlags;
@@ -14,9 +15,8 @@ use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// The prompt [default: standard input].
-    #[arg(short, long, allow_hyphen_values = true)]
-    prompt: Option<String>,
+    #[command(flatten)]
+    input: InputFlags,
     /// A JSON Lines or CSV file of prompts. Training records will do.
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     prompts: Option<PathBuf>,
@@ -26,6 +26,8 @@ pub struct Flags {
     /// Go on from the prompt as it is, without the chat template.
     #[arg(long, conflicts_with = "system")]
     raw: bool,
+    #[command(flatten)]
+    reading: DataFlags,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -50,35 +52,20 @@ struct Answers {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        match (&self.prompts, &self.prompt) {
-            (Some(path), _) => self.answer_file(path, terminal),
-            (None, Some(prompt)) => self.answer(prompt.clone(), terminal),
-            (None, None) => {
-                if std::io::stdin().is_terminal() {
-                    terminal.note("type the prompt, then Ctrl-D");
-                }
-                let prompt = std::io::read_to_string(std::io::stdin());
-                let prompt = prompt.map_err(|error| {
-                    Error::Invalid(format!("cannot read the prompt from stdin: {error}"))
-                })?;
-                self.answer(
-                    prompt.trim_start_matches('\u{FEFF}').replace("\r\n", "\n"),
-                    terminal,
-                )
-            }
+        match &self.prompts {
+            Some(path) => self.answer_file(path, terminal),
+            None => self.answer(
+                self.input.read(&self.reading.options(), terminal)?,
+                terminal,
+            ),
         }
     }
 
     fn answer(&self, prompt: String, terminal: &Terminal) -> Result<()> {
-        if prompt.is_empty() {
-            return Err(Error::Invalid(
-                "the prompt is empty; pass one with -p or on standard input".into(),
-            ));
-        }
         let model = self.model.load(terminal)?;
         let config = self.sampling.config(&model);
         let tokens = if self.raw {
-            model.tokenizer().encode(&prompt)
+            model.tokenizer().encode_prompt(&prompt)
         } else {
             model.prompt(&prompt, self.sampling.system.as_deref())
         }?;
@@ -107,7 +94,12 @@ impl Flags {
     fn answer_file(&self, path: &Path, terminal: &Terminal) -> Result<()> {
         let model = self.model.load(terminal)?;
         let config = self.sampling.config(&model);
-        let prompts = model.read_prompts(path, self.sampling.system.as_deref(), self.raw)?;
+        let prompts = model.read_prompts_with(
+            path,
+            self.sampling.system.as_deref(),
+            self.raw,
+            &self.reading.options(),
+        )?;
         let mut results = Vec::new();
         let watcher = OneNote(terminal, Cell::new(false));
         for batch in prompts
@@ -125,7 +117,7 @@ impl Flags {
                 process::gracefully(|| model.generate(&tokens, &config, &mut |_, _| {}, &watcher))?;
             for (prompt, completion) in texts.into_iter().zip(completions) {
                 if !self.json {
-                    terminal.print(format_args!(
+                    terminal.print_escaped(&format!(
                         "> {}\n{}\n\n",
                         prompt.replace('\n', "\n> "),
                         completion.text

@@ -2,8 +2,10 @@
 
 mod chat;
 mod context;
+mod data_flags;
 mod finetune;
 mod generate;
+mod input;
 mod inspect;
 mod merge;
 mod model_flags;
@@ -12,13 +14,14 @@ mod perplexity;
 mod process;
 mod sampling_flags;
 mod settings;
+mod template_flags;
 mod terminal;
 mod train;
 mod training_flags;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use rotary_lm::{Error, Result};
 use terminal::Terminal;
 
@@ -102,7 +105,8 @@ impl Verb {
 }
 
 fn main() -> ExitCode {
-    let verb = Verb::parse();
+    let command = Verb::command().mut_subcommand("train", train::with_config_defaults);
+    let verb = Verb::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     let terminal = Terminal::default();
     process::set_up();
     let result = process::without_panics(|| verb.run(&terminal));

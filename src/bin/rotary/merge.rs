@@ -24,19 +24,21 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub fn run(self, terminal: &Terminal) -> Result<()> {
+    pub fn run(mut self, terminal: &Terminal) -> Result<()> {
         if self.model.dtype == WeightType::Q8 {
             return Err(Error::Invalid(
                 "merge writes floats, so --dtype q8 would only lose precision; leave it out".into(),
             ));
         }
+        // The result is made from the file's own weights, however they might be held.
+        self.model.dtype = WeightType::Auto;
         let model = self.model.load(terminal)?;
         process::gracefully(|| model.save(&self.out, self.save_dtype))?;
         let out = self.out.display().to_string();
         if self.json {
             terminal.print_json(&serde_json::json!({ "out": out }))
         } else {
-            terminal.print(format_args!("wrote {out}\n"))
+            terminal.print_escaped(&format!("wrote {out}\n"))
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use rotary_lm::{
     ScalingKind, Source, Watcher, WeightType,
 };
 
+use crate::template_flags::TemplateFlags;
 use crate::terminal::Terminal;
 
 #[derive(Args)]
@@ -36,9 +37,8 @@ pub struct ModelFlags {
     /// How frozen weights are held: auto (as in the file), f32, bf16, f16 or q8.
     #[arg(long, default_value_t)]
     pub dtype: WeightType,
-    /// Replace the chat template: plain, chatml or a Jinja file.
-    #[arg(long, value_name = "TEMPLATE")]
-    chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateFlags,
     #[command(flatten)]
     rope: RopeFlags,
     #[command(flatten)]
@@ -140,7 +140,9 @@ impl ModelFlags {
         let mut options = LoadOptions::default().with_rope(self.rope.changes());
         options.model = self.model.as_ref().map(|name| source(name, &self.revision));
         options.adapter = self.adapter.as_ref().map(|name| source(name, &None));
+        options.template_variables = self.template.variables();
         options.chat_template = self
+            .template
             .chat_template
             .as_deref()
             .map(ChatTemplate::named)

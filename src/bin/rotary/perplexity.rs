@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use rotary_lm::Result;
 use rotary_lm::eval::PerplexityConfig;
 
+use crate::data_flags::DataFlags;
 use crate::model_flags::ModelFlags;
 use crate::terminal::Terminal;
 
@@ -22,6 +23,8 @@ pub struct Flags {
     /// Also give each token's log-probability.
     #[arg(long)]
     per_token: bool,
+    #[command(flatten)]
+    reading: DataFlags,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -34,7 +37,8 @@ impl Flags {
         let config = PerplexityConfig::new()
             .with_seq_len(self.seq_len)
             .with_max_windows(self.max_windows)
-            .with_per_token(self.per_token);
+            .with_per_token(self.per_token)
+            .with_data_options(Some(self.reading.options()));
         terminal.report(
             &self
                 .model

@@ -60,7 +60,7 @@ impl SamplingFlags {
             .with_min_p(self.min_p.unwrap_or(own.min_p))
             .with_repeat_penalty(self.repeat_penalty.unwrap_or(own.repeat_penalty))
             .with_seed(self.seed.unwrap_or_else(random_seed))
-            .with_stop(self.stop.clone())
+            .with_stop([&own.stop[..], &self.stop].concat())
             .with_ignore_eos(self.ignore_eos)
     }
 }

@@ -2,7 +2,9 @@
 
 use rotary_lm::Error;
 
-const FLAGS: [(&str, &str); 7] = [
+const FLAGS: [(&str, &str); 9] = [
+    ("`encoding`", "--encoding"),
+    ("`max_time`", "--max-time"),
     ("`model`", "--model"),
     ("`seq_len`", "--seq-len"),
     ("`any_base`", "--any-base"),

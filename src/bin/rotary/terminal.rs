@@ -31,10 +31,37 @@ struct Progress {
     logged: Instant,
 }
 
+/// `text` with each control character that a terminal would obey written as JSON writes it.
+fn escaped(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() && c != '\n' && c != '\t' {
+            safe += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
 impl Terminal {
+    /// Writes a text that is itself the result, so a file or a pipe gets it exactly.
+    pub fn print(&self, text: impl Display) {
+        if io::stdout().is_terminal() {
+            self.print_escaped(&text.to_string());
+        } else {
+            self.write(text);
+        }
+    }
+
+    /// Writes a text for a person to read, wherever it goes.
+    pub fn print_escaped(&self, text: &str) {
+        self.write(escaped(text));
+    }
+
     /// Writes to stdout at once. A failure is kept for [`Terminal::output_result`], and stops the
     /// work in hand.
-    pub fn print(&self, text: impl Display) {
+    fn write(&self, text: impl Display) {
         let mut out = io::stdout().lock();
         if let Err(error) = self.beside_bar(|| write!(out, "{text}").and_then(|()| out.flush())) {
             self.output_error.borrow_mut().get_or_insert(error);
@@ -42,7 +69,9 @@ impl Terminal {
     }
 
     pub fn print_json(&self, value: &impl Serialize) {
-        self.print(serde_json::to_string(value).expect("results have only string keys") + "\n");
+        self.print_escaped(
+            &(serde_json::to_string(value).expect("results have only string keys") + "\n"),
+        );
     }
 
     pub fn report(&self, value: &(impl Serialize + Display), json: bool) {
@@ -50,7 +79,7 @@ impl Terminal {
         if json {
             self.print_json(value)
         } else {
-            self.print(value)
+            self.print_escaped(&value.to_string())
         }
     }
 
@@ -68,7 +97,7 @@ impl Terminal {
 
     pub fn error(&self, error: &dyn Display) {
         self.clear_progress();
-        let _ = io::stderr().write_all(format!("error: {error}\n").as_bytes());
+        let _ = io::stderr().write_all(escaped(&format!("error: {error}\n")).as_bytes());
     }
 
     pub fn clear_progress(&self) {
@@ -88,7 +117,7 @@ impl Terminal {
 impl Watcher for Terminal {
     fn note(&self, message: &str) {
         if !self.quiet.get() {
-            let _ = self.beside_bar(|| writeln!(io::stderr(), "{message}"));
+            let _ = self.beside_bar(|| writeln!(io::stderr(), "{}", escaped(message)));
         }
     }
 
@@ -123,10 +152,11 @@ impl Watcher for Terminal {
             Task::Download => mebibytes("downloading"),
             Task::Tokenize => mebibytes("tokenizing"),
             Task::Train => format!("step {done}/{total}"),
+            Task::LearnTokenizer => "learning the tokenizer".to_owned(),
             Task::Generate => format!("prompt {done}/{total}"),
             _ => format!("token {done}/{total}"),
         }];
-        parts.extend((!detail.is_empty()).then(|| detail.to_owned()));
+        parts.extend((!detail.is_empty()).then(|| escaped(detail)));
         if done > progress.first.1 {
             let left = progress
                 .first

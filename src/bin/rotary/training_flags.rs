@@ -7,6 +7,7 @@ use rotary_lm::{
     Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob, Training,
 };
 
+use crate::data_flags::DataFlags;
 use crate::model_flags::MachineFlags;
 use crate::process;
 use crate::terminal::Terminal;
@@ -14,9 +15,11 @@ use crate::terminal::Terminal;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct TrainingFlags {
-    /// Plain text, JSON Lines, JSON or CSV; or a folder of them, perhaps with train.* and valid.*.
+    /// Plain text, JSON Lines, JSON or CSV; or a folder of them, perhaps split into train, valid and test.
     #[arg(long, value_name = "PATH")]
     data: PathBuf,
+    #[command(flatten)]
+    reading: DataFlags,
     /// The run's folder. The result ends up at its top level.
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
@@ -92,6 +95,9 @@ pub struct TrainingFlags {
     /// Refuse a run that needs more than this, as in 800M or 6G [default: the free memory].
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     max_memory: Option<u64>,
+    /// Run as one process, whatever the variables of mpirun or Slurm say.
+    #[arg(long)]
+    alone: bool,
 }
 
 fn seconds(text: &str) -> Result<f64, String> {
@@ -129,10 +135,13 @@ impl TrainingFlags {
         if self.steps.is_some() || self.epochs.is_some() {
             settings.steps = self.steps;
             settings.epochs = self.epochs;
-            // A file's warm-up was meant for the file's number of steps.
+            // A file's warm-up was meant for the file's number of steps. A run that is made longer keeps
+            // its own.
+            let constant = self.schedule.unwrap_or(settings.schedule) == Schedule::Constant;
+            let extends = constant && self.resume && self.out.join("run.json").exists();
             settings.warmup_steps = settings
                 .warmup_steps
-                .filter(|&warmup| self.steps.is_some_and(|steps| warmup <= steps / 10));
+                .filter(|&warmup| !extends && self.steps.is_some_and(|steps| warmup <= steps / 10));
         }
         macro_rules! override_with_flags {
             ($($name:ident),*) => { $(if let Some(value) = self.$name { settings.$name = value.into(); })* };
@@ -171,9 +180,14 @@ impl TrainingFlags {
     ) -> Result<()> {
         let mut job = TrainJob::new(start, &self.data, &self.out);
         job.config = config;
+        job.data_options = self.reading.options();
         job.resume = self.resume;
         self.apply(&mut job.config.training);
-        let ranks = Ranks::join()?;
+        let ranks = if self.alone {
+            Ranks::alone()
+        } else {
+            Ranks::join()?
+        };
         let first = ranks.rank() == 0;
         terminal.quiet.set(!first);
         let result = process::without_panics(|| {

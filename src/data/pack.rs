@@ -11,8 +11,8 @@ use super::corpus::Span;
 /// The examples that share one row of a batch.
 pub(crate) type PackedRow = Vec<Span>;
 
-/// The examples for training and for validation. Records are drawn whole, at random; of plain text
-/// the end is taken.
+/// The examples for training and for validation. Records are drawn whole and with their copies, at
+/// random; of plain text the end is taken.
 pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, Vec<Span>) {
     // At least one, but never all.
     let share = |count: usize| {
@@ -27,6 +27,7 @@ pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, 
         .filter(|&record| record != 0)
         .collect();
     let windows = spans.len() - records.len();
+    records.sort_unstable();
     records.dedup();
     records.shuffle(&mut ChaCha8Rng::seed_from_u64(seed));
     let held: HashSet<u32> = records[..share(records.len())].iter().copied().collect();
@@ -41,7 +42,8 @@ pub(crate) fn hold_out(spans: &[Span], fraction: f64, seed: u64) -> (Vec<Span>, 
     })
 }
 
-/// The examples packed into rows of `capacity` inputs, or each in a row of its own.
+/// The examples packed into rows of `capacity` inputs, or each in a row of its own. An example of
+/// more inputs than that has a row to itself.
 pub(crate) fn into_rows(
     spans: Vec<Span>,
     packed: bool,
@@ -81,4 +83,17 @@ fn pack(mut spans: Vec<Span>, capacity: usize, seed: u64) -> Vec<PackedRow> {
         }
     }
     rows
+}
+
+/// The end of a row, with at most `count` inputs. Every example ends with a target.
+pub(crate) fn last_inputs(row: &[Span], mut count: usize) -> PackedRow {
+    let mut spans = Vec::new();
+    for span in row.iter().rev() {
+        let inputs = count.min(span.len as usize - 1);
+        if inputs > 0 {
+            spans.push(span.last(inputs + 1));
+        }
+        count -= inputs;
+    }
+    spans
 }

@@ -1,0 +1,221 @@
+//! Turns and tools as OpenAI's format and ShareGPT's write them.
+
+use serde_json::{Value, json};
+
+use crate::error::{Result, excerpt, invalid};
+use crate::json::Fields;
+use crate::text::{Message, Role, ToolCall};
+
+pub(super) const REASONING: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+/// Each of these says whether a turn is learnt.
+const SWITCHES: [&str; 4] = ["weight", "train", "training", "loss"];
+const READ: [&str; 6] = [
+    "role",
+    "from",
+    "content",
+    "value",
+    "tool_calls",
+    "function_call",
+];
+
+pub(super) fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => text.is_empty(),
+        Value::Array(list) => list.is_empty(),
+        Value::Object(object) => object.is_empty(),
+        _ => false,
+    }
+}
+
+/// A list or an object is often kept as JSON inside a string, and in a CSV cell always.
+pub(super) fn parsed(value: &Value) -> Value {
+    let inner = value.as_str().and_then(|text| text.parse().ok());
+    inner.unwrap_or_else(|| value.clone())
+}
+
+/// A value as yes or no, in the ways that programs and spreadsheets write those.
+pub(super) fn truth(value: &Value) -> Option<bool> {
+    let text = value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_lowercase);
+    match text.trim().trim_end_matches(".0") {
+        "true" | "1" | "yes" => Some(true),
+        "false" | "0" | "-1" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+/// A key that can take something out of training. It is on where it is absent.
+pub(super) fn switch(fields: &Fields, key: &str) -> Result<bool> {
+    let Some(value) = fields.get(key).filter(|value| !is_empty(value)) else {
+        return Ok(true);
+    };
+    let reason =
+        "expected 1 to learn it or 0 for context only; repeat a record to give it more weight";
+    truth(value).ok_or_else(|| fields.refuse(key, reason))
+}
+
+/// A string, a number, or a list of text parts.
+pub(super) fn text_of(value: &Value, key: &str) -> Result<String> {
+    match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Number(number) => Ok(number.to_string()),
+        Value::Array(list) if list.len() > 1 && list.iter().any(Value::is_string) => Err(invalid!(
+            "{key:?} is the list {}; choose one item, or join them into one text",
+            excerpt(value)
+        )),
+        Value::Array(parts) => parts.iter().map(|part| text_of_part(part, key)).collect(),
+        other => Err(invalid!("{key:?} is {}; expected text", excerpt(other))),
+    }
+}
+
+fn text_of_part<'a>(part: &'a Value, key: &str) -> Result<&'a str> {
+    let is_text = part["type"]
+        .as_str()
+        .is_none_or(|kind| kind.ends_with("text"));
+    let places = [part, &part["text"], &part["value"], &part["content"]];
+    let text = places.into_iter().find_map(Value::as_str);
+    text.filter(|_| is_text)
+        .ok_or_else(|| invalid!("{key:?} has a part that is not text: {}", excerpt(part)))
+}
+
+/// Whether a value is a list of turns.
+pub(super) fn is_list(value: Option<&Value>) -> bool {
+    let first = value.and_then(|value| value.get(0));
+    first.is_some_and(|turn| turn.get("role").or(turn.get("from")).is_some())
+}
+
+fn list(fields: &Fields, key: &str, items: &str) -> Result<Vec<Value>> {
+    match fields.get(key).map(parsed) {
+        Some(Value::Array(list)) => Ok(list),
+        _ => Err(fields.refuse(key, &format!("expected a JSON list of {items}"))),
+    }
+}
+
+/// The turns under `key`.
+pub(super) fn read(fields: &Fields, key: &str) -> Result<Vec<Message>> {
+    let mut messages = Vec::new();
+    for (index, value) in list(fields, key, "turns")?.into_iter().enumerate() {
+        messages.push(turn(value).map_err(|error| invalid!("turn {}: {error}", index + 1))?);
+    }
+    Ok(messages)
+}
+
+/// The turns under `history`, which may be pairs of a question and its answer.
+pub(super) fn history(fields: &Fields) -> Result<Vec<Message>> {
+    let mut messages = Vec::new();
+    for item in list(fields, "history", "[question, answer] pairs or of turns")? {
+        if let Some([question, answer]) = item.as_array().map(Vec::as_slice) {
+            messages.push(Message::new(Role::User, text_of(question, "history")?));
+            messages.push(Message::new(Role::Assistant, text_of(answer, "history")?));
+        } else {
+            messages.push(turn(item).map_err(|error| invalid!("\"history\": {error}"))?);
+        }
+    }
+    Ok(messages)
+}
+
+/// The tools under `key`, in the form that templates expect.
+pub(super) fn tools(fields: &Fields, key: &str) -> Result<Vec<Value>> {
+    let mut tools = Vec::new();
+    for tool in list(fields, key, "tools")?.iter().map(parsed) {
+        if tool["function"]["name"].is_string() {
+            tools.push(tool);
+        } else if tool["name"].is_string() {
+            tools.push(json!({"type": "function", "function": tool}));
+        } else {
+            return Err(invalid!("the tool {} has no name", excerpt(tool)));
+        }
+    }
+    Ok(tools)
+}
+
+fn turn(value: Value) -> Result<Message> {
+    let fields = Fields::from_json(value)?;
+    let incomplete = || {
+        let found = excerpt(Value::Object(fields.0.clone()));
+        invalid!("expected role and content (or from and value), found {found}")
+    };
+    let name = fields.text("role")?.or(fields.text("from")?);
+    let name = name.ok_or_else(incomplete)?.trim().to_lowercase();
+    let mut message = Message::new(role(&name)?, "");
+    let mut content = fields.get("content").or(fields.get("value"));
+    let mut calls = fields.get("tool_calls").or(fields.get("function_call"));
+    if name == "function_call" || name == "tool_call" {
+        calls = content.take();
+    }
+    if let Some(calls) = calls.filter(|calls| !is_empty(calls)) {
+        message.tool_calls = tool_calls(calls)?;
+    }
+    message.content = match content {
+        Some(result @ Value::Object(_)) if message.role == Role::Tool => result.to_string(),
+        // Only a record's own numbers are read digit for digit.
+        Some(Value::Number(number)) if number.is_f64() => {
+            return Err(invalid!(
+                "the content is the number {number}; put it in quotes"
+            ));
+        }
+        Some(content) => text_of(content, "content")?,
+        None if message.tool_calls.is_empty() => return Err(incomplete()),
+        None => String::new(),
+    };
+
+    for (key, value) in fields.0.iter().filter(|(_, value)| !is_empty(value)) {
+        let key = key.as_str();
+        if SWITCHES.contains(&key) {
+            message.context_only |= !switch(&fields, key)? && message.role == Role::Assistant;
+        } else if REASONING.contains(&key) {
+            message.reasoning = Some(text_of(value, key)?);
+        } else if key.starts_with("image") || key.starts_with("audio") || key.starts_with("video") {
+            return Err(fields.refuse(key, "these models take only text"));
+        } else if !READ.contains(&key) {
+            message.extra.insert(key.to_owned(), value.clone());
+        }
+    }
+    Ok(message)
+}
+
+fn role(name: &str) -> Result<Role> {
+    match name {
+        "system" | "developer" => Ok(Role::System),
+        "user" | "human" => Ok(Role::User),
+        "assistant" | "gpt" | "model" | "bot" | "function_call" | "tool_call" => {
+            Ok(Role::Assistant)
+        }
+        "tool" | "function" | "observation" | "function_response" | "tool_response" | "ipython" => {
+            Ok(Role::Tool)
+        }
+        _ => Err(invalid!(
+            "unknown role {:?}; rename it to system, user, assistant or tool",
+            excerpt(name)
+        )),
+    }
+}
+
+/// One call or a list of them.
+fn tool_calls(value: &Value) -> Result<Vec<ToolCall>> {
+    let list = match parsed(value) {
+        Value::Array(list) => list,
+        one => vec![one],
+    };
+    let mut calls = Vec::new();
+    for call in list {
+        let function = call.get("function").unwrap_or(&call);
+        let given = function.get("arguments").or(function.get("parameters"));
+        let arguments = given
+            .filter(|given| !is_empty(given))
+            .map_or(json!({}), parsed);
+        let Some(name) = function["name"].as_str().filter(|_| arguments.is_object()) else {
+            return Err(invalid!(
+                "expected a tool call with a name, and a JSON object as its arguments, found {}",
+                excerpt(call)
+            ));
+        };
+        calls.push(ToolCall {
+            id: call["id"].as_str().map(str::to_owned),
+            ..ToolCall::new(name, arguments)
+        });
+    }
+    Ok(calls)
+}

@@ -1,0 +1,147 @@
+//! PEFT's `adapter_config.json`.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::names::{site_name, target_name};
+use crate::error::Result;
+use crate::json::{Fields, required};
+use crate::model::{Adapter, Base};
+use crate::nn::LoraConfig;
+
+const TOKENS: &str = "trainable_token_indices";
+/// Options that change the maths in ways that we lack.
+const UNSUPPORTED: [&str; 7] = [
+    "rank_pattern",
+    "alpha_pattern",
+    "fan_in_fan_out",
+    "lora_bias",
+    "layer_replication",
+    "target_parameters",
+    "alora_invocation_tokens",
+];
+
+pub(super) struct PeftConfig {
+    pub(super) lora: LoraConfig,
+    pub(super) base: Base,
+    /// The tokens whose rows the adapter holds, in the embedding and in the head.
+    pub(super) tokens: [Vec<u32>; 2],
+    /// The ends of the names of the modules that the adapter holds whole.
+    pub(super) modules: Vec<String>,
+}
+
+impl PeftConfig {
+    pub(super) fn parse(fields: &Fields) -> Result<Self> {
+        let kind = fields.text("peft_type")?.unwrap_or("lora");
+        if !kind.eq_ignore_ascii_case("lora") {
+            return Err(fields.refuse("peft_type", "only LORA adapters are supported"));
+        }
+        if let Some(key) = fields.0.keys().find(|key| is_unsupported(fields, key)) {
+            return Err(fields.refuse(
+                key,
+                "this LoRA option is not supported; merge the adapter with PEFT and load the result",
+            ));
+        }
+        // Where the targets are a plain list for all layers, a missing tensor is a fault. Otherwise
+        // the file decides.
+        let partial =
+            fields.get("layers_to_transform").is_some() || fields.is_on("exclude_modules");
+        let targets = fields.texts("target_modules").ok().flatten();
+        let targets = targets.filter(|_| !partial).unwrap_or_default();
+        let tokens = parse_tokens(fields)?;
+        let lora = LoraConfig {
+            rank: required("r", |key| fields.count(key))?,
+            alpha: Some(required("lora_alpha", |key| fields.number(key))?),
+            rank_stabilized: fields.flag("use_rslora")?.unwrap_or(false),
+            targets: targets.into_iter().map(str::to_owned).collect(),
+            tokens: tokens.iter().find(|ids| !ids.is_empty()).cloned(),
+        };
+        lora.check()?;
+        let name = fields.text("base_model_name_or_path")?.unwrap_or_default();
+        let modules = fields.texts("modules_to_save")?.unwrap_or_default();
+        Ok(Self {
+            lora,
+            base: Base {
+                name: name.to_owned(),
+                revision: fields.text("revision")?.map(str::to_owned),
+                sample: Vec::new(),
+            },
+            tokens,
+            modules: modules.into_iter().map(str::to_owned).collect(),
+        })
+    }
+}
+
+fn is_unsupported(fields: &Fields, key: &str) -> bool {
+    match key {
+        "bias" => fields.get(key).is_some_and(|value| value != "none"),
+        // These starts change the base model's own weights.
+        "init_lora_weights" => fields
+            .get(key)
+            .and_then(Value::as_str)
+            .is_some_and(|start| !["gaussian", "eva", "orthogonal"].contains(&start)),
+        "eva_config" | "use_rslora" => false,
+        // PEFT switches its variants on with keys of these two forms.
+        _ if key.starts_with("use_") || key.ends_with("_config") => fields.is_on(key),
+        _ => UNSUPPORTED.contains(&key) && fields.is_on(key),
+    }
+}
+
+/// A list is for the embedding. An object has a list for each module.
+fn parse_tokens(fields: &Fields) -> Result<[Vec<u32>; 2]> {
+    let Some(Value::Object(modules)) = fields.get(TOKENS) else {
+        return Ok([fields.ids(TOKENS)?, Vec::new()]);
+    };
+    let modules = Fields(modules.clone());
+    let mut tokens = [Vec::new(), Vec::new()];
+    for name in modules.0.keys() {
+        match name.trim_start_matches("model.") {
+            "embed_tokens" => tokens[0] = modules.ids(name)?,
+            "lm_head" => tokens[1] = modules.ids(name)?,
+            _ => return Err(fields.refuse(TOKENS, "expected embed_tokens and lm_head")),
+        }
+    }
+    Ok(tokens)
+}
+
+/// The config of an adapter for a model of `layers` blocks.
+pub(super) fn describe(adapter: &Adapter, layers: usize) -> Value {
+    let config = &adapter.config;
+    let sites = || adapter.factors.iter().map(|(site, _)| *site);
+    let short_names = BTreeSet::from_iter(sites().map(target_name));
+    let in_every_layer = adapter.factors.len() == short_names.len() * layers;
+    let targets = if in_every_layer {
+        json!(short_names)
+    } else {
+        sites().map(site_name).collect()
+    };
+    let alpha = config.alpha();
+    let alpha = if alpha.fract() == 0.0 {
+        json!(alpha as u64)
+    } else {
+        json!(alpha)
+    };
+    let mut peft = json!({
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": adapter.base.name,
+        "revision": adapter.base.revision,
+        "r": config.rank,
+        "lora_alpha": alpha,
+        "use_rslora": config.rank_stabilized,
+        "target_modules": targets,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": true,
+    });
+    match (&adapter.rows.embedding, &adapter.rows.head) {
+        (None, None) => {}
+        (Some(embedding), None) => peft[TOKENS] = json!(embedding.ids),
+        (None, Some(head)) => peft[TOKENS] = json!({"lm_head": head.ids}),
+        (Some(embedding), Some(head)) => {
+            peft[TOKENS] = json!({"embed_tokens": embedding.ids, "lm_head": head.ids});
+        }
+    }
+    peft
+}

@@ -1,0 +1,181 @@
+//! Conversations through the chat template, as transformers renders them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, Value};
+
+use super::jinja;
+use super::message::{Conversation, Message, Role};
+use super::tokenizer::Tokenizer;
+use crate::error::{Result, ensure, invalid, size};
+
+/// The most text in one conversation: a million tokens or so, which the tokenizer takes in one
+/// piece.
+const CHAT_LIMIT: u64 = 4 << 20;
+/// A template may run this many instructions, and as many again for every hundred messages.
+const FUEL: u64 = 1_000_000;
+/// A template may write this much.
+const OUTPUT: usize = 8 << 20;
+
+impl Tokenizer {
+    /// The turns through the chat template. With `prompt_reply` the text ends where the assistant's
+    /// answer starts.
+    pub fn render_chat(&self, messages: &[Message], prompt_reply: bool) -> Result<String> {
+        self.render_conversation(&Conversation::new(messages.to_vec()), prompt_reply)
+    }
+
+    /// [`Tokenizer::render_chat`] with tools and variables.
+    pub fn render_conversation(
+        &self,
+        conversation: &Conversation,
+        prompt_reply: bool,
+    ) -> Result<String> {
+        Renderer::new(self, conversation)?.first(conversation.messages.len(), prompt_reply)
+    }
+
+    /// The ids of turns that await the assistant's answer. Only the template adds special tokens.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode_plain(&self.render_chat(messages, true)?)
+    }
+
+    /// [`Tokenizer::encode_chat`] with tools and variables.
+    pub fn encode_conversation(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+        self.encode_plain(&self.render_conversation(conversation, true)?)
+    }
+}
+
+/// Renders one conversation as far as any of its turns.
+pub(super) struct Renderer {
+    environment: Environment<'static>,
+    variables: BTreeMap<String, Value>,
+    messages: Vec<Value>,
+}
+
+impl Renderer {
+    pub(super) fn new(tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Self> {
+        let Conversation {
+            messages, tools, ..
+        } = conversation;
+        let template = tokenizer.template().ok_or_else(|| {
+            let hint = "use its instruct version, or give one with --chat-template plain, chatml or FILE.jinja";
+            invalid!("this model has no chat template; {hint}")
+        })?;
+        let template = template.choose(!tools.is_empty());
+        let bytes = messages.iter().map(|turn| turn.content.len() as u64).sum();
+        ensure!(
+            bytes <= CHAT_LIMIT,
+            "a conversation of {} is over the limit of {}; split it",
+            size(bytes),
+            size(CHAT_LIMIT)
+        );
+        let mut environment = template.compiled()?.clone();
+        environment.set_fuel(Some(FUEL * (1 + messages.len() as u64 / 100)));
+
+        let mut variables = BTreeMap::new();
+        for (name, text) in tokenizer.special_tokens() {
+            variables.insert(name.to_owned(), text.into());
+        }
+        variables.insert("documents".to_owned(), ().into());
+        variables.insert("tools".to_owned(), ().into());
+        if !tools.is_empty() {
+            // SmolLM3's first template knows the tools only by this other name.
+            let only_xml = template.mentions("xml_tools") && !reads(&environment, "tools");
+            let name = if only_xml { "xml_tools" } else { "tools" };
+            variables.insert(name.to_owned(), Serde(tools).into());
+        }
+        for (name, value) in &conversation.variables {
+            variables.insert(name.clone(), Serde(value).into());
+        }
+
+        let mut messages = messages.clone();
+        if messages.iter().any(|turn| !turn.tool_calls.is_empty())
+            && template.mentions("tool_call_id")
+        {
+            number_tool_calls(&mut messages);
+        }
+        Ok(Self {
+            environment,
+            variables,
+            messages: messages.iter().map(|turn| Serde(turn).into()).collect(),
+        })
+    }
+
+    /// The first `count` turns.
+    pub(super) fn first(&self, count: usize, prompt_reply: bool) -> Result<String> {
+        self.render(self.messages[..count].to_vec(), prompt_reply)
+    }
+
+    /// The first `count` turns and then `last`.
+    pub(super) fn first_and(&self, count: usize, last: &Message) -> Result<String> {
+        let mut messages = self.messages[..count].to_vec();
+        messages.push(Serde(last).into());
+        self.render(messages, false)
+    }
+
+    fn render(&self, messages: Vec<Value>, prompt_reply: bool) -> Result<String> {
+        let mut context = self.variables.clone();
+        context.insert("messages".to_owned(), messages.into());
+        context.insert("add_generation_prompt".to_owned(), prompt_reply.into());
+        let mut out = Bounded(Vec::new());
+        let rendered = self
+            .environment
+            .get_template(jinja::NAME)
+            .and_then(|template| {
+                template
+                    .render_captured_to(Value::from(context), &mut out)
+                    .map(drop)
+            });
+        rendered.map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel | ErrorKind::WriteFailure => {
+                invalid!("the chat template does not finish; replace it with --chat-template, or skip it with --raw")
+            }
+            _ => invalid!("the chat template failed: {error}"),
+        })?;
+        Ok(String::from_utf8_lossy(&out.0).into_owned())
+    }
+}
+
+fn reads(environment: &Environment, variable: &str) -> bool {
+    let template = environment.get_template(jinja::NAME);
+    template.is_ok_and(|template| template.undeclared_variables(false).contains(variable))
+}
+
+/// Gives an id to each call that has none, and to the result that follows it. Mistral's templates
+/// insist on nine letters or digits.
+fn number_tool_calls(messages: &mut [Message]) {
+    let mut count = 0;
+    let mut unanswered = VecDeque::new();
+    for message in messages {
+        if message.role == Role::Assistant {
+            unanswered.clear();
+        }
+        for call in &mut message.tool_calls {
+            count += 1;
+            let id = call.id.get_or_insert_with(|| format!("call{count:05}"));
+            unanswered.push_back(id.clone());
+        }
+        if message.role == Role::Tool
+            && let Some(id) = unanswered.pop_front()
+        {
+            message.extra.entry("tool_call_id").or_insert(id.into());
+        }
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > OUTPUT {
+            Err(io::ErrorKind::FileTooLarge.into())
+        } else {
+            self.0.write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
