@@ -82,26 +82,33 @@ impl Checkpoint {
     pub(crate) fn take_modules(&mut self, adapter: &AdapterFolder) -> Result<()> {
         let modules = &adapter.modules;
         let config = &mut self.file.decoder;
-        if config.tied
-            && (adapter.wraps("model.embed_tokens")
-                || !adapter.head_tokens().is_empty()
-                || modules.contains(HEAD))
-        {
-            // PEFT trains a copy of one of a tied pair, and leaves the other as it was.
+        // PEFT trains a copy of one of a tied pair, and leaves the other as it was.
+        let has_own_rows = !adapter.head_tokens().is_empty();
+        if config.tied && (adapter.saves(EMBEDDING) || adapter.saves(HEAD) || has_own_rows) {
             let as_head = |name: &str| (name == EMBEDDING).then(|| HEAD.to_owned());
             self.tensors.overlay(&self.tensors.renamed(as_head));
+            config.tied = false;
         }
         self.tensors.overlay(modules);
-        config.tied = config.tied
-            && adapter.head_tokens().is_empty()
-            && self.tensors.merge_twins(EMBEDDING, HEAD);
+        config.tied = config.tied && self.tensors.merge_twins(EMBEDDING, HEAD);
         if let Some([rows, _]) = modules.shape(EMBEDDING) {
             config.vocab_size = *rows;
         }
+
         let needed = names::listing(config);
-        let unknown = modules.others(&needed).filter(|name| *name != HEAD);
-        let unknown = Vec::from_iter(unknown.map(|name| format!("{name} is not part of it")));
-        let mut faults = safetensors::lines(&unknown);
+        let mut faults = Vec::new();
+        for name in modules.others(&needed).filter(|name| *name != HEAD) {
+            faults.push(format!("{name} is not part of it"));
+        }
+        for (name, _) in needed
+            .iter()
+            .filter(|(name, _)| adapter.saves(name) && !modules.contains(name))
+        {
+            faults.push(format!(
+                "{name} is missing, though modules_to_save names it"
+            ));
+        }
+        let mut faults = safetensors::lines(&faults);
         faults.extend(self.tensors.check(&needed).err());
         if !faults.is_empty() {
             let message = format!("does not fit this model:{faults}");

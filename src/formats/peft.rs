@@ -161,11 +161,11 @@ impl AdapterFolder {
         !self.modules.is_empty()
     }
 
-    /// Whether `modules_to_save` names this module.
-    pub(super) fn wraps(&self, module: &str) -> bool {
-        self.modules_to_save
-            .iter()
-            .any(|name| module.ends_with(name))
+    /// Whether `modules_to_save` names the module of this tensor.
+    pub(super) fn saves(&self, tensor: &str) -> bool {
+        let (module, _) = tensor.rsplit_once('.').unwrap_or_default();
+        let mut names = self.modules_to_save.iter();
+        names.any(|name| module == name || module.ends_with(&format!(".{name}")))
     }
 
     pub(super) fn head_tokens(&self) -> &[u32] {

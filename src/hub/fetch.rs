@@ -35,7 +35,8 @@ pub(crate) fn fetch(
     };
 
     download(&mut fetch)?;
-    if !fetch.unknown.is_empty() {
+    // Some mirrors answer so for every absent file, which is said once and not at every start.
+    if !fetch.unknown.is_empty() && (fetch.downloaded || fetch.refresh) {
         watcher.note(&format!(
             "going on without {}: the server gave a 404 that the hub does not confirm",
             fetch.unknown.join(", ")

@@ -173,7 +173,7 @@ fn tokens_to_add(
             let special = specials
                 .iter()
                 .any(|token| token_text(token) == Some(&text));
-            if !added.get_vocab().contains_key(&text) {
+            if !added.get_added_tokens_decoder().contains_key(&id) {
                 listed.insert(id, AddedToken::from(text, special));
             }
         }

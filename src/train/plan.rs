@@ -12,7 +12,7 @@ use super::setup::Setup;
 use crate::data::Rules;
 
 /// A model needs about this many steps to learn a way of answering, however few the examples are.
-const STEPS_FOR_ANSWERS: usize = 150;
+const STEPS_FOR_ANSWERS: usize = 180;
 /// Little text is passed over until it has given this many steps.
 const STEPS_FOR_TEXT: usize = 30;
 

@@ -95,7 +95,7 @@ pub struct Training {
     /// Seconds between saves.
     pub save_interval: f64,
     /// Whether short examples share rows. Unless `steps` is given, prompts with answers share them only
-    /// as far as leaves the run about 150 steps.
+    /// as far as leaves the run about 180 steps.
     pub pack: bool,
     /// Keeps only each block's input and computes the rest again: far less memory for about a third
     /// more time.

@@ -191,3 +191,85 @@ fn every_verb_has_an_example_and_completions() {
         assert_says(&script, &[verb]);
     }
 }
+
+#[test]
+fn piped_text_comes_before_the_prompt() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    let line = "generate -m chat -n 1 --json -p why";
+    assert_eq!(
+        with_input(&scratch, line, "notes\r\n").json()["prompt"],
+        "notes\n\nwhy"
+    );
+    assert_eq!(with_input(&scratch, line, "").json()["prompt"], "why");
+
+    // A pipe that stays open and says nothing.
+    for (flag, warned) in [("", cfg!(unix)), ("--no-stdin", false)]
+        .into_iter()
+        .skip(usize::from(!cfg!(unix)))
+    {
+        let mut command = scratch.command(&format!("{line} {flag}"));
+        let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+        let _open = child.stdin.take();
+        let outcome = Outcome::of(child);
+        assert_eq!(outcome.stderr.contains("nothing came"), warned);
+        assert_eq!(outcome.json()["prompt"], "why");
+    }
+}
+
+#[test]
+fn control_codes_in_data_and_names_are_shown_as_text() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    scratch.write(
+        "a.jsonl",
+        r#"{"prompt": "\u001b[31m\u009b", "completion": "x", "\u001b]0;": 1}"#,
+    );
+    for line in [
+        "finetune -m chat --data a.jsonl --out out --dry-run",
+        "finetune -m chat --data a.jsonl --out out --dry-run --json",
+        "generate -m chat --prompts a.jsonl -n 1",
+        "perplexity -m chat --data \u{1b}[31m.txt",
+    ] {
+        let Outcome { stdout, stderr, .. } = scratch.run(line);
+        let all = stdout + &stderr;
+        assert!(
+            all.contains("\\u001b[31m") && !all.contains(['\u{1b}', '\u{9b}']),
+            "{all}"
+        );
+    }
+}
+
+#[test]
+fn the_help_of_train_states_the_defaults_of_its_config() {
+    let help = Scratch::new().run("train --help").ok().stdout;
+    let words = Vec::from_iter(help.split_whitespace()).join(" ");
+    assert_says(
+        &words,
+        &["at once [default: the config's, which in tiny is 12]"],
+    );
+}
+
+#[test]
+fn a_lone_run_can_ignore_a_launchers_variables() {
+    let scratch = Scratch::new();
+    scratch.write("a.txt", prose(50));
+    let mut command =
+        scratch.command("train --data a.txt --out out --steps 1 --batch-size 1 --alone --json");
+    let child = command.env("SLURM_STEP_NUM_TASKS", "4").spawn().unwrap();
+    assert_eq!(Outcome::of(child).json()["steps"], 1);
+}
+
+#[cfg(all(target_os = "linux", not(feature = "tch")))]
+#[test]
+fn a_run_that_exceeds_ulimit_is_refused_beforehand() {
+    let scratch = Scratch::new();
+    scratch.write("a.txt", prose(50));
+    scratch.write("big.toml", "[model]\nlayers = 20\nwidth = 1024\nheads = 8");
+    let mut limited = scratch.launcher("sh");
+    limited.args(["-c", "ulimit -v 4000000; exec \"$@\"", "sh", ROTARY]);
+    limited.args(words(
+        "train --config big.toml --data a.txt --out out --threads 1",
+    ));
+    Outcome::of(limited.spawn().unwrap()).refused(&["needs about 4.1 GiB of memory"]);
+}

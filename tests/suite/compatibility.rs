@@ -5,7 +5,7 @@
 //! stopped after step 3 of 6, with its adapter at the top level. `expected.json` holds what that
 //! release computed from them. `decoder.json` came from Burn's `Config::save`. `runs` holds a full
 //! run and one from scratch, each stopped after step 3 of 6, and `records` holds Burn records. The
-//! programs in `fixtures/pin` had the release write those two.
+//! programs in `fixtures/pin` had the release write those two, and `chats-v1` and `chats-v2`: half-finished runs of each version of the run format.
 
 use burn::config::Config;
 use burn::module::Module;
@@ -103,6 +103,32 @@ fn the_full_run_and_the_run_from_scratch_resume_to_the_same_weights() {
         );
         let end = read_tensors(runs.join(format!("{name}-end.safetensors")));
         assert_same_tensors(&folder_tensors(&runs.join(name)), &end, 1e-3);
+    }
+}
+
+#[test]
+fn runs_on_chats_keep_the_tokens_and_the_plan_of_their_own_version() {
+    for version in ["chats-v1", "chats-v2"] {
+        let scratch = Scratch::new();
+        for name in ["saved-v1/runs/base", version] {
+            copy_folder(&fixture(name), &scratch.path(name));
+        }
+        let folder = scratch.path(version);
+        for (name, expected) in read_json(folder.join("expected.json")).as_object().unwrap() {
+            // The second time, a run of version 1 has a save of version 2.
+            for _ in 0..2 {
+                let mut command =
+                    scratch.command(&format!("{} --resume --json", text(&expected["command"])));
+                let report = Outcome::of(command.current_dir(&folder).spawn().unwrap()).json();
+                assert!(report["resumed_from_step"].as_u64() > Some(0));
+                assert_close(
+                    &metric(&folder.join(name), "train_loss"),
+                    &list(&expected["losses"]),
+                    PARITY,
+                    name,
+                );
+            }
+        }
     }
 }
 

@@ -185,12 +185,19 @@ pub fn check_gradients_of(
     weights: &Tensors,
     summed_loss: impl Fn(&Decoder, &[&[u32]], &[Vec<Option<u32>>]) -> Tensor<1>,
 ) {
+    /// A parameter is known by its values. Trained token rows are held as changes, so those are known by
+    /// their number of values.
+    fn name_of<'a>(weights: &'a Tensors, own: &[f32]) -> Option<&'a String> {
+        let mut all = weights.iter();
+        let found = all.find(|(name, (_, other))| {
+            other == own || (name.ends_with("tokens_delta") && other.len() == own.len())
+        });
+        found.map(|(name, _)| name)
+    }
     struct Unfreeze<'a>(&'a Tensors);
     impl ModuleMapper for Unfreeze<'_> {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            let own = values(param.val());
-            let listed = self.0.values().any(|(_, other)| *other == own);
-            if listed {
+            if name_of(self.0, &values(param.val())).is_some() {
                 Param::from_tensor(param.val().without_autodiff().autodiff())
             } else {
                 param
@@ -200,11 +207,13 @@ pub fn check_gradients_of(
     struct Collect<'a>(&'a Tensors, Gradients, Tensors);
     impl ModuleVisitor for Collect<'_> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            let own = values(param.val());
-            if let Some((name, (shape, _))) = self.0.iter().find(|(_, (_, other))| *other == own) {
+            if let Some(name) = name_of(self.0, &values(param.val())) {
                 self.2.insert(
                     name.clone(),
-                    (shape.clone(), values(param.val().grad(&self.1).unwrap())),
+                    (
+                        self.0[name].0.clone(),
+                        values(param.val().grad(&self.1).unwrap()),
+                    ),
                 );
             }
         }
@@ -248,7 +257,7 @@ fn gradients(device: &Device) {
 }
 
 fn adapters(device: &Device) {
-    for case in cases("adapters.jsonl") {
+    for case in [cases("adapters.jsonl"), cases("wider_adapters.jsonl")].concat() {
         let scratch = Scratch::new();
         let name = text(&case["adapter"]);
         let folder = fixture("adapters").join(name);
@@ -269,7 +278,13 @@ fn adapters(device: &Device) {
             PARITY,
             "merged",
         );
-        check_gradients(model.decoder().clone(), name, &folder_tensors(&folder));
+        let layout = rotary_lm::TokenLayout::default();
+        let [logits, merged] = [model.decoder(), &merged]
+            .map(|model| values(model.forward(&[tokens()], &layout, None).unwrap()));
+        assert_close(&logits, &merged, PARITY, "logits");
+        if fixture(&format!("gradients/{name}.safetensors")).exists() {
+            check_gradients(model.decoder().clone(), name, &folder_tensors(&folder));
+        }
     }
 }
 

@@ -16,7 +16,7 @@ fn scores(model: &Pretrained, data: &Path) -> rotary_lm::Result<Vec<f32>> {
 }
 
 /// The first example with its targets marked, and the notes.
-fn dry_run(options: LoadOptions, data: &Path, seq_len: usize) -> (String, String) {
+pub fn dry_run(options: LoadOptions, data: &Path, seq_len: usize) -> (String, String) {
     let mut job = TrainJob::new(Start::Lora(options), data, data.with_file_name("out"));
     let notes = Notes::default();
     job.config.training.seq_len = Some(seq_len);
@@ -91,7 +91,7 @@ fn spaces_after_a_csv_delimiter_are_text_unless_the_header_has_them_too() {
 fn broken_data_names_its_file_line_and_cause() {
     let scratch = Scratch::new();
     let model = load(&LoadOptions::new(scratch.model("chat")));
-    let nested = format!("{{\"text\": {}", "[".repeat(9999));
+    let nested = format!("{{\"text\": {}{}}}", "[".repeat(9999), "]".repeat(9999));
     let talkative = json!({"prompt": "a", "completion": "ab ".repeat(1_400_000)}).to_string();
     let cases: [(&str, &[u8], &[&str]); 14] = [
         (

@@ -121,7 +121,7 @@ fn sampling_repeats_by_seed_and_stop_texts_cut_the_stream() {
     let folder = scratch.model("chat");
     scratch.write(
         "chat/generation_config.json",
-        r#"{"do_sample": true, "temperature": 9, "max_new_tokens": 100}"#,
+        r#"{"do_sample": true, "temperature": 9, "top_k": -1, "max_new_tokens": 100}"#,
     );
     let model = load(&LoadOptions::new(folder));
     let config = model

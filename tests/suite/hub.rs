@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::process::Child;
+use std::process::{Child, Command};
 use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
@@ -21,12 +21,16 @@ enum Fault {
     Drop,
     /// A body of the right length with a wrong byte.
     Corrupt,
+    /// A 429 that gives its wait as the hub does.
+    RateLimit,
 }
 
 #[derive(Default)]
 struct Record {
     /// What happens to the next downloads of the weights, last first.
     faults: Vec<Fault>,
+    /// A proxy in between answers 404 for the template, and drops the lengths of small files.
+    bad_proxy: bool,
     /// The head of each request, in lower case.
     requests: Vec<String>,
 }
@@ -68,6 +72,10 @@ impl Mock {
     }
 
     fn start(&self, model: &str) -> Child {
+        self.command(model).spawn().unwrap()
+    }
+
+    fn command(&self, model: &str) -> Command {
         let mut command = self
             .scratch
             .command(&format!("generate -p yes -n 12 --json -m {model}"));
@@ -77,9 +85,8 @@ impl Mock {
             .env("HF_TOKEN", "mock-token");
         command
             .env("NO_PROXY", "127.0.0.1")
-            .env("no_proxy", "127.0.0.1")
-            .spawn()
-            .unwrap()
+            .env("no_proxy", "127.0.0.1");
+        command
     }
 
     fn requests(&self, start: &str) -> Vec<String> {
@@ -112,13 +119,14 @@ fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &M
     let name = path.rsplit('/').next().unwrap_or_default();
     let mut record = record.lock().unwrap();
     record.requests.push(head.clone());
-    let refusal = |status, code| (status, format!("x-error-code: {code}\r\n"), Vec::new());
+    let refusal = |status, code: &str| (status, format!("x-error-code: {code}\r\n"), Vec::new());
     let mut fault = None;
     let (status, headers, mut body) = match (path.split('/').nth(2), fs::read(files.join(name))) {
         (Some("gated"), _) => refusal(403, "GatedRepo"),
         (Some("missing"), _) => refusal(401, "RepoNotFound"),
         _ if path.contains("/resolve/v9/") => refusal(404, "RevisionNotFound"),
-        (_, Err(_)) => refusal(404, "EntryNotFound"),
+        _ if record.bad_proxy && name == "chat_template.jinja" => (404, String::new(), Vec::new()),
+        (_, Err(_)) => refusal(404, &*format!("EntryNotFound\r\nx-repo-commit: {COMMIT}")),
         (_, Ok(content)) if path.starts_with("/store/") => {
             let from = head
                 .split("range: bytes=")
@@ -127,6 +135,11 @@ fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &M
             fault = record.faults.pop();
             match fault {
                 Some(Fault::Status(status)) => (status, "retry-after: 0\r\n".into(), Vec::new()),
+                Some(Fault::RateLimit) => (
+                    429,
+                    "ratelimit: \"resolvers\";r=0;t=0\r\n".into(),
+                    Vec::new(),
+                ),
                 _ => (
                     206,
                     format!("content-range: bytes {from}-{}/*\r\n", content.len() - 1),
@@ -147,10 +160,13 @@ fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &M
             }
         }
     };
+    let mut length = format!("content-length: {}\r\n", body.len());
+    if record.bad_proxy && status == 200 {
+        length.clear();
+    }
     let _ = write!(
         client,
-        "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n",
-        body.len()
+        "HTTP/1.1 {status} X\r\nconnection: close\r\n{length}{headers}\r\n"
     );
     match fault {
         _ if head.starts_with("head") => body.clear(),
@@ -200,6 +216,7 @@ fn a_partial_or_damaged_download_never_passes_for_a_whole_one() {
     let mock = Mock::new(&[
         Fault::Drop,
         Fault::Drop,
+        Fault::Drop,
         Fault::Corrupt,
         Fault::Corrupt,
         Fault::Drop,
@@ -247,4 +264,86 @@ fn the_cache_has_the_python_clients_layout_and_an_adapter_records_the_commit() {
         .ok();
     let config = read_json(mock.scratch.path("out/adapter_config.json"));
     assert!(config["base_model_name_or_path"] == "mock/chat" && config["revision"] == COMMIT);
+}
+
+#[test]
+fn a_download_waits_out_a_rate_limit_and_goes_on_while_it_makes_progress() {
+    let mock = Mock::new(&[[Fault::Drop; 7].as_slice(), &[Fault::RateLimit]].concat());
+    let outcome = Outcome::of(mock.start("mock/chat"));
+    assert_says(&outcome.stderr, &["HTTP 429; waiting 1.0 s"]);
+    assert_answers(outcome);
+}
+
+#[test]
+fn only_the_hub_itself_can_say_that_a_file_is_absent() {
+    let mock = Mock::new(&[]);
+    let mark = mock.cache(&format!(".no_exist/{COMMIT}/chat_template.jinja"));
+    mock.record.lock().unwrap().bad_proxy = true;
+    let outcome = Outcome::of(mock.start("mock/chat")).ok();
+    assert_says(&outcome.stderr, &["going on without chat_template.jinja"]);
+    assert!(!mark.exists());
+
+    mock.record.lock().unwrap().bad_proxy = false;
+    fs::write(&mark, "").unwrap();
+    assert_answers(Outcome::of(mock.start("mock/chat --refresh")));
+    assert!(!mark.exists());
+}
+
+#[cfg(unix)]
+#[test]
+fn the_environment_is_read_as_the_python_client_reads_it() {
+    let mock = Mock::new(&[]);
+    let mut command = mock.command("https://huggingface.co/mock/chat/tree/refs%2Fpr%2F1");
+    command
+        .env("HOME", mock.scratch.path("me"))
+        .env("HF_HOME", "~/$PLACE")
+        .env("PLACE", "hf");
+    assert_answers(Outcome::of(
+        command
+            .env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+            .spawn()
+            .unwrap(),
+    ));
+    assert!(
+        mock.scratch
+            .path("me/hf/hub/models--mock--chat/refs/refs/pr/1")
+            .exists()
+    );
+    assert_eq!(
+        mock.requests("head /mock/chat/resolve/refs%2fpr%2f1/")
+            .len(),
+        1
+    );
+    assert!(
+        mock.requests("")
+            .iter()
+            .all(|head| !head.contains("mock-token"))
+    );
+}
+
+#[test]
+fn a_proxy_is_never_bypassed() {
+    let mock = Mock::new(&[]);
+    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
+    let start = |address: &str| {
+        let mut command = mock.command("mock/chat");
+        for name in [
+            "NO_PROXY",
+            "no_proxy",
+            "HTTP_PROXY",
+            "http_proxy",
+            "all_proxy",
+        ] {
+            command.env_remove(name);
+        }
+        command.env("ALL_PROXY", address).spawn().unwrap()
+    };
+    Outcome::of(start("gopher://127.0.0.1:1")).refused(&["ALL_PROXY"]);
+
+    let mut child = start(&format!("socks5://{}", proxy.local_addr().unwrap()));
+    let mut version = [0];
+    std::io::Read::read_exact(&mut proxy.accept().unwrap().0, &mut version).unwrap();
+    child.kill().and(child.wait()).unwrap();
+    assert_eq!(version, [5]);
+    assert!(mock.requests("").is_empty());
 }

@@ -22,7 +22,7 @@ fn frozen(name: &str) -> Decoder {
         .unwrap()
 }
 
-fn trained(mut model: Decoder) -> Decoder {
+pub fn trained(mut model: Decoder) -> Decoder {
     let mut optimizer = AdamWConfig::new().init();
     for _ in 0..3 {
         let grads = GradientsParams::from_grads(loss(&model).backward(), &model);

@@ -16,13 +16,17 @@ mod hub;
 mod layers;
 mod long_context;
 mod lora;
+mod model_files;
 mod module;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod own_model;
 mod program;
+mod records;
+mod recovery;
 mod resume;
 mod rope;
 mod support;
+mod targets;
 mod text;
 mod training;

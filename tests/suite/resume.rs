@@ -104,7 +104,7 @@ fn a_write_that_runs_out_of_room_loses_nothing() {
     limited
         .args(["-c", "ulimit -f 60; exec \"$@\"", "sh", ROTARY])
         .args(words(&format!("{line} --out out --resume")));
-    Outcome::of(limited.spawn().unwrap()).refused(&["weights.f32", "too large"]);
+    Outcome::of(limited.spawn().unwrap()).refused(&["weights.safetensors", "too large"]);
     assert_resumes_exactly(&scratch, &line);
 }
 

@@ -193,12 +193,13 @@ fn a_loss_that_is_not_finite_stops_the_run_with_a_good_save() {
     job.config.training.save_every = 1;
     assert_refused(job.run(&device(), &()), &["not finite", "--lr"]);
     let step = &read_json(job.out.join("state/latest.json"))["step"];
-    let saved = std::fs::read(job.out.join(format!("state/step-{step}/weights.f32"))).unwrap();
-    assert!(
-        bytemuck::pod_collect_to_vec::<_, f32>(&saved)
-            .iter()
-            .all(|value| value.is_finite())
+    let saved = read_tensors(
+        job.out
+            .join(format!("state/step-{step}/weights.safetensors")),
     );
+    assert_eq!(saved["embedding"].0, [290, 24]);
+    let mut values = saved.values().flat_map(|(_, values)| values);
+    assert!(values.all(|value| value.is_finite()));
 }
 
 #[test]

@@ -64,6 +64,9 @@ fn dump(value: &Value, style: &Style, depth: usize, out: &mut String) {
             '}',
             map.iter().map(|(key, item)| (Some(key), item)).collect(),
         ),
+        Value::Number(number) if number.is_f64() => {
+            return out.push_str(&python_float(number.as_f64().unwrap_or_default()));
+        }
         plain => return out.push_str(&plain.to_string()),
     };
     let new_line = |depth: usize| {
@@ -84,4 +87,16 @@ fn dump(value: &Value, style: &Style, depth: usize, out: &mut String) {
     }
     out.push_str(&new_line(depth));
     out.push(close);
+}
+
+/// Python turns to an exponent at the same sizes as Rust's `Debug`, but gives it a sign and two digits.
+fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text
+        .split_once('e')
+        .map(|(digits, exponent)| (digits, exponent.parse::<i32>()))
+    {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
+    }
 }

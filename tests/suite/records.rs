@@ -1,0 +1,320 @@
+//! No part of a record is lost: each key is used, refused or named.
+
+use rotary_lm::{DataOptions, LoadOptions, Message, Record, Role, Start, TrainJob};
+use serde_json::{Value, json};
+
+use crate::data::dry_run;
+use crate::support::*;
+
+/// The first record under the `plain` template, less its headings, and the notes.
+fn shown(name: &str, content: impl AsRef<[u8]>) -> (String, String) {
+    let scratch = Scratch::new();
+    let mut options = LoadOptions::new(scratch.model("chat"));
+    options.chat_template = Some(rotary_lm::ChatTemplate::named("plain".as_ref()).unwrap());
+    let (example, notes) = dry_run(options, &scratch.write(name, content), 200);
+    let headings = [
+        ("<s>", ""),
+        ("### ", ""),
+        ("User:\n", "U:"),
+        ("\n\nAssistant:\n", " A:"),
+    ];
+    let short = headings
+        .iter()
+        .fold(example, |text, (from, to)| text.replace(from, to));
+    (short, notes)
+}
+
+fn read(name: &str, content: impl AsRef<[u8]>) -> rotary_lm::Result<Vec<Record>> {
+    Record::read_all(Scratch::new().write(name, content))
+}
+
+fn turn(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
+
+#[test]
+fn contexts_histories_and_weights_reach_the_example() {
+    let wrong = json!({"role": "assistant", "content": "5", "weight": 0});
+    let [ask, again, right] = [
+        turn("user", "q"),
+        turn("user", "again"),
+        turn("assistant", "4"),
+    ];
+    let corrected = "U:q A:5</s>U:again A:«4</s>»";
+    for (record, expected) in [
+        (
+            json!({"question": "q", "context": "c", "answer": "a"}),
+            "U:q\n\nc A:«a</s>»",
+        ),
+        (
+            json!({"prompt": "q", "input": "c", "response": "a"}),
+            "U:q\n\nc A:«a</s>»",
+        ),
+        (
+            json!({"input": "q", "output": "a", "label": true}),
+            "U:q A:«a</s>»",
+        ),
+        (
+            json!({"instruction": "again", "output": 4, "history": [["q", "5"]]}),
+            corrected,
+        ),
+        (json!({"messages": [ask, wrong, again, right]}), corrected),
+        (
+            json!({"prompt": [ask, turn("assistant", "5"), again], "completion": [right]}),
+            corrected,
+        ),
+        (
+            json!({"prompt": [ask, turn("assistant", "5"), again], "completion": "4"}),
+            corrected,
+        ),
+        (
+            json!({"prompt": "q", "reasoning": "r", "completion": "a"}),
+            "U:q A:«<think>\nr\n</think>\n\na</s>»",
+        ),
+        (
+            json!({"prompt": [{"type": "text", "value": "q"}], "completion": ["a"]}),
+            "U:q A:«a</s>»",
+        ),
+    ] {
+        let (example, notes) = shown("a.jsonl", record.to_string());
+        assert_eq!(example, expected, "{record}");
+        assert!(!notes.contains("warning"), "{notes}");
+    }
+    let (example, _) = shown("a.jsonl", r#"{"prompt": 1e3, "completion": 19.90}"#);
+    assert_eq!(example, "U:1e3 A:«19.90</s>»");
+}
+
+#[test]
+fn unused_keys_are_named_once() {
+    let named = json!({"role": "user", "content": "q", "name": "Ann"});
+    let record =
+        json!({"messages": [named, turn("assistant", "a")], "id": 1, "label": "tides", "note": ""});
+    let (_, notes) = shown("a.jsonl", format!("{record}\n{record}"));
+    assert_says(&notes, &["not used: \"id\", \"label\", \"name\"\n"]);
+    assert_eq!(notes.matches("\"id\"").count(), 1);
+}
+
+#[test]
+fn keys_that_would_change_the_meaning_are_refused() {
+    let system = turn("system", "one");
+    for (record, words) in [
+        (
+            json!({"prompt": "q", "completion": "a", "label": false}),
+            "bad example",
+        ),
+        (
+            json!({"prompt": "q", "completion": "a", "label": "FALSE"}),
+            "bad example",
+        ),
+        (
+            json!({"prompt": "q", "completion": "a", "weight": 0.5}),
+            "repeat a record",
+        ),
+        (
+            json!({"prompt": "q", "chosen": "a", "rejected": "b"}),
+            "preference data",
+        ),
+        (json!({"text": "t", "images": ["a.png"]}), "only text"),
+        (
+            json!({"prompt": "q", "completion": ["red", "green"]}),
+            "choose one",
+        ),
+        (
+            json!({"prompt": "q", "completion": null, "text": "t"}),
+            "\"completion\" is null",
+        ),
+        (
+            json!({"messages": [turn("user", "q")], "context": "c"}),
+            "no place for it",
+        ),
+        (json!({"messages": [system], "system": "two"}), "keep one"),
+        (
+            json!({"conversations": [{"from": "function_call", "value": "f(1)"}]}),
+            "expected a tool call",
+        ),
+    ] {
+        assert_refused(read("a.jsonl", record.to_string()), &["line 1", words]);
+    }
+    assert_refused(
+        read("a.jsonl", r#"{"text": "a", "text": "b"}"#),
+        &["appears twice"],
+    );
+}
+
+#[test]
+fn a_table_gives_every_row_or_names_the_line() {
+    let pairs = vec![Record::pair("a", "5\" b"), Record::pair("c", "d")];
+    for content in [
+        "Text,\nprompt,completion\na,5\" b\nc,d".to_owned(),
+        "prompt,completion\na,\"5\"\" b\"\n\u{FEFF}prompt,completion\nc,d\n".to_owned(),
+        format!("{}prompt,completion\na,5\" b\nc,d", "title\n".repeat(20)),
+    ] {
+        assert_eq!(read("a.csv", content).unwrap(), pairs);
+    }
+    for (name, content, words) in [
+        (
+            "a.csv",
+            "prompt,completion\na,b\nc,\"d\ne,f\ng,the \"end\"\n",
+            ["line 3", "on line 5"],
+        ),
+        (
+            "a.tsv",
+            "prompt\tcompletion\n\"To be\" is?\tb\n",
+            ["line 2", "double each quote"],
+        ),
+        (
+            "a.csv",
+            "Our data\nask;reply\na;b",
+            ["line 2", "\"ask\", \"reply\""],
+        ),
+        (
+            "a.csv",
+            "prompt,completion,,\na,b, and more,\n",
+            ["line 2", "under 2 columns"],
+        ),
+    ] {
+        assert_refused(read(name, content), &words);
+    }
+}
+
+#[test]
+fn an_encoding_is_named_and_never_guessed() {
+    let scratch = Scratch::new();
+    let path = scratch.write("a.csv", b"prompt,completion\nCaf\xE9?,\x93Oui\x94 \x80");
+    assert_refused(
+        Record::read_all(&path),
+        &["line 2 is not UTF-8", "`encoding`"],
+    );
+    let named = |name: &str| DataOptions::default().with_encoding(name.parse().unwrap());
+    let records = Record::read_all_with(&path, &named("cp1252")).unwrap();
+    assert_eq!(records, [Record::pair("Café?", "“Oui” €")]);
+    let cut_short = scratch.write("a.txt", b"ok\n\x93");
+    assert_refused(
+        Record::read_all_with(cut_short, &named("shift_jis")),
+        &["line 2 is not Shift_JIS"],
+    );
+
+    let line = format!("\u{FEFF}{}\n", json!({"messages": [turn("user", "é")]}));
+    let joined = Record::read_all_with(scratch.write("a.jsonl", line.repeat(2)), &named("cp1252"));
+    assert_eq!(
+        joined.unwrap(),
+        vec![Record::chat(vec![Message::new(Role::User, "é")]); 2]
+    );
+}
+
+#[test]
+fn splits_are_known_by_name_and_test_data_is_never_trained_on() {
+    let lines = |count: usize| {
+        String::from_iter((0..count).map(|i| format!("{{\"text\": \"{count} {i}\"}}\n")))
+    };
+    for names in [
+        [
+            "data/train-00000-of-00001.jsonl",
+            "data/validation-00000-of-00001.jsonl",
+            "data/test-00000-of-00001.jsonl",
+        ],
+        ["train/unit_test.jsonl", "dev/a.jsonl", "test/a.jsonl"],
+        ["sql.jsonl", "sql_val.jsonl", "sql_test.jsonl"],
+    ] {
+        let scratch = Scratch::new();
+        for (name, count) in names.into_iter().zip([5, 3, 2]) {
+            scratch.write(&format!("set/{name}"), lines(count));
+        }
+        scratch.write("set/README.md", "About");
+        let (_, notes) = dry_run(
+            LoadOptions::new(scratch.model("chat")),
+            &scratch.path("set"),
+            16,
+        );
+        assert_says(
+            &notes,
+            &[
+                "on 5 examples",
+                "3 held out",
+                "test data is not used",
+                names[2],
+                "README.md",
+            ],
+        );
+    }
+    let scratch = Scratch::new();
+    for name in ["the-last-train.txt", "test-of-time.txt", "wiki.test.txt"] {
+        scratch.write(&format!("books/{name}"), "yes");
+    }
+    let (_, notes) = dry_run(
+        LoadOptions::new(scratch.model("chat")),
+        &scratch.path("books"),
+        16,
+    );
+    assert_says(&notes, &["2 text files", "wiki.test.txt"]);
+}
+
+#[test]
+fn copies_of_a_record_stay_on_one_side() {
+    let scratch = Scratch::new();
+    let records = (0..60).map(|i| Record::pair((i % 3).to_string(), "yes"));
+    let start = Start::Lora(LoadOptions::new(scratch.model("chat")));
+    let mut job = TrainJob::from_records(start, records, scratch.path("out"));
+    job.config.training.valid_fraction = Some(0.25);
+    let notes = Notes::default();
+    job.dry_run(&device(), &notes).unwrap();
+    assert_says(
+        &notes.take(),
+        &[
+            "57 of the records are duplicates",
+            "on 40 examples",
+            "20 held out",
+        ],
+    );
+}
+
+#[test]
+fn limits_allow_their_own_number() {
+    let nested = |levels: usize| {
+        let inner = levels - 1;
+        format!(
+            "{{\"text\": \"a\", \"more\": {}{}}}",
+            "[".repeat(inner),
+            "]".repeat(inner)
+        )
+    };
+    assert_eq!(read("a.jsonl", nested(128)).unwrap().len(), 1);
+    assert_refused(read("a.jsonl", nested(129)), &["recursion limit"]);
+    let titled = format!("{}prompt,completion\na,b", "title\n".repeat(21));
+    assert_refused(read("a.csv", titled), &["no header row"]);
+
+    let scratch = Scratch::new();
+    let start = Start::Lora(LoadOptions::new(scratch.model("chat")));
+    let job = TrainJob::new(start, scratch.path("set"), scratch.path("out"));
+    scratch.write(&format!("set/{}a.txt", "d/".repeat(16)), "yes");
+    assert_eq!(job.dry_run(&device(), &()).unwrap().example, "<s>«yes»");
+    scratch.write(&format!("set/{}a.txt", "d/".repeat(17)), "yes");
+    assert_refused(job.dry_run(&device(), &()), &["more than 16 deep"]);
+}
+
+#[test]
+fn few_answers_are_packed_only_as_far_as_leaves_enough_steps() {
+    let scratch = Scratch::new();
+    let start = Start::Lora(LoadOptions::new(scratch.model("chat")));
+    let planned = |count: usize, steps: Option<usize>| {
+        let records = (0..count).map(|i| Record::pair(format!("{i:04}"), "yes"));
+        let mut job = TrainJob::from_records(start.clone(), records, scratch.path("out"));
+        job.config.training.valid_fraction = Some(0.0);
+        job.config.training.steps = steps;
+        let found = job.dry_run(&device(), &()).unwrap();
+        (
+            found.rows,
+            found.steps,
+            128 / (found.examples[0].tokens.len() - 1),
+        )
+    };
+    let (rows, steps, per_row) = planned(40, None);
+    assert_eq!((rows, steps), (40, 180));
+    assert_eq!(planned(360, None), (180, 180, per_row));
+    let full = 2000_usize.div_ceil(per_row);
+    assert_eq!(planned(2000, None), (full, full, per_row));
+    assert_eq!(
+        planned(40, Some(5)),
+        (40_usize.div_ceil(per_row), 5, per_row)
+    );
+}
