@@ -37,6 +37,26 @@ PROMPTS = [
     "What do pandas eat?",
     "How do I say thank you in Spanish?",
     "Write a short birthday wish for my sister.",
+    "What is the boiling point of water?",
+    "How do I change a flat tyre?",
+    "Can you help me plan a picnic?",
+    "Who invented the telephone?",
+    "List some things to do on a rainy day.",
+    "Is coffee bad for me?",
+    "Why do onions make us cry?",
+    "Tell me a story about a dog.",
+    "What time should I go to bed?",
+    "I am bored.",
+    "How far away is the moon?",
+    "Suggest a name for a kitten.",
+    "What is the difference between a frog and a toad?",
+    "Thanks for your help!",
+    "How do I remove a coffee stain?",
+    "Summarize Romeo and Juliet.",
+    "What language do they speak in Brazil?",
+    "Should I rent or buy a house?",
+    "Give me a recipe for soup.",
+    "What is your favourite colour?",
 ]
 
 
@@ -77,9 +97,13 @@ def trial(options: argparse.Namespace, seed: int, folder: Path) -> dict[str, Any
 
     if options.held_out:
         held_out = write_records(folder / "held-out.jsonl", records[kept:])
-        figures["held-out loss"] = round(rotary(options.rotary, "perplexity", "--adapter", run, "--data", held_out)["loss"], 4)
+        figures["held-out loss"] = round(
+            rotary(options.rotary, "perplexity", "--adapter", run, "--data", held_out)["loss"], 4
+        )
     prompts = write_records(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
-    answers = rotary(options.rotary, "generate", "--adapter", run, "--prompts", prompts, "--batch-size", "20")["results"]
+    answers = rotary(options.rotary, "generate", "--adapter", run, "--prompts", prompts, "--batch-size", "40")[
+        "results"
+    ]
     figures["loop"] = sum(loops(answer["text"]) for answer in answers)
     figures["stop"] = sum(answer["finish_reason"] == "stop" for answer in answers)
     if options.voice:

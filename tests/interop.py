@@ -37,6 +37,7 @@ CASES = [
     (f"finetune -m gemma3 --data text.txt {STEPS} --full --rope-scaling yarn --rope-scale 4", None),
     (f"finetune -m olmo2 --data text.txt {STEPS} --full", None),
     (f"finetune -m granite --data text.txt {STEPS} --recompute", "granite"),
+    (f"finetune -m qwen3 --data chats.jsonl {STEPS} --lora-tokens 3,4 --recompute --seq-len 64", "qwen3"),
 ]
 
 

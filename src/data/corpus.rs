@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{BufWriter, Write};
+use std::io::{BufRead, BufWriter, Write};
 use std::ops::{ControlFlow, Range};
 use std::path::{Path, PathBuf};
 
@@ -39,8 +39,8 @@ pub(crate) struct Cutting {
 pub(crate) struct Span {
     start: usize,
     pub(crate) len: u32,
-    /// The record that it comes from, counted from 1, or the first copy of that record. It is 0 for a
-    /// window of a plain text file.
+    /// The record that it comes from, counted from 1, or the first copy of that record. It is 0 for
+    /// a window of a plain text file.
     pub(super) record: u32,
 }
 
@@ -205,10 +205,21 @@ impl Builder<'_> {
         let total = sizes.iter().sum();
         let mut before = 0;
         for (path, size) in files.iter().zip(sizes) {
-            self.add_file(path, options, files.len() > 1, &|read| {
+            let progress = |read: u64| {
                 watcher.advance(Task::Tokenize, before + read.min(size), total, "");
                 watcher.check()
-            })?;
+            };
+            let file = DataFile::open(path, options)?;
+            if file.format == Format::Text {
+                self.add_text(file, files.len() > 1, &progress)?;
+            } else {
+                let Cutting { rules, limit, .. } = self.cutting;
+                file.read_records(Answer::Required, rules, watcher, &mut |record, read| {
+                    self.add_record(&record)?;
+                    progress(read)?;
+                    Ok(stop_if(self.spans.len() >= limit))
+                })?;
+            }
             before += size;
             if self.spans.len() >= self.cutting.limit {
                 break;
@@ -217,55 +228,51 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn add_file(
+    /// For training, each of several texts gets an end token. One that spells its own start or end
+    /// token gets no second.
+    fn add_text(
         &mut self,
-        path: &Path,
-        options: &DataOptions,
+        mut file: DataFile,
         one_of_many: bool,
         progress: &dyn Fn(u64) -> Result<()>,
     ) -> Result<()> {
-        let model = self.model;
+        let tokenizer = &self.model.tokenizer;
         let Cutting {
             seq_len,
             training,
             limit,
             rules,
         } = self.cutting;
+        let adds_once = training && rules == Rules::Current;
+        let first_bytes = file.reader.fill_buf().at(file.path)?;
+        let start_token = tokenizer.special_id("bos_token");
+        let spelling = start_token.and_then(|id| tokenizer.marker(id));
+        let has_start =
+            adds_once && spelling.is_some_and(|text| first_bytes.starts_with(text.as_bytes()));
+
         let start = self.written;
-        let flow = |full: bool| {
-            if full {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
+        let mut last = Vec::new();
+        tokenizer.encode_stream(file.reader, file.path, !has_start, &mut |ids, read| {
+            self.write(&Vec::from_iter(ids.iter().map(|id| id | TARGET)))?;
+            if !ids.is_empty() {
+                // A line break may follow the end token.
+                last = ids[ids.len().saturating_sub(2)..].to_vec();
             }
-        };
-        let file = DataFile::open(path, options)?;
-        if file.format == Format::Text {
-            model
-                .tokenizer
-                .encode_stream(file.reader, path, &mut |ids, read| {
-                    self.write(&Vec::from_iter(ids.iter().map(|id| id | TARGET)))?;
-                    progress(read)?;
-                    Ok(flow(
-                        self.spans.len() + (self.written - start) / (seq_len + 1) >= limit,
-                    ))
-                })?;
-            if let Some(end) = model
-                .tokenizer
-                .special_id("eos_token")
-                .filter(|_| training && one_of_many && self.written > start)
-            {
-                self.write(&[end | TARGET])?;
-            }
-            self.counts.texts += 1;
-            self.add_windows(start..self.written, 0, training);
-            return Ok(());
-        }
-        file.read_records(Answer::Required, rules, &mut |record, read| {
-            self.add_record(&record)?;
             progress(read)?;
-            Ok(flow(self.spans.len() >= limit))
-        })
+            let windows = (self.written - start) / (seq_len + 1);
+            Ok(stop_if(self.spans.len() + windows >= limit))
+        })?;
+        if let Some(end) = tokenizer.special_id("eos_token")
+            && training
+            && one_of_many
+            && self.written > start
+            && !(adds_once && last.contains(&end))
+        {
+            self.write(&[end | TARGET])?;
+        }
+        self.counts.texts += 1;
+        self.add_windows(start..self.written, 0, training);
+        Ok(())
     }
 
     fn add_records(&mut self, records: &[Record], watcher: &dyn Watcher) -> Result<()> {
@@ -337,5 +344,13 @@ impl Builder<'_> {
                 .map(window)
                 .filter(|span| span.len > 1),
         );
+    }
+}
+
+fn stop_if(full: bool) -> ControlFlow<()> {
+    if full {
+        ControlFlow::Break(())
+    } else {
+        ControlFlow::Continue(())
     }
 }

@@ -1,6 +1,7 @@
 //! From a record's keys to a [`Record`].
 //!
-//! A key that may change a record's meaning is used or refused. Every other key is listed as unused.
+//! A key that may change a record's meaning is used or refused. Every other key is listed as
+//! unused.
 
 use serde_json::Value;
 
@@ -14,7 +15,7 @@ pub(super) const EXPECTED: &str =
     "expected messages, conversations, prompt + completion, instruction + output, or text";
 
 /// The keys of each kind of record. Where a record has several kinds, the first counts.
-pub(super) const KINDS: [&[&str]; 10] = [
+const KINDS: [&[&str]; 10] = [
     &["messages"],
     &["conversations"],
     &["prompt", "completion"],
@@ -22,9 +23,9 @@ pub(super) const KINDS: [&[&str]; 10] = [
     &["instruction", "output"],
     &["instruction", "response"],
     &["question", "answer"],
-    &["text"],
     &["question", "response"],
     &["input", "output"],
+    &["text"],
 ];
 /// Each of these follows the prompt after a blank line.
 const CONTEXT: [&str; 2] = ["input", "context"];
@@ -104,18 +105,24 @@ impl Record {
             ["text"] => Content::Text(reader.document()?),
             _ => reader.dialogue(keys, answer)?,
         };
-        if let Some(key) = additions().find(|key| reader.is_left(key)) {
-            let kind = keys.join(" + ");
-            let reason = format!(
-                "a record of {kind} has no place for it; write it into the text, or remove it"
-            );
-            return Err(fields.refuse(key, &reason));
+        let mut record = Self::new(content, keys);
+        for (key, value) in fields.0.iter().filter(|(key, _)| reader.is_left(key)) {
+            // Many data sets have a record's parts a second time, under keys of their own.
+            let is_copy = || {
+                value
+                    .as_str()
+                    .is_some_and(|text| record.plain_text().contains(text.trim()))
+            };
+            if additions().any(|addition| addition == key) && !is_copy() {
+                let kind = keys.join(" + ");
+                let reason = format!(
+                    "a record of {kind} has no place for it; write it into the text, or remove it"
+                );
+                return Err(fields.refuse(key, &reason));
+            }
+            record.unused.push(key.clone());
         }
-        let unused = fields.0.keys().filter(|key| reader.is_left(key));
-        Ok(Self {
-            unused: unused.cloned().collect(),
-            ..Self::new(content, keys)
-        })
+        Ok(record)
     }
 }
 
@@ -190,7 +197,7 @@ impl<'a> Reader<'a> {
         if answer == Answer::Required {
             self.check_label()?;
         }
-        if !self.is_trained()? {
+        if answer == Answer::Required && !self.is_trained()? {
             messages = as_context(messages);
         }
         if let Some(last) = messages.last_mut()

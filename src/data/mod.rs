@@ -28,6 +28,6 @@ pub(crate) use discover::DataFiles;
 pub(crate) use example::{TARGET, id};
 pub use options::DataOptions;
 pub(crate) use options::Rules;
-pub(crate) use pack::{PackedRow, hold_out, into_rows, last_inputs};
+pub(crate) use pack::{PackedRow, hold_out, inputs, into_rows, last_inputs};
 pub(crate) use read::{Dataset, sample_texts};
 pub use record::Record;

@@ -97,3 +97,8 @@ pub(crate) fn last_inputs(row: &[Span], mut count: usize) -> PackedRow {
     }
     spans
 }
+
+/// The inputs in some examples. The last token of each is only a target.
+pub(crate) fn inputs(row: &[Span]) -> usize {
+    row.iter().map(|span| span.len as usize - 1).sum()
+}

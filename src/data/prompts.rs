@@ -43,7 +43,7 @@ impl Pretrained {
             ));
         }
         let mut prompts = Vec::new();
-        file.read_records(Answer::Optional, Rules::Current, &mut |record, _| {
+        file.read_records(Answer::Optional, Rules::Current, &(), &mut |record, _| {
             prompts.push(self.prompt_of(record, system, raw)?);
             Ok(ControlFlow::Continue(()))
         })?;

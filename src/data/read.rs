@@ -12,6 +12,7 @@ use super::{json, table, version1};
 use crate::error::{At, Result};
 use crate::files::{self, TextReader};
 use crate::json::Fields;
+use crate::watcher::Watcher;
 
 /// Where examples come from.
 #[derive(Clone, Copy)]
@@ -34,7 +35,7 @@ impl Record {
             return Ok(vec![Self::text(text)]);
         }
         let mut records = Vec::new();
-        file.read_records(Answer::Required, Rules::Current, &mut |record, _| {
+        file.read_records(Answer::Required, Rules::Current, &(), &mut |record, _| {
             records.push(record);
             Ok(ControlFlow::Continue(()))
         })?;
@@ -43,7 +44,7 @@ impl Record {
 }
 
 pub(super) struct DataFile<'a> {
-    path: &'a Path,
+    pub(super) path: &'a Path,
     pub(super) reader: TextReader,
     pub(super) format: Format,
 }
@@ -70,6 +71,7 @@ impl<'a> DataFile<'a> {
         self,
         answer: Answer,
         rules: Rules,
+        watcher: &dyn Watcher,
         visit: &mut dyn FnMut(Record, u64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let mut parse = |mut fields: Fields, read: u64| {
@@ -79,7 +81,7 @@ impl<'a> DataFile<'a> {
             visit(Record::parse(&fields, answer)?, read)
         };
         if self.format == Format::Csv {
-            table::read(self.reader, self.path, &mut parse)
+            table::read(self.reader, self.path, watcher, &mut parse)
         } else {
             json::read(self.reader, self.path, rules, &mut parse)
         }
@@ -127,7 +129,7 @@ pub(crate) fn sample_texts(dataset: Dataset, rules: Rules, limit: usize) -> Resu
                 }
             }
         } else {
-            file.read_records(Answer::Required, rules, &mut |record, _| {
+            file.read_records(Answer::Required, rules, &(), &mut |record, _| {
                 Ok(add(record.plain_text()))
             })?;
         }

@@ -12,9 +12,9 @@ pub(super) enum Split {
 
 /// The split that the outermost part of a path names.
 ///
-/// In the name of a folder or of a file of records any word may say it, as in `train-00000-of-00002`
-/// or `sql_test`. A plain text may be a book called `the-last-train`, so there it must stand alone
-/// between dots, apart from numbers: `train-01` or `wiki.train`.
+/// In the name of a folder or of a file of records any word may say it, as in
+/// `train-00000-of-00002` or `sql_test`. A plain text may be a book called `the-last-train`, so
+/// there it must stand alone between dots, apart from numbers: `train-01` or `wiki.train`.
 pub(super) fn split_of(relative: &Path, is_plain_text: bool) -> Option<Split> {
     let folders = relative.parent()?.iter();
     for folder in folders.map(|name| name.to_string_lossy()) {

@@ -12,11 +12,17 @@ use super::quotes::CheckedQuotes;
 use super::visit::{RECORD_LIMIT, Visit, at_line};
 use crate::error::{At, Result, ensure, invalid, size};
 use crate::json::Fields;
+use crate::watcher::Watcher;
 
 /// More than the `csv` crate reads ahead of a row.
 const READ_AHEAD: u64 = 1 << 16;
 
-pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> Result<()> {
+pub(super) fn read(
+    mut source: impl BufRead,
+    path: &Path,
+    watcher: &dyn Watcher,
+    visit: &mut Visit,
+) -> Result<()> {
     let mut top = vec![String::new(); TITLE_LINES + 1];
     for line in &mut top {
         let mut bytes = Vec::new();
@@ -42,6 +48,7 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
     let body = CheckedQuotes::new(body, header.delimiter, lines_before + 1);
     let mut rows = reader(body.take(0), header.delimiter);
     let mut row = StringRecord::new();
+    let mut warned = false;
     loop {
         rows.get_mut().set_limit(RECORD_LIMIT + READ_AHEAD);
         let more = rows.read_record(&mut row).map_err(io::Error::other);
@@ -62,11 +69,33 @@ pub(super) fn read(mut source: impl BufRead, path: &Path, visit: &mut Visit) -> 
         if row.as_slice().trim().is_empty() || repeats(&header, &row) {
             continue;
         }
+        if !warned && holds_rows(&header, &row) {
+            warned = true;
+            watcher.note(&format!("warning: {}: line {line}: a quoted cell holds lines that look like rows; is its first quote a stray one?", path.display()));
+        }
         let flow = fields(&header, &row).and_then(|fields| visit(fields, rows.position().byte()));
         if flow.map_err(at_row)?.is_break() {
             return Ok(());
         }
     }
+}
+
+/// Two stray quotes can make a well-formed cell of the rows between them. Each line of the row then
+/// has the cells of a whole row, with no space after a delimiter as prose would have.
+fn holds_rows(header: &Header, row: &StringRecord) -> bool {
+    if header.names.len() < 2 || !row.as_slice().contains('\n') {
+        return false;
+    }
+    let delimiter = char::from(header.delimiter);
+    let text = Vec::from_iter(row).join(&delimiter.to_string());
+    let is_row = |line: &str| {
+        line.split(delimiter)
+            .skip(1)
+            .filter(|cell| !cell.starts_with(' '))
+            .count()
+            == header.names.len() - 1
+    };
+    text.lines().all(is_row)
 }
 
 /// Files that were joined end to end have their header again.

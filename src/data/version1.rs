@@ -7,12 +7,22 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::example::{Encoder, one_answer};
-use super::keys::KINDS;
 use super::record::{Content, Record};
 use super::splits::Split;
 use crate::error::Result;
 use crate::json::Fields;
 use crate::text::{Message, Tokenizer, Transcript, Transcripts};
+
+const KINDS: [&[&str]; 8] = [
+    &["messages"],
+    &["conversations"],
+    &["prompt", "completion"],
+    &["prompt", "response"],
+    &["instruction", "output"],
+    &["instruction", "response"],
+    &["question", "answer"],
+    &["text"],
+];
 
 /// Only the files at the top of a folder had a split, by their exact names.
 pub(super) fn split_of(relative: &Path) -> Option<Split> {

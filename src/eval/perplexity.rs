@@ -42,8 +42,8 @@ pub struct Perplexity {
 
 impl Pretrained {
     /// Scores a text file in windows that do not overlap, every token but each window's first; or
-    /// records, on the tokens that training would use. Of a folder with splits, the validation data is
-    /// scored, or else the test data.
+    /// records, on the tokens that training would use. Of a folder with splits, the validation data
+    /// is scored, or else the test data.
     pub fn perplexity(
         &self,
         data: &Path,

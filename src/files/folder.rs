@@ -30,7 +30,9 @@ pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) 
         .prefix(TEMPORARY_PREFIX)
         .tempdir_in(home)
         .at(path)?;
-    let _lock = File::open(staging.path()).inspect(|folder| drop(try_lock(folder)));
+    // While this lock is held, no other writer takes the folder for an abandoned one.
+    let handle = File::open(staging.path());
+    let _ = handle.as_ref().map(try_lock);
     fill(staging.path())?;
     if exists {
         let mut names = list(staging.path())?;

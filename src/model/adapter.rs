@@ -9,10 +9,10 @@ use super::config::RopeSettings;
 use super::decoder::Decoder;
 use super::origin::{Attached, Base};
 use super::slot::Site;
-use super::token_rows::{AdaptedRows, merged};
+use super::token_rows::{AdaptedRows, TokenRows, merged};
 use crate::error::{Result, ensure, invalid};
 use crate::nn::{Lora, LoraConfig};
-use crate::ops::{TokenMatrix, parameter};
+use crate::ops::{TokenMatrix, Weight, parameter};
 use crate::quant::WeightType;
 
 /// A LoRA adapter that is not on a model. A clone shares its memory.
@@ -175,6 +175,18 @@ impl Decoder {
             factors.push((site, self.factors(config, site, [down.collect(), up], true)));
         }
         factors
+    }
+
+    /// Trainable rows for `ids` that do not yet change the output.
+    pub(crate) fn new_rows(&self, ids: &[u32]) -> Result<AdaptedRows> {
+        if ids.is_empty() {
+            return Ok(AdaptedRows::default());
+        }
+        let rows = |weight: &Weight| TokenRows::new(weight, ids, None, true);
+        Ok(AdaptedRows {
+            embedding: Some(rows(&self.embedding)?),
+            head: self.head.as_ref().map(rows).transpose()?,
+        })
     }
 
     /// The factors of one site, on this model's device.

@@ -9,11 +9,11 @@ use super::cache::DecoderCache;
 use super::config::DecoderConfig;
 use super::input::{Input, InputForm, checked_id};
 use super::origin::{Attached, Origin};
-use super::token_rows::AdaptedRows;
+use super::token_rows::{AdaptedRows, TokenRows};
 use crate::device::check_tensor_size;
 use crate::error::Result;
 use crate::nn::{Block, Context, RmsNorm, TokenLayout};
-use crate::ops::{self, Weight};
+use crate::ops::{self, TokenMatrix, Weight};
 
 /// A LLaMA-style language model: an embedding, [`Block`]s, a norm and a head.
 ///
@@ -30,7 +30,8 @@ use crate::ops::{self, Weight};
 /// assert_eq!(logits.dims(), [1, 3, 100]);
 /// # Ok::<(), rotary_lm::Error>(())
 /// ```
-// The fields' names are the keys of users' records, and their order is that of a run's saved state.
+// The fields' names are the keys of users' records and of a run's saves, and their order is that of
+// a version 1 save.
 #[derive(Module, Debug)]
 pub struct Decoder {
     pub(super) embedding: Weight,
@@ -251,6 +252,21 @@ impl Decoder {
             x = block.forward_rows(x, &context, caches.get_mut(index));
         }
         Ok(x)
+    }
+
+    pub(crate) fn embedding(&self) -> TokenMatrix<'_> {
+        TokenMatrix {
+            weight: &self.embedding,
+            changes: self.rows.embedding.as_ref().map(TokenRows::changes),
+        }
+    }
+
+    pub(crate) fn head(&self) -> TokenMatrix<'_> {
+        let shared = self.rows.embedding.as_ref().filter(|_| self.head.is_none());
+        TokenMatrix {
+            weight: self.head.as_ref().unwrap_or(&self.embedding),
+            changes: self.rows.head.as_ref().or(shared).map(TokenRows::changes),
+        }
     }
 
     /// The last block's output as the head takes it. The head is linear, so the logits' scale can

@@ -6,7 +6,6 @@ use std::collections::BTreeSet;
 use burn::module::{Module, Param};
 use burn::tensor::Tensor;
 
-use super::decoder::Decoder;
 use crate::error::{Result, ensure};
 use crate::ops::{self, Host, RowChanges, TokenMatrix, Weight, parameter};
 
@@ -54,7 +53,7 @@ impl TokenRows {
         })
     }
 
-    fn changes(&self) -> RowChanges {
+    pub(super) fn changes(&self) -> RowChanges {
         RowChanges {
             ids: self.ids.clone(),
             deltas: self.deltas.val(),
@@ -65,35 +64,6 @@ impl TokenRows {
 impl AdaptedRows {
     pub(crate) fn is_empty(&self) -> bool {
         self.embedding.is_none() && self.head.is_none()
-    }
-}
-
-impl Decoder {
-    pub(crate) fn embedding(&self) -> TokenMatrix<'_> {
-        TokenMatrix {
-            weight: &self.embedding,
-            changes: self.rows.embedding.as_ref().map(TokenRows::changes),
-        }
-    }
-
-    pub(crate) fn head(&self) -> TokenMatrix<'_> {
-        let shared = self.rows.embedding.as_ref().filter(|_| self.head.is_none());
-        TokenMatrix {
-            weight: self.head.as_ref().unwrap_or(&self.embedding),
-            changes: self.rows.head.as_ref().or(shared).map(TokenRows::changes),
-        }
-    }
-
-    /// Trainable rows for `ids` that do not yet change the output.
-    pub(crate) fn new_rows(&self, ids: &[u32]) -> Result<AdaptedRows> {
-        if ids.is_empty() {
-            return Ok(AdaptedRows::default());
-        }
-        let rows = |weight: &Weight| TokenRows::new(weight, ids, None, true);
-        Ok(AdaptedRows {
-            embedding: Some(rows(&self.embedding)?),
-            head: self.head.as_ref().map(rows).transpose()?,
-        })
     }
 }
 

@@ -55,7 +55,7 @@ impl Pretrained {
         generation.add_end_tokens(tokenizer.special_id("eos_token"));
 
         let own_end_tokens = generation.end_tokens.clone();
-        let own_template = tokenizer.template().cloned();
+        let own_tokenizer = tokenizer.clone();
 
         if let Some(adapter) = &resolved.adapter {
             let (factors, rows) = adapter.parts(&decoder, adapter_mode == Mode::Trainable)?;
@@ -80,7 +80,7 @@ impl Pretrained {
             tokenizer,
             generation,
             file: Some(checkpoint.file.clone()),
-            own_template,
+            own_tokenizer,
             own_end_tokens,
             reach: resolved.reach,
             stored_as: checkpoint.float_type(),

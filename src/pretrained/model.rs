@@ -28,8 +28,8 @@ pub struct Pretrained {
     pub(crate) generation: GenerationFile,
     /// The config that the decoder came with, as long as that describes it.
     pub(super) file: Option<ModelFile>,
-    /// The template and the end tokens of the model's own files, without any adapter's.
-    pub(super) own_template: Option<ChatTemplate>,
+    /// The tokenizer and the end tokens of the model's own files, without any adapter's.
+    pub(super) own_tokenizer: Tokenizer,
     pub(super) own_end_tokens: Vec<u32>,
     /// The most tokens that draw no warning.
     pub(crate) reach: usize,
@@ -69,7 +69,7 @@ impl Pretrained {
         let mut generation = GenerationFile::default();
         generation.add_end_tokens(tokenizer.special_id("eos_token"));
         let own_end_tokens = generation.end_tokens.clone();
-        let own_template = tokenizer.template().cloned();
+        let own_tokenizer = tokenizer.clone();
         generation.add_end_tokens(tokenizer.end_of_turn());
         Ok(Self {
             reach: decoder.config().reach(),
@@ -77,7 +77,7 @@ impl Pretrained {
             tokenizer,
             generation,
             file: None,
-            own_template,
+            own_tokenizer,
             own_end_tokens,
             stored_as: FloatType::F32,
         })
@@ -124,8 +124,8 @@ impl Pretrained {
         Ok(ids)
     }
 
-    /// Takes `template` if one is given, and sets the variables. Generation then also stops where the
-    /// template ends an answer.
+    /// Takes `template` if one is given, and sets the variables. Generation then also stops where
+    /// the template ends an answer.
     pub(crate) fn set_template(
         &mut self,
         template: Option<ChatTemplate>,

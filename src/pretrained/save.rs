@@ -57,18 +57,22 @@ impl Pretrained {
             .write(self.decoder.config(), float, folder)
     }
 
-    /// Writes the adapter if there is one, and the model otherwise.
+    /// Writes the adapter if there is one, with whatever differs from its base's files, and the
+    /// model otherwise.
     pub(crate) fn write_result(&self, folder: &Path, float: FloatType) -> Result<()> {
         if self.decoder.lora_config().is_none() {
             return self.write_model(folder, float);
         }
-        let own = self.own_template.as_ref().map(ChatTemplate::source);
+        let own = self.own_tokenizer.template().map(ChatTemplate::source);
         if let Some(template) = self
             .tokenizer
             .template()
             .filter(|new| own != Some(new.source()))
         {
             template.write(folder)?;
+        }
+        if !self.tokenizer.is_same_as(&self.own_tokenizer) {
+            self.tokenizer.write(folder)?;
         }
         if self.generation.end_tokens != self.own_end_tokens {
             self.generation.write(folder)?;

@@ -25,8 +25,8 @@ impl Tokenizer {
         special.map(|token| token.content.as_str()).collect()
     }
 
-    /// The ids of a text that a model is to go on from. Unlike [`Tokenizer::encode`], it adds no end
-    /// token, and no start token to a text that has its own.
+    /// The ids of a text that a model is to go on from. Unlike [`Tokenizer::encode`], it adds no
+    /// end token, and no start token to a text that has its own.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         let (start, _) = self.wrapping()?;
         let ids = self.encode_long(text)?;

@@ -16,18 +16,19 @@ const OVERLAP: usize = 4 << 10;
 const LARGEST_BLOCK: usize = 4 << 20;
 
 impl Tokenizer {
-    /// Hands `emit` the ids that [`Tokenizer::encode`] would give for the whole text, and the bytes
-    /// read so far.
+    /// Hands `emit` the ids that [`Tokenizer::encode`] would give for the whole text, with or
+    /// without the start token, and the bytes read so far.
     pub(crate) fn encode_stream(
         &self,
         mut reader: TextReader<impl Read>,
         path: &Path,
+        add_start: bool,
         emit: &mut impl FnMut(&[u32], u64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let (before, after) = self.wrapping()?;
         let mut blocks = Blocks::new(self);
         let mut read = 0;
-        let mut flow = emit(&before, 0)?;
+        let mut flow = emit(if add_start { &before } else { &[] }, 0)?;
         while flow.is_continue() {
             let piece = reader.next_piece().at(path)?;
             if piece.is_empty() {

@@ -95,6 +95,14 @@ impl Renderer {
         {
             number_tool_calls(&mut messages);
         }
+        for message in &mut messages {
+            // transformers gives the reasoning under this name too.
+            if let Some(reasoning) = &message.reasoning {
+                message
+                    .extra
+                    .insert("thinking".to_owned(), reasoning.as_str().into());
+            }
+        }
         Ok(Self {
             environment,
             variables,

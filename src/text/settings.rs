@@ -23,7 +23,7 @@ pub(super) fn read(folder: &Path) -> Result<Fields> {
     let mut settings = Fields::read_if_present(&folder.join(SETTINGS))?;
     let is_old = !settings.has(ADDED);
     for (name, token) in Fields::read_if_present(&folder.join("special_tokens_map.json"))?.0 {
-        if is_old || settings.get(&name).is_none() {
+        if is_old || (name.ends_with("_token") && settings.get(&name).is_none()) {
             settings.set(&name, in_settings_form(token));
         }
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
-    TokenizerImpl,
+    AddedToken, DecoderWrapper, NormalizerWrapper, Offsets, PostProcessorWrapper,
+    PreTokenizerWrapper, TokenizerImpl,
 };
 
 use super::settings::{self, SETTINGS};
@@ -95,14 +95,29 @@ impl Tokenizer {
         let mut tokenizer = if folder.join(VOCABULARY).exists() {
             Self::in_folder(folder)?
         } else {
-            let template = ChatTemplate::in_folder(folder, &settings::read(folder)?);
+            let own = settings::read(folder)?;
+            let template = ChatTemplate::in_folder(folder, &own);
+            let mut settings = self.settings.clone();
+            for (name, token) in settings::named_tokens(&own) {
+                if settings::token_text(token)
+                    .is_some_and(|text| self.inner.token_to_id(text).is_some())
+                {
+                    settings.set(name, token.clone());
+                }
+            }
             Self {
                 template: template.map_err(|error| error.in_file(&folder.join(SETTINGS)))?,
+                settings,
                 ..self.clone()
             }
         };
         tokenizer.template = tokenizer.template.or(self.template.clone());
         Ok(tokenizer)
+    }
+
+    /// Whether `other` has the same vocabulary and settings.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        self.json == other.json && self.settings == other.settings
     }
 
     /// This tokenizer as `tokenizer.json` alone describes it.
@@ -174,10 +189,7 @@ impl Tokenizer {
     }
 
     /// The ids of `text` alone, and the bytes of it that each stands for.
-    pub(crate) fn encode_with_offsets(
-        &self,
-        text: &str,
-    ) -> Result<(Vec<u32>, Vec<(usize, usize)>)> {
+    pub(crate) fn encode_with_offsets(&self, text: &str) -> Result<(Vec<u32>, Vec<Offsets>)> {
         let encoding = self.inner.encode(text, false).map_err(failed)?;
         Ok((encoding.get_ids().to_vec(), encoding.get_offsets().to_vec()))
     }

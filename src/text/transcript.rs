@@ -39,8 +39,8 @@ pub(crate) struct Transcriber<'a> {
 /// The text of the latest transcript, while its tokens are those of that text.
 struct Seam {
     text: String,
-    /// Where its last token starts. That is a stop token, and the tokenizer splits a text at each of
-    /// those first, so only the text from here on needs tokenizing again.
+    /// Where its last token starts. That is a stop token, and the tokenizer splits a text at each
+    /// of those first, so only the text from here on needs tokenizing again.
     last_token: usize,
 }
 

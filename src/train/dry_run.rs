@@ -6,9 +6,8 @@ use serde::Serialize;
 
 use super::job::TrainJob;
 use super::prepare::Prepared;
-use super::rows::inputs;
 use super::trial::time_batch;
-use crate::data::{TARGET, id};
+use crate::data::{TARGET, id, inputs};
 use crate::error::{Result, size};
 use crate::text::Tokenizer;
 use crate::watcher::Watcher;
@@ -20,8 +19,8 @@ const SHOWN: usize = 16;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DryRun {
-    /// The data's first record, with its targets between `«` and `»`. If it became several examples, a
-    /// blank line parts them.
+    /// The data's first record, with its targets between `«` and `»`. If it became several
+    /// examples, a blank line parts them.
     pub example: String,
     /// The same as tokens.
     pub examples: Vec<Example>,
@@ -59,8 +58,8 @@ impl Example {
         }
     }
 
-    /// The text with its targets marked. Each part is decoded after those before it, so that it keeps
-    /// its first space.
+    /// The text with its targets marked. Each part is decoded after those before it, so that it
+    /// keeps its first space.
     fn show(&self, tokenizer: &Tokenizer) -> Result<String> {
         let mut shown = String::new();
         let mut end = 0;

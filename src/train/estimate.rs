@@ -6,8 +6,9 @@ use burn::tensor::Device;
 
 use super::parameters;
 use super::ranks::Ranks;
-use super::rows::{Rows, inputs};
+use super::rows::Rows;
 use super::settings::Training;
+use crate::data::inputs;
 use crate::device::{available_memory, is_gpu};
 use crate::error::{Error, Result, size};
 use crate::model::DecoderConfig;

@@ -1,52 +1,19 @@
-//! The run's folder: who may use it, and its manifest.
+//! The run's folder: who may use it.
 //!
 //! ```text
 //! run.lock   run.json   metrics.jsonl   loss.svg   state/latest.json   state/step-N/   the exported result
 //! ```
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
-
-use super::identity::{Identity, differences};
+use super::manifest::{self, Manifest};
 use super::{Start, TrainJob};
-use crate::data::Rules;
 use crate::error::{At, Error, Result};
 use crate::files::{self, Lock, TEMPORARY_PREFIX};
 use crate::watcher::Watcher;
 
-/// A run keeps the version that it began with, which says how it reads data and plans its steps.
-const VERSION: u32 = 2;
 const LOCK: &str = "run.lock";
-const MANIFEST: &str = "run.json";
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Manifest {
-    version: u32,
-    /// For a person who finds the folder later. A resume does not compare these two.
-    model: String,
-    data: PathBuf,
-    pub(super) identity: Identity,
-}
-
-impl Manifest {
-    /// That of the run in `folder`, if one has begun there.
-    pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(MANIFEST);
-        path.exists()
-            .then(|| files::read_versioned(&path, VERSION))
-            .transpose()
-    }
-
-    pub(super) fn rules(&self) -> Rules {
-        if self.version == 1 {
-            Rules::Version1
-        } else {
-            Rules::Current
-        }
-    }
-}
 
 /// A folder that this process alone may write to.
 pub(super) struct RunFolder {
@@ -82,7 +49,7 @@ pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
         .find(|name| *name != LOCK && *name != "lost+found" && !name.starts_with(TEMPORARY_PREFIX))
     {
         None => return Ok(()),
-        Some(other) if !out.join(MANIFEST).exists() => {
+        Some(other) if !out.join(manifest::FILE).exists() => {
             format!("holds {other} and is not a training run; choose a new or empty folder")
         }
         Some(_) if !job.resume => {
@@ -118,40 +85,12 @@ impl RunFolder {
             _lock: lock,
         })
     }
-
-    /// Writes the manifest of a new run, or checks that of an old one.
-    pub(super) fn record(&self, model: &str, data: &Path, identity: &Identity) -> Result<()> {
-        let path = self.path.join(MANIFEST);
-        if !path.exists() {
-            let data = PathBuf::from(&*data.to_string_lossy());
-            return files::write_json(
-                &path,
-                &Manifest {
-                    version: VERSION,
-                    model: model.to_owned(),
-                    data,
-                    identity: identity.clone(),
-                },
-            );
-        }
-        match &*differences(
-            identity,
-            &files::read_versioned::<Manifest>(&path, VERSION)?.identity,
-            ["now", "then"],
-        ) {
-            "" => Ok(()),
-            lines => Err(Error::file(
-                &self.path,
-                format!("cannot resume, as this differs from the saved run:{lines}"),
-            )),
-        }
-    }
 }
 
 /// A run that failed before it began leaves nothing behind.
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        if !self.path.join(MANIFEST).exists()
+        if !self.path.join(manifest::FILE).exists()
             && fs::remove_file(self.path.join(LOCK)).is_ok()
             && self.created
         {

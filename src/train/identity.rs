@@ -1,8 +1,9 @@
 //! What tells one run from another.
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::job::{Start, TrainJob};
+use super::manifest::{Identity, STEPS_WANTED, differences};
 use super::plan::Plan;
 use super::ranks::Ranks;
 use super::rows::Rows;
@@ -11,19 +12,6 @@ use crate::error::{Error, Result};
 use crate::nn::LoraConfig;
 use crate::pretrained::Pretrained;
 use crate::quant::WeightType;
-
-/// Whatever decides a run's result, by a name that a user would know. Ranks must agree on it, and
-/// so must a resume.
-pub(super) type Identity = Map<String, Value>;
-
-/// A line for each thing that `other` has differently.
-pub(super) fn differences(ours: &Identity, other: &Identity, [here, there]: [&str; 2]) -> String {
-    let line = |(name, value): (&String, &Value)| {
-        let ours = ours.get(name).unwrap_or(&Value::Null);
-        (ours != value).then(|| format!("\n  {name}: {value} {there}, {ours} {here}"))
-    };
-    other.iter().filter_map(line).collect()
-}
 
 pub(super) fn identity(
     job: &TrainJob,
@@ -84,6 +72,7 @@ pub(super) fn identity(
                 json!(plan.steps)
             },
         ),
+        (STEPS_WANTED, json!(data.pace.map(|pace| pace.wanted))),
         ("epochs", json!(plan.epochs)),
         ("batch_size x grad_accum", json!(plan.rows_per_step)),
         ("lr", json!(plan.lr)),

@@ -6,8 +6,9 @@ use burn::tensor::Device;
 
 use super::deadline::Deadline;
 use super::dry_run::{DryRun, dry_run};
-use super::folder::{self, Manifest, RunFolder};
+use super::folder::{self, RunFolder};
 use super::job::TrainJob;
+use super::manifest::Manifest;
 use super::prepare::prepare;
 use super::ranks::Ranks;
 use super::report::TrainReport;

@@ -2,6 +2,7 @@
 
 use super::folder::RunFolder;
 use super::job::TrainJob;
+use super::manifest::Manifest;
 use super::metrics::Metrics;
 use super::parameters::Layout;
 use super::prepare::Prepared;
@@ -26,7 +27,12 @@ impl Output {
         folder: RunFolder,
         watcher: &dyn Watcher,
     ) -> Result<Self> {
-        folder.record(prepared.model.name(), &job.data, &prepared.identity)?;
+        Manifest::record(
+            &folder.path,
+            prepared.model.name(),
+            &job.data,
+            &prepared.identity,
+        )?;
         let states = States::open(&folder.path, layout, watcher)?;
         let progress = states.latest.as_ref().map(|save| &save.progress);
         let step = progress.map_or(0, |progress| progress.step);

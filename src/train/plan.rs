@@ -7,30 +7,10 @@ use rand::rngs::ChaCha8Rng;
 use rand::seq::SliceRandom;
 
 use super::job::Start;
-use super::settings::{Schedule, Training};
+use super::pace::{self, Pace};
+use super::settings::Schedule;
 use super::setup::Setup;
 use crate::data::Rules;
-
-/// A model needs about this many steps to learn a way of answering, however few the examples are.
-const STEPS_FOR_ANSWERS: usize = 180;
-/// Little text is passed over until it has given this many steps.
-const STEPS_FOR_TEXT: usize = 30;
-
-/// The passes over `rows` that give `steps` steps, within 2 to 10.
-fn epochs_for(steps: usize, settings: &Training, rows: usize) -> usize {
-    let rows_per_step = settings.batch_size * settings.grad_accum;
-    (steps * rows_per_step).div_ceil(rows).clamp(2, 10)
-}
-
-/// For prompts with answers: the epochs, and the inputs that a row is packed to. Packing trades
-/// steps for speed, so it goes only as far as leaves enough steps.
-pub(super) fn pace(settings: &Training, examples: usize, inputs: usize) -> (usize, usize) {
-    let epochs = settings
-        .epochs
-        .unwrap_or(epochs_for(STEPS_FOR_ANSWERS, settings, examples));
-    let rows = STEPS_FOR_ANSWERS * settings.batch_size * settings.grad_accum;
-    (epochs, inputs.saturating_mul(epochs) / rows)
-}
 
 /// A step's rows and rate depend on its number alone, so there is no generator to save and ranks
 /// need not talk to agree.
@@ -51,11 +31,10 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// `epochs` is what [`pace`] chose, where it applies.
-    pub(super) fn new(setup: &Setup, rows: usize, epochs: Option<usize>) -> Self {
+    pub(super) fn new(setup: &Setup, rows: usize, pace: Option<Pace>) -> Self {
         let settings = &setup.job.config.training;
         let rows_per_step = settings.batch_size * settings.grad_accum;
-        let enough = epochs.unwrap_or(epochs_for(STEPS_FOR_TEXT, settings, rows));
+        let enough = pace.map_or_else(|| pace::epochs_for_text(settings, rows), |pace| pace.epochs);
         let epochs = settings
             .steps
             .is_none()
@@ -69,12 +48,9 @@ impl Plan {
             Start::Full(_) => 5e-5,
         };
         // A run at a constant rate may be made longer, and then keeps the warm-up that it had.
-        let saved = setup
-            .saved
-            .as_ref()
-            .filter(|_| settings.schedule == Schedule::Constant);
-        let saved_warmup = saved.and_then(|saved| saved.identity.get("warmup_steps")?.as_u64());
-        let warmup = saved_warmup.map_or((steps / 10).min(100), |steps| steps as usize);
+        let constant = settings.schedule == Schedule::Constant;
+        let saved_warmup = setup.saved_count("warmup_steps").filter(|_| constant);
+        let warmup = saved_warmup.unwrap_or((steps / 10).min(100));
         let eval_every = match setup.rules() {
             Rules::Version1 => (steps / 10).max(10),
             Rules::Current => (steps / 10).max(1),

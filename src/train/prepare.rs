@@ -5,8 +5,9 @@ use std::path::Path;
 use burn::module::Module;
 
 use super::estimate::{MemoryBudget, Workload};
-use super::identity::{Identity, identity};
+use super::identity::identity;
 use super::job::Start;
+use super::manifest::Identity;
 use super::plan::Plan;
 use super::rows::{Rows, Sources, find_files, read_data};
 use super::settings::Export;
@@ -69,7 +70,7 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
         .train();
     model.check_savable()?;
 
-    let plan = Plan::new(setup, data.train.len(), data.epochs);
+    let plan = Plan::new(setup, data.train.len(), data.pace);
     ensure!(
         settings.export == Export::Last || !data.valid.is_empty(),
         "exporting the best state needs validation data"

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use super::job::TrainJob;
-use super::plan;
+use super::pace::{self, Pace};
 use super::setup::Setup;
-use crate::data::{self, Batch, Corpus, Cutting, DataFiles, Dataset, PackedRow, Rules, Span};
+use crate::data::{self, Batch, Corpus, Cutting, DataFiles, Dataset, PackedRow, Rules, inputs};
 use crate::error::{Error, Result, ensure};
 use crate::pretrained::Pretrained;
 
@@ -67,13 +67,8 @@ pub(super) struct Rows {
     pub(super) train: Vec<PackedRow>,
     pub(super) valid: Vec<PackedRow>,
     pub(super) seq_len: usize,
-    /// The epochs that the rows were packed for, if they depend on that.
-    pub(super) epochs: Option<usize>,
-}
-
-/// The inputs in a row.
-pub(super) fn inputs(row: &[Span]) -> usize {
-    row.iter().map(|span| span.len as usize - 1).sum()
+    /// What the rows were packed for, where they are not simply filled.
+    pub(super) pace: Option<Pace>,
 }
 
 impl Rows {
@@ -138,13 +133,17 @@ pub(super) fn read_data(
     };
     let examples = train.len();
     let held = valid.len();
-    let mut epochs = None;
-    let mut capacity = seq_len;
+    let mut pace = None;
     if corpora[0].has_answers() && settings.steps.is_none() && setup.rules() == Rules::Current {
-        let (passes, enough) = plan::pace(settings, examples, inputs(&train));
-        epochs = Some(passes);
-        capacity = enough.min(seq_len);
+        pace = Some(pace::for_answers(
+            setup,
+            &model.decoder,
+            &corpora[0],
+            &train,
+            seq_len,
+        )?);
     }
+    let capacity = pace.map_or(seq_len, |pace| pace.capacity);
     let train = data::into_rows(train, settings.pack, capacity, settings.seed);
     let valid = data::into_rows(valid, settings.pack, seq_len, settings.seed);
     watcher.note(&format!(
@@ -157,6 +156,6 @@ pub(super) fn read_data(
         train,
         valid,
         seq_len,
-        epochs,
+        pace,
     })
 }

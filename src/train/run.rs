@@ -244,8 +244,8 @@ impl<'a> Run<'a> {
             .collect()
     }
 
-    /// The next step's gradient. A step of several batches is given up between two of them if the run
-    /// must end, and a resume takes it again.
+    /// The next step's gradient. A step of several batches is given up between two of them if the
+    /// run must end, and a resume takes it again.
     fn accumulate(&mut self) -> Result<ControlFlow<Ending, Accumulated>> {
         let began = Instant::now();
         let settings = self.settings;

@@ -1,5 +1,5 @@
-//! One saved step: a folder with `progress.json` and three files of tensors, which are the trainable
-//! parameters and AdamW's two moments.
+//! One saved step: a folder with `progress.json` and three files of tensors, which are the
+//! trainable parameters and AdamW's two moments.
 //!
 //! In version 2 these are safetensors, by the parameters' paths in the module, and `progress.json`
 //! has the CRC-32 of each file and of its own values. In version 1 they are bare little-endian f32,

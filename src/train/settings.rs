@@ -94,8 +94,8 @@ pub struct Training {
     pub save_every: usize,
     /// Seconds between saves.
     pub save_interval: f64,
-    /// Whether short examples share rows. Unless `steps` is given, prompts with answers share them only
-    /// as far as leaves the run about 180 steps.
+    /// Whether short examples share rows. Unless `steps` is given, prompts with answers share them
+    /// only as far as leaves the run 50 steps for each nat of their starting loss, up to 200.
     pub pack: bool,
     /// Keeps only each block's input and computes the rest again: far less memory for about a third
     /// more time.

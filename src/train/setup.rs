@@ -3,8 +3,8 @@
 use burn::tensor::Device;
 
 use super::deadline::Deadline;
-use super::folder::Manifest;
 use super::job::TrainJob;
+use super::manifest::Manifest;
 use super::ranks::Ranks;
 use crate::data::Rules;
 use crate::watcher::Watcher;
@@ -23,6 +23,11 @@ pub(super) struct Setup<'a> {
 impl Setup<'_> {
     pub(super) fn rules(&self) -> Rules {
         self.saved.as_ref().map_or(Rules::Current, Manifest::rules)
+    }
+
+    /// A number of the run that this one resumes.
+    pub(super) fn saved_count(&self, name: &str) -> Option<usize> {
+        Some(self.saved.as_ref()?.identity.get(name)?.as_u64()? as usize)
     }
 
     /// Rank 0 downloads, and the others then read the cache.

@@ -5,7 +5,8 @@
 //! stopped after step 3 of 6, with its adapter at the top level. `expected.json` holds what that
 //! release computed from them. `decoder.json` came from Burn's `Config::save`. `runs` holds a full
 //! run and one from scratch, each stopped after step 3 of 6, and `records` holds Burn records. The
-//! programs in `fixtures/pin` had the release write those two, and `chats-v1` and `chats-v2`: half-finished runs of each version of the run format.
+//! programs in `fixtures/pin` had the release write those two, and `chats-v1` and `chats-v2`:
+//! half-finished runs of each version of the run format.
 
 use burn::config::Config;
 use burn::module::Module;

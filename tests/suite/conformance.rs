@@ -185,8 +185,8 @@ pub fn check_gradients_of(
     weights: &Tensors,
     summed_loss: impl Fn(&Decoder, &[&[u32]], &[Vec<Option<u32>>]) -> Tensor<1>,
 ) {
-    /// A parameter is known by its values. Trained token rows are held as changes, so those are known by
-    /// their number of values.
+    /// A parameter is known by its values. Trained token rows are held as changes, so those are
+    /// known by their number of values.
     fn name_of<'a>(weights: &'a Tensors, own: &[f32]) -> Option<&'a String> {
         let mut all = weights.iter();
         let found = all.find(|(name, (_, other))| {

@@ -126,7 +126,7 @@ fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &M
         (Some("missing"), _) => refusal(401, "RepoNotFound"),
         _ if path.contains("/resolve/v9/") => refusal(404, "RevisionNotFound"),
         _ if record.bad_proxy && name == "chat_template.jinja" => (404, String::new(), Vec::new()),
-        (_, Err(_)) => refusal(404, &*format!("EntryNotFound\r\nx-repo-commit: {COMMIT}")),
+        (_, Err(_)) => refusal(404, &format!("EntryNotFound\r\nx-repo-commit: {COMMIT}")),
         (_, Ok(content)) if path.starts_with("/store/") => {
             let from = head
                 .split("range: bytes=")

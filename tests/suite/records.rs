@@ -87,10 +87,12 @@ fn contexts_histories_and_weights_reach_the_example() {
 #[test]
 fn unused_keys_are_named_once() {
     let named = json!({"role": "user", "content": "q", "name": "Ann"});
-    let record =
-        json!({"messages": [named, turn("assistant", "a")], "id": 1, "label": "tides", "note": ""});
+    let record = json!({"messages": [named, turn("assistant", "a")], "id": 1, "label": "tides", "note": "", "input": "q"});
     let (_, notes) = shown("a.jsonl", format!("{record}\n{record}"));
-    assert_says(&notes, &["not used: \"id\", \"label\", \"name\"\n"]);
+    assert_says(
+        &notes,
+        &["not used: \"id\", \"label\", \"input\", \"name\"\n"],
+    );
     assert_eq!(notes.matches("\"id\"").count(), 1);
 }
 
@@ -175,6 +177,22 @@ fn a_table_gives_every_row_or_names_the_line() {
     ] {
         assert_refused(read(name, content), &words);
     }
+}
+
+#[test]
+fn two_stray_quotes_draw_a_warning_and_prose_on_several_lines_does_not() {
+    let (_, notes) = shown("a.csv", "prompt,completion\na,b\nc,\"d\ne,f, too\ng,5\"\n");
+    assert_says(
+        &notes,
+        &["line 3: a quoted cell holds lines that look like rows"],
+    );
+    let (_, notes) = shown("a.csv", "prompt,completion\nc,\"Dear Ann,\nyes, please\"\n");
+    assert!(!notes.contains("warning"), "{notes}");
+}
+
+#[test]
+fn a_text_file_with_its_own_start_token_gets_no_second() {
+    assert_eq!(shown("a.txt", "<s>yes").0, "«yes»");
 }
 
 #[test]
@@ -309,12 +327,37 @@ fn few_answers_are_packed_only_as_far_as_leaves_enough_steps() {
         )
     };
     let (rows, steps, per_row) = planned(40, None);
-    assert_eq!((rows, steps), (40, 180));
-    assert_eq!(planned(360, None), (180, 180, per_row));
+    assert_eq!((rows, steps), (40, 200));
+    assert_eq!(planned(400, None), (200, 200, per_row));
     let full = 2000_usize.div_ceil(per_row);
     assert_eq!(planned(2000, None), (full, full, per_row));
     assert_eq!(
         planned(40, Some(5)),
         (40_usize.div_ceil(per_row), 5, per_row)
     );
+}
+
+#[test]
+fn answers_that_the_model_nearly_gives_already_get_fewer_steps_and_a_resume_keeps_them() {
+    let scratch = Scratch::new();
+    let records = vec![Record::pair("say", "yes"); 40];
+    let options = LoadOptions::new(scratch.model("chat"));
+    let mut first = TrainJob::from_records(
+        Start::Lora(options.clone()),
+        records.clone(),
+        scratch.path("first"),
+    );
+    first.config.training.steps = Some(30);
+    first.config.training.lr = Some(0.03);
+    assert!(first.run(&device(), &()).unwrap().train_loss < Some(1.5));
+
+    let start = Start::Lora(options.with_adapter(&first.out));
+    let mut job = TrainJob::from_records(start, records, scratch.path("out"));
+    job.config.training.max_time = Some(0.0);
+    job.resume = true;
+    for measures in [true, false] {
+        let notes = Notes::default();
+        assert_eq!(job.run(&device(), &notes).unwrap().planned_steps, 60);
+        assert_eq!(notes.take().contains("calls for about 50 steps"), measures);
+    }
 }

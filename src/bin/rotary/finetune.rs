@@ -25,7 +25,8 @@ pub struct Flags {
     /// Projections such as q_proj,v_proj [default: every projection of the blocks].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     lora_targets: Option<Vec<String>>,
-    /// Token ids whose own rows are trained too; the flag alone means none [default: the template's, if the model has not learnt them].
+    /// Token ids whose own rows are trained too; the flag alone means none [default: the
+    /// template's, if the model has not learnt them].
     #[arg(long, value_name = "IDS", value_delimiter = ',', num_args = 0..=1)]
     lora_tokens: Option<Vec<u32>>,
     /// Scale by alpha / sqrt(rank).

@@ -9,8 +9,8 @@ pub struct TemplateFlags {
     /// The chat template, in place of any that the model has: plain, chatml or a Jinja file.
     #[arg(long, value_name = "TEMPLATE")]
     pub chat_template: Option<PathBuf>,
-    /// Set a variable of the template, as in enable_thinking=false. The value is JSON, or else text.
-    /// May be repeated.
+    /// Set a variable of the template, as in enable_thinking=false. The value is JSON, or else
+    /// text. May be repeated.
     #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
     template_var: Vec<(String, Value)>,
 }

@@ -15,7 +15,8 @@ use crate::terminal::Terminal;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct TrainingFlags {
-    /// Plain text, JSON Lines, JSON or CSV; or a folder of them, perhaps split into train, valid and test.
+    /// Plain text, JSON Lines, JSON or CSV; or a folder of them, perhaps split into train, valid
+    /// and test.
     #[arg(long, value_name = "PATH")]
     data: PathBuf,
     #[command(flatten)]
@@ -135,8 +136,8 @@ impl TrainingFlags {
         if self.steps.is_some() || self.epochs.is_some() {
             settings.steps = self.steps;
             settings.epochs = self.epochs;
-            // A file's warm-up was meant for the file's number of steps. A run that is made longer keeps
-            // its own.
+            // A file's warm-up was meant for the file's number of steps. A run that is made longer
+            // keeps its own.
             let constant = self.schedule.unwrap_or(settings.schedule) == Schedule::Constant;
             let extends = constant && self.resume && self.out.join("run.json").exists();
             settings.warmup_steps = settings

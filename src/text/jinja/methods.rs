@@ -1,10 +1,8 @@
 //! The methods of Python's strings and lists that `minijinja-contrib` lacks.
 
 use minijinja::value::{ValueKind, from_args};
-use minijinja::{Error, State, Value};
+use minijinja::{Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
-
-use super::failure;
 
 pub(super) fn call(
     state: &mut State,
@@ -78,4 +76,8 @@ fn rsplit<'a>(text: &'a str, separator: Option<&str>, most: Option<usize>) -> Ve
     }
     parts.reverse();
     parts
+}
+
+pub(super) fn failure(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
 }

@@ -6,7 +6,9 @@ mod tojson;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, Value};
+
+use methods::failure;
 
 /// The name of the one template in an environment. Errors quote it.
 pub(super) const NAME: &str = "chat_template.jinja";
@@ -31,10 +33,6 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     });
     environment.add_template_owned(NAME, source::translate(source))?;
     Ok(environment)
-}
-
-fn failure(message: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
 /// Python cannot iterate over `None`.

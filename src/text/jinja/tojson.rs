@@ -3,9 +3,11 @@
 
 use std::fmt::Write;
 
+use minijinja::Error;
 use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind};
 use serde_json::Value;
+
+use super::methods::failure;
 
 struct Style {
     indent: Option<usize>,
@@ -14,8 +16,7 @@ struct Style {
 }
 
 pub(super) fn tojson(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let failure = |message: String| Error::new(ErrorKind::InvalidOperation, message);
-    let mut value = serde_json::to_value(&value).map_err(|error| failure(error.to_string()))?;
+    let mut value = serde_json::to_value(&value).map_err(failure)?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         value.sort_all_objects();
     }
@@ -23,7 +24,7 @@ pub(super) fn tojson(value: minijinja::Value, options: Kwargs) -> Result<String,
     let [comma, colon] = match options.get::<Option<Vec<String>>>("separators")? {
         Some(pair) => pair
             .try_into()
-            .map_err(|_| failure("separators must be a pair".into()))?,
+            .map_err(|_| failure("separators must be a pair"))?,
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
     };
     let ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
@@ -89,7 +90,8 @@ fn dump(value: &Value, style: &Style, depth: usize, out: &mut String) {
     out.push(close);
 }
 
-/// Python turns to an exponent at the same sizes as Rust's `Debug`, but gives it a sign and two digits.
+/// Python turns to an exponent at the same sizes as Rust's `Debug`, but gives it a sign and two
+/// digits.
 fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text

@@ -1,0 +1,80 @@
+//! `run.json`: what a resume must match.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::data::Rules;
+use crate::error::{Error, Result};
+use crate::files;
+
+pub(super) const FILE: &str = "run.json";
+/// A run keeps the version that it began with, which says how it reads data and plans its steps.
+const VERSION: u32 = 2;
+
+/// Whatever decides a run's result, by a name that a user would know. Ranks must agree on it, and
+/// so must a resume.
+pub(super) type Identity = Map<String, Value>;
+
+pub(super) const STEPS_WANTED: &str = "steps wanted";
+
+/// A line for each thing that `other` has differently.
+pub(super) fn differences(ours: &Identity, other: &Identity, [here, there]: [&str; 2]) -> String {
+    let line = |(name, value): (&String, &Value)| {
+        let ours = ours.get(name).unwrap_or(&Value::Null);
+        (ours != value).then(|| format!("\n  {name}: {value} {there}, {ours} {here}"))
+    };
+    other.iter().filter_map(line).collect()
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    version: u32,
+    /// For a person who finds the folder later. A resume does not compare these two.
+    model: String,
+    data: PathBuf,
+    pub(super) identity: Identity,
+}
+
+impl Manifest {
+    /// That of the run in `folder`, if one has begun there.
+    pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(FILE);
+        path.exists()
+            .then(|| files::read_versioned(&path, VERSION))
+            .transpose()
+    }
+
+    /// Writes the manifest of a new run, or checks that of an old one.
+    pub(super) fn record(
+        folder: &Path,
+        model: &str,
+        data: &Path,
+        identity: &Identity,
+    ) -> Result<()> {
+        let Some(saved) = Self::read(folder)? else {
+            let manifest = Self {
+                version: VERSION,
+                model: model.to_owned(),
+                data: PathBuf::from(&*data.to_string_lossy()),
+                identity: identity.clone(),
+            };
+            return files::write_json(&folder.join(FILE), &manifest);
+        };
+        let lines = differences(identity, &saved.identity, ["now", "then"]);
+        if !lines.is_empty() {
+            let message = format!("cannot resume, as this differs from the saved run:{lines}");
+            return Err(Error::file(folder, message));
+        }
+        Ok(())
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        if self.version == 1 {
+            Rules::Version1
+        } else {
+            Rules::Current
+        }
+    }
+}
