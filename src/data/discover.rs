@@ -75,12 +75,18 @@ impl DataFiles {
         let has_records = all.iter().any(|file| is_data(file) && !is_text(file));
         let mut unnamed = Vec::new();
         let mut skipped = Vec::new();
-        for file in all {
-            let relative = file.strip_prefix(path).unwrap_or(&file);
-            let split = match rules {
-                Rules::Version1 => version1::split_of(relative),
-                Rules::Current => splits::split_of(relative, is_text(&file)),
-            };
+        let relative = all
+            .iter()
+            .map(|file| (file.strip_prefix(path).unwrap_or(file), is_text(file)));
+        let relative = Vec::from_iter(relative);
+        let splits = match rules {
+            Rules::Version1 => relative
+                .iter()
+                .map(|(file, _)| version1::split_of(file))
+                .collect(),
+            Rules::Current => splits::splits_of(&relative),
+        };
+        for (file, split) in all.into_iter().zip(splits) {
             let describes = rules == Rules::Current
                 && has_records
                 && DESCRIPTIONS.contains(&&*lowercase(file.file_stem()));

@@ -6,7 +6,7 @@
 use serde_json::Value;
 
 use super::record::{Content, Record};
-use super::turns::{self, REASONING, is_empty, parsed, text_of};
+use super::turns::{self, MEDIA, REASONING, is_empty, parsed, text_of};
 use crate::error::{Result, ensure, excerpt, invalid};
 use crate::json::Fields;
 use crate::text::{Conversation, Message, Role};
@@ -32,16 +32,8 @@ const CONTEXT: [&str; 2] = ["input", "context"];
 const SYSTEM: [&str; 2] = ["system", "system_prompt"];
 const TOOLS: [&str; 2] = ["tools", "functions"];
 const OTHERS: [&str; 3] = ["history", "documents", "chat_template_kwargs"];
-const MEDIA: [&str; 8] = [
-    "image",
-    "images",
-    "image_url",
-    "image_path",
-    "audio",
-    "audios",
-    "video",
-    "videos",
-];
+/// A model cannot choose among what it is not shown, and there is no one way to show these.
+const CHOICES: [&str; 2] = ["choices", "options"];
 
 /// Whether a record must hold the answer to its prompt.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,7 +44,7 @@ pub(super) enum Answer {
 
 /// The keys that add to what a model is shown or must write.
 fn additions() -> impl Iterator<Item = &'static str> {
-    [&CONTEXT[..], &SYSTEM, &TOOLS, &OTHERS, &REASONING]
+    [&CONTEXT[..], &SYSTEM, &TOOLS, &OTHERS, &CHOICES, &REASONING]
         .into_iter()
         .flatten()
         .copied()
@@ -113,7 +105,8 @@ impl Record {
                     .as_str()
                     .is_some_and(|text| record.plain_text().contains(text.trim()))
             };
-            if additions().any(|addition| addition == key) && !is_copy() {
+            let is_setting = REASONING.contains(&key.as_str()) && is_setting(value);
+            if additions().any(|addition| addition == key) && !is_copy() && !is_setting {
                 let kind = keys.join(" + ");
                 let reason = format!(
                     "a record of {kind} has no place for it; write it into the text, or remove it"
@@ -126,14 +119,29 @@ impl Record {
     }
 }
 
+/// Whether the value of a key such as `reasoning` says how much to reason, and is not reasoning.
+fn is_setting(value: &Value) -> bool {
+    let words = ["on", "off", "none", "low", "medium", "high"];
+    turns::truth(value).is_some()
+        || value
+            .as_str()
+            .is_some_and(|text| words.contains(&&*text.to_lowercase()))
+}
+
 /// Refuses records that are not text to imitate.
 fn refuse_other_tasks(fields: &Fields, answer: Answer) -> Result<()> {
-    if let Some(key) = MEDIA.into_iter().find(|key| is_filled(fields, key)) {
+    // A CSV cell holds an empty list as `[]`.
+    let holds_something = |key: &&str| {
+        fields
+            .get(key)
+            .map(parsed)
+            .is_some_and(|value| !is_empty(&value) && !value.is_boolean())
+    };
+    if let Some(key) = MEDIA.into_iter().find(holds_something) {
         let reason = "these models take only text; remove the records that need it, and the key";
         return Err(fields.refuse(key, reason));
     }
-    if answer == Answer::Required && (is_filled(fields, "chosen") || is_filled(fields, "rejected"))
-    {
+    if answer == Answer::Required && ["chosen", "rejected"].iter().any(holds_something) {
         return Err(invalid!(
             "this is preference data, with \"chosen\" or \"rejected\"; to learn the chosen answers, make each the \
              completion or the last turn, and remove both keys"
@@ -194,6 +202,15 @@ impl<'a> Reader<'a> {
         } else {
             self.pair(keys)?
         };
+        let awaits_answer = messages
+            .last()
+            .is_some_and(|turn| turn.role != Role::Assistant);
+        if is_chat
+            && awaits_answer
+            && let Some(text) = self.take_text(&["completion", "response", "output", "answer"])?
+        {
+            messages.push(Message::new(Role::Assistant, text));
+        }
         if answer == Answer::Required {
             self.check_label()?;
         }
@@ -203,8 +220,12 @@ impl<'a> Reader<'a> {
         if let Some(last) = messages.last_mut()
             && last.role == Role::Assistant
             && last.reasoning.is_none()
+            && !last.content.contains("</think>")
         {
-            last.reasoning = self.take_text(&REASONING)?;
+            let keys = REASONING
+                .into_iter()
+                .filter(|key| !fields.get(key).is_some_and(is_setting));
+            last.reasoning = self.take_text(&Vec::from_iter(keys))?;
         } else if answer == Answer::Optional {
             self.take(&REASONING);
         }
@@ -257,7 +278,11 @@ impl<'a> Reader<'a> {
         };
         let mut messages = as_context(side(keys[0], Role::User)?);
         if let Some(prompt) = messages.last_mut().filter(|turn| turn.role == Role::User) {
-            while let Some(context) = self.take_text(&CONTEXT)? {
+            let mut context_keys = CONTEXT.to_vec();
+            if keys[0] == "instruction" {
+                context_keys.push("question");
+            }
+            while let Some(context) = self.take_text(&context_keys)? {
                 prompt.content = format!("{}\n\n{context}", prompt.content);
             }
         }
@@ -279,14 +304,19 @@ impl<'a> Reader<'a> {
 
     fn is_trained(&mut self) -> Result<bool> {
         self.used.push("weight");
-        turns::switch(self.fields, "weight")
+        let train = self.fields.get("train").and_then(turns::truth);
+        if train.is_some() {
+            self.used.push("train");
+        }
+        Ok(turns::switch(self.fields, "weight")? && train != Some(false))
     }
 }
 
 fn bad_example(fields: &Fields) -> crate::Error {
     fields.refuse(
         "label",
-        "this marks a bad example, which would be learnt as a good one; remove such records, or the key if it means something else",
+        "this marks a bad example, which would be learnt as a good one; remove such records, \
+         or the key if it means something else",
     )
 }
 

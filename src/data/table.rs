@@ -5,10 +5,12 @@ use std::io::{self, BufRead, Read};
 use std::path::Path;
 
 use csv::StringRecord;
+use serde_json::Value;
 
 use super::header::{Header, TITLE_LINES, column_name, reader};
 use super::keys;
 use super::quotes::CheckedQuotes;
+use super::turns;
 use super::visit::{RECORD_LIMIT, Visit, at_line};
 use crate::error::{At, Result, ensure, invalid, size};
 use crate::json::Fields;
@@ -71,7 +73,11 @@ pub(super) fn read(
         }
         if !warned && holds_rows(&header, &row) {
             warned = true;
-            watcher.note(&format!("warning: {}: line {line}: a quoted cell holds lines that look like rows; is its first quote a stray one?", path.display()));
+            let path = path.display();
+            watcher.note(&format!(
+"warning: {path}: line {line}: a quoted cell holds lines that look like rows; is its \
+                 first quote a stray one?"
+));
         }
         let flow = fields(&header, &row).and_then(|fields| visit(fields, rows.position().byte()));
         if flow.map_err(at_row)?.is_break() {
@@ -131,9 +137,19 @@ fn fields(header: &Header, row: &StringRecord) -> Result<Fields> {
         }
         if name.is_empty() {
             fields.set(&format!("column {}", index + 1), cell);
+        } else if let Some(list) = list_of_turns(name, cell) {
+            fields.set(name, list);
         } else {
             fields.set(name, cell);
         }
     }
     Ok(fields)
+}
+
+/// A prompt or a completion may be turns, as in JSON.
+fn list_of_turns(column: &str, cell: &str) -> Option<Value> {
+    if !["prompt", "completion"].contains(&column) || !cell.starts_with('[') {
+        return None;
+    }
+    cell.parse().ok().filter(|list| turns::is_list(Some(list)))
 }

@@ -9,6 +9,17 @@ use crate::text::{Message, Role, ToolCall};
 pub(super) const REASONING: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 /// Each of these says whether a turn is learnt.
 const SWITCHES: [&str; 4] = ["weight", "train", "training", "loss"];
+pub(super) const MEDIA: [&str; 8] = [
+    "image",
+    "images",
+    "image_url",
+    "image_path",
+    "audio",
+    "audios",
+    "video",
+    "videos",
+];
+const ARGUMENTS: [&str; 4] = ["arguments", "parameters", "args", "input"];
 const READ: [&str; 6] = [
     "role",
     "from",
@@ -73,7 +84,7 @@ pub(super) fn text_of(value: &Value, key: &str) -> Result<String> {
 fn text_of_part<'a>(part: &'a Value, key: &str) -> Result<&'a str> {
     let is_text = part["type"]
         .as_str()
-        .is_none_or(|kind| kind.ends_with("text"));
+        .is_none_or(|kind| ["text", "input_text", "output_text"].contains(&kind));
     let places = [part, &part["text"], &part["value"], &part["content"]];
     let text = places.into_iter().find_map(Value::as_str);
     text.filter(|_| is_text)
@@ -141,15 +152,27 @@ fn turn(value: Value) -> Result<Message> {
     let name = name.ok_or_else(incomplete)?.trim().to_lowercase();
     let mut message = Message::new(role(&name)?, "");
     let mut content = fields.get("content").or(fields.get("value"));
-    let mut calls = fields.get("tool_calls").or(fields.get("function_call"));
     if name == "function_call" || name == "tool_call" {
-        calls = content.take();
+        let call = content.take().ok_or_else(incomplete)?;
+        // Where the turn names the function, its content is the arguments alone.
+        message.tool_calls = match fields.text("name")? {
+            Some(name) if !ARGUMENTS.iter().any(|key| parsed(call).get(key).is_some()) => {
+                tool_calls(&json!({"name": name, "arguments": call}))?
+            }
+            _ => tool_calls(call)?,
+        };
     }
-    if let Some(calls) = calls.filter(|calls| !is_empty(calls)) {
-        message.tool_calls = tool_calls(calls)?;
+    for calls in ["tool_calls", "function_call"]
+        .map(|key| fields.get(key))
+        .into_iter()
+        .flatten()
+    {
+        if !is_empty(calls) && message.tool_calls.is_empty() {
+            message.tool_calls = tool_calls(calls)?;
+        }
     }
     message.content = match content {
-        Some(result @ Value::Object(_)) if message.role == Role::Tool => result.to_string(),
+        Some(result) if message.role == Role::Tool && is_structured(result) => result.to_string(),
         // Only a record's own numbers are read digit for digit.
         Some(Value::Number(number)) if number.is_f64() => {
             return Err(invalid!(
@@ -167,13 +190,21 @@ fn turn(value: Value) -> Result<Message> {
             message.context_only |= !switch(&fields, key)? && message.role == Role::Assistant;
         } else if REASONING.contains(&key) {
             message.reasoning = Some(text_of(value, key)?);
-        } else if key.starts_with("image") || key.starts_with("audio") || key.starts_with("video") {
+        } else if MEDIA.contains(&key) {
             return Err(fields.refuse(key, "these models take only text"));
         } else if !READ.contains(&key) {
             message.extra.insert(key.to_owned(), value.clone());
         }
     }
     Ok(message)
+}
+
+/// Whether a tool's result is data, and not a text or a list of text parts.
+fn is_structured(result: &Value) -> bool {
+    match result {
+        Value::Array(items) => items.is_empty() || items.iter().any(|item| item["type"] != "text"),
+        other => other.is_object() || other.is_boolean(),
+    }
 }
 
 fn role(name: &str) -> Result<Role> {
@@ -202,11 +233,20 @@ fn tool_calls(value: &Value) -> Result<Vec<ToolCall>> {
     let mut calls = Vec::new();
     for call in list {
         let function = call.get("function").unwrap_or(&call);
-        let given = function.get("arguments").or(function.get("parameters"));
+        let given = ARGUMENTS.iter().find_map(|key| function.get(key));
         let arguments = given
             .filter(|given| !is_empty(given))
             .map_or(json!({}), parsed);
-        let Some(name) = function["name"].as_str().filter(|_| arguments.is_object()) else {
+        // Any other key may be the arguments, under a name that is not known here.
+        let is_known = |key: &String| ["name", "id", "type"].contains(&key.as_str());
+        let is_whole = given.is_some()
+            || function
+                .as_object()
+                .is_some_and(|all| all.keys().all(is_known));
+        let Some(name) = function["name"]
+            .as_str()
+            .filter(|_| is_whole && arguments.is_object())
+        else {
             return Err(invalid!(
                 "expected a tool call with a name, and a JSON object as its arguments, found {}",
                 excerpt(call)

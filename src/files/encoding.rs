@@ -23,7 +23,16 @@ impl FromStr for Encoding {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = encoding_rs::Encoding::for_label_no_replacement(name.as_bytes());
+        // Python's spellings, such as `latin-1`, `utf_8` and `utf-8-sig`, are common too.
+        let plain = name
+            .to_lowercase()
+            .replace('_', "-")
+            .replace("-sig", "")
+            .replace("cp932", "ms932");
+        let spellings = [name, &plain, &plain.replace('-', "")];
+        let found = spellings
+            .iter()
+            .find_map(|label| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()));
         found.map(Self).ok_or_else(|| {
             invalid!(
                 "unknown encoding {:?}; some known ones are utf-8, cp1252, latin1, utf-16le, macintosh, shift_jis and gbk",

@@ -67,8 +67,13 @@ impl<R: Read> TextReader<R> {
         self.taken = 0;
         self.lines += self.ready.matches('\n').count();
         if nul.is_some() || result != DecoderResult::InputEmpty {
+            let cause = if nul.is_some() {
+                " (it holds a NUL)"
+            } else {
+                ""
+            };
             let message = format!(
-                "line {} is not {} text; save the file as UTF-8, or for data set `encoding` to its own, such as \
+                "line {} is not {} text{cause}; save the file as UTF-8, or for data set `encoding` to its own, such as \
                  cp1252 or utf-16le",
                 self.lines + 1,
                 decoder.encoding().name()

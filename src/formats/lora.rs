@@ -52,7 +52,8 @@ impl Decoder {
             for target in &config.targets {
                 ensure!(
                     known.contains(&target.as_str()),
-                    "LoRA cannot target {target:?}; this model has {} (the whole head and embedding are trained only by --full)",
+                    "LoRA cannot target {target:?}; this model has {} (the whole head and \
+                     embedding are trained only by --full)",
                     known.join(", ")
                 );
             }
@@ -78,7 +79,8 @@ impl Decoder {
         let unties = self.config().tied && !folder.head_tokens().is_empty();
         ensure!(
             !folder.has_modules() && !unties,
-            "this adapter replaces whole modules of its base, so it cannot be taken off again; load it with `LoadOptions::with_adapter`"
+            "this adapter replaces whole modules of its base, so it cannot be taken off again; \
+             load it with `LoadOptions::with_adapter`"
         );
         let (factors, rows) = folder.parts(self, true)?;
         self.swap_lora(&Adapter {

@@ -93,7 +93,10 @@ impl Cache {
             match files::try_lock(&lock) {
                 Lock::Held => break,
                 Lock::Unsupported => {
-                    watcher.note(&format!("warning: the cache's file system has no locks, so a broken download of {file} will not resume"));
+                    watcher.note(&format!(
+                        "warning: the cache has no locks, so a broken download of {file} will \
+                         not resume"
+                    ));
                     // Another process may be fetching the same file.
                     partial_name =
                         format!("{etag}.{:x}.incomplete", RandomState::new().hash_one(0));

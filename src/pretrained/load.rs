@@ -73,7 +73,10 @@ impl Pretrained {
             }
         }
         if options.chat_template.is_none() && tokenizer.lacks_default_template() {
-            watcher.note("warning: none of the model's chat templates is named \"default\", so none is used; give one with --chat-template");
+            watcher.note(
+"warning: none of the model's chat templates is named \"default\", so none is used; \
+                 give one with --chat-template",
+);
         }
         let mut model = Self {
             decoder,

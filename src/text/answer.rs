@@ -14,7 +14,8 @@ const PROBE: &str = "\u{F8FE}";
 const THINK: &str = "<think>";
 const END_THINK: &str = "</think>";
 
-pub(super) struct Answer {
+/// What a model writes.
+pub(super) struct Written {
     /// From the end of the prompt, through whatever the template ends the turn with.
     pub(super) text: String,
     /// Whether the turn has reasoning that cannot follow this prompt.
@@ -27,9 +28,10 @@ pub(super) fn answer(
     index: usize,
     message: &Message,
     prompt: &str,
-) -> Result<Answer> {
+) -> Result<Written> {
     let finished = chat.first(index + 1, false)?;
-    let text = if finished.starts_with(prompt.trim_end()) {
+    let goes_on = finished.starts_with(prompt.trim_end());
+    let text = if goes_on {
         &finished[shared_start(prompt, &finished)..]
     } else {
         &finished[locate(chat, index, prompt, &finished)?..]
@@ -40,7 +42,7 @@ pub(super) fn answer(
     } else {
         text
     };
-    Ok(with_reasoning(text, message, prompt))
+    Ok(with_reasoning(text, message, prompt, goes_on))
 }
 
 /// Where the answer starts in `finished`, which does not start with `prompt`.
@@ -67,36 +69,48 @@ fn locate(chat: &Renderer, index: usize, prompt: &str, finished: &str) -> Result
 }
 
 /// Templates take reasoning out of finished turns, and open or close it in prompts. This makes
-/// `text` hold the reasoning that generation would write after `prompt`.
-fn with_reasoning(text: &str, message: &Message, prompt: &str) -> Answer {
+/// `text` hold the reasoning that generation would write after `prompt`. `goes_on` says that the
+/// template itself put `text` after this prompt.
+fn with_reasoning(text: &str, message: &Message, prompt: &str, goes_on: bool) -> Written {
     let opened = prompt.trim_end().ends_with(THINK);
     let closed = prompt.trim_end().ends_with(END_THINK);
-    let inline = message
-        .content
-        .split_once(END_THINK)
-        .map(|(before, _)| before.trim_start().trim_start_matches(THINK));
-    let reasoning = message.reasoning.as_deref().or(inline).unwrap_or("").trim();
+    let inline = message.content.split_once(END_THINK);
+    let inline_reasoning = inline.map(|(before, _)| before.trim_start().trim_start_matches(THINK));
+    let reasoning = message
+        .reasoning
+        .as_deref()
+        .or(inline_reasoning)
+        .unwrap_or("")
+        .trim();
+    let own_reply = inline.map_or(&*message.content, |(_, after)| after);
+    // The reply may repeat a short reasoning, so finding that in the text is not enough.
+    let dropped = !reasoning.is_empty()
+        && text.matches(reasoning).count() <= own_reply.matches(reasoning).count();
+    let ends_thinking = text.contains(END_THINK);
     let reply = text
         .split_once(END_THINK)
         .map_or(text, |(_, after)| after)
         .trim_start();
-    let dropped = !text.contains(reasoning);
 
     let mut lost_reasoning = false;
-    let text = if closed && text.contains(END_THINK) {
+    let text = if closed && ends_thinking {
+        // Thinking is switched off, as by Qwen3's `enable_thinking`.
         lost_reasoning = !reasoning.is_empty();
         reply.to_owned()
-    } else if dropped && opened {
+    } else if opened && (dropped || !(ends_thinking || goes_on)) {
+        // As DeepSeek-R1's: the prompt opens a block, and a finished turn has none.
         format!("{reasoning}\n{END_THINK}\n\n{reply}")
     } else if dropped && inline.is_some() && !closed {
+        // The model opens the block itself, and a finished turn has none.
         format!("{THINK}\n{reasoning}\n{END_THINK}\n\n{reply}")
     } else if opened && let Some(rest) = text.trim_start().strip_prefix(THINK) {
+        // Both the prompt and the content open the block.
         rest.trim_start().to_owned()
     } else {
         lost_reasoning = dropped;
         text.to_owned()
     };
-    Answer {
+    Written {
         text,
         lost_reasoning,
     }

@@ -13,6 +13,7 @@ mod stream;
 mod template;
 mod tokenizer;
 mod transcript;
+mod window;
 
 pub use message::{Conversation, Message, Role, ToolCall};
 pub use stream::TextStream;

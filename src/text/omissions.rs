@@ -34,7 +34,7 @@ impl Tokenizer {
         let prompt_turns = count - usize::from(answered);
         for (turns, prompt_reply) in [(count, false), (prompt_turns, true)] {
             // A template may insist on contents of some form, which the numbers do not have.
-            let Ok(text) = chat.first(turns, prompt_reply) else {
+            let Ok(text) = chat.whole(turns, prompt_reply) else {
                 return Ok(false);
             };
             missing.retain(|(mark, _)| !text.contains(mark));

@@ -1,7 +1,9 @@
 //! Conversations through the chat template, as transformers renders them.
 
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
@@ -9,6 +11,7 @@ use minijinja::{Environment, ErrorKind, Value};
 use super::jinja;
 use super::message::{Conversation, Message, Role};
 use super::tokenizer::Tokenizer;
+use super::window::Window;
 use crate::error::{Result, ensure, invalid, size};
 
 /// The most text in one conversation: a million tokens or so, which the tokenizer takes in one
@@ -32,7 +35,7 @@ impl Tokenizer {
         conversation: &Conversation,
         prompt_reply: bool,
     ) -> Result<String> {
-        Renderer::new(self, conversation)?.first(conversation.messages.len(), prompt_reply)
+        Renderer::new(self, conversation)?.whole(conversation.messages.len(), prompt_reply)
     }
 
     /// The ids of turns that await the assistant's answer. Only the template adds special tokens.
@@ -51,6 +54,11 @@ pub(super) struct Renderer {
     environment: Environment<'static>,
     variables: BTreeMap<String, Value>,
     messages: Vec<Value>,
+    /// Empty for a chat with tool calls, which a template may count, so that it gets no window.
+    roles: Vec<Role>,
+    window: RefCell<Option<Window>>,
+    /// The number of turns from which a new window is tried.
+    next_try: Cell<usize>,
 }
 
 impl Renderer {
@@ -90,9 +98,8 @@ impl Renderer {
         }
 
         let mut messages = messages.clone();
-        if messages.iter().any(|turn| !turn.tool_calls.is_empty())
-            && template.mentions("tool_call_id")
-        {
+        let has_calls = messages.iter().any(|turn| !turn.tool_calls.is_empty());
+        if has_calls && template.mentions("tool_call_id") {
             number_tool_calls(&mut messages);
         }
         for message in &mut messages {
@@ -106,13 +113,51 @@ impl Renderer {
         Ok(Self {
             environment,
             variables,
+            roles: Vec::from_iter(messages.iter().filter(|_| !has_calls).map(|turn| turn.role)),
+            window: RefCell::default(),
+            next_try: Cell::new(0),
             messages: messages.iter().map(|turn| Serde(turn).into()).collect(),
         })
     }
 
     /// The first `count` turns.
+    pub(super) fn whole(&self, count: usize, prompt_reply: bool) -> Result<String> {
+        self.without(count, &(0..0), prompt_reply)
+    }
+
+    /// [`Renderer::whole`] for a caller that goes through the turns in order, through a [`Window`].
     pub(super) fn first(&self, count: usize, prompt_reply: bool) -> Result<String> {
-        self.render(self.messages[..count].to_vec(), prompt_reply)
+        let mut window = self.window.borrow_mut();
+        if window
+            .as_ref()
+            .is_none_or(|window| window.counts.end <= count)
+            && count >= self.next_try.get()
+        {
+            *window = Window::new(&self.roles, count, |count, left_out| {
+                self.without(count, left_out, false).ok()
+            });
+            // A template that allows no window now is not asked again at every turn.
+            self.next_try
+                .set(if window.is_some() { 0 } else { 2 * count });
+        }
+        if let Some(window) = window
+            .as_ref()
+            .filter(|window| window.counts.contains(&count))
+            && let Some(text) =
+                window.restore(&self.without(count, &window.middle, prompt_reply)?)
+        {
+            return Ok(text);
+        }
+        self.whole(count, prompt_reply)
+    }
+
+    /// The first `count` turns, less some.
+    fn without(&self, count: usize, left_out: &Range<usize>, prompt_reply: bool) -> Result<String> {
+        let turns = [
+            &self.messages[..left_out.start],
+            &self.messages[left_out.end..count],
+        ];
+        self.render(turns.concat(), prompt_reply)
     }
 
     /// The first `count` turns and then `last`.

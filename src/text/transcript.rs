@@ -73,13 +73,7 @@ impl<'a> Transcriber<'a> {
         conversation: &Conversation,
         limit: usize,
     ) -> Result<Transcripts> {
-        let mut conversation = conversation.clone();
-        for message in &mut conversation.messages {
-            if message.role == Role::Assistant {
-                let len = self.without_stop(&message.content).len();
-                message.content.truncate(len);
-            }
-        }
+        let conversation = self.without_stops(conversation);
         let chat = Renderer::new(self.tokenizer, &conversation)?;
         let mut found = Transcripts::default();
         let mut seam: Option<Seam> = None;
@@ -112,16 +106,7 @@ impl<'a> Transcriber<'a> {
             let answer = answer(&chat, index, message, &prompt)?;
             let (body, stop) = self.split_at_stop(&answer.text, message)?;
             let stop_text = self.tokenizer.marker(stop).unwrap_or_default();
-            let joined = self
-                .tokenizer
-                .encode_plain(&format!("{tail}{body}{stop_text}"))?;
-            let as_joined = joined
-                .strip_prefix(&tail_ids[..])
-                .filter(|ids| !stop_text.is_empty() && ids.last() == Some(&stop));
-            let mut ids = match as_joined {
-                Some(ids) => ids.to_vec(),
-                None => [self.tokenizer.encode_continuation(body)?, vec![stop]].concat(),
-            };
+            let (mut ids, is_as_joined) = self.encode_answer(tail, &tail_ids, body, stop)?;
             let fits = start + ids.len() <= limit;
             found.cut |= !fits;
             if !fits && !found.all.is_empty() {
@@ -137,7 +122,7 @@ impl<'a> Transcriber<'a> {
             transcript.ids.extend(&tail_ids);
             transcript.ids.extend(ids);
             transcript.answers.push(start..transcript.ids.len());
-            seam = (fits && as_joined.is_some()).then(|| Seam {
+            seam = (fits && is_as_joined).then(|| Seam {
                 text: format!("{prompt}{body}{stop_text}"),
                 last_token: prompt.len() + body.len(),
             });
@@ -148,6 +133,43 @@ impl<'a> Transcriber<'a> {
             found.lost_turn = self.tokenizer.omits_turns(&conversation, turns_used)?;
         }
         Ok(found)
+    }
+
+    fn without_stops(&self, conversation: &Conversation) -> Conversation {
+        let mut conversation = conversation.clone();
+        for message in &mut conversation.messages {
+            if message.role == Role::Assistant {
+                let len = self.without_stop(&message.content).len();
+                message.content.truncate(len);
+            }
+        }
+        conversation
+    }
+
+    /// The tokens of `body` and `stop` after `before`, whose own are `before_ids`, and whether they
+    /// are those of the joined text. They are not where a token of that would span the prompt's
+    /// end, as " yes" does after "A: ".
+    fn encode_answer(
+        &self,
+        before: &str,
+        before_ids: &[u32],
+        body: &str,
+        stop: u32,
+    ) -> Result<(Vec<u32>, bool)> {
+        if let Some(stop_text) = self.tokenizer.marker(stop) {
+            let joined = self
+                .tokenizer
+                .encode_plain(&format!("{before}{body}{stop_text}"))?;
+            if let Some(ids) = joined
+                .strip_prefix(before_ids)
+                .filter(|ids| ids.last() == Some(&stop))
+            {
+                return Ok((ids.to_vec(), true));
+            }
+        }
+        let mut ids = self.tokenizer.encode_continuation(body)?;
+        ids.push(stop);
+        Ok((ids, false))
     }
 
     /// An answer's text up to the token that stops it, and that token.

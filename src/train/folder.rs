@@ -50,7 +50,9 @@ pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
     {
         None => return Ok(()),
         Some(other) if !out.join(manifest::FILE).exists() => {
-            format!("holds {other} and is not a training run; choose a new or empty folder")
+            format!(
+                "holds {other} and no run.json, so it is not a training run; choose a new or empty folder"
+            )
         }
         Some(_) if !job.resume => {
             "already holds a run; add --resume to go on with it, or choose another folder"
@@ -73,10 +75,14 @@ impl RunFolder {
         fs::create_dir_all(&path).at(&path)?;
         let lock = files::lock_file(&lock_path)?;
         match files::try_lock(&lock) {
-    Lock::Held => {}
-    Lock::Busy => return Err(Error::file(&path, "another run is using this folder")),
-    Lock::Unsupported => watcher.note(&format!("warning: the file system of {} has no locks; make sure that no other run uses this folder", path.display())),
-}
+            Lock::Held => {}
+            Lock::Busy => return Err(Error::file(&path, "another run is using this folder")),
+            Lock::Unsupported => {
+                let advice = "make sure that no other run uses this folder";
+                let folder = path.display();
+                watcher.note(&format!("warning: {folder} cannot be locked; {advice}"));
+            }
+        }
         check_usable(job)?;
         files::remove_temporary(&path)?;
         Ok(Self {

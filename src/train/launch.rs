@@ -9,11 +9,13 @@ use super::dry_run::{DryRun, dry_run};
 use super::folder::{self, RunFolder};
 use super::job::TrainJob;
 use super::manifest::Manifest;
+use super::parameters::Layout;
 use super::prepare::prepare;
 use super::ranks::Ranks;
 use super::report::TrainReport;
 use super::run::Run;
 use super::setup::Setup;
+use super::state::States;
 use crate::error::Result;
 use crate::files;
 use crate::watcher::Watcher;
@@ -68,6 +70,16 @@ impl TrainJob {
             deadline: Deadline::new(Instant::now(), None),
             watcher,
         };
-        dry_run(self, prepare(&setup, &std::env::temp_dir())?, watcher)
+        let prepared = prepare(&setup, &std::env::temp_dir())?;
+        if let Some(saved) = &setup.saved {
+            saved.check(&self.out, &prepared.identity)?;
+            States::open(
+                &self.out,
+                saved.rules(),
+                &Layout::of(&prepared.model.decoder),
+                watcher,
+            )?;
+        }
+        dry_run(self, prepared, watcher)
     }
 }

@@ -23,7 +23,9 @@ pub(super) const STEPS_WANTED: &str = "steps wanted";
 pub(super) fn differences(ours: &Identity, other: &Identity, [here, there]: [&str; 2]) -> String {
     let line = |(name, value): (&String, &Value)| {
         let ours = ours.get(name).unwrap_or(&Value::Null);
-        (ours != value).then(|| format!("\n  {name}: {value} {there}, {ours} {here}"))
+        // That figure follows from the others, and no user sets it.
+        (ours != value && name != STEPS_WANTED)
+            .then(|| format!("\n  {name}: {value} {there}, {ours} {here}"))
     };
     other.iter().filter_map(line).collect()
 }
@@ -62,9 +64,18 @@ impl Manifest {
             };
             return files::write_json(&folder.join(FILE), &manifest);
         };
-        let lines = differences(identity, &saved.identity, ["now", "then"]);
+        saved.check(folder, identity)
+    }
+
+    /// Refuses a job that would not go on with this run, which is in `folder`.
+    pub(super) fn check(&self, folder: &Path, identity: &Identity) -> Result<()> {
+        let lines = differences(identity, &self.identity, ["now", "then"]);
         if !lines.is_empty() {
-            let message = format!("cannot resume, as this differs from the saved run:{lines}");
+            let mut message = format!("cannot resume, as this differs from the saved run:{lines}");
+            if lines.contains("data (tokens)") {
+                message +=
+                    "\nthe tokens depend on the data, its encoding, the template and its variables";
+            }
             return Err(Error::file(folder, message));
         }
         Ok(())

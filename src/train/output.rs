@@ -33,7 +33,7 @@ impl Output {
             &job.data,
             &prepared.identity,
         )?;
-        let states = States::open(&folder.path, layout, watcher)?;
+        let states = States::open(&folder.path, prepared.rules, layout, watcher)?;
         let progress = states.latest.as_ref().map(|save| &save.progress);
         let step = progress.map_or(0, |progress| progress.step);
         let steps = prepared.plan.steps;

@@ -58,8 +58,8 @@ pub(super) fn for_answers(
             capacity: (inputs.saturating_mul(epochs) / rows).min(seq_len),
         }
     };
-    // A resume and the other ranks take the figure as given, since a loss differs in its last digits
-    // between machines.
+    // A resume and the other ranks take the figure as given, since a loss differs in its last
+    // digits between machines.
     if let Some(wanted) = setup.saved_count(STEPS_WANTED) {
         return Ok(pace(wanted.clamp(1, MOST_NATS * STEPS_PER_NAT)));
     }

@@ -13,6 +13,7 @@ use super::rows::{Rows, Sources, find_files, read_data};
 use super::settings::Export;
 use super::setup::Setup;
 use super::start::{Started, loaded_model, new_model};
+use crate::data::Rules;
 use crate::error::{Result, ensure};
 use crate::pretrained::Pretrained;
 
@@ -23,6 +24,7 @@ pub(super) struct Prepared {
     pub(super) plan: Plan,
     pub(super) identity: Identity,
     pub(super) workload: Workload,
+    pub(super) rules: Rules,
 }
 
 /// Tokens go into a nameless file in `scratch`.
@@ -84,5 +86,6 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
         plan,
         identity,
         workload,
+        rules: setup.rules(),
     })
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::metrics;
 use super::parameters::Layout;
 use super::save::{Progress, Save, VERSION};
+use crate::data::Rules;
 use crate::error::{At, Error, Result};
 use crate::files;
 use crate::watcher::Watcher;
@@ -43,7 +44,12 @@ pub(super) struct States {
 
 impl States {
     /// Finds the newest whole save. With none, a run that has anything to lose is refused.
-    pub(super) fn open(run: &Path, layout: &Layout, watcher: &dyn Watcher) -> Result<Self> {
+    pub(super) fn open(
+        run: &Path,
+        rules: Rules,
+        layout: &Layout,
+        watcher: &dyn Watcher,
+    ) -> Result<Self> {
         let mut states = Self {
             folder: run.join("state"),
             latest: None,
@@ -65,24 +71,22 @@ impl States {
             }
         }
 
-        let pointer = files::read_versioned::<Pointer>(&states.folder.join(POINTER), VERSION).ok();
-        let logged = metrics::last_step(run);
+        let mut has_trained_result = false;
         if RESULTS.iter().any(|name| run.join(name).exists()) {
-            // With no record of it, the result may be from any step that was saved.
-            let named = pointer.as_ref().map(|pointer| pointer.step);
-            let saved = steps
-                .last()
-                .copied()
-                .max(named.filter(|&step| Some(step) <= logged));
-            let step = saved.or(logged).unwrap_or(usize::MAX);
-            let recorded = pointer.and_then(|pointer| pointer.result);
-            states.result = recorded.or(Some(Exported {
+            let pointer = files::read_versioned::<Pointer>(&states.folder.join(POINTER), VERSION);
+            let recorded = pointer.ok().and_then(|pointer| pointer.result);
+            // With no record, it may be from as late a step as any that left a trace.
+            let step = steps.last().copied().max(metrics::last_step(run));
+            let result = recorded.or(step.map(|step| Exported {
                 reached: step,
                 step,
             }));
+            // Version 1 kept no record, not even of a result at step 0.
+            let is_known = recorded.is_some() || rules == Rules::Version1;
+            has_trained_result = !is_known || result.is_none_or(|result| result.reached > 0);
+            states.result = result;
         }
-        let has_result = states.result.is_some_and(|result| result.reached > 0);
-        if states.latest.is_none() && (has_result || !steps.is_empty()) {
+        if states.latest.is_none() && (has_trained_result || !steps.is_empty()) {
             return Err(Error::file(
                 run,
                 "cannot resume, as there is no whole save in its state folder; nothing has been changed. Start a new \

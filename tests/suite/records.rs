@@ -51,6 +51,14 @@ fn contexts_histories_and_weights_reach_the_example() {
             "U:q\n\nc A:«a</s>»",
         ),
         (
+            json!({"instruction": "q", "question": "c", "output": "a"}),
+            "U:q\n\nc A:«a</s>»",
+        ),
+        (
+            json!({"messages": [ask], "completion": "a"}),
+            "U:q A:«a</s>»",
+        ),
+        (
             json!({"input": "q", "output": "a", "label": true}),
             "U:q A:«a</s>»",
         ),
@@ -85,6 +93,41 @@ fn contexts_histories_and_weights_reach_the_example() {
 }
 
 #[test]
+fn tool_calls_and_results_keep_all_their_data() {
+    let expected = "U:q A:«<tool_call>\n{\"name\": \"f\", \"arguments\": {\"name\": 1}}\n</tool_call></s>»\
+        Tool:\n[{\"text\":\"t\",\"score\":2}] A:«a</s>»";
+    let arguments = json!({"name": 1});
+    for call in [
+        json!({"role": "assistant", "tool_calls": [{"name": "f", "args": arguments}]}),
+        json!({"role": "assistant", "tool_calls": [], "function_call": {"name": "f", "arguments": arguments}}),
+        json!({"role": "tool_call", "name": "f", "content": arguments.to_string()}),
+    ] {
+        let result = json!({"role": "tool", "content": [{"text": "t", "score": 2}]});
+        let record = json!({"messages": [turn("user", "q"), call, result, turn("assistant", "a")]});
+        assert_eq!(shown("a.jsonl", record.to_string()).0, expected);
+    }
+}
+
+#[test]
+fn a_switch_is_not_reasoning_and_a_cell_may_hold_turns() {
+    let (example, notes) = shown(
+        "a.jsonl",
+        r#"{"prompt": "q", "completion": "a", "reasoning": "off"}"#,
+    );
+    assert_eq!(example, "U:q A:«a</s>»");
+    assert_says(&notes, &["not used: \"reasoning\""]);
+    let cell = json!([turn("user", "q")]).to_string().replace('"', "\"\"");
+    assert_eq!(
+        shown(
+            "a.csv",
+            format!("prompt,completion,images\n\"{cell}\",a,[]")
+        )
+        .0,
+        example
+    );
+}
+
+#[test]
 fn unused_keys_are_named_once() {
     let named = json!({"role": "user", "content": "q", "name": "Ann"});
     let record = json!({"messages": [named, turn("assistant", "a")], "id": 1, "label": "tides", "note": "", "input": "q"});
@@ -111,6 +154,14 @@ fn keys_that_would_change_the_meaning_are_refused() {
         (
             json!({"prompt": "q", "completion": "a", "weight": 0.5}),
             "repeat a record",
+        ),
+        (
+            json!({"question": "q", "choices": ["a", "b"], "answer": "a"}),
+            "no place for it",
+        ),
+        (
+            json!({"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}]}),
+            "expected a tool call",
         ),
         (
             json!({"prompt": "q", "chosen": "a", "rejected": "b"}),
@@ -232,6 +283,17 @@ fn splits_are_known_by_name_and_test_data_is_never_trained_on() {
             "data/test-00000-of-00001.jsonl",
         ],
         ["train/unit_test.jsonl", "dev/a.jsonl", "test/a.jsonl"],
+        [
+            "training_data/train.jsonl",
+            "training_data/valid.jsonl",
+            "training_data/test.jsonl",
+        ],
+        [
+            "train_val/trainset.jsonl",
+            "train_val/valData.jsonl",
+            "train_val/test_data.jsonl",
+        ],
+        ["web_training.jsonl", "web_dev.jsonl", "web_testing.jsonl"],
         ["sql.jsonl", "sql_val.jsonl", "sql_test.jsonl"],
     ] {
         let scratch = Scratch::new();
@@ -256,7 +318,13 @@ fn splits_are_known_by_name_and_test_data_is_never_trained_on() {
         );
     }
     let scratch = Scratch::new();
-    for name in ["the-last-train.txt", "test-of-time.txt", "wiki.test.txt"] {
+    scratch.write("books/dog-training.jsonl", lines(1));
+    for name in [
+        "the-last-train.txt",
+        "test-of-time.txt",
+        "wiki.txt",
+        "wiki_test.txt",
+    ] {
         scratch.write(&format!("books/{name}"), "yes");
     }
     let (_, notes) = dry_run(
@@ -264,7 +332,7 @@ fn splits_are_known_by_name_and_test_data_is_never_trained_on() {
         &scratch.path("books"),
         16,
     );
-    assert_says(&notes, &["2 text files", "wiki.test.txt"]);
+    assert_says(&notes, &["3 text files and 1 records", "wiki_test.txt"]);
 }
 
 #[test]

@@ -61,6 +61,21 @@ fn with_no_whole_save_a_resume_is_refused_and_changes_nothing() {
 }
 
 #[test]
+fn a_result_outlives_the_loss_of_every_record_of_it() {
+    let scratch = Scratch::new();
+    let (mut job, result) = finished(&scratch);
+    job.config.training.max_time = Some(0.0);
+    fs::remove_dir_all(job.out.join("state/step-8")).unwrap();
+    fs::remove_file(job.out.join("state/latest.json")).unwrap();
+    assert_eq!(job.run(&device(), &()).unwrap().exported_step, 8);
+    fs::remove_dir_all(job.out.join("state")).unwrap();
+    fs::write(job.out.join("metrics.jsonl"), "").unwrap();
+    assert_refused(job.run(&device(), &()), &["no whole save"]);
+    assert_refused(job.dry_run(&device(), &()), &["no whole save"]);
+    assert_same_tensors(&folder_tensors(&job.out), &result, 0.0);
+}
+
+#[test]
 fn a_run_that_stopped_before_its_first_step_goes_on() {
     let scratch = Scratch::new();
     let mut job = job(&scratch, "out");

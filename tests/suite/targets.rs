@@ -108,6 +108,7 @@ proptest! {
             let written = whole.strip_prefix(&tokenizer.decode(&prompt).unwrap()).unwrap();
             let wanted = match source {
                 THINKS_LAST => format!("<think>\n\n</think>\n\n{text}"),
+                DROPS_REASONING => format!("\n</think>\n\n{}", text.trim_start()),
                 NO_SYSTEM => text.trim().to_owned(),
                 _ => text.clone(),
             };
@@ -134,6 +135,8 @@ fn reasoning_is_learnt_where_the_prompt_allows_it_and_counted_where_not() {
     let inline = chat(&[("user", "q"), ("assistant", "<think>\nhm\n</think>\n\nyes")]);
     let mut apart = chat(&[("user", "q"), ("assistant", "yes")]);
     apart["messages"][1]["reasoning_content"] = "hm".into();
+    let mut repeated = apart.clone();
+    repeated["messages"][1]["reasoning_content"] = "yes".into();
     let mut switched_off = apart.clone();
     switched_off["chat_template_kwargs"] = json!({"enable_thinking": false});
     for (source, record, expected, lost) in [
@@ -161,6 +164,7 @@ fn reasoning_is_learnt_where_the_prompt_allows_it_and_counted_where_not() {
             "<think>\n«hm\n</think>\n\nyes<|end|>»",
             false,
         ),
+        (NO_SYSTEM, &repeated, "«yes<|end|>»", true),
         (NO_SYSTEM, &apart, "«yes<|end|>»", true),
     ] {
         let (example, notes) = shown("byte-level", Some(source), record);
@@ -261,6 +265,36 @@ fn tools_in_either_form_go_through_the_template_or_are_refused() {
         let records = [Record::from_json(record).unwrap()];
         let batches = without_tools.batches(&records, &BatchConfig::new(), &());
         assert_refused(batches, &["leaves out this conversation's tools", "chatml"]);
+    }
+}
+
+/// A long chat is rendered in part where that gives the same text.
+#[test]
+fn every_prompt_of_a_long_chat_is_that_of_generation() {
+    let numbered = "{% for m in messages %}{{ loop.index }}{{ m.content }}<|end|>{% endfor %}";
+    let counted =
+        "{{ messages | length // 100 }}{% for m in messages %}{{ m.content }}<|end|>{% endfor %}";
+    for source in ["plain", NO_SYSTEM, LATE_SYSTEM, numbered, counted] {
+        let scratch = Scratch::new();
+        let model = load(&options(&scratch, "byte-level", Some(source)));
+        let turn = |index: usize| {
+            Message::new(
+                [Role::User, Role::Assistant][index % 2],
+                ["a", "a", "s"][index % 3],
+            )
+        };
+        let mut messages = vec![Message::new(Role::System, "no")];
+        messages.extend((0..140).map(turn));
+        let mut found = answers(&model, Record::chat(messages.clone()));
+        found.sort_by_key(|(prompt, _)| prompt.len());
+        assert_eq!(found.len(), 70);
+        for (index, (prompt, _)) in found.iter().enumerate() {
+            let expected = model.tokenizer().encode_chat(&messages[..2 * index + 2]);
+            assert!(
+                *prompt == expected.unwrap(),
+                "answer {index} under {source}"
+            );
+        }
     }
 }
 

@@ -64,7 +64,10 @@ fn starts(terminal: &Terminal) -> bool {
     // SAFETY: the call reads and writes the one entry that it is given.
     let started = unsafe { libc::poll(&mut input, 1, PATIENCE_MS) } > 0;
     if !started {
-        terminal.note("warning: nothing came on standard input, so it is not used; --stdin waits for it, and --no-stdin does not look");
+        terminal.note(
+            "warning: nothing came on standard input, so it is not used; --stdin waits for it, and \
+             --no-stdin does not look",
+        );
     }
     started
 }

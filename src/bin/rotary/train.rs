@@ -59,7 +59,9 @@ pub fn with_config_defaults(mut command: clap::Command) -> clap::Command {
         }
     }
     if values.contains_key("steps") {
-        values.insert("epochs".into(), "--steps".into());
+        command = command.mut_arg("epochs", |flag| {
+            flag.help("Passes over the data, in place of the config's steps")
+        });
     }
     for (key, value) in values {
         let Some(flag) = command.get_arguments().find(|flag| flag.get_id() == &key) else {
