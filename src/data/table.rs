@@ -73,11 +73,11 @@ pub(super) fn read(
         }
         if !warned && holds_rows(&header, &row) {
             warned = true;
-            let path = path.display();
+            let place = format!("{}: line {line}", path.display());
             watcher.note(&format!(
-"warning: {path}: line {line}: a quoted cell holds lines that look like rows; is its \
-                 first quote a stray one?"
-));
+                "warning: {place}: a quoted cell holds lines that look like rows; \
+                 is its first quote a stray one?"
+            ));
         }
         let flow = fields(&header, &row).and_then(|fields| visit(fields, rows.position().byte()));
         if flow.map_err(at_row)?.is_break() {

@@ -74,9 +74,9 @@ impl Pretrained {
         }
         if options.chat_template.is_none() && tokenizer.lacks_default_template() {
             watcher.note(
-"warning: none of the model's chat templates is named \"default\", so none is used; \
-                 give one with --chat-template",
-);
+                "warning: none of the model's chat templates is named \"default\", \
+                 so none is used; give one with --chat-template",
+            );
         }
         let mut model = Self {
             decoder,
