@@ -74,7 +74,7 @@ pub use nn::{
     AttentionTensors, KvCache, LoraConfig, MultiHeadAttention, MultiHeadAttentionConfig,
     TokenLayout,
 };
-pub use ops::{AttentionMask, instruction_set, set_instruction_set};
+pub use ops::{AttentionMask, Compute, instruction_set, set_instruction_set};
 pub use quant::{FloatType, WeightType};
 pub use rope::{
     Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig,

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::error::{Result, size};
-use crate::nn::Kind;
+use crate::ops::Compute;
 use crate::pretrained::{LoadOptions, Resolved};
 use crate::quant::{FloatType, Format};
 use crate::rope::RopeScaling;
@@ -92,11 +92,7 @@ impl LoadOptions {
         let attention = &config.attention;
         let rope = config.attention.rope_config();
         let stored_dtype = checkpoint.float_type();
-        let format = self.weight_type.format(Format::Float(stored_dtype));
-        let bytes = config.specs().into_iter().map(|spec| match spec.kind {
-            Kind::Matrix => format.bytes(&spec.shape),
-            _ => Format::F32.bytes(&spec.shape),
-        });
+        let in_bf16 = self.compute.used_by_kernels() == Compute::Bf16;
         Ok(Summary {
             model_type: checkpoint.file.model_type().to_owned(),
             folder: checkpoint.folder.display().to_string(),
@@ -123,8 +119,9 @@ impl LoadOptions {
                 || tokenizer.is_ok_and(|found| found.template().is_some()),
             lora_rank: adapter.map(|adapter| adapter.lora.rank),
             stored_dtype,
-            weight_bytes: bytes.sum::<usize>() as u64,
-            cache_bytes_per_token: config.cache_bytes_per_token() as u64,
+            weight_bytes: config.frozen_bytes(self.weight_type, Format::Float(stored_dtype)),
+            cache_bytes_per_token: config.cache_bytes_per_token() as u64
+                / if in_bf16 { 2 } else { 1 },
             full_training_bytes: 16 * config.parameters() as u64,
         })
     }

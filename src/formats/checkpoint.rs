@@ -167,7 +167,7 @@ impl Checkpoint {
         let wanted = match weight_type {
             WeightType::Auto => self.float_type(),
             WeightType::Float(float) => float,
-            WeightType::Q8 => return None,
+            WeightType::Q8 | WeightType::Q4 => return None,
         };
         let widened = wanted != FloatType::F32 && !has_kernels(device);
         widened.then(|| {

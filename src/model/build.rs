@@ -47,7 +47,7 @@ impl DecoderConfig {
         self.check()?;
         self.check_memory(mode, device)?;
         let mut vectors = Vec::new();
-        let mut rounded = false;
+        let mut rounded = None;
         let mut outer = Parts::new();
         let mut inner = Vec::from_iter((0..self.layers).map(|_| Parts::new()));
         for spec in self.specs() {
@@ -58,8 +58,17 @@ impl DecoderConfig {
                 && has_kernels(device)
             {
                 let held = weight_type.format(raw.format);
-                rounded |= held != raw.format && held != Format::F32;
+                if held != raw.format && held != Format::F32 {
+                    rounded = Some(weight_type);
+                }
             }
+            let mode = match mode {
+                // Elsewhere the type is refused, by the name that it was asked for.
+                Mode::Frozen(asked) if has_kernels(device) => {
+                    Mode::Frozen(self.held_as(spec.place, asked))
+                }
+                _ => mode,
+            };
             match spec.place {
                 Slot::Block(index, part) => inner[index].add(&spec.at(part), raw, mode, device)?,
                 _ => outer.add(&spec, raw, mode, device)?,
@@ -95,6 +104,28 @@ impl DecoderConfig {
         })
     }
 
+    /// The type of the matrix at `place` in a model of `weight_type`.
+    fn held_as(&self, place: Slot, weight_type: WeightType) -> WeightType {
+        match place {
+            Slot::Head => weight_type.of_head(),
+            Slot::Embedding if self.tied => weight_type.of_head(),
+            _ => weight_type,
+        }
+    }
+
+    /// The memory of the weights, where the CPU kernels hold those of a file in `stored`.
+    pub(crate) fn frozen_bytes(&self, weight_type: WeightType, stored: Format) -> u64 {
+        let mut bytes = 0_u64;
+        for spec in self.specs() {
+            let format = match spec.kind {
+                Kind::Matrix => self.held_as(spec.place, weight_type).format(stored),
+                _ => Format::F32,
+            };
+            bytes = bytes.saturating_add(format.bytes(&spec.shape) as u64);
+        }
+        bytes
+    }
+
     /// Each block's RoPE. Blocks with the same settings share one table.
     fn encodings(&self) -> Result<Vec<Option<RotaryEncoding>>> {
         let mut encodings: Vec<Option<RotaryEncoding>> = Vec::new();
@@ -115,14 +146,14 @@ impl DecoderConfig {
     }
 
     fn check_memory(&self, mode: Mode, device: &Device) -> Result<()> {
-        let bytes_each = match mode {
+        let needed = match mode {
             // Mapped weights can be paged in and out.
             Mode::Frozen(WeightType::Auto) if has_kernels(device) => return Ok(()),
-            Mode::Frozen(WeightType::Q8) => 1,
-            Mode::Frozen(WeightType::Float(float)) if has_kernels(device) => float.bytes(),
-            _ => 4,
+            Mode::Frozen(weight_type) if has_kernels(device) || weight_type.is_quantized() => {
+                self.frozen_bytes(weight_type, Format::F32)
+            }
+            _ => (self.parameters() as u64).saturating_mul(4),
         };
-        let needed = (self.parameters() as u64).saturating_mul(bytes_each as u64);
         let available = available_memory();
         if needed > available {
             let count = self.parameters();

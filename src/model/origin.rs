@@ -2,6 +2,7 @@
 
 use super::config::RopeSettings;
 use crate::nn::LoraConfig;
+use crate::quant::WeightType;
 
 /// How many weights identify a model.
 pub(crate) const SAMPLE: usize = 32;
@@ -33,8 +34,8 @@ pub(crate) struct Origin {
     pub(super) vector_checksum: u64,
     /// Whether an adapter has been merged in or has replaced a module, or tokens have been added.
     pub(crate) edited: bool,
-    /// Whether the matrices lost precision when they were loaded.
-    pub(super) rounded: bool,
+    /// The type that the matrices were loaded as, if they lost precision by it.
+    pub(super) rounded: Option<WeightType>,
 }
 
 /// The adapter whose factors are in the blocks.

@@ -1,4 +1,4 @@
-//! Reading a decoder's weights, and growing its vocabulary.
+//! Reading a decoder's weights, choosing how they are multiplied, and growing its vocabulary.
 
 use std::ops::Range;
 
@@ -12,10 +12,41 @@ use super::token_rows::merged;
 use crate::device::check_host_size;
 use crate::error::{Result, ensure};
 use crate::nn::{Kind, Spec};
-use crate::ops::{self, Host, Weight};
+use crate::ops::{self, Arithmetic, Compute, Host, Weight};
 use crate::quant::{FloatType, WeightType};
 
 impl Decoder {
+    /// Sets the number type of the model's products, and returns the one that its device
+    /// [uses for that](Compute::used_on). The weights stay as they are.
+    ///
+    /// ```
+    /// # use rotary_lm::{Backend, Compute, DecoderConfig, MultiHeadAttentionConfig};
+    /// # let device = Backend::Auto.open()?.device;
+    /// let mut model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
+    /// println!("computing in {}", model.set_compute(Compute::Bf16));
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn set_compute(&mut self, compute: Compute) -> Compute {
+        let device = self.device();
+        self.set_arithmetic(compute.arithmetic(&device));
+        compute.used_on(&device)
+    }
+
+    pub(super) fn set_arithmetic(&mut self, arithmetic: Arithmetic) {
+        self.embedding.set_arithmetic(arithmetic);
+        if let Some(head) = &mut self.head {
+            head.set_arithmetic(arithmetic);
+        }
+        for site in self.config.sites() {
+            let linear = self.blocks[site.block].linear_mut(site.part);
+            linear.weight.set_arithmetic(arithmetic);
+        }
+    }
+
+    pub(crate) fn computes_in_bf16(&self) -> bool {
+        self.embedding.arithmetic() == Arithmetic::Bf16
+    }
+
     /// Adds token ids, up to `vocab_size`. Their rows in the embedding and the head start as the
     /// mean of the others, and are trainable if those are. `Pretrained::add_tokens` does this
     /// together with the tokenizer.
@@ -77,15 +108,22 @@ impl Decoder {
 
     /// The type that the weights were rounded to when they were loaded, while they are held in it.
     pub(crate) fn rounded_to(&self) -> Option<WeightType> {
-        let held = self.embedding.weight_type();
-        (self.origin.rounded && held != WeightType::Float(FloatType::F32)).then_some(held)
+        let widened = self.embedding.weight_type() == WeightType::Float(FloatType::F32);
+        self.origin.rounded.filter(|_| !widened)
     }
 
-    /// The memory of the matrices, which are all stored as the embedding is.
+    fn matrices(&self) -> Vec<&Weight> {
+        let mut matrices = vec![&self.embedding];
+        matrices.extend(&self.head);
+        for site in self.config.sites() {
+            matrices.push(&self.blocks[site.block].linear(site.part).weight);
+        }
+        matrices
+    }
+
+    /// The memory of the matrices.
     pub(crate) fn weight_bytes(&self) -> usize {
-        let [rows, cols] = self.embedding.shape();
-        let bytes_each = self.embedding.bytes() as f64 / (rows * cols) as f64;
-        (self.config.parameters() as f64 * bytes_each) as usize
+        self.matrices().into_iter().map(Weight::bytes).sum()
     }
 
     /// What tells this model from another of its shape. It reads one matrix:
@@ -107,11 +145,6 @@ impl Decoder {
 
     /// Whether the model's own weights, without any adapter, are all as they were loaded.
     pub(crate) fn is_unchanged(&self) -> bool {
-        let mut matrices = vec![&self.embedding];
-        matrices.extend(&self.head);
-        for site in self.config.sites() {
-            matrices.push(&self.blocks[site.block].linear(site.part).weight);
-        }
         let mut vectors = Vec::new();
         for spec in self.config.specs() {
             if spec.kind != Kind::Matrix {
@@ -120,7 +153,7 @@ impl Decoder {
         }
         !self.origin.edited
             && ops::checksum(&vectors) == self.origin.vector_checksum
-            && matrices.into_iter().all(Weight::is_unchanged)
+            && self.matrices().into_iter().all(Weight::is_unchanged)
     }
 
     pub(crate) fn has_trainable_parameters(&self) -> bool {

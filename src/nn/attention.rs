@@ -14,7 +14,7 @@ use super::linear::{Linear, on_rows, project_all};
 use super::norm::RmsNorm;
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
-use crate::ops::{self, Keys, Reach};
+use crate::ops::{self, Arithmetic, KeyLayout, Keys, Reach};
 use crate::rope::RotaryEncoding;
 
 /// Multi-head, grouped-query or multi-query self-attention, with queries and keys rotated by RoPE.
@@ -51,7 +51,8 @@ pub struct MultiHeadAttention {
 
 impl MultiHeadAttention {
     /// Attends over `x`, and over the tokens already in `cache`, which then holds `x`'s too. The
-    /// arithmetic is in f32.
+    /// arithmetic is in f32, unless the layer is part of a decoder with another
+    /// [`Compute`](crate::Compute).
     ///
     /// # Shapes
     /// `x` and the result are `[batch, seq, width]`.
@@ -178,7 +179,7 @@ impl MultiHeadAttention {
             let weights = self.weights(queries, keys.clone(), context);
             self.mix(weights, keys)
         } else {
-            ops::attend(queries, keys, self.visible(context))
+            ops::attend(queries, keys, self.visible(context), self.arithmetic())
         };
         self.project_output(mixed)
     }
@@ -226,14 +227,19 @@ impl MultiHeadAttention {
         let rest = self.config.score_scale() * (dim as f64).sqrt();
         let queries = ops::scale(queries, rest as f32);
         let keys = match cache {
-            Some(cache) => cache.extend(keys, values),
+            Some(cache) => cache.extend(keys, values, self.arithmetic()),
             None => Keys {
                 keys,
                 values,
-                heads_first: false,
+                layout: KeyLayout::Projected,
             },
         };
         (queries, keys)
+    }
+
+    /// Attention computes as its projections do.
+    fn arithmetic(&self) -> Arithmetic {
+        self.output.weight.arithmetic()
     }
 
     fn visible(&self, context: &Context) -> Vec<Range<usize>> {

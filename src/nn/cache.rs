@@ -4,16 +4,18 @@ use burn::tensor::{DType, Device, Tensor, s};
 
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
-use crate::ops::{self, Keys};
+use crate::ops::{self, Arithmetic, KeyLayout, Keys};
 
 /// One attention layer's past keys and values.
 ///
 /// Room doubles when it runs out, so adding a token copies only that token. A clone shares memory
-/// until it is extended.
+/// until it is extended. It holds bf16 if the layer that first fills it computes in bf16.
 #[derive(Clone, Debug, Default)]
 pub struct KvCache {
     /// Keys and values, `[batch, key_heads, capacity, dim]`.
     stored: Option<[Tensor<4>; 2]>,
+    /// Whether they are in bf16, which halves their last axis.
+    paired: bool,
     len: usize,
     reserved: usize,
 }
@@ -72,7 +74,8 @@ impl KvCache {
         device: &Device,
     ) -> Result<()> {
         if let Some([keys, _]) = &self.stored {
-            let [own_batch, own_heads, _, own_dim] = keys.dims();
+            let [own_batch, own_heads, _, words] = keys.dims();
+            let own_dim = if self.paired { 2 * words } else { words };
             ensure!(
                 own_batch == batch,
                 "the cache holds {own_batch} rows but the batch has {batch}"
@@ -100,7 +103,18 @@ impl KvCache {
     }
 
     /// Adds `[batch, seq, key_heads, dim]` and returns everything held.
-    pub(super) fn extend(&mut self, keys: Tensor<4>, values: Tensor<4>) -> Keys {
+    pub(super) fn extend(
+        &mut self,
+        keys: Tensor<4>,
+        values: Tensor<4>,
+        arithmetic: Arithmetic,
+    ) -> Keys {
+        self.settle_type(&keys, &values, arithmetic);
+        let [keys, values] = if self.paired {
+            [keys, values].map(ops::to_pairs)
+        } else {
+            [keys, values]
+        };
         let [batch, seq, heads, dim] = keys.dims();
         let at = self.len;
         let needed = at + seq;
@@ -123,7 +137,27 @@ impl KvCache {
         Keys {
             keys,
             values,
-            heads_first: true,
+            layout: if self.paired {
+                KeyLayout::Bf16Cache
+            } else {
+                KeyLayout::Cache
+            },
+        }
+    }
+
+    /// Chooses between f32 and bf16, before these keys and values are added.
+    fn settle_type(&mut self, keys: &Tensor<4>, values: &Tensor<4>, arithmetic: Arithmetic) {
+        let wants_pairs = arithmetic == Arithmetic::Bf16
+            && keys.dims()[3].is_multiple_of(2)
+            && ops::has_kernels(&keys.device())
+            // Gradients cannot flow through pairs.
+            && !keys.is_autodiff()
+            && !values.is_autodiff();
+        if self.stored.is_none() {
+            self.paired = wants_pairs;
+        } else if self.paired && !wants_pairs {
+            self.stored = self.stored.take().map(|stored| stored.map(ops::from_pairs));
+            self.paired = false;
         }
     }
 }

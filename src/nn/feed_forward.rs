@@ -99,7 +99,7 @@ impl FeedForward {
     pub(super) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
         let [_, inner] = self.down.weight.shape();
         let [gate, up] = project_all(&self.gate_up, x, [inner, inner]);
-        self.down
-            .forward_rows(ops::gated(self.activation, gate, up))
+        let gated = ops::gated(self.activation, gate, up, self.down.weight.arithmetic());
+        self.down.forward_rows(gated)
     }
 }

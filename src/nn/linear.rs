@@ -1,5 +1,7 @@
 //! A linear layer, with LoRA if the model has an adapter.
 
+use std::array::from_fn;
+
 use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::tensor::{Device, Distribution, Tensor};
@@ -7,7 +9,7 @@ use burn::tensor::{Device, Distribution, Tensor};
 use super::checks::within;
 use super::lora::Lora;
 use crate::error::ensure;
-use crate::ops::{self, Host, Weight, parameter};
+use crate::ops::{self, Host, LowRank, Projection, Weight, parameter};
 
 /// Settings for a [`Linear`] layer.
 #[derive(Config, Debug, PartialEq)]
@@ -87,7 +89,14 @@ impl Linear {
     }
 
     pub(super) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
-        let out = ops::project(x, &self.weight, self.lora.as_ref().map(Lora::factors));
+        self.add_bias(ops::project(x, &self.weight, self.factors()))
+    }
+
+    fn factors(&self) -> Option<LowRank> {
+        self.lora.as_ref().map(Lora::factors)
+    }
+
+    fn add_bias(&self, out: Tensor<2>) -> Tensor<2> {
         match &self.bias {
             Some(bias) => out + ops::to_f32(bias.val()).unsqueeze(),
             None => out,
@@ -141,9 +150,14 @@ pub(super) fn project_all<const N: usize>(
     x: Tensor<2>,
     widths: [usize; N],
 ) -> [Tensor<2>; N] {
-    let [fused] = layers else {
-        return std::array::from_fn(|i| layers[i].forward_rows(x.clone()));
-    };
-    let all = fused.forward_rows(x);
-    std::array::from_fn(|i| all.clone().narrow(1, widths[..i].iter().sum(), widths[i]))
+    if let [fused] = layers {
+        let all = fused.forward_rows(x);
+        return from_fn(|i| all.clone().narrow(1, widths[..i].iter().sum(), widths[i]));
+    }
+    let projections = layers.iter().map(|layer| Projection {
+        weight: &layer.weight,
+        lora: layer.factors(),
+    });
+    let mut outputs = ops::project_each(x, projections.collect()).into_iter();
+    from_fn(|i| layers[i].add_bias(outputs.next().expect("there is one for each layer")))
 }

@@ -1,44 +1,31 @@
-//! Scaled dot-product attention with grouped key heads, and writing into a cache.
+//! Scaled dot-product attention with grouped key heads.
 
 use std::ops::Range;
 
 use burn::tensor::activation::softmax;
-use burn::tensor::{Bool, Device, Tensor, s};
+use burn::tensor::{Bool, Device, Tensor};
 
 use super::autodiff::{Link, record};
 use super::host::{Host, has_kernels, indices};
-use crate::kernels::cpu::attention::Attention;
-use crate::kernels::cpu::attention_backward::Outcome;
+use super::keys::{KeyLayout, Keys, to_pairs};
+use super::saved::Saved;
+use crate::kernels::cpu::attention::{Attention, Outcome};
+use crate::kernels::cpu::gemm::{Arithmetic, Word};
 
 /// The most scores that the portable path holds at once: 64 MiB, half of the smallest binding
 /// limit.
 const SCORES: usize = 1 << 24;
 
-#[derive(Clone)]
-pub(crate) struct Keys {
-    pub(crate) keys: Tensor<4>,
-    pub(crate) values: Tensor<4>,
-    /// `[batch, key_heads, capacity, dim]` as in a cache, and not `[batch, seq, key_heads, dim]`.
-    pub(crate) heads_first: bool,
-}
-
-impl Keys {
-    pub(super) fn by_head(self) -> [Tensor<4>; 2] {
-        [self.keys, self.values].map(|tensor| {
-            if self.heads_first {
-                tensor
-            } else {
-                tensor.swap_dims(1, 2)
-            }
-        })
-    }
-}
-
 /// `queries` and the result are `[batch, seq, heads, dim]`. `visible` is `[batch, seq]`, from an
-/// `AttentionMask`.
-pub(crate) fn attend(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) -> Tensor<4> {
+/// `AttentionMask`. Keys from a cache are multiplied in the cache's type, whatever `arithmetic` is.
+pub(crate) fn attend(
+    queries: Tensor<4>,
+    keys: Keys,
+    visible: Vec<Range<usize>>,
+    arithmetic: Arithmetic,
+) -> Tensor<4> {
     if has_kernels(&queries.device()) {
-        tuned(queries, keys, visible)
+        tuned(queries, keys, visible, arithmetic)
     } else {
         portable(queries, keys, &visible, SCORES)
     }
@@ -160,80 +147,79 @@ fn mask_means_visible(device: &Device) -> bool {
     }
 }
 
-pub(super) fn tuned(queries: Tensor<4>, keys: Keys, visible: Vec<Range<usize>>) -> Tensor<4> {
+pub(super) fn tuned(
+    queries: Tensor<4>,
+    Keys {
+        keys,
+        values,
+        layout,
+    }: Keys,
+    visible: Vec<Range<usize>>,
+    arithmetic: Arithmetic,
+) -> Tensor<4> {
     let shape = queries.dims();
+    let [.., dim] = shape;
     let device = queries.device();
-    let links = [&queries, &keys.keys, &keys.values].map(Link::to);
-    let [_, outer, inner, dim] = keys.keys.dims();
-    let (key_heads, key_strides) = if keys.heads_first {
-        (outer, [outer * inner * dim, inner * dim, dim])
-    } else {
-        (inner, [outer * inner * dim, dim, inner * dim])
+    let links = [&queries, &keys, &values].map(Link::to);
+    let [_, outer, inner, _] = keys.dims();
+    let (key_heads, key_strides) = match layout {
+        KeyLayout::Projected => (inner, [outer * inner * dim, dim, inner * dim]),
+        _ => (outer, [outer * inner * dim, inner * dim, dim]),
     };
-    let [queries, keys, values] = [queries, keys.keys, keys.values].map(Host::take);
-    let attention = Attention {
-        queries: &queries,
-        keys: &keys,
-        values: &values,
+    let (word, [keys, values]) = match layout {
+        KeyLayout::Projected if arithmetic == Arithmetic::Bf16 && dim.is_multiple_of(2) => {
+            (Word::Bf16Pair, [keys, values].map(to_pairs))
+        }
+        KeyLayout::Projected | KeyLayout::Cache => (Word::F32, [keys, values]),
+        KeyLayout::Bf16Cache => (Word::Bf16Pair, [keys, values]),
+    };
+    // The queries stay in f32, so that the backward pass finds the very same scores.
+    let inputs = Inputs {
+        tensors: [queries, keys, values].map(Host::take),
+        word,
         shape,
         key_heads,
         key_strides,
-        visible: &visible,
+        visible,
     };
-    let (out, log_sums) = attention.forward();
+    let (out, log_sums) = inputs.attention().forward();
     let out = Host::new(out, &shape, &device);
-    record(links, out.clone().into_tensor(), move |grad| {
-        let queries = &*queries;
-        let keys = &*keys;
-        let values = &*values;
-        let visible = &*visible;
-        let attention = Attention {
-            queries,
-            keys,
-            values,
-            shape,
-            key_heads,
-            key_strides,
-            visible,
+    let tracked = links.iter().any(Link::is_tracked);
+    let saved = tracked.then(|| Saved::new(out.clone(), shape[2] * dim, arithmetic));
+    record(links, out.into_tensor(), move |grad| {
+        let out = saved.expect("a result with no tracked input has no backward pass");
+        let outcome = Outcome {
+            out: &out.to_f32(),
+            log_sums: &log_sums,
+            grad,
         };
-        attention
-            .backward(Outcome {
-                out: &out,
-                log_sums: &log_sums,
-                grad,
-            })
-            .map(Some)
-            .into()
+        inputs.attention().backward(outcome).map(Some).into()
     })
 }
 
-/// Writes `new`, `[batch, seq, heads, dim]`, into `cache`, `[batch, heads, capacity, dim]`, from
-/// position `at`. Nothing else is copied as long as the caller held the only handle.
-pub(crate) fn append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
-    let tuned = has_kernels(&cache.device()) && !cache.is_autodiff() && !new.is_autodiff();
-    if tuned {
-        tuned_append(cache, new, at)
-    } else {
-        portable_append(cache, new, at)
-    }
+/// An [`Attention`] that owns what it reads, so that it can wait for the backward pass.
+struct Inputs {
+    /// The queries, keys and values.
+    tensors: [Host; 3],
+    word: Word,
+    shape: [usize; 4],
+    key_heads: usize,
+    key_strides: [usize; 3],
+    visible: Vec<Range<usize>>,
 }
 
-pub(super) fn portable_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
-    let end = at + new.dims()[1];
-    cache.slice_assign(s![.., .., at..end, ..], new.swap_dims(1, 2))
-}
-
-pub(super) fn tuned_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
-    let capacity = cache.dims()[2];
-    let [_, seq, heads, dim] = new.dims();
-    let mut cache = Host::take(cache);
-    let slots = cache.make_mut();
-    for (i, vector) in Host::take(new).chunks_exact(dim).enumerate() {
-        let row = i / (seq * heads);
-        let token = i / heads % seq;
-        let head = i % heads;
-        slots[((row * heads + head) * capacity + at + token) * dim..][..dim]
-            .copy_from_slice(vector);
+impl Inputs {
+    fn attention(&self) -> Attention<'_> {
+        let [queries, keys, values] = &self.tensors;
+        Attention {
+            queries,
+            keys,
+            values,
+            word: self.word,
+            shape: self.shape,
+            key_heads: self.key_heads,
+            key_strides: self.key_strides,
+            visible: &self.visible,
+        }
     }
-    cache.into_tensor()
 }

@@ -7,8 +7,9 @@ use std::ops::Range;
 
 use burn::tensor::{Bool, Tensor};
 
-use super::attend::{Keys, blocked};
+use super::attend::blocked;
 use super::host::to_f32;
+use super::keys::Keys;
 
 /// What a caller adds to the scores. Each broadcasts to `[batch, heads, seq, keys]`.
 #[derive(Clone, Debug, Default)]

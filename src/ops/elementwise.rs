@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::autodiff::{Link, record};
 use super::host::{Host, has_kernels, upload};
+use super::saved::Saved;
+use crate::kernels::cpu::gemm::Arithmetic;
 use crate::kernels::cpu::rows::{self, Gate, GeluTanh, Silu};
 
 /// Scales each row to a root mean square of 1, then each column by `gain`.
@@ -54,10 +56,15 @@ pub enum Activation {
     GeluTanh,
 }
 
-/// `activation(gate) * up`.
-pub(crate) fn gated(activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+/// `activation(gate) * up`. `arithmetic` decides only how the two are kept for the backward pass.
+pub(crate) fn gated(
+    activation: Activation,
+    gate: Tensor<2>,
+    up: Tensor<2>,
+    arithmetic: Arithmetic,
+) -> Tensor<2> {
     if has_kernels(&gate.device()) {
-        tuned_gated(activation, gate, up)
+        tuned_gated(activation, gate, up, arithmetic)
     } else {
         portable_gated(activation, gate, up)
     }
@@ -76,22 +83,34 @@ pub(super) fn portable_gated(activation: Activation, gate: Tensor<2>, up: Tensor
     activated * up
 }
 
-pub(super) fn tuned_gated(activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+pub(super) fn tuned_gated(
+    activation: Activation,
+    gate: Tensor<2>,
+    up: Tensor<2>,
+    arithmetic: Arithmetic,
+) -> Tensor<2> {
     match activation {
-        Activation::Silu => gate_kernel::<Silu>(gate, up),
-        Activation::GeluTanh => gate_kernel::<GeluTanh>(gate, up),
+        Activation::Silu => gate_kernel::<Silu>(gate, up, arithmetic),
+        Activation::GeluTanh => gate_kernel::<GeluTanh>(gate, up, arithmetic),
     }
 }
 
-fn gate_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+fn gate_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>, arithmetic: Arithmetic) -> Tensor<2> {
     let links = [Link::to(&gate), Link::to(&up)];
     let shape = gate.dims();
     let device = gate.device();
     let gate = Host::take(gate);
     let up = Host::take(up);
     let out = upload(rows::gated::<G>(&gate, &up), shape, &device);
+    let saved = links
+        .iter()
+        .any(Link::is_tracked)
+        .then(|| [gate, up].map(|input| Saved::new(input, shape[1], arithmetic)));
     record(links, out, move |grad| {
-        rows::gated_backward::<G>(&gate, &up, grad).map(Some).into()
+        let [gate, up] = saved.expect("a result with no tracked input has no backward pass");
+        rows::gated_backward::<G>(&gate.to_f32(), &up.to_f32(), grad)
+            .map(Some)
+            .into()
     })
 }
 

@@ -3,11 +3,11 @@
 use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record, record_matrices};
+use super::embed;
 use super::host::{Host, has_kernels, upload};
-use super::project::portable_embed;
 use super::token_matrix::TokenMatrix;
 use super::weight::WeightView;
-use crate::kernels::cpu::matmul::{Write, matmul_nn, matmul_nt, matmul_tn};
+use crate::kernels::cpu::gemm::{Arithmetic, Write};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::softmax::score_targets;
 
@@ -71,7 +71,7 @@ pub(super) fn portable_log_probs(
         per_shard.push(normalizers(x.clone(), shard, step));
     }
     let normalizers = log_sum_exp(Tensor::cat(per_shard, 1));
-    let rows = head.with_changes(portable_embed(head.weight, targets), targets);
+    let rows = head.with_changes(embed::portable(head.weight, targets), targets);
     let chosen = (x * rows).sum_dim(1);
     (chosen - normalizers).reshape([targets.len()])
 }
@@ -196,6 +196,7 @@ fn negate_and_scale(mut rows: Vec<f32>, factors: &[f32]) -> Vec<f32> {
 struct Scorer {
     x: Host,
     weight: WeightView,
+    arithmetic: Arithmetic,
     /// The ids of the changed rows, and their changes.
     changes: Option<(Vec<u32>, Host)>,
     targets: Vec<u32>,
@@ -224,6 +225,7 @@ impl Scorer {
             changes: changes.map(|changes| (changes.ids.clone(), Host::read(&changes.deltas))),
             x: Host::take(x),
             weight,
+            arithmetic: head.weight.arithmetic(),
             targets: targets.to_vec(),
             budget,
         };
@@ -233,6 +235,7 @@ impl Scorer {
     /// The weight's gradient is computed if `weighted_x` is given: `x`, with each row times its
     /// weight in the sum.
     fn score(&self, wants_x: bool, weighted_x: Option<&[f32]>) -> Scores {
+        let arithmetic = self.arithmetic;
         let weight = self.weight.matrix();
         let vocab = weight.rows;
         let width = weight.cols;
@@ -246,28 +249,24 @@ impl Scorer {
             let first = log_probs.len();
             let rows = first * width..(first + targets.len()) * width;
             let logits = &mut buffer[..targets.len() * vocab];
-            matmul_nt(&self.x[rows.clone()], weight, logits, Write::Replace);
-            self.add_changes(&self.x[rows.clone()], logits);
+            let x = Matrix::f32(&self.x[rows.clone()], width);
+            arithmetic.matmul_into(x, weight.t(), logits, Write::Replace);
+            self.add_changes(x, logits);
             log_probs.extend(score_targets(
                 logits,
                 targets,
                 wants_x || weighted_x.is_some(),
             ));
 
-            let grad_logits = &*logits;
+            let grad_logits = Matrix::f32(logits, vocab);
             if let Some(grad_x) = &mut grad_x {
-                matmul_nn(
-                    grad_logits,
-                    weight,
-                    &mut grad_x[rows.clone()],
-                    Write::Replace,
-                );
-                grad_changed
-                    .extend(self.back_through_changes(grad_logits, &mut grad_x[rows.clone()]));
+                let grad_x = &mut grad_x[rows.clone()];
+                arithmetic.matmul_into(grad_logits, weight, grad_x, Write::Replace);
+                grad_changed.extend(self.back_through_changes(logits, grad_x));
             }
             if let (Some(grad_weight), Some(x)) = (&mut grad_weight, weighted_x) {
                 let x = Matrix::f32(&x[rows], width);
-                matmul_tn(Matrix::f32(grad_logits, vocab), x, grad_weight, Write::Add);
+                arithmetic.matmul_into(grad_logits.t(), x, grad_weight, Write::Add);
             }
         }
         Scores {
@@ -279,7 +278,7 @@ impl Scorer {
     }
 
     /// Adds what the changed rows give to the logits of `x`.
-    fn add_changes(&self, x: &[f32], logits: &mut [f32]) {
+    fn add_changes(&self, x: Matrix, logits: &mut [f32]) {
         let Some((ids, deltas)) = &self.changes else {
             return;
         };
@@ -288,8 +287,7 @@ impl Scorer {
             cols: width,
             ..
         } = self.weight.matrix();
-        let mut extra = vec![0.0; x.len() / width * ids.len()];
-        matmul_nt(x, Matrix::f32(deltas, width), &mut extra, Write::Replace);
+        let extra = self.arithmetic.matmul(x, Matrix::f32(deltas, width).t());
         for (logits, extra) in logits
             .chunks_exact_mut(vocab)
             .zip(extra.chunks_exact(ids.len()))
@@ -312,7 +310,9 @@ impl Scorer {
             for row in grad_logits.chunks_exact(vocab) {
                 columns.extend(ids.iter().map(|&id| row[id as usize]));
             }
-            matmul_nn(&columns, Matrix::f32(deltas, width), grad_x, Write::Add);
+            let grad = Matrix::f32(&columns, ids.len());
+            self.arithmetic
+                .matmul_into(grad, Matrix::f32(deltas, width), grad_x, Write::Add);
         }
         columns
     }
@@ -321,14 +321,8 @@ impl Scorer {
     fn grad_deltas(&self, grad_changed: &[f32], weighted_x: &[f32]) -> Vec<f32> {
         let changed = grad_changed.len() / self.targets.len();
         let width = self.weight.matrix().cols;
-        let mut grad = vec![0.0; changed * width];
-        let x = Matrix::f32(weighted_x, width);
-        matmul_tn(
-            Matrix::f32(grad_changed, changed),
-            x,
-            &mut grad,
-            Write::Replace,
-        );
-        grad
+        let grad = Matrix::f32(grad_changed, changed);
+        self.arithmetic
+            .matmul(grad.t(), Matrix::f32(weighted_x, width))
     }
 }

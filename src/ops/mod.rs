@@ -6,13 +6,17 @@
 mod adamw;
 mod attend;
 mod autodiff;
+mod compute;
 mod dense_attention;
 mod elementwise;
+mod embed;
 mod head;
 mod host;
+mod keys;
 mod mask;
 mod project;
 mod rotate;
+mod saved;
 
 #[cfg(test)]
 mod tests;
@@ -20,30 +24,33 @@ mod token_matrix;
 mod weight;
 
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
-pub(crate) use attend::{Keys, append, attend};
+pub(crate) use attend::attend;
+pub use compute::Compute;
 pub(crate) use dense_attention::{ScoreTerms, attention_weights, mix_values};
 pub use elementwise::Activation;
 pub(crate) use elementwise::{add, gated, rms_norm, scale};
+pub(crate) use embed::embed;
 pub(crate) use head::{cross_entropy, log_probs, logits};
 pub(crate) use host::{Host, has_kernels, indices, to_f32, upload};
+pub(crate) use keys::{KeyLayout, Keys, append, from_pairs, to_pairs};
 pub use mask::AttentionMask;
 pub(crate) use mask::Reach;
-pub(crate) use project::{LowRank, embed, project};
+pub(crate) use project::{LowRank, Projection, project, project_each};
 pub(crate) use rotate::{Angles, rotate};
 pub(crate) use token_matrix::{RowChanges, TokenMatrix};
 pub(crate) use weight::{Weight, checksum, is_trainable, parameter};
 
 use crate::error::{Result, ensure};
+pub(crate) use crate::kernels::cpu::gemm::Arithmetic;
 use crate::kernels::cpu::simd::Level;
 
-/// The instruction set that the CPU kernels use: `avx512`, `avx2` or `portable` (which compiles to
-/// NEON on AArch64).
+/// The instruction set that the CPU kernels use: `avx512`, `avx2`, `neon` or `portable`.
 pub fn instruction_set() -> &'static str {
     Level::current().name()
 }
 
 /// Makes the CPU kernels use another instruction set than the best, to compare speeds or to match
-/// another machine.
+/// another machine. Call it before loading a model, which is when its [`Compute`] is settled.
 pub fn set_instruction_set(name: &str) -> Result<()> {
     let available: Vec<&str> = Level::available()
         .iter()

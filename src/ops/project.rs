@@ -1,12 +1,18 @@
-//! Rows of activations times a weight, with or without LoRA, and the lookup of embeddings.
+//! Rows of activations times one or several weights, each with or without LoRA.
 
 use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
-use super::host::{Host, has_kernels, indices, upload};
-use super::weight::{Weight, with_autodiff_of};
-use crate::kernels::cpu::matmul::{Write, matmul_nn, matmul_nt, matmul_tn, transpose};
+use super::host::{Host, has_kernels, upload};
+use super::saved::Saved;
+use super::weight::{Weight, WeightView};
+use crate::kernels::cpu::gemm::{Arithmetic, Rounded, Write, transpose};
 use crate::kernels::cpu::matrix::Matrix;
+
+pub(crate) struct Projection<'a> {
+    pub(crate) weight: &'a Weight,
+    pub(crate) lora: Option<LowRank>,
+}
 
 /// Adds `scale * x * down^T * up^T` to a projection, as two thin products.
 pub(crate) struct LowRank {
@@ -19,176 +25,176 @@ pub(crate) struct LowRank {
 
 /// `[tokens, in]` to `[tokens, out]`.
 pub(crate) fn project(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
-    assert_eq!(
-        x.dims()[1],
-        weight.shape()[1],
-        "the input's width must be the weight's"
-    );
+    project_each(x, vec![Projection { weight, lora }]).remove(0)
+}
+
+/// [`project`] for layers that take the same input. They compute as the first of them does.
+pub(crate) fn project_each(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
+    for layer in &layers {
+        assert_eq!(
+            x.dims()[1],
+            layer.weight.shape()[1],
+            "the input's width must be the weight's"
+        );
+    }
     if has_kernels(&x.device()) {
-        tuned(x, weight, lora)
+        tuned(x, layers)
     } else {
-        portable(x, weight, lora)
+        portable(x, layers)
     }
 }
 
-pub(super) fn portable(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
-    let parts = weight
-        .shards()
-        .into_iter()
-        .map(|shard| x.clone().matmul(shard.transpose()));
-    let out = parts
-        .reduce(|left, right| Tensor::cat(vec![left, right], 1))
-        .expect("a weight has rows");
-    match lora {
-        Some(LowRank { down, up, scale }) => {
-            out + (x.matmul(down.transpose()) * scale).matmul(up.transpose())
+pub(super) fn portable(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
+    let mut outputs = Vec::new();
+    for Projection { weight, lora } in layers {
+        let shards = weight.shards().into_iter();
+        let mut out = shards
+            .map(|shard| x.clone().matmul(shard.transpose()))
+            .reduce(|left, right| Tensor::cat(vec![left, right], 1))
+            .expect("a weight has rows");
+        if let Some(LowRank { down, up, scale }) = lora {
+            out = out + (x.clone().matmul(down.transpose()) * scale).matmul(up.transpose());
         }
-        None => out,
+        outputs.push(out);
     }
+    outputs
 }
 
-/// A new buffer holding one product.
-fn product(len: usize, compute: impl FnOnce(&mut [f32], Write)) -> Vec<f32> {
-    let mut out = vec![0.0; len];
-    compute(&mut out, Write::Replace);
-    out
-}
-
-fn scaled(mut values: Vec<f32>, scale: f32) -> Vec<f32> {
-    values.iter_mut().for_each(|value| *value *= scale);
-    values
-}
-
-pub(super) fn tuned(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
+/// The products of all the weights, and LoRA's first ones, run as one parallel loop.
+pub(super) fn tuned(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
     let [tokens, inputs] = x.dims();
-    let outputs = weight.shape()[0];
     let device = x.device();
-    let (weight, weight_link) = weight.view();
-    let [down_link, up_link] = lora
-        .as_ref()
-        .map(|lora| [&lora.down, &lora.up].map(Link::to))
-        .unwrap_or_default();
-    let links = [Link::to(&x), weight_link, down_link, up_link];
-    let [wants_x, wants_weight, ..] = links.each_ref().map(Link::is_tracked);
-    let x = Host::take(x);
+    let arithmetic = layers[0].weight.arithmetic();
+    let layers = Vec::from_iter(layers.into_iter().map(|layer| Layer::new(&x, layer)));
+    let x = Saved::new(Host::take(x), inputs, arithmetic);
 
-    let mut out = product(tokens * outputs, |out, write| {
-        matmul_nt(&x, weight.matrix(), out, write)
-    });
-    let lora = lora.map(|LowRank { down, up, scale }| {
-        let rank = down.dims()[0];
-        let down = Host::take(down);
-        let up = Host::take(up);
-        let thin = product(tokens * rank, |out, write| {
-            matmul_nt(&x, Matrix::f32(&down, inputs), out, write)
-        });
-        let thin = scaled(thin, scale);
-        // With so few columns, `up` is faster as `rank` long rows than as many short ones.
-        let up_rows = transpose(Matrix::f32(&up, rank));
-        matmul_nn(&thin, Matrix::f32(&up_rows, outputs), &mut out, Write::Add);
-        (rank, scale, down, up, thin)
-    });
-
-    record(
-        links,
-        upload(out, [tokens, outputs], &device),
-        move |grad| {
-            let x_rows = Matrix::f32(&x, inputs);
-            let grad_rows = Matrix::f32(grad, outputs);
-            let mut grad_x = wants_x.then(|| {
-                product(x.len(), |out, write| {
-                    matmul_nn(grad, weight.matrix(), out, write)
-                })
-            });
-            let grad_weight = wants_weight.then(|| {
-                product(outputs * inputs, |out, write| {
-                    matmul_tn(grad_rows, x_rows, out, write)
-                })
-            });
-            let Some((rank, scale, down, up, thin)) = lora else {
-                return vec![grad_x, grad_weight];
-            };
-            let grad_thin = scaled(
-                product(thin.len(), |out, write| {
-                    matmul_nn(grad, Matrix::f32(&up, rank), out, write)
-                }),
-                scale,
-            );
-            if let Some(grad_x) = &mut grad_x {
-                matmul_nn(&grad_thin, Matrix::f32(&down, inputs), grad_x, Write::Add);
-            }
-            let grad_down = product(down.len(), |out, w| {
-                matmul_tn(Matrix::f32(&grad_thin, rank), x_rows, out, w)
-            });
-            let grad_up = product(up.len(), |out, write| {
-                matmul_tn(Matrix::f32(&thin, rank), grad_rows, out, write)
-            });
-            vec![
-                grad_x,
-                grad_weight,
-                Some(grad_down),
-                Some(transpose(Matrix::f32(&grad_up, outputs))),
-            ]
-        },
-    )
-}
-
-/// The weight's rows for `ids`, which must all exist.
-pub(crate) fn embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
-    if has_kernels(&weight.device()) {
-        tuned_embed(weight, ids)
-    } else {
-        portable_embed(weight, ids)
+    let mut rights = Vec::new();
+    for (layer, _) in &layers {
+        rights.push(layer.weight.matrix().t());
+        rights.extend(layer.lora.as_ref().map(|lora| lora.down().t()));
     }
-}
+    let mut products = arithmetic.matmul_each(x.matrix(), &rights).into_iter();
+    let mut next_product = || products.next().expect("there is one for each right side");
 
-pub(super) fn portable_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
-    let device = weight.device();
-    let mut first = 0;
-    let parts = weight.shards().into_iter().filter_map(|shard| {
-        let rows = first..first + shard.dims()[0];
-        first = rows.end;
-        let here: Vec<f32> = ids
-            .iter()
-            .map(|&id| f32::from(rows.contains(&(id as usize))))
-            .collect();
-        here.contains(&1.0).then(|| {
-            let local = ids
-                .iter()
-                .map(|&id| (id as usize).clamp(rows.start, rows.end - 1) - rows.start);
-            let found = shard.select(0, indices(local, &device));
-            if here.contains(&0.0) {
-                found * upload(here, [ids.len(), 1], &device)
-            } else {
-                found
-            }
-        })
-    });
-    parts
-        .reduce(Tensor::add)
-        .expect("there is an id, and it is in a shard")
-}
-
-pub(super) fn tuned_embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
-    let [rows, width] = weight.shape();
-    let (values, link) = weight.view();
-    let ids = ids.to_vec();
-    let mut out = vec![0.0; ids.len() * width];
-    for (&id, out) in ids.iter().zip(out.chunks_exact_mut(width)) {
-        values.matrix().read_row(id as usize, out);
-    }
-    let device = weight.device();
-    let out = upload(out, [ids.len(), width], &device);
-    if !link.is_tracked() {
-        return with_autodiff_of(&device, out);
-    }
-    record([link], out, move |grad| {
-        let mut total = vec![0.0; rows * width];
-        for (&id, grad) in ids.iter().zip(grad.chunks_exact(width)) {
-            for (total, grad) in total[id as usize * width..].iter_mut().zip(grad) {
-                *total += grad;
-            }
+    let mut outputs = Vec::new();
+    for (mut layer, links) in layers {
+        let mut out = next_product();
+        if let Some(lora) = &mut layer.lora {
+            lora.forward(next_product(), &mut out, arithmetic);
         }
-        vec![Some(total)]
-    })
+        let out = upload(out, [tokens, layer.weight.matrix().rows], &device);
+        let [wants_x, wants_weight, ..] = links.each_ref().map(Link::is_tracked);
+        let x = (wants_weight || layer.lora.is_some()).then(|| x.clone());
+        outputs.push(record(links, out, move |grad| {
+            layer.backward(x, grad, [wants_x, wants_weight], arithmetic)
+        }));
+    }
+    outputs
+}
+
+/// A [`Projection`] on the host.
+struct Layer {
+    weight: WeightView,
+    lora: Option<Factors>,
+}
+
+impl Layer {
+    /// The layer, and the places of `x`, the weight and LoRA's two factors in the graph.
+    fn new(x: &Tensor<2>, Projection { weight, lora }: Projection) -> (Self, [Link; 4]) {
+        let (weight, weight_link) = weight.view();
+        let [down_link, up_link] = lora
+            .as_ref()
+            .map(|lora| [&lora.down, &lora.up].map(Link::to))
+            .unwrap_or_default();
+        let lora = lora.map(|LowRank { down, up, scale }| Factors {
+            rank: down.dims()[0],
+            scale,
+            down: Host::take(down),
+            up: Host::take(up),
+            thin: Vec::new(),
+        });
+        (
+            Self { weight, lora },
+            [Link::to(x), weight_link, down_link, up_link],
+        )
+    }
+
+    /// The gradients in the order of the links. `x` is there if a weight or a factor needs it.
+    fn backward(
+        &self,
+        x: Option<Saved>,
+        grad: &[f32],
+        [wants_x, wants_weight]: [bool; 2],
+        arithmetic: Arithmetic,
+    ) -> Vec<Option<Vec<f32>>> {
+        let weight = self.weight.matrix();
+        // Up to three products read the gradient, so it is rounded once for them all.
+        let rounded = (arithmetic == Arithmetic::Bf16).then(|| Rounded::new(grad, weight.rows));
+        let grad = match &rounded {
+            Some(rounded) => rounded.matrix(),
+            None => Matrix::f32(grad, weight.rows),
+        };
+        let mut grad_x = wants_x.then(|| arithmetic.matmul(grad, weight));
+        let Some(x) = x.as_ref().map(Saved::matrix) else {
+            return vec![grad_x];
+        };
+        let grad_weight = wants_weight.then(|| arithmetic.matmul(grad.t(), x));
+        let Some(lora) = &self.lora else {
+            return vec![grad_x, grad_weight];
+        };
+        let [grad_down, grad_up] = lora.backward(x, grad, grad_x.as_deref_mut(), arithmetic);
+        vec![grad_x, grad_weight, Some(grad_down), Some(grad_up)]
+    }
+}
+
+/// A [`LowRank`] on the host.
+struct Factors {
+    rank: usize,
+    scale: f32,
+    down: Host,
+    up: Host,
+    /// `scale * x * down^T`, after the forward pass.
+    thin: Vec<f32>,
+}
+
+impl Factors {
+    fn down(&self) -> Matrix<'_> {
+        Matrix::f32(&self.down, self.down.len() / self.rank)
+    }
+
+    fn up(&self) -> Matrix<'_> {
+        Matrix::f32(&self.up, self.rank)
+    }
+
+    fn scaled(&self, mut values: Vec<f32>) -> Vec<f32> {
+        values.iter_mut().for_each(|value| *value *= self.scale);
+        values
+    }
+
+    /// Adds the change to `out`, given `x * down^T`.
+    fn forward(&mut self, thin: Vec<f32>, out: &mut [f32], arithmetic: Arithmetic) {
+        self.thin = self.scaled(thin);
+        // With so few columns, `up` is faster as `rank` long rows than as many short ones.
+        let up_rows = transpose(self.up());
+        let up_rows = Matrix::f32(&up_rows, self.up().rows);
+        arithmetic.matmul_into(Matrix::f32(&self.thin, self.rank), up_rows, out, Write::Add);
+    }
+
+    /// Adds LoRA's part to `grad_x`, and returns the gradients of `down` and `up`.
+    fn backward(
+        &self,
+        x: Matrix,
+        grad: Matrix,
+        grad_x: Option<&mut [f32]>,
+        arithmetic: Arithmetic,
+    ) -> [Vec<f32>; 2] {
+        let grad_thin = self.scaled(arithmetic.matmul(grad, self.up()));
+        let grad_thin = Matrix::f32(&grad_thin, self.rank);
+        if let Some(grad_x) = grad_x {
+            arithmetic.matmul_into(grad_thin, self.down(), grad_x, Write::Add);
+        }
+        let grad_down = arithmetic.matmul(grad_thin.t(), x);
+        let grad_up_rows = arithmetic.matmul(Matrix::f32(&self.thin, self.rank).t(), grad);
+        [grad_down, transpose(Matrix::f32(&grad_up_rows, grad.cols))]
+    }
 }

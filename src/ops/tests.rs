@@ -1,8 +1,6 @@
 //! Each tuned op against its portable twin: values and gradients, at every instruction set, at
 //! awkward sizes.
 
-use std::sync::{Mutex, PoisonError};
-
 use burn::tensor::{Device, Gradients, Tensor};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -14,19 +12,22 @@ use crate::Backend;
 use crate::kernels::cpu::simd::Level;
 use crate::quant::{FloatType, RawTensor, WeightType};
 
-const WEIGHT_TYPES: [Option<WeightType>; 5] = [
+const WEIGHT_TYPES: [Option<WeightType>; 6] = [
     None,
     Some(WeightType::Auto),
     Some(WeightType::Float(FloatType::Bf16)),
     Some(WeightType::Float(FloatType::F16)),
     Some(WeightType::Q8),
+    Some(WeightType::Q4),
 ];
+const ARITHMETICS: [Arithmetic; 3] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int8];
 
 type ReadGradient = Box<dyn Fn(&Gradients) -> Vec<f32>>;
 
 /// The same random inputs for both twins.
 struct Inputs {
     tuned: bool,
+    arithmetic: Arithmetic,
     generator: ChaCha8Rng,
     device: Device,
     leaves: Vec<ReadGradient>,
@@ -59,12 +60,16 @@ impl Inputs {
     /// Trainable, or frozen in the given type.
     fn weight(&mut self, shape: [usize; 2], weight_type: Option<WeightType>) -> Weight {
         let stored = RawTensor::from_f32(Host::take(self.plain(shape)).to_vec(), shape.to_vec());
-        let Some(weight_type) = weight_type else {
-            let weight = Weight::trainable(&stored, &self.device.clone().autodiff());
-            self.track(weight.shards().remove(0));
-            return weight;
+        let mut weight = match weight_type {
+            Some(weight_type) => Weight::frozen(stored, weight_type, &self.device).unwrap(),
+            None => {
+                let weight = Weight::trainable(&stored, &self.device.clone().autodiff());
+                self.track(weight.shards().remove(0));
+                weight
+            }
         };
-        Weight::frozen(stored, weight_type, &self.device).unwrap()
+        weight.set_arithmetic(self.arithmetic);
+        weight
     }
 
     /// `weight` with changes to its last and first rows, or with none.
@@ -85,13 +90,22 @@ impl Inputs {
 }
 
 fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
-    // The instruction set is chosen for the whole process.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    twins_agree_in(Arithmetic::F32, op);
+}
+
+/// The portable twin always computes in f32. `kernels::cpu` holds the cheaper types to their exact
+/// rounding, so here they need only be near.
+fn twins_agree_in<const D: usize>(arithmetic: Arithmetic, op: impl Fn(&mut Inputs) -> Tensor<D>) {
+    let tolerance = if arithmetic == Arithmetic::F32 {
+        3e-5
+    } else {
+        3e-2
+    };
     let run = |tuned: bool, device: &Device| {
         let generator = ChaCha8Rng::seed_from_u64(1);
         let mut inputs = Inputs {
             tuned,
+            arithmetic,
             generator,
             device: device.clone(),
             leaves: Vec::new(),
@@ -110,35 +124,48 @@ fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
     for (index, backend) in backends.enumerate() {
         let device = backend.open().unwrap().device;
         let expected = run(false, &device);
-        for level in Level::available()
-            .iter()
-            .take(if index == 0 { usize::MAX } else { 1 })
-        {
-            assert!(Level::choose(level.name()));
+        Level::each(|level| {
+            if index > 0 && level.name() != Level::available()[0].name() {
+                return;
+            }
             for (part, (found, expected)) in run(true, &device).iter().zip(&expected).enumerate() {
                 assert_eq!(found.len(), expected.len());
                 let scale = expected.iter().fold(1.0, |top, value| value.abs().max(top));
                 for (i, (a, b)) in found.iter().zip(expected).enumerate() {
                     assert!(
-                        (a - b).abs() < 3e-5 * scale,
-                        "{backend}, {level:?}, result {part}, [{i}]: {a} is not {b}"
+                        (a - b).abs() < tolerance * scale,
+                        "{backend}, {level:?}, {arithmetic:?}, result {part}, [{i}]: {a} is not {b}"
                     );
                 }
             }
-        }
+        });
     }
 }
 
-fn check_projection([tokens, inputs, outputs, rank]: [usize; 4], weight_type: Option<WeightType>) {
-    twins_agree(|with| {
+/// Two layers on one input: one of the given size and rank, and a small one with no LoRA.
+fn check_projection(
+    [tokens, inputs, outputs, rank]: [usize; 4],
+    weight_type: Option<WeightType>,
+    arithmetic: Arithmetic,
+) {
+    twins_agree_in(arithmetic, |with| {
         let x = with.tensor([tokens, inputs]);
-        let weight = with.weight([outputs, inputs], weight_type);
-        let lora = (rank > 0).then(|| LowRank {
+        let weights = [outputs, 3].map(|outputs| with.weight([outputs, inputs], weight_type));
+        let mut lora = (rank > 0).then(|| LowRank {
             down: with.tensor([rank, inputs]),
             up: with.tensor([outputs, rank]),
             scale: 0.3,
         });
-        with.twin::<fn(_, &_, _) -> _>(project::tuned, project::portable)(x, &weight, lora)
+        let layers = weights.iter().map(|weight| Projection {
+            weight,
+            lora: lora.take(),
+        });
+        let project = if with.tuned {
+            project::tuned
+        } else {
+            project::portable
+        };
+        Tensor::cat(project(x, layers.collect()), 1)
     });
 }
 
@@ -148,10 +175,11 @@ fn check_attention(
     cached: usize,
     reach: Reach,
     cut: usize,
+    arithmetic: Arithmetic,
 ) {
     let mask = AttentionMask::segments((0..batch).map(|row| vec![row * cut]).collect());
     let visible = mask.visible(reach, batch, seq, cached + seq);
-    twins_agree(|with| {
+    twins_agree_in(arithmetic, |with| {
         let queries = with.tensor([batch, seq, key_heads * group, dim]);
         let shape = if cached > 0 {
             [batch, key_heads, cached + seq + 3, dim]
@@ -161,10 +189,14 @@ fn check_attention(
         let keys = Keys {
             keys: with.tensor(shape),
             values: with.tensor(shape),
-            heads_first: cached > 0,
+            layout: if cached > 0 {
+                KeyLayout::Cache
+            } else {
+                KeyLayout::Projected
+            },
         };
         if with.tuned {
-            attend::tuned(queries, keys, visible.clone())
+            attend::tuned(queries, keys, visible.clone(), arithmetic)
         } else {
             attend::portable(queries, keys, &visible, 20_000)
         }
@@ -174,11 +206,21 @@ fn check_attention(
 #[test]
 fn projection_across_every_block_edge() {
     for weight_type in WEIGHT_TYPES {
-        check_projection([1, 200, 403, 0], weight_type);
-        check_projection([13, 801, 17, 0], weight_type);
+        check_projection([1, 200, 403, 0], weight_type, Arithmetic::F32);
+        check_projection([13, 801, 17, 0], weight_type, Arithmetic::F32);
     }
-    check_projection([1030, 5, 66, 2], None);
-    check_projection([14, 3, 790, 0], WEIGHT_TYPES[2]);
+    check_projection([1030, 5, 66, 2], None, Arithmetic::F32);
+    check_projection([14, 3, 790, 0], WEIGHT_TYPES[2], Arithmetic::F32);
+}
+
+#[test]
+fn projection_in_every_arithmetic() {
+    for weight_type in WEIGHT_TYPES {
+        for arithmetic in [Arithmetic::Bf16, Arithmetic::Int8] {
+            check_projection([3, 37, 21, 3], weight_type, arithmetic);
+            check_projection([15, 66, 19, 4], weight_type, arithmetic);
+        }
+    }
 }
 
 #[test]
@@ -187,18 +229,35 @@ fn attention_across_every_block_edge() {
         causal: true,
         window: None,
     };
-    check_attention([1, 130, 1, 1, 16], 0, causal, 0);
-    check_attention([2, 1, 2, 3, 32], 300, causal, 270);
-    check_attention([1, 2, 1, 2, 80], 40, causal, 0);
-    check_attention(
-        [1, 23, 1, 3, 70],
-        100,
-        Reach {
-            causal: true,
-            window: Some(99),
-        },
-        0,
-    );
+    let window = Reach {
+        causal: true,
+        window: Some(99),
+    };
+    check_attention([1, 130, 1, 1, 16], 0, causal, 0, Arithmetic::F32);
+    check_attention([2, 103, 1, 1, 6], 0, window, 7, Arithmetic::Bf16);
+    check_attention([2, 1, 2, 3, 32], 300, causal, 270, Arithmetic::F32);
+    check_attention([1, 2, 1, 2, 80], 40, causal, 0, Arithmetic::F32);
+    check_attention([1, 23, 1, 3, 70], 100, window, 0, Arithmetic::F32);
+}
+
+#[test]
+fn attention_over_a_cache_in_bf16() {
+    for (seq, dim) in [(1, 16), (9, 16), (3, 6)] {
+        twins_agree_in(Arithmetic::Bf16, |with| {
+            let queries = with.plain([2, seq, 4, dim]);
+            let keys = Keys {
+                keys: to_pairs(with.plain([2, 2, 32, dim])),
+                values: to_pairs(with.plain([2, 2, 32, dim])),
+                layout: KeyLayout::Bf16Cache,
+            };
+            let visible = Vec::from_iter((0..2 * seq).map(|i| 3..20 + i % seq));
+            if with.tuned {
+                attend::tuned(queries, keys, visible, Arithmetic::Bf16)
+            } else {
+                attend::portable(queries, keys, &visible, 999)
+            }
+        });
+    }
 }
 
 #[test]
@@ -209,11 +268,11 @@ fn scores_beyond_the_range_of_f16_stay_finite() {
             let keys = Keys {
                 keys: forty.clone(),
                 values: with.plain([1, seq, 1, 64]),
-                heads_first: false,
+                layout: KeyLayout::Projected,
             };
             let visible = Vec::from_iter((1..=seq).map(|end| 0..end));
             if with.tuned {
-                attend::tuned(forty, keys, visible)
+                attend::tuned(forty, keys, visible, Arithmetic::F32)
             } else {
                 attend::portable(forty, keys, &visible, 999)
             }
@@ -228,6 +287,7 @@ fn the_portable_head_has_burns_own_gradients_in_chunks_on_every_backend() {
         let [whole, chunked] = [usize::MAX, 100].map(|budget| {
             let mut with = Inputs {
                 tuned: false,
+                arithmetic: Arithmetic::F32,
                 generator: ChaCha8Rng::seed_from_u64(1),
                 device: device.clone(),
                 leaves: Vec::new(),
@@ -242,6 +302,25 @@ fn the_portable_head_has_burns_own_gradients_in_chunks_on_every_backend() {
         assert_eq!(chunked.len(), (30 + 2 + 11) * 6);
         for (a, b) in chunked.iter().zip(whole) {
             assert!((a - b).abs() < 1e-5, "{backend}: {a} is not {b}");
+        }
+    }
+}
+
+#[test]
+fn the_loss_in_every_arithmetic() {
+    for weight_type in WEIGHT_TYPES {
+        for arithmetic in ARITHMETICS {
+            twins_agree_in(arithmetic, |with| {
+                let weight = with.weight([41, 9], weight_type);
+                let x = with.tensor([29, 9]);
+                let matrix = with.token_matrix(&weight, true);
+                let loss = if with.tuned {
+                    head::tuned
+                } else {
+                    head::portable
+                };
+                loss(x, &matrix, &with.ids(29, 41), 700)
+            });
         }
     }
 }
@@ -299,8 +378,8 @@ proptest! {
     })]
 
     #[test]
-    fn projection(tokens in 1..22_usize, inputs in 1..140_usize, outputs in 1..80_usize, rank in 0..3_usize, kind in 0..5_usize) {
-        check_projection([tokens, inputs, outputs, rank * 5], WEIGHT_TYPES[kind]);
+    fn projection(tokens in 1..22_usize, inputs in 1..140_usize, outputs in 1..80_usize, rank in 0..3_usize, kind in 0..6_usize) {
+        check_projection([tokens, inputs, outputs, rank * 5], WEIGHT_TYPES[kind], Arithmetic::F32);
     }
 
     #[test]
@@ -310,9 +389,14 @@ proptest! {
         causal in any::<bool>(),
         window in proptest::option::of(1..12_usize),
         cut in 0..9_usize,
+        in_bf16 in any::<bool>(),
     ) {
         let [batch, seq, key_heads, group, dim] = sizes;
-        check_attention([batch, seq, key_heads, group, [6, 16, 18, 32][dim - 1]], cached, Reach { causal, window }, cut);
+        let sizes = [batch, seq, key_heads, group, [6, 16, 18, 32][dim - 1]];
+        check_attention(sizes, cached, Reach { causal, window }, cut, Arithmetic::F32);
+        if in_bf16 {
+            check_attention(sizes, 0, Reach { causal, window }, cut, Arithmetic::Bf16);
+        }
     }
 
     #[test]
@@ -333,19 +417,25 @@ proptest! {
     #[test]
     fn norm_and_gate(tokens in 1..6_usize, width in 1..70_usize, gelu in any::<bool>()) {
         let activation = if gelu { Activation::GeluTanh } else { Activation::Silu };
-        twins_agree(|with| {
-            let norm = with.twin::<fn(_, _, _) -> _>(elementwise::tuned_rms_norm, elementwise::portable_rms_norm);
-            let gate = norm(with.tensor([tokens, width]), with.tensor([width]), 0.01) * 8.0;
-            let gated = with.twin::<fn(_, _, _) -> _>(elementwise::tuned_gated, elementwise::portable_gated);
-            gated(activation, gate, with.tensor([tokens, width]))
-        });
+        for arithmetic in [Arithmetic::F32, Arithmetic::Bf16] {
+            twins_agree_in(arithmetic, |with| {
+                let norm = with.twin::<fn(_, _, _) -> _>(elementwise::tuned_rms_norm, elementwise::portable_rms_norm);
+                let gate = norm(with.tensor([tokens, width]), with.tensor([width]), 0.01) * 8.0;
+                let up = with.tensor([tokens, width]);
+                if with.tuned {
+                    elementwise::tuned_gated(activation, gate, up, arithmetic)
+                } else {
+                    elementwise::portable_gated(activation, gate, up)
+                }
+            });
+        }
     }
 
     #[test]
-    fn embedding_and_tied_loss(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize, changed: bool) {
+    fn embedding_and_tied_loss(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..6_usize, changed: bool) {
         twins_agree(|with| {
             let weight = with.weight([vocab, width], WEIGHT_TYPES[kind]);
-            let embed = with.twin::<fn(&_, &_) -> _>(project::tuned_embed, project::portable_embed);
+            let embed = with.twin::<fn(&_, &_) -> _>(embed::tuned, embed::portable);
             let x = with.tensor([tokens, width]) + embed(&weight, &with.ids(tokens, vocab));
             let matrix = with.token_matrix(&weight, changed);
             let loss = if with.tuned { head::tuned } else { head::portable };
@@ -354,7 +444,7 @@ proptest! {
     }
 
     #[test]
-    fn token_log_probs(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..5_usize, changed: bool) {
+    fn token_log_probs(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..6_usize, changed: bool) {
         // The portable twin with one chunk is Burn's own autodiff. With several it has its own
         // backward pass.
         for budget in [200, usize::MAX] {
@@ -375,7 +465,7 @@ proptest! {
     #[test]
     fn cache_append(seq in 1..5_usize, at in 0..4_usize) {
         twins_agree(|with| {
-            let append = with.twin::<fn(_, _, _) -> _>(attend::tuned_append, attend::portable_append);
+            let append = with.twin::<fn(_, _, _) -> _>(keys::tuned_append, keys::portable_append);
             append(with.plain([2, 3, 8, 5]), with.plain([2, seq, 3, 5]), at)
         });
     }

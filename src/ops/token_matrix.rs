@@ -2,8 +2,9 @@
 
 use burn::tensor::{IndexingUpdateOp, Tensor};
 
+use super::embed::embed;
 use super::host::indices;
-use super::project::{embed, project};
+use super::project::project;
 use super::weight::Weight;
 
 /// A `[vocab, width]` matrix.

@@ -50,6 +50,10 @@ impl Pretrained {
         });
         let mut tokenizer = tokenizer?;
         let mut decoder = decoder?;
+        decoder.set_compute(options.compute);
+        if let Some(note) = options.compute.replacement_note(device) {
+            watcher.note(&note);
+        }
         let mut generation = GenerationFile::read(&checkpoint.folder, &checkpoint.file.fields)?;
         tokenizer.default_end_token(generation.end_tokens.first().copied());
         generation.add_end_tokens(tokenizer.special_id("eos_token"));

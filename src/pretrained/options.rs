@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::error::{Result, ensure, invalid};
 use crate::formats::{AdapterFolder, Checkpoint, Source};
 use crate::model::{DecoderConfig, RopeOverride};
+use crate::ops::Compute;
 use crate::quant::WeightType;
 use crate::rope::RopeScaling;
 use crate::text::ChatTemplate;
@@ -22,6 +23,8 @@ pub struct LoadOptions {
     pub any_base: bool,
     /// How frozen weights are held.
     pub weight_type: WeightType,
+    /// The number type of the products.
+    pub compute: Compute,
     /// Changes to RoPE, on top of those that the adapter records.
     pub rope: RopeOverride,
     /// Replaces the model's chat template.
@@ -45,6 +48,19 @@ impl LoadOptions {
             adapter: Some(Source::new(adapter.as_ref())),
             ..self
         }
+    }
+
+    /// Sets how frozen weights are held.
+    pub fn with_weight_type(self, weight_type: WeightType) -> Self {
+        Self {
+            weight_type,
+            ..self
+        }
+    }
+
+    /// Sets the number type of the products.
+    pub fn with_compute(self, compute: Compute) -> Self {
+        Self { compute, ..self }
     }
 
     /// Changes RoPE.

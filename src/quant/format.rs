@@ -3,58 +3,88 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{float::FloatType, q8};
+use super::float::FloatType;
+use super::strip::{Column, GROUP_LEN, STRIP_ROWS};
+use super::{q4, q8};
 use crate::error::{Error, Result, invalid};
 
-/// How the values of a tensor lie in memory. Each row is padded to whole blocks.
+/// How the values of a tensor lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
+    /// Row after row.
     Float(FloatType),
-    Q8,
+    /// [Strip](super::strip) after strip.
+    Blocks(BlockFormat),
 }
 
 impl Format {
     pub(crate) const F32: Self = Self::Float(FloatType::F32);
 
-    fn block_len(self) -> usize {
-        match self {
-            Self::Float(_) => 1,
-            Self::Q8 => q8::BLOCK_LEN,
-        }
-    }
-
-    fn block_bytes(self) -> usize {
-        match self {
-            Self::Float(float) => float.bytes(),
-            Self::Q8 => q8::BLOCK_BYTES,
-        }
-    }
-
     /// What the address of a tensor must be a multiple of.
     pub(super) fn alignment(self) -> usize {
         match self {
             Self::Float(float) => float.bytes(),
-            Self::Q8 => align_of::<f32>(),
+            Self::Blocks(_) => align_of::<f32>(),
         }
-    }
-
-    /// The values in a row of `cols`, padding included.
-    pub(crate) fn row_len(self, cols: usize) -> usize {
-        cols.next_multiple_of(self.block_len())
     }
 
     /// The size of a tensor whose rows are its last axis.
     pub(crate) fn bytes(self, shape: &[usize]) -> usize {
         let (&cols, outer) = shape.split_last().expect("weights have an axis");
         let rows: usize = outer.iter().product();
-        rows * cols.div_ceil(self.block_len()) * self.block_bytes()
+        match self {
+            Self::Float(float) => rows * cols * float.bytes(),
+            Self::Blocks(format) => rows.div_ceil(STRIP_ROWS) * format.strip_bytes(cols),
+        }
     }
 }
 
-/// How frozen weights are held in memory. Arithmetic is in f32 whichever is chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BlockFormat {
+    Q8,
+    Q4,
+}
+
+impl BlockFormat {
+    /// The columns of a strip, with the zeros that fill up its last block.
+    pub(crate) fn padded_cols(self, cols: usize) -> usize {
+        match self {
+            Self::Q8 => cols.next_multiple_of(q8::BLOCK_LEN),
+            Self::Q4 => cols.next_multiple_of(GROUP_LEN),
+        }
+    }
+
+    pub(crate) fn strip_bytes(self, cols: usize) -> usize {
+        match self {
+            Self::Q8 => q8::strip_bytes(cols),
+            Self::Q4 => q4::strip_bytes(cols),
+        }
+    }
+
+    /// Writes one strip from its padded columns.
+    #[inline(always)]
+    pub(crate) fn quantize(self, columns: &[Column], strip: &mut [u8]) {
+        match self {
+            Self::Q8 => q8::quantize(columns, strip),
+            Self::Q4 => q4::quantize(columns, strip),
+        }
+    }
+
+    /// The start of one row of a matrix that has `cols` columns.
+    pub(crate) fn dequantize(self, bytes: &[u8], cols: usize, row: usize, values: &mut [f32]) {
+        let size = self.strip_bytes(cols);
+        let strip = &bytes[row / STRIP_ROWS * size..][..size];
+        match self {
+            Self::Q8 => q8::dequantize(strip, row % STRIP_ROWS, values),
+            Self::Q4 => q4::dequantize(strip, row % STRIP_ROWS, values),
+        }
+    }
+}
+
+/// How frozen weights are held in memory. [`Compute`](crate::Compute) says how they are multiplied.
 ///
 /// Only Flex and ndarray have kernels for mixed types. Other backends widen floats to f32 and
-/// refuse [`Self::Q8`].
+/// refuse [`Self::Q8`] and [`Self::Q4`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WeightType {
@@ -65,15 +95,29 @@ pub enum WeightType {
     Float(FloatType),
     /// Quantized at load to 8 bits, in blocks of 64 that share a scale.
     Q8,
+    /// Quantized at load to 4 bits, in groups of 32 that share a scale. The head, and an embedding
+    /// that serves as the head, are held as [`Self::Q8`].
+    Q4,
 }
 
 impl WeightType {
+    /// Whether the weights are held as integers with scales.
+    pub fn is_quantized(self) -> bool {
+        matches!(self, Self::Q8 | Self::Q4)
+    }
+
+    /// The type of the matrix that gives the logits, where an error costs the most.
+    pub(crate) fn of_head(self) -> Self {
+        if self == Self::Q4 { Self::Q8 } else { self }
+    }
+
     /// The format of a matrix that its file holds in `stored`.
     pub(crate) fn format(self, stored: Format) -> Format {
         match self {
             Self::Auto => stored,
             Self::Float(float) => Format::Float(float),
-            Self::Q8 => Format::Q8,
+            Self::Q8 => Format::Blocks(BlockFormat::Q8),
+            Self::Q4 => Format::Blocks(BlockFormat::Q4),
         }
     }
 }
@@ -82,7 +126,8 @@ impl From<Format> for WeightType {
     fn from(format: Format) -> Self {
         match format {
             Format::Float(float) => Self::Float(float),
-            Format::Q8 => Self::Q8,
+            Format::Blocks(BlockFormat::Q8) => Self::Q8,
+            Format::Blocks(BlockFormat::Q4) => Self::Q4,
         }
     }
 }
@@ -93,6 +138,7 @@ impl fmt::Display for WeightType {
             Self::Auto => f.pad("auto"),
             Self::Float(float) => float.fmt(f),
             Self::Q8 => f.pad("q8"),
+            Self::Q4 => f.pad("q4"),
         }
     }
 }
@@ -104,9 +150,10 @@ impl FromStr for WeightType {
         match (text, text.parse()) {
             ("auto", _) => Ok(Self::Auto),
             ("q8", _) => Ok(Self::Q8),
+            ("q4", _) => Ok(Self::Q4),
             (_, Ok(float)) => Ok(Self::Float(float)),
             _ => Err(invalid!(
-                "unknown type {text:?}; choose auto, f32, bf16, f16 or q8"
+                "unknown type {text:?}; choose auto, f32, bf16, f16, q8 or q4"
             )),
         }
     }

@@ -2,10 +2,12 @@
 
 pub(crate) mod float;
 mod format;
+pub(crate) mod q4;
 pub(crate) mod q8;
 mod raw;
+pub(crate) mod strip;
 
 pub use float::FloatType;
-pub(crate) use format::Format;
 pub use format::WeightType;
+pub(crate) use format::{BlockFormat, Format};
 pub(crate) use raw::RawTensor;

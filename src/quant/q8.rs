@@ -1,62 +1,56 @@
-//! 8 bits a value, in blocks of 64 that share an f32 scale. A block's largest magnitude becomes 127.
-//!
-//! A matrix is all its quants and then all its scales, so that a block of quants is one whole cache
-//! line.
+//! 8.5 bits a value: blocks of 64 share an f32 scale, and a block's largest magnitude becomes 127.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
+use super::strip::{BIAS, Column, Quad, STRIP_ROWS, inverse, largest_magnitudes, nearest_integer};
 
 pub(crate) const BLOCK_LEN: usize = 64;
-pub(super) const BLOCK_BYTES: usize = BLOCK_LEN + size_of::<f32>();
 
-/// Value `i` is `quants[i] * scales[i / BLOCK_LEN]`.
-#[derive(Clone, Copy)]
-pub(crate) struct Q8<'a> {
-    pub(crate) quants: &'a [i8],
-    pub(crate) scales: &'a [f32],
+/// 64 columns of a strip.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Block {
+    pub(crate) scales: Column,
+    pub(crate) quads: [Quad; BLOCK_LEN / 4],
 }
 
-impl<'a> Q8<'a> {
-    pub(crate) fn new(bytes: &'a [u8]) -> Self {
-        let (quants, scales) = bytes.split_at(bytes.len() / BLOCK_BYTES * BLOCK_LEN);
-        Self {
-            quants: cast_slice(quants),
-            scales: cast_slice(scales),
-        }
-    }
-
-    pub(crate) fn dequantize(self, index: usize) -> f32 {
-        f32::from(self.quants[index]) * self.scales[index / BLOCK_LEN]
-    }
+pub(crate) fn strip_bytes(cols: usize) -> usize {
+    cols.div_ceil(BLOCK_LEN) * size_of::<Block>()
 }
 
-/// The quants and the scales of a matrix that is being written.
-pub(crate) fn split_mut(bytes: &mut [u8]) -> (&mut [i8], &mut [f32]) {
-    let (quants, scales) = bytes.split_at_mut(bytes.len() / BLOCK_BYTES * BLOCK_LEN);
-    (cast_slice_mut(quants), cast_slice_mut(scales))
-}
-
-/// Quantizes whole blocks. It is inlined, so that a kernel can compile it for its own instruction
-/// set.
+/// Writes one strip from whole blocks of columns. It is inlined, so that a kernel can compile it
+/// for its own instruction set.
 #[inline(always)]
-pub(crate) fn quantize(values: &[f32], quants: &mut [i8], scales: &mut [f32]) {
-    let value_blocks = values.as_chunks::<BLOCK_LEN>().0;
-    let quant_blocks = quants.as_chunks_mut::<BLOCK_LEN>().0;
-    for ((values, quants), scale) in value_blocks.iter().zip(quant_blocks).zip(scales) {
-        // Magnitudes order as their bits do, and a NaN wins, so it reaches the scale and is not
-        // hidden.
-        let mut largest = 0;
-        for value in values {
-            largest = value.abs().to_bits().max(largest);
+pub(crate) fn quantize(columns: &[Column], strip: &mut [u8]) {
+    let blocks: &mut [Block] = cast_slice_mut(strip);
+    for (columns, block) in columns.as_chunks::<BLOCK_LEN>().0.iter().zip(blocks) {
+        block.scales = largest_magnitudes(columns);
+        let mut inverses = [0.0; STRIP_ROWS];
+        for (scale, inverse_scale) in block.scales.iter_mut().zip(&mut inverses) {
+            *scale /= 127.0;
+            *inverse_scale = inverse(*scale);
         }
-        *scale = f32::from_bits(largest) / 127.0;
-        let inverse = if *scale >= f32::MIN_POSITIVE {
-            scale.recip()
-        } else {
-            0.0
-        };
-        for (quant, value) in quants.iter_mut().zip(values) {
-            // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-            *quant = (value * inverse + 12_582_912.0).to_bits() as i8;
+        for (columns, quad) in columns.as_chunks::<4>().0.iter().zip(&mut block.quads) {
+            let mut words = [0; STRIP_ROWS];
+            for (byte, column) in columns.iter().enumerate() {
+                for row in 0..STRIP_ROWS {
+                    let stored = nearest_integer(column[row] * inverses[row]) + BIAS;
+                    words[row] |= (stored as u32) << (8 * byte);
+                }
+            }
+            *quad = words;
+        }
+    }
+}
+
+/// The start of one row of a strip.
+pub(crate) fn dequantize(strip: &[u8], row: usize, values: &mut [f32]) {
+    let blocks: &[Block] = cast_slice(strip);
+    for (values, block) in values.chunks_mut(BLOCK_LEN).zip(blocks) {
+        for (values, quad) in values.chunks_mut(4).zip(&block.quads) {
+            for (value, stored) in values.iter_mut().zip(quad[row].to_le_bytes()) {
+                *value = (i32::from(stored) - BIAS) as f32 * block.scales[row];
+            }
         }
     }
 }

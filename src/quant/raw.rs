@@ -7,7 +7,6 @@ use bytes::Bytes;
 
 use super::float;
 use super::format::Format;
-use super::q8::Q8;
 
 /// A tensor's bytes, aligned for its format. They may be part of a memory map. Its rows are its
 /// last axis.
@@ -42,8 +41,14 @@ impl RawTensor {
 
     /// From a buffer of 4-byte words, which is aligned for any format. Its last word may be partly
     /// unused.
-    pub(crate) fn from_words(words: Vec<f32>, format: Format, shape: Vec<usize>) -> Self {
-        let bytes = Bytes::from_owner(Owned(words)).slice(..format.bytes(&shape));
+    fn from_words(words: Vec<f32>, format: Format, shape: Vec<usize>) -> Self {
+        Self::within(words, 0, format, shape)
+    }
+
+    /// From the part of `words` that starts at the word `first`.
+    pub(crate) fn within(words: Vec<f32>, first: usize, format: Format, shape: Vec<usize>) -> Self {
+        let start = first * size_of::<f32>();
+        let bytes = Bytes::from_owner(Owned(words)).slice(start..start + format.bytes(&shape));
         Self {
             bytes,
             format,
@@ -77,19 +82,15 @@ impl RawTensor {
     /// One row as f32. This is the plain twin of the kernels' widening loads.
     pub(crate) fn row(&self, row: usize) -> Vec<f32> {
         let cols = self.cols();
+        let mut values = vec![0.0; cols];
         match self.format {
             Format::Float(float) => {
                 let size = self.format.bytes(&[cols]);
-                let mut values = vec![0.0; cols];
                 float::dequantize(float, &self.bytes[row * size..][..size], &mut values);
-                values
             }
-            Format::Q8 => {
-                let q8 = Q8::new(&self.bytes);
-                let start = row * self.format.row_len(cols);
-                (start..start + cols).map(|at| q8.dequantize(at)).collect()
-            }
+            Format::Blocks(format) => format.dequantize(&self.bytes, cols, row, &mut values),
         }
+        values
     }
 }
 

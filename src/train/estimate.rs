@@ -28,6 +28,7 @@ pub(super) struct Workload {
     frozen_bytes: usize,
     token_bytes: usize,
     kernels: bool,
+    bf16: bool,
     batch_size: usize,
     /// The rows of a step, over all ranks and on this one.
     rows_per_step: usize,
@@ -52,6 +53,7 @@ impl Workload {
             },
             token_bytes: data.bytes(),
             kernels: has_kernels(&model.decoder.device()),
+            bf16: model.decoder.computes_in_bf16(),
             batch_size: settings.batch_size,
             rows_per_step,
             own_rows: rows_per_step.div_ceil(ranks),
@@ -75,7 +77,10 @@ impl Workload {
         // all their scores.
         let heads = ((attention.heads + attention.key_head_count()) * attention.head_size()) as f64;
         let kept = 4.0 * width + 3.0 * heads + 3.0 * inner;
-        let block = if self.kernels {
+        let block = if self.kernels && self.bf16 {
+            // The norms' inputs and the queries stay in f32.
+            (kept + 2.0 * width + heads) / 2.0
+        } else if self.kernels {
             kept
         } else {
             2.5 * kept + 3.0 * (attention.heads * self.seq) as f64
@@ -196,7 +201,7 @@ impl MemoryBudget {
                 )
             }
             None if workload.frozen_bytes > 0 => {
-                "hold the base with --dtype q8, or use a smaller model".to_owned()
+                "hold the base with --dtype q8 or q4, or use a smaller model".to_owned()
             }
             None => "train a LoRA adapter, or use a smaller model".to_owned(),
         };

@@ -2,33 +2,27 @@
 
 use serde_json::json;
 
-use super::job::{Start, TrainJob};
-use super::manifest::{Identity, STEPS_WANTED, differences};
+use super::manifest::{COMPUTE, Identity, STEPS_WANTED, differences};
 use super::plan::Plan;
 use super::ranks::Ranks;
 use super::rows::Rows;
 use super::settings::{Schedule, Training};
+use super::setup::Setup;
 use crate::error::{Error, Result};
 use crate::nn::LoraConfig;
 use crate::pretrained::Pretrained;
-use crate::quant::WeightType;
 
 pub(super) fn identity(
-    job: &TrainJob,
+    setup: &Setup,
     model: &Pretrained,
     data: &Rows,
     plan: &Plan,
     weights: String,
 ) -> Identity {
-    let settings = &job.config.training;
+    let settings = &setup.job.config.training;
     let config = model.decoder.config();
     let attention = &config.attention;
     let rope = config.attention.rope_config();
-    let weight_type = if let Start::Lora(options) = &job.start {
-        options.weight_type
-    } else {
-        WeightType::Auto
-    };
     // At a constant rate, the steps so far do not depend on how many follow, so a run can be made
     // longer.
     let open_ended = settings.schedule == Schedule::Constant && plan.epochs.is_none();
@@ -44,7 +38,8 @@ pub(super) fn identity(
             ]),
         ),
         ("initial deviation", json!(config.init_std)),
-        ("dtype", json!(weight_type.to_string())),
+        ("dtype", json!(setup.job.weight_type().to_string())),
+        (COMPUTE, json!(setup.compute())),
         ("rope base", json!(rope.base)),
         ("rope scaling", json!(rope.scaling.to_string())),
         (

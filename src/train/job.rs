@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use super::config::TrainConfig;
 use crate::data::{DataOptions, Record};
+use crate::ops::Compute;
 use crate::pretrained::LoadOptions;
+use crate::quant::WeightType;
 
 /// Which weights a run starts from, and which it changes.
 #[derive(Clone, Debug)]
@@ -104,5 +106,27 @@ impl TrainJob {
             records: records.into_iter().collect(),
             ..Self::new(start, PathBuf::new(), out)
         }
+    }
+
+    /// How the frozen weights are held, if there are any.
+    pub(super) fn weight_type(&self) -> WeightType {
+        match &self.start {
+            Start::Lora(options) => options.weight_type,
+            Start::Scratch | Start::Full(_) => WeightType::Auto,
+        }
+    }
+
+    /// The number type that is asked for. It is auto only where that may mean integers.
+    pub(super) fn compute(&self) -> Compute {
+        let asked = match &self.start {
+            Start::Lora(options) | Start::Full(options) if options.compute != Compute::Auto => {
+                options.compute
+            }
+            _ => self.config.training.compute,
+        };
+        if asked == Compute::Auto && !self.weight_type().is_quantized() {
+            return Compute::F32;
+        }
+        asked
     }
 }

@@ -17,6 +17,7 @@ const VERSION: u32 = 2;
 /// so must a resume.
 pub(super) type Identity = Map<String, Value>;
 
+pub(super) const COMPUTE: &str = "compute";
 pub(super) const STEPS_WANTED: &str = "steps wanted";
 
 /// A line for each thing that `other` has differently.
@@ -43,9 +44,13 @@ impl Manifest {
     /// That of the run in `folder`, if one has begun there.
     pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(FILE);
-        path.exists()
-            .then(|| files::read_versioned(&path, VERSION))
-            .transpose()
+        if !path.exists() {
+            return Ok(None);
+        }
+        let mut manifest: Self = files::read_versioned(&path, VERSION)?;
+        // A run that names no type computed in f32.
+        manifest.identity.entry(COMPUTE).or_insert("f32".into());
+        Ok(Some(manifest))
     }
 
     /// Writes the manifest of a new run, or checks that of an old one.

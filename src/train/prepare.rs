@@ -79,7 +79,7 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
     );
     let workload = Workload::new(&model, &data, settings, ranks.size());
     memory.check(&workload)?;
-    let identity = identity(job, &model, &data, &plan, weights);
+    let identity = identity(setup, &model, &data, &plan, weights);
     Ok(Prepared {
         model,
         data,

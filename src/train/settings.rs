@@ -7,6 +7,7 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result, ensure, invalid};
+use crate::ops::Compute;
 use crate::quant::FloatType;
 
 /// How the learning rate falls after the warm-up.
@@ -100,6 +101,8 @@ pub struct Training {
     /// Keeps only each block's input and computes the rest again: far less memory for about a third
     /// more time.
     pub recompute: bool,
+    /// The number type of the products, where the load options leave it on auto.
+    pub compute: Compute,
     /// Decides the random weights, the validation split and the order of the data.
     pub seed: u64,
     /// The type of the exported weights.
@@ -133,6 +136,7 @@ impl Default for Training {
             save_interval: 600.0,
             pack: true,
             recompute: false,
+            compute: Compute::Auto,
             seed: 0,
             save_dtype: FloatType::F32,
             export: Export::Last,

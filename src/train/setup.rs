@@ -4,9 +4,10 @@ use burn::tensor::Device;
 
 use super::deadline::Deadline;
 use super::job::TrainJob;
-use super::manifest::Manifest;
+use super::manifest::{COMPUTE, Manifest};
 use super::ranks::Ranks;
 use crate::data::Rules;
+use crate::ops::Compute;
 use crate::watcher::Watcher;
 
 pub(super) struct Setup<'a> {
@@ -23,6 +24,18 @@ pub(super) struct Setup<'a> {
 impl Setup<'_> {
     pub(super) fn rules(&self) -> Rules {
         self.saved.as_ref().map_or(Rules::Current, Manifest::rules)
+    }
+
+    /// A run that computed in f32 goes on so where the job leaves the type on auto.
+    pub(super) fn compute(&self) -> Compute {
+        let was_f32 = self
+            .saved
+            .as_ref()
+            .is_some_and(|saved| saved.identity[COMPUTE] == "f32");
+        match self.job.compute() {
+            Compute::Auto if was_f32 => Compute::F32,
+            asked => asked,
+        }
     }
 
     /// A number of the run that this one resumes.

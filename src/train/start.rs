@@ -67,10 +67,14 @@ pub(super) fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) 
     let decoder = shape.decoder(tokenizer.vocab_size(), seq_len);
     decoder.check()?;
     memory.check_full_training(&decoder, "make the [model] smaller")?;
-    let decoder = config
+    let mut decoder = config
         .rope
         .apply(&decoder)?
         .init(config.training.seed, &setup.device)?;
+    decoder.set_compute(setup.compute());
+    if let Some(note) = setup.compute().replacement_note(&setup.device) {
+        watcher.note(&note);
+    }
     let mut model = Pretrained::new(decoder, tokenizer)?;
     let template = choice
         .chat_template
@@ -118,6 +122,7 @@ pub(super) fn loaded_model(
     );
     let mut options = options.clone();
     options.rope = options.rope.or(config.rope);
+    options.compute = setup.compute();
     for source in options.model.iter_mut().chain(&mut options.adapter) {
         source.offline |= setup.offline();
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rotary_lm::{Error, FloatType, Result, WeightType};
+use rotary_lm::{Error, FloatType, Pretrained, Ranks, Result, WeightType};
 
 use crate::model_flags::ModelFlags;
 use crate::process;
@@ -25,14 +25,17 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(mut self, terminal: &Terminal) -> Result<()> {
-        if self.model.dtype == WeightType::Q8 {
-            return Err(Error::Invalid(
-                "merge writes floats, so --dtype q8 would only lose precision; leave it out".into(),
-            ));
+        let dtype = self.model.dtype;
+        if dtype.is_quantized() {
+            return Err(Error::Invalid(format!(
+                "merge writes floats, so --dtype {dtype} would only lose precision; leave it out"
+            )));
         }
         // The result is made from the file's own weights, however they might be held.
         self.model.dtype = WeightType::Auto;
-        let model = self.model.load(terminal)?;
+        let options = self.model.options()?;
+        let device = self.model.machine.open(&Ranks::alone(), terminal)?;
+        let model = Pretrained::load(&options, &device, terminal)?;
         process::gracefully(|| model.save(&self.out, self.save_dtype))?;
         let out = self.out.display().to_string();
         if self.json {

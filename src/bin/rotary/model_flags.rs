@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use rotary_lm::burn::tensor::Device;
 use rotary_lm::{
-    Backend, ChatTemplate, LoadOptions, Placement, Pretrained, Ranks, Result, RopeOverride,
-    ScalingKind, Source, Watcher, WeightType,
+    Backend, ChatTemplate, Compute, LoadOptions, Placement, Pretrained, Ranks, Result,
+    RopeOverride, ScalingKind, Source, Watcher, WeightType,
 };
 
 use crate::template_flags::TemplateFlags;
@@ -34,7 +34,7 @@ pub struct ModelFlags {
     /// Ask the hub for a newer commit than the cached one.
     #[arg(long, conflicts_with = "offline")]
     refresh: bool,
-    /// How frozen weights are held: auto (as in the file), f32, bf16, f16 or q8.
+    /// How frozen weights are held: auto (as in the file), f32, bf16, f16, q8 or q4.
     #[arg(long, default_value_t)]
     pub dtype: WeightType,
     #[command(flatten)]
@@ -76,9 +76,13 @@ pub struct MachineFlags {
     /// CPU threads [default: the physical cores].
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// The CPU kernels' instruction set: avx512, avx2 or portable [default: the best available].
+    /// The CPU kernels' instruction set: avx512, avx2, neon or portable [default: the best available].
     #[arg(long, value_name = "SET")]
     simd: Option<String>,
+    /// The number type of the products: auto (f32, or 8-bit integers for q8 and q4), f32, bf16 or
+    /// f16 [default: auto].
+    #[arg(long, value_name = "TYPE")]
+    pub compute: Option<Compute>,
 }
 
 impl RopeFlags {
@@ -149,14 +153,31 @@ impl ModelFlags {
             .transpose()?;
         options.any_base = self.any_base;
         options.weight_type = self.dtype;
+        options.compute = self.machine.compute.unwrap_or_default();
         Ok(options)
     }
 
     pub fn load(&self, terminal: &Terminal) -> Result<Pretrained> {
-        Pretrained::load(
-            &self.options()?,
-            &self.machine.open(&Ranks::alone(), terminal)?,
-            terminal,
-        )
+        let options = self.options()?;
+        let device = self.machine.open(&Ranks::alone(), terminal)?;
+        let model = Pretrained::load(&options, &device, terminal)?;
+        suggest_bf16(options.compute, options.weight_type, &device, terminal);
+        Ok(model)
+    }
+}
+
+/// Says so if a model computes in f32 where bf16 would be faster.
+pub fn suggest_bf16(
+    compute: Compute,
+    weight_type: WeightType,
+    device: &Device,
+    terminal: &Terminal,
+) {
+    let in_f32 =
+        compute == Compute::F32 || (compute == Compute::Auto && !weight_type.is_quantized());
+    if in_f32 && Compute::Bf16.used_on(device) == Compute::Bf16 {
+        terminal.note(
+            "computing in f32; on this processor --compute bf16 reads prompts and trains faster",
+        );
     }
 }

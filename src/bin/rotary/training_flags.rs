@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rotary_lm::{
-    Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob, Training,
+    Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob, Training, WeightType,
 };
 
 use crate::data_flags::DataFlags;
-use crate::model_flags::MachineFlags;
+use crate::model_flags::{MachineFlags, suggest_bf16};
 use crate::process;
 use crate::terminal::Terminal;
 
@@ -184,6 +184,12 @@ impl TrainingFlags {
         job.data_options = self.reading.options();
         job.resume = self.resume;
         self.apply(&mut job.config.training);
+        let compute = machine.compute.unwrap_or(job.config.training.compute);
+        job.config.training.compute = compute;
+        let weight_type = match &job.start {
+            Start::Lora(options) => options.weight_type,
+            _ => WeightType::Auto,
+        };
         let ranks = if self.alone {
             Ranks::alone()
         } else {
@@ -193,6 +199,10 @@ impl TrainingFlags {
         terminal.quiet.set(!first);
         let result = process::without_panics(|| {
             let device = machine.open(&ranks, terminal)?;
+            // A run that has begun keeps its type.
+            if !self.resume {
+                suggest_bf16(compute, weight_type, &device, terminal);
+            }
             if self.dry_run && first {
                 terminal.report(&job.dry_run(&device, terminal)?, self.json);
             } else if !self.dry_run {

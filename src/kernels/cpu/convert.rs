@@ -2,16 +2,17 @@
 
 use bytemuck::cast_slice_mut;
 
+use super::gemm::pack_transposed;
 use super::matrix::Matrix;
 use super::pool::{self, Shared};
-use super::simd::simd;
+use super::scratch::{large_zeros, with_scratch};
+use super::simd::{LANES, simd};
 use crate::error::Result;
-use crate::quant::{Format, RawTensor, float, q8};
+use crate::quant::strip::STRIP_ROWS;
+use crate::quant::{BlockFormat, Format, RawTensor, float};
 
 pub(crate) fn to_f32(tensor: &RawTensor) -> Vec<f32> {
-    let mut values = vec![0.0; tensor.rows() * tensor.cols()];
-    Matrix::of(tensor).read_rows(0, &mut values);
-    values
+    Matrix::of(tensor).to_f32()
 }
 
 /// Rounds to `format`. Refuses a value that it cannot hold.
@@ -23,30 +24,34 @@ pub(crate) fn to_format(tensor: RawTensor, format: Format) -> Result<RawTensor> 
         return Ok(RawTensor::from_f32(to_f32(&tensor), tensor.shape));
     }
     let size = format.bytes(&tensor.shape);
-    let mut words = vec![0.0_f32; size.div_ceil(4)];
-    let bytes = &mut cast_slice_mut(&mut words)[..size];
+    let mut words = large_zeros(size.div_ceil(4) + LANES);
+    // The tensor starts at a cache line, so that no vector lies across two.
+    let first = words.as_ptr().align_offset(64).min(LANES);
     match format {
-        Format::Float(float) => float::quantize(float, &to_f32(&tensor), bytes)?,
-        Format::Q8 => quantize_q8(Matrix::of(&tensor), bytes),
+        Format::Float(float) => {
+            let bytes = &mut cast_slice_mut(&mut words[first..])[..size];
+            float::quantize(float, &to_f32(&tensor), bytes)?;
+        }
+        Format::Blocks(format) => quantize(Matrix::of(&tensor), format, &mut words[first..]),
     }
-    Ok(RawTensor::from_words(words, format, tensor.shape))
+    Ok(RawTensor::within(words, first, format, tensor.shape))
 }
 
-fn quantize_q8(matrix: Matrix, bytes: &mut [u8]) {
-    let row_len = Format::Q8.row_len(matrix.cols);
-    let blocks_per_row = row_len / q8::BLOCK_LEN;
-    let (quants, scales) = q8::split_mut(bytes);
-    let scales = Shared::new(scales);
-    // Four quants to an f32, so that the tasks can share the buffer as they share any other.
-    pool::for_blocks([cast_slice_mut(quants)], row_len / 4, |range, [words]| {
-        let first = range.start * 4 / row_len;
-        let mut values = vec![0.0; row_len];
-        for (row, quants) in (first..).zip(cast_slice_mut(words).chunks_mut(row_len)) {
-            // SAFETY: these are the scales of this task's own row.
-            let scales = unsafe { scales.slice(row * blocks_per_row, blocks_per_row) };
-            matrix.read_row(row, &mut values[..matrix.cols]);
-            simd!(_s => q8::quantize(&values, quants, scales));
-        }
+fn quantize(matrix: Matrix, format: BlockFormat, words: &mut [f32]) {
+    let strip_words = format.strip_bytes(matrix.cols) / size_of::<f32>();
+    let words = Shared::new(words);
+    pool::run(matrix.rows.div_ceil(STRIP_ROWS), |strip| {
+        let rows = strip * STRIP_ROWS..matrix.rows.min((strip + 1) * STRIP_ROWS);
+        with_scratch(
+            [format.padded_cols(matrix.cols) * STRIP_ROWS],
+            |[columns]| {
+                pack_transposed(matrix, rows, 0..matrix.cols, columns, STRIP_ROWS);
+                columns[matrix.cols * STRIP_ROWS..].fill(0.0);
+                // SAFETY: each task has its own strip.
+                let out = unsafe { words.slice(strip * strip_words, strip_words) };
+                simd!(_s => format.quantize(columns.as_chunks().0, cast_slice_mut(out)));
+            },
+        );
     });
 }
 
@@ -61,7 +66,8 @@ mod tests {
         let value = |i: usize| (i as f32 * 0.7).sin() * (1 + i / 101) as f32;
         let values: Vec<f32> = (0..303).map(value).collect();
         for (format, half_step) in [
-            (Format::Q8, 1.0 / 254.0),
+            (Format::Blocks(BlockFormat::Q8), 1.0 / 254.0),
+            (Format::Blocks(BlockFormat::Q4), 0.2),
             (Format::Float(FloatType::Bf16), 1.0 / 256.0),
             (Format::Float(FloatType::F16), 1.0 / 2048.0),
         ] {

@@ -7,19 +7,18 @@ use half::{bf16, f16};
 
 use super::pool;
 use super::simd::{LANES, Simd, each_vector, prefetch};
-use crate::quant::q8::{BLOCK_LEN as Q8_BLOCK, Q8};
-use crate::quant::{FloatType, Format, RawTensor};
+use crate::quant::{BlockFormat, FloatType, Format, RawTensor};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Values<'a> {
     F32(&'a [f32]),
     Bf16(&'a [bf16]),
     F16(&'a [f16]),
-    Q8(Q8<'a>),
+    Blocks(BlockFormat, &'a [u8]),
 }
 
-/// Row `r` is the `cols` values from `r * stride`. [`Matrix::strided`] checks that all of them
-/// exist.
+/// Among floats, row `r` is the `cols` values from `r * stride`. [`Matrix::strided`] checks that
+/// all of them exist.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
     pub(super) values: Values<'a>,
@@ -28,18 +27,21 @@ pub(crate) struct Matrix<'a> {
     pub(super) stride: usize,
 }
 
-/// Runs `body` with `source` bound to the matrix's values as a [`Widen`], and `s` as in [`simd!`].
-macro_rules! with_source {
-    ($matrix:expr, $s:ident, $source:ident => $body:expr) => {
+/// Runs `body` with `source` bound to a float matrix's values as a [`Widen`], and `s` as in
+/// [`simd!`].
+macro_rules! with_floats {
+    ($matrix:expr, $s:ident, $source:ident => $body:expr) => {{
+        use $crate::kernels::cpu::matrix::Values;
+        use $crate::kernels::cpu::simd::simd;
         match $matrix.values {
-            $crate::kernels::cpu::matrix::Values::F32($source) => $crate::kernels::cpu::simd::simd!($s => $body),
-            $crate::kernels::cpu::matrix::Values::Bf16($source) => $crate::kernels::cpu::simd::simd!($s => $body),
-            $crate::kernels::cpu::matrix::Values::F16($source) => $crate::kernels::cpu::simd::simd!($s => $body),
-            $crate::kernels::cpu::matrix::Values::Q8($source) => $crate::kernels::cpu::simd::simd!($s => $body),
+            Values::F32($source) => simd!($s => $body),
+            Values::Bf16($source) => simd!($s => $body),
+            Values::F16($source) => simd!($s => $body),
+            Values::Blocks(..) => unreachable!("the caller has seen that these are floats"),
         }
-    };
+    }};
 }
-pub(super) use with_source;
+pub(super) use with_floats;
 
 impl<'a> Matrix<'a> {
     pub(crate) fn of(tensor: &'a RawTensor) -> Self {
@@ -48,10 +50,9 @@ impl<'a> Matrix<'a> {
             Format::Float(FloatType::F32) => Values::F32(cast_slice(bytes)),
             Format::Float(FloatType::Bf16) => Values::Bf16(cast_slice(bytes)),
             Format::Float(FloatType::F16) => Values::F16(cast_slice(bytes)),
-            Format::Q8 => Values::Q8(Q8::new(bytes)),
+            Format::Blocks(format) => Values::Blocks(format, bytes),
         };
-        let cols = tensor.cols();
-        Self::strided(values, tensor.rows(), cols, tensor.format.row_len(cols))
+        Self::strided(values, tensor.rows(), tensor.cols(), tensor.cols())
     }
 
     pub(crate) fn f32(values: &'a [f32], cols: usize) -> Self {
@@ -59,16 +60,20 @@ impl<'a> Matrix<'a> {
     }
 
     pub(super) fn strided(values: Values<'a>, rows: usize, cols: usize, stride: usize) -> Self {
-        let len = match values {
-            Values::F32(values) => values.len(),
-            Values::Bf16(values) => values.len(),
-            Values::F16(values) => values.len(),
-            Values::Q8(q8) => q8.quants.len().min(q8.scales.len() * Q8_BLOCK),
+        let floats = if rows == 0 {
+            0
+        } else {
+            (rows - 1) * stride + cols
         };
-        assert!(
-            rows == 0 || (rows - 1) * stride + cols <= len,
-            "the matrix is larger than its values"
-        );
+        let fits = match values {
+            Values::F32(values) => floats <= values.len(),
+            Values::Bf16(values) => floats <= values.len(),
+            Values::F16(values) => floats <= values.len(),
+            Values::Blocks(format, bytes) => {
+                Format::Blocks(format).bytes(&[rows, cols]) <= bytes.len()
+            }
+        };
+        assert!(fits, "the matrix is larger than its values");
         Self {
             values,
             rows,
@@ -77,21 +82,29 @@ impl<'a> Matrix<'a> {
         }
     }
 
-    /// Where some rows lie in memory.
-    pub(super) fn addresses(self, rows: Range<usize>) -> Range<usize> {
-        let (start, size) = match self.values {
-            Values::F32(values) => (values.as_ptr().addr(), 4),
-            Values::Bf16(values) => (values.as_ptr().addr(), 2),
-            Values::F16(values) => (values.as_ptr().addr(), 2),
-            Values::Q8(q8) => (q8.quants.as_ptr().addr(), 1),
+    pub(super) fn is_quantized(self) -> bool {
+        matches!(self.values, Values::Blocks(..))
+    }
+
+    /// Where the rows from `first` on lie in memory.
+    pub(super) fn addresses(self, first: usize) -> Range<usize> {
+        let (start, format) = match self.values {
+            Values::F32(values) => (values.as_ptr().addr(), Format::F32),
+            Values::Bf16(values) => (values.as_ptr().addr(), Format::Float(FloatType::Bf16)),
+            Values::F16(values) => (values.as_ptr().addr(), Format::Float(FloatType::F16)),
+            Values::Blocks(format, bytes) => (bytes.as_ptr().addr(), Format::Blocks(format)),
         };
-        start + rows.start * self.stride * size..start + rows.end * self.stride * size
+        let address = |row| start + format.bytes(&[row, self.stride]);
+        address(first)..address(self.rows)
     }
 
     /// Copies the start of one row as f32.
     pub(crate) fn read_row(self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows && out.len() <= self.cols);
-        with_source!(self, s, source => each_vector!(at in out.len() => {
+        if let Values::Blocks(format, bytes) = self.values {
+            return format.dequantize(bytes, self.cols, row, out);
+        }
+        with_floats!(self, s, source => each_vector!(at in out.len() => {
             // SAFETY: the row and its columns are inside the matrix.
             let value = unsafe { source.load_some(s, row * self.stride + at().start, at().len()) };
             s.store_some(&mut out[at()], value);
@@ -106,9 +119,18 @@ impl<'a> Matrix<'a> {
             }
         });
     }
+
+    pub(crate) fn to_f32(self) -> Vec<f32> {
+        let [values] = pool::new_blocks(self.rows * self.cols, self.cols, |range, [out]| {
+            for (i, row) in out.chunks_mut(self.cols).enumerate() {
+                self.read_row(range.start / self.cols + i, row);
+            }
+        });
+        values
+    }
 }
 
-/// Values that widen to f32 as they are loaded.
+/// Floats that widen to f32 as they are loaded.
 pub(super) trait Widen: Copy {
     /// Bytes per value.
     const SIZE: usize;
@@ -118,7 +140,7 @@ pub(super) trait Widen: Copy {
     fn prefetch(self, index: usize);
 
     /// # Safety
-    /// Sixteen values from `index` must exist. For [`Q8`] they must lie in one block.
+    /// Sixteen values from `index` must exist.
     unsafe fn load<S: Simd>(self, s: S, index: usize) -> S::V;
 
     /// Loads `count` values, at most sixteen, and zeros after them.
@@ -173,29 +195,3 @@ macro_rules! widen_float {
 widen_float!(f32, load);
 widen_float!(bf16, load_bf16);
 widen_float!(f16, load_f16);
-
-impl Widen for Q8<'_> {
-    const SIZE: usize = 1;
-
-    fn get(self, index: usize) -> f32 {
-        self.dequantize(index)
-    }
-
-    #[inline(always)]
-    fn prefetch(self, index: usize) {
-        prefetch(self.quants.as_ptr().wrapping_add(index));
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, index: usize) -> S::V {
-        debug_assert!(index + LANES <= self.quants.len() && index % Q8_BLOCK + LANES <= Q8_BLOCK);
-        // SAFETY: the caller promises that sixteen values exist, so their block's scale does too.
-        let (quants, scale) = unsafe {
-            (
-                &*self.quants.as_ptr().add(index).cast(),
-                *self.scales.get_unchecked(index / Q8_BLOCK),
-            )
-        };
-        s.mul(s.load_i8(quants), s.splat(scale))
-    }
-}

@@ -5,17 +5,14 @@
 //! thread count.
 
 pub(crate) mod attention;
-pub(crate) mod attention_backward;
 pub(crate) mod convert;
-mod dot;
-pub(crate) mod matmul;
+pub(crate) mod gemm;
 pub(crate) mod matrix;
-pub(crate) mod pool;
-mod read_ahead;
+mod pool;
 pub(crate) mod rotate;
 pub(crate) mod rows;
 mod scratch;
 pub(crate) mod simd;
 pub(crate) mod softmax;
-mod tile;
+mod strips;
 pub(crate) mod update;

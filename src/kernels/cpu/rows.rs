@@ -20,8 +20,7 @@ fn inverse_rms<S: Simd>(s: S, row: &[f32], epsilon: f32) -> f32 {
 
 pub(crate) fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
     let width = weight.len();
-    let mut out = vec![0.0; x.len()];
-    pool::for_blocks([&mut out], width, |range, [out]| {
+    let [out] = pool::new_blocks(x.len(), width, |range, [out]| {
         simd!(s => for (x, out) in x[range].chunks_exact(width).zip(out.chunks_exact_mut(width)) {
             let scale = s.splat(inverse_rms(s, x, epsilon));
             each_vector!(at in width => {
@@ -42,10 +41,9 @@ pub(crate) fn rms_norm_backward(
 ) -> (Vec<f32>, Vec<f32>) {
     let width = weight.len();
     let block = pool::rows_per_task(width) * width;
-    let mut grad_x = vec![0.0; x.len()];
     let mut partial = vec![0.0; x.len().div_ceil(block) * width];
     let shared = Shared::new(&mut partial);
-    pool::for_blocks([&mut grad_x], width, |range, [grad_x]| {
+    let [grad_x] = pool::new_blocks(x.len(), width, |range, [grad_x]| {
         // SAFETY: each block has its own row of partial sums.
         let grad_weight = unsafe { shared.slice(range.start / block * width, width) };
         let rows = x[range.clone()]
@@ -137,8 +135,7 @@ impl Gate for GeluTanh {
 
 /// `activation(gate) * up`.
 pub(crate) fn gated<G: Gate>(gate: &[f32], up: &[f32]) -> Vec<f32> {
-    let mut out = vec![0.0; gate.len()];
-    pool::for_blocks([&mut out], 1, |range, [out]| {
+    let [out] = pool::new_blocks(gate.len(), 1, |range, [out]| {
         let gate = &gate[range.clone()];
         let up = &up[range];
         simd!(s => each_vector!(at in out.len() => {
@@ -152,10 +149,7 @@ pub(crate) fn gated<G: Gate>(gate: &[f32], up: &[f32]) -> Vec<f32> {
 
 /// The gradients of `gate` and `up`.
 pub(crate) fn gated_backward<G: Gate>(gate: &[f32], up: &[f32], grad: &[f32]) -> [Vec<f32>; 2] {
-    let mut grad_gate = vec![0.0; grad.len()];
-    let mut grad_up = vec![0.0; grad.len()];
-    let outputs = [&mut grad_gate[..], &mut grad_up[..]];
-    pool::for_blocks(outputs, 1, |range, [grad_gate, grad_up]| {
+    pool::new_blocks(grad.len(), 1, |range, [grad_gate, grad_up]| {
         let gate = &gate[range.clone()];
         let up = &up[range.clone()];
         let grad = &grad[range];
@@ -170,8 +164,7 @@ pub(crate) fn gated_backward<G: Gate>(gate: &[f32], up: &[f32], grad: &[f32]) ->
             s.store_some(&mut grad_gate[at()], s.mul(s.mul(grad, up), slope));
             s.store_some(&mut grad_up[at()], s.mul(grad, activated));
         }));
-    });
-    [grad_gate, grad_up]
+    })
 }
 
 /// `total += other`.

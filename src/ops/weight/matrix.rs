@@ -11,8 +11,10 @@ use super::parameter::is_trainable;
 use super::shards::{self, Shards};
 use crate::error::{Error, Result};
 use crate::kernels::cpu::convert;
+use crate::kernels::cpu::gemm::Arithmetic;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::ops::autodiff::Link;
+use crate::ops::compute::Compute;
 use crate::ops::host::{Host, has_kernels, to_f32};
 use crate::quant::{Format, RawTensor, WeightType};
 
@@ -23,6 +25,8 @@ pub(crate) struct Weight {
     /// Of the values that it was loaded with. A packed weight cannot change, so it gets one only if
     /// it is widened.
     pub(super) checksum: Option<u64>,
+    /// What the CPU kernels multiply it in.
+    arithmetic: Arithmetic,
 }
 
 #[derive(Clone, Debug)]
@@ -59,6 +63,7 @@ impl Weight {
             shape,
             storage: Storage::Dense(shards),
             checksum: None,
+            arithmetic: Compute::Auto.arithmetic(&device),
         }
     }
 
@@ -73,10 +78,10 @@ impl Weight {
             let format = weight_type.format(raw.format);
             return Ok(Self::packed(convert::to_format(raw, format)?, device));
         }
-        if weight_type == WeightType::Q8 {
-            return Err(Error::Device(
-                "q8 weights need the flex or ndarray backend; this one holds f32".into(),
-            ));
+        if weight_type.is_quantized() {
+            return Err(Error::Device(format!(
+                "{weight_type} weights need the flex or ndarray backend; this one holds f32"
+            )));
         }
         Ok(Self::dense(&raw, device, false))
     }
@@ -87,6 +92,7 @@ impl Weight {
             shape: [raw.rows(), raw.cols()],
             storage: Storage::Dense(shards),
             checksum: Some(matrix_checksum(Matrix::of(raw))),
+            arithmetic: Compute::Auto.arithmetic(device),
         }
     }
 
@@ -102,6 +108,7 @@ impl Weight {
             shape,
             storage: Storage::Packed(packed),
             checksum: None,
+            arithmetic: Compute::Auto.arithmetic(device),
         }
     }
 
@@ -111,12 +118,20 @@ impl Weight {
         let [_, cols] = self.shape;
         let shape = vec![values.len() / cols, cols];
         let raw = RawTensor::from_f32(values, shape);
-        match &self.storage {
-            Storage::Dense(shards) => {
-                Ok(Self::dense(&raw, &self.device(), is_trainable(&shards[0])))
-            }
-            Storage::Packed(packed) => Self::frozen(raw, weight_type, &packed.device),
-        }
+        let mut weight = match &self.storage {
+            Storage::Dense(shards) => Self::dense(&raw, &self.device(), is_trainable(&shards[0])),
+            Storage::Packed(packed) => Self::frozen(raw, weight_type, &packed.device)?,
+        };
+        weight.arithmetic = self.arithmetic;
+        Ok(weight)
+    }
+
+    pub(crate) fn arithmetic(&self) -> Arithmetic {
+        self.arithmetic
+    }
+
+    pub(crate) fn set_arithmetic(&mut self, arithmetic: Arithmetic) {
+        self.arithmetic = arithmetic;
     }
 
     /// Whether the values are still those that it was loaded with. It reads all of a dense weight.
@@ -139,6 +154,7 @@ impl Weight {
             shape: self.shape,
             storage,
             checksum,
+            arithmetic: self.arithmetic,
         }
     }
 

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::vector::{LANES, Simd, intrinsics};
+use super::vector::{Int8Dot, LANES, Simd, enable, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -17,16 +17,7 @@ impl Avx2 {
         found.then_some(Self(()))
     }
 
-    /// Runs `body`, compiled for this instruction set.
-    #[inline(always)]
-    pub(crate) fn enable<T>(self, body: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<T>(body: impl FnOnce() -> T) -> T {
-            body()
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(body) }
-    }
+    enable!("avx2,fma,f16c");
 }
 
 type V = [__m256; 2];
@@ -85,6 +76,22 @@ impl Simd for Avx2 {
             halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h]))))
         }
         fn swap_pairs(a: V) -> V { halves!(h => _mm256_permute_ps::<0b10_11_00_01>(a[h])) }
+        fn to_float(a: V) -> V { halves!(h => _mm256_cvtepi32_ps(_mm256_castps_si256(a[h]))) }
+        fn biased_byte(a: V, byte: usize) -> V {
+            halves!(h => {
+                let signed = _mm256_xor_si256(_mm256_castps_si256(a[h]), _mm256_set1_epi8(i8::MIN));
+                let at_top = _mm256_sll_epi32(signed, _mm_cvtsi32_si128(24 - 8 * byte as i32));
+                _mm256_cvtepi32_ps(_mm256_srai_epi32::<24>(at_top))
+            })
+        }
+        fn look_up(a: V, high_half: bool, table: &[u8; 16]) -> V {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            halves!(h => {
+                let bytes = _mm256_castps_si256(a[h]);
+                let halves = if high_half { _mm256_srli_epi16::<4>(bytes) } else { bytes };
+                _mm256_castsi256_ps(_mm256_shuffle_epi8(table, _mm256_and_si256(halves, _mm256_set1_epi8(15))))
+            })
+        }
         fn sum(a: V) -> f32 {
             let eight = _mm256_add_ps(a[0], a[1]);
             let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
@@ -115,5 +122,66 @@ impl Simd for Avx2 {
                 }
             }
         }
+    }
+}
+
+/// AVX2 multiplies unsigned by signed bytes and adds two products in 16 bits, which biased weights
+/// would overflow. So the weight's sign moves to the activation.
+impl Int8Dot for Avx2 {
+    type S = Self;
+    /// The signed weights.
+    type Weights = [__m256i; 2];
+    const KEEPS_BIAS: bool = false;
+
+    intrinsics! {
+        fn prepare(stored: V) -> [__m256i; 2] {
+            halves!(h => _mm256_xor_si256(_mm256_castps_si256(stored[h]), _mm256_set1_epi8(i8::MIN)))
+        }
+        fn dot(sums: V, weights: [__m256i; 2], x: V) -> V {
+            halves!(h => {
+                let signed_x = _mm256_sign_epi8(_mm256_castps_si256(x[h]), weights[h]);
+                let twos = _mm256_maddubs_epi16(_mm256_abs_epi8(weights[h]), signed_x);
+                let fours = _mm256_madd_epi16(twos, _mm256_set1_epi16(1));
+                _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sums[h]), fours))
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AvxVnni(Avx2);
+
+impl AvxVnni {
+    pub(super) fn detect() -> Option<Self> {
+        let base = Avx2::detect()?;
+        is_x86_feature_detected!("avxvnni").then_some(Self(base))
+    }
+
+    enable!("avx2,fma,f16c,avxvnni");
+}
+
+impl Int8Dot for AvxVnni {
+    type S = Avx2;
+    type Weights = [__m256i; 2];
+    const KEEPS_BIAS: bool = true;
+
+    intrinsics! {
+        fn prepare(stored: V) -> [__m256i; 2] { halves!(h => _mm256_castps_si256(stored[h])) }
+        fn dot(sums: V, weights: [__m256i; 2], x: V) -> V {
+            halves!(h => {
+                let sums = _mm256_castps_si256(sums[h]);
+                _mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(sums, weights[h], _mm256_castps_si256(x[h])))
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn simd(self) -> Avx2 {
+        self.0
     }
 }

@@ -1,30 +1,24 @@
 //! One 512-bit register per vector.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use half::{bf16, f16};
 
-use super::vector::{LANES, Simd, intrinsics};
+use super::vector::{Bf16Dot, Int8Dot, LANES, Simd, enable, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vl"))
-            .then_some(Self(()))
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512bw");
+        found.then_some(Self(()))
     }
 
-    /// Runs `body`, compiled for this instruction set.
-    #[inline(always)]
-    pub(crate) fn enable<T>(self, body: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512vl")]
-        fn enabled<T>(body: impl FnOnce() -> T) -> T {
-            body()
-        }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(body) }
-    }
+    enable!("avx512f,avx512vl,avx512bw");
 }
 
 type V = __m512;
@@ -58,6 +52,18 @@ impl Simd for Avx512 {
         }
         fn into_exponent(a: V) -> V { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a))) }
         fn swap_pairs(a: V) -> V { _mm512_permute_ps::<0b10_11_00_01>(a) }
+        fn to_float(a: V) -> V { _mm512_cvtepi32_ps(_mm512_castps_si512(a)) }
+        fn biased_byte(a: V, byte: usize) -> V {
+            let signed = _mm512_xor_si512(_mm512_castps_si512(a), _mm512_set1_epi8(i8::MIN));
+            let at_top = _mm512_sll_epi32(signed, _mm_cvtsi32_si128(24 - 8 * byte as i32));
+            _mm512_cvtepi32_ps(_mm512_srai_epi32::<24>(at_top))
+        }
+        fn look_up(a: V, high_half: bool, table: &[u8; 16]) -> V {
+            let bytes = _mm512_castps_si512(a);
+            let halves = if high_half { _mm512_srli_epi16::<4>(bytes) } else { bytes };
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+            _mm512_castsi512_ps(_mm512_shuffle_epi8(table, _mm512_and_si512(halves, _mm512_set1_epi8(15))))
+        }
         fn sum(a: V) -> f32 { _mm512_reduce_add_ps(a) }
         fn transpose(rows: &mut [V; LANES]) -> () {
             // Interleaving row i with row i + 8 rotates the 8 bits of (row, lane) by one. Four
@@ -72,5 +78,81 @@ impl Simd for Avx512 {
                 }
             }
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512Vnni(Avx512);
+
+impl Avx512Vnni {
+    pub(super) fn detect() -> Option<Self> {
+        let base = Avx512::detect()?;
+        is_x86_feature_detected!("avx512vnni").then_some(Self(base))
+    }
+
+    enable!("avx512f,avx512vl,avx512bw,avx512vnni");
+}
+
+impl Int8Dot for Avx512Vnni {
+    type S = Avx512;
+    type Weights = __m512i;
+    const KEEPS_BIAS: bool = true;
+
+    intrinsics! {
+        fn prepare(stored: V) -> __m512i { _mm512_castps_si512(stored) }
+        fn dot(sums: V, weights: __m512i, x: V) -> V {
+            _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sums), weights, _mm512_castps_si512(x)))
+        }
+    }
+
+    #[inline(always)]
+    fn simd(self) -> Avx512 {
+        self.0
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512Bf16(Avx512);
+
+impl Avx512Bf16 {
+    pub(super) fn detect() -> Option<Self> {
+        let base = Avx512::detect()?;
+        is_x86_feature_detected!("avx512bf16").then_some(Self(base))
+    }
+
+    /// AMD's processors multiply bf16 at twice the rate of f32. Intel's have the same instruction,
+    /// at the rate of f32 or half of it.
+    pub(super) fn beats_f32(self) -> bool {
+        let vendor = __cpuid(0);
+        let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+        name.as_flattened() == b"AuthenticAMD"
+    }
+
+    enable!("avx512f,avx512vl,avx512bw,avx512bf16");
+}
+
+/// Where each bf16 of [`Bf16Dot::pair_lanes`] lies in [`Bf16Dot::narrow`].
+const INTERLEAVE: [u16; 2 * LANES] = [
+    0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28,
+    13, 29, 14, 30, 15, 31,
+];
+
+impl Bf16Dot for Avx512Bf16 {
+    type S = Avx512;
+
+    intrinsics! {
+        fn dot(sums: V, a: V, b: V) -> V {
+            _mm512_dpbf16_ps(sums, transmute::<V, __m512bh>(a), transmute::<V, __m512bh>(b))
+        }
+        fn pair_lanes(first: V, second: V) -> V {
+            let narrow = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(second, first));
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(_mm512_loadu_si512(INTERLEAVE.as_ptr().cast()), narrow))
+        }
+        fn narrow(first: V, second: V) -> V { transmute::<__m512bh, V>(_mm512_cvtne2ps_pbh(second, first)) }
+    }
+
+    #[inline(always)]
+    fn simd(self) -> Avx512 {
+        self.0
     }
 }

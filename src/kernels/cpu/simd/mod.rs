@@ -9,92 +9,20 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod dots;
+mod level;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+mod prefetch;
+#[cfg(test)]
+mod tests;
 mod vector;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-pub(crate) use vector::{LANES, Simd};
-
-macro_rules! prefetcher {
-    ($(#[$doc:meta])* $name:ident, $hint:ident) => {
-        $(#[$doc])*
-        #[inline(always)]
-        pub(crate) fn $name<T>(address: *const T) {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: a prefetch never faults, and SSE is part of x86-64.
-            unsafe {
-                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::$hint }>(address.cast());
-            }
-            #[cfg(not(target_arch = "x86_64"))]
-            let _ = address;
-        }
-    };
-}
-
-prefetcher! {
-    /// Asks for a line in the second-level cache, which can wait for more of them at once than the
-    /// first. Any address is allowed.
-    prefetch, _MM_HINT_T1
-}
-
-prefetcher! {
-    /// Asks for a line in the first-level cache.
-    prefetch_near, _MM_HINT_T0
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Level {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
-    Portable(portable::Portable),
-}
-
-/// An index into [`Level::available`].
-static CHOSEN: AtomicUsize = AtomicUsize::new(0);
-
-impl Level {
-    /// What this processor can run, best first.
-    pub(crate) fn available() -> &'static [Level] {
-        static LEVELS: std::sync::LazyLock<Vec<Level>> = std::sync::LazyLock::new(|| {
-            let levels = [
-                #[cfg(target_arch = "x86_64")]
-                avx512::Avx512::detect().map(Level::Avx512),
-                #[cfg(target_arch = "x86_64")]
-                avx2::Avx2::detect().map(Level::Avx2),
-                Some(Level::Portable(portable::Portable)),
-            ];
-            levels.into_iter().flatten().collect()
-        });
-        &LEVELS
-    }
-
-    pub(crate) fn current() -> Level {
-        Self::available()[CHOSEN.load(Ordering::Relaxed)]
-    }
-
-    /// Switches every kernel to the named level. Returns false if this processor lacks it.
-    pub(crate) fn choose(name: &str) -> bool {
-        let found = Self::available()
-            .iter()
-            .position(|level| level.name() == name);
-        found
-            .inspect(|&index| CHOSEN.store(index, Ordering::Relaxed))
-            .is_some()
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
-            Self::Portable(_) => "portable",
-        }
-    }
-}
+pub(crate) use dots::{Bf16Set, Int8Set, with_bf16, with_int8};
+pub(crate) use level::Level;
+pub(crate) use prefetch::{prefetch, prefetch_near};
+pub(crate) use vector::{Bf16Dot, Int8Dot, LANES, Simd, Vector};
 
 /// Runs `body` with `s` bound to the current instruction set. Whatever it calls with `s` must be
 /// `#[inline(always)]`.
@@ -108,6 +36,11 @@ macro_rules! simd {
             ),
             #[cfg(target_arch = "x86_64")]
             $crate::kernels::cpu::simd::Level::Avx2($s) => $s.enable(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::kernels::cpu::simd::Level::Neon($s) => $s.enable(
                 #[inline(always)]
                 || $body,
             ),

@@ -1,18 +1,18 @@
-//! Plain arrays, which the compiler turns into NEON on AArch64 and SSE2 on old x86.
+//! Plain arrays. They run on any processor, and are the model of every other instruction set.
 
 use std::array::from_fn;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::vector::{LANES, Simd};
+use super::vector::{Bf16Dot, Int8Dot, LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
 
 type V = [f32; LANES];
 
-/// Implements [`Simd`] methods from the value of lane `i`.
+/// Implements methods from the value of lane `i`.
 macro_rules! lanewise {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) $i:pat => $lane:expr;)*) => {$(
         #[inline(always)]
@@ -44,6 +44,12 @@ impl Simd for Portable {
         fn if_less(a: V, b: V, then: V, otherwise: V) i => if a[i] < b[i] { then[i] } else { otherwise[i] };
         fn into_exponent(a: V) i => f32::from_bits(a[i].to_bits() << 23);
         fn swap_pairs(a: V) i => a[i ^ 1];
+        fn to_float(a: V) i => a[i].to_bits().cast_signed() as f32;
+        fn biased_byte(a: V, byte: usize) i => f32::from(a[i].to_le_bytes()[byte]) - 128.0;
+        fn look_up(a: V, high_half: bool, table: &[u8; 16]) i => {
+            let half = |byte: u8| if high_half { byte / 16 } else { byte % 16 };
+            f32::from_le_bytes(a[i].to_le_bytes().map(|byte| table[usize::from(half(byte))]))
+        };
     }
 
     #[inline(always)]
@@ -68,4 +74,55 @@ impl Simd for Portable {
     fn transpose(self, rows: &mut [V; LANES]) {
         *rows = from_fn(|row| from_fn(|lane| rows[lane][row]));
     }
+}
+
+impl Int8Dot for Portable {
+    type S = Self;
+    type Weights = V;
+    const KEEPS_BIAS: bool = true;
+
+    lanewise! {
+        fn prepare(stored: V) i => stored[i];
+        fn dot(sums: V, weights: V, x: V) i => {
+            let mut sum = sums[i].to_bits().cast_signed();
+            for (weight, x) in weights[i].to_le_bytes().into_iter().zip(x[i].to_le_bytes()) {
+                sum += i32::from(weight) * i32::from(x.cast_signed());
+            }
+            f32::from_bits(sum.cast_unsigned())
+        };
+    }
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+}
+
+/// The x86 instructions also take denormals as zero, which this leaves out.
+impl Bf16Dot for Portable {
+    type S = Self;
+
+    lanewise! {
+        // A product of two bf16 is exact in f32, so only the sums round. The second pair goes first.
+        fn dot(sums: V, a: V, b: V) i => {
+            let first = |word: f32| f32::from_bits(word.to_bits() << 16);
+            let second = |word: f32| f32::from_bits(word.to_bits() & 0xFFFF_0000);
+            sums[i] + second(a[i]) * second(b[i]) + first(a[i]) * first(b[i])
+        };
+        fn pair_lanes(first: V, second: V) i => bf16_pair(first[i], second[i]);
+        fn narrow(first: V, second: V) i => {
+            let from = if i < LANES / 2 { &first } else { &second };
+            bf16_pair(from[2 * i % LANES], from[2 * i % LANES + 1])
+        };
+    }
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+}
+
+fn bf16_pair(first: f32, second: f32) -> f32 {
+    let bits = |value| u32::from(bf16::from_f32(value).to_bits());
+    f32::from_bits(bits(first) | bits(second) << 16)
 }

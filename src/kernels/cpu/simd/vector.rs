@@ -5,6 +5,9 @@ use half::{bf16, f16};
 pub(crate) const LANES: usize = 16;
 
 /// Proof that an instruction set is present, and the operations on its vectors.
+///
+/// A lane is a word of 32 bits. It mostly holds an f32, but loads, stores, `splat` and `transpose`
+/// keep any bits, so it may also hold an i32, two bf16 or four bytes.
 pub(crate) trait Simd: Copy {
     type V: Copy;
     /// Whether the register file holds 32 vectors. It holds 8 otherwise.
@@ -33,6 +36,12 @@ pub(crate) trait Simd: Copy {
     fn into_exponent(self, a: Self::V) -> Self::V;
     /// Swaps lanes 0 and 1, 2 and 3, and so on.
     fn swap_pairs(self, a: Self::V) -> Self::V;
+    /// Each lane's i32 as an f32.
+    fn to_float(self, a: Self::V) -> Self::V;
+    /// One of each lane's four bytes, counted from the lowest, less 128.
+    fn biased_byte(self, a: Self::V, byte: usize) -> Self::V;
+    /// Replaces every byte with the entry of `table` that its low or its high half names.
+    fn look_up(self, a: Self::V, high_half: bool, table: &[u8; 16]) -> Self::V;
     fn sum(self, a: Self::V) -> f32;
     fn transpose(self, rows: &mut [Self::V; LANES]);
 
@@ -98,11 +107,66 @@ pub(crate) trait Simd: Copy {
     }
 }
 
-/// Implements [`Simd`] methods whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+/// An instruction set's product of bytes. [`Portable`](super::portable::Portable) is the model
+/// that each must equal.
+pub(crate) trait Int8Dot: Copy {
+    type S: Simd;
+    /// A vector of weights, made ready for [`Int8Dot::dot`].
+    type Weights: Copy;
+    /// Whether `dot` multiplies the weights as they are stored, which is with 128 added.
+    const KEEPS_BIAS: bool;
+
+    fn simd(self) -> Self::S;
+    fn prepare(self, stored: Vector<Self::S>) -> Self::Weights;
+    /// Adds to each lane's i32 the products of its four weights with the four i8 of `x`, none of
+    /// which is -128.
+    fn dot(
+        self,
+        sums: Vector<Self::S>,
+        weights: Self::Weights,
+        x: Vector<Self::S>,
+    ) -> Vector<Self::S>;
+}
+
+/// An instruction set's product of bf16, two to a word with the first in the low half.
+/// [`Portable`](super::portable::Portable) is the model that each must equal.
+pub(crate) trait Bf16Dot: Copy {
+    type S: Simd;
+
+    fn simd(self) -> Self::S;
+    /// Adds to each lane's f32 the products of its pair in `a` with its pair in `b`.
+    fn dot(self, sums: Vector<Self::S>, a: Vector<Self::S>, b: Vector<Self::S>) -> Vector<Self::S>;
+    /// Rounds both, and pairs each lane of `first` with that lane of `second`.
+    fn pair_lanes(self, first: Vector<Self::S>, second: Vector<Self::S>) -> Vector<Self::S>;
+    /// Rounds 32 values and keeps their order, which pairs neighbours.
+    fn narrow(self, first: Vector<Self::S>, second: Vector<Self::S>) -> Vector<Self::S>;
+}
+
+pub(crate) type Vector<S> = <S as Simd>::V;
+
+/// Defines `enable`, which runs a closure compiled for the features that `detect` looks for.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! enable {
+    ($features:literal) => {
+        /// Runs `body`, compiled for this instruction set.
+        #[inline(always)]
+        pub(crate) fn enable<T>(self, body: impl FnOnce() -> T) -> T {
+            #[target_feature(enable = $features)]
+            fn enabled<T>(body: impl FnOnce() -> T) -> T {
+                body()
+            }
+            // SAFETY: `detect` found these features.
+            unsafe { enabled(body) }
+        }
+    };
+}
+
+/// Implements methods whose bodies are intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $output:ty $body:block)*) => {$(
         #[inline(always)]
+        #[allow(unused_unsafe)]
         fn $name(self, $($argument: $kind),*) -> $output {
             // SAFETY: `self` exists only after its features were detected, and each pointer comes
             // from a reference to an array of the size that the intrinsic reads or writes.
@@ -111,5 +175,5 @@ macro_rules! intrinsics {
     )*};
 }
 
-#[cfg(target_arch = "x86_64")]
-pub(super) use intrinsics;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use {enable, intrinsics};

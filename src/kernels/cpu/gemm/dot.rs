@@ -1,38 +1,37 @@
-//! A few tokens times a matrix, straight from its stored rows. This is decoding, and memory sets
+//! A few tokens times a float matrix, straight from its stored rows. This is decoding, and memory sets
 //! its speed.
 
 use std::ops::Range;
 
-use super::matrix::{Matrix, Widen, with_source};
-use super::pool::Shared;
-use super::simd::{LANES, Simd};
+use super::kernel::{Output, Write};
+use crate::kernels::cpu::matrix::{Matrix, Widen, with_floats};
+use crate::kernels::cpu::simd::{LANES, Simd};
+use crate::kernels::cpu::strips::AHEAD_BYTES;
 
-/// How far ahead the weights are requested. The processor's own prefetcher stops at every 4 KiB
-/// page.
-const AHEAD_BYTES: usize = 4096;
 /// Columns per turn of the inner loop: at least one cache line of every type.
 const STEP: usize = 64;
 
-/// `out[t * stride + r] (+)= x[t] . matrix[r]` for each token `t` of `x` and each `r` in `rows`.
+/// `out[t, r] (+)= x[t] . matrix[r]` for each token `t` of `x` and each `r` in `rows`.
 #[derive(Clone)]
-pub(super) struct Dots<'a> {
-    pub(super) x: &'a [f32],
-    pub(super) matrix: Matrix<'a>,
-    pub(super) rows: Range<usize>,
-    pub(super) out: Shared<'a>,
-    pub(super) stride: usize,
-    pub(super) accumulate: bool,
+pub(crate) struct Dots<'a> {
+    pub(crate) x: &'a [f32],
+    pub(crate) matrix: Matrix<'a>,
+    pub(crate) rows: Range<usize>,
+    pub(crate) out: Output<'a>,
 }
 
 impl Dots<'_> {
     /// # Safety
     /// No other task may touch the outputs of `rows`.
-    pub(super) unsafe fn write(&self) {
+    pub(crate) unsafe fn write(&self) {
         let tokens = self.x.len() / self.matrix.cols;
         assert!(tokens > 0 && self.rows.end <= self.matrix.rows);
-        let out = self.out.span(0, (tokens - 1) * self.stride + self.rows.end);
+        let out = self
+            .out
+            .values
+            .span(0, (tokens - 1) * self.out.stride + self.rows.end);
         // SAFETY: the rows are inside the matrix, and the outputs inside `out`.
-        with_source!(self.matrix, s, source => unsafe { self.all_rows(s, source, tokens, out) });
+        with_floats!(self.matrix, s, source => unsafe { self.all_rows(s, source, tokens, out) });
     }
 
     #[inline(always)]
@@ -124,11 +123,13 @@ impl Dots<'_> {
             }
             for r in 0..R {
                 for t in 0..T {
-                    let (to, sum) = (
-                        out.add((token + t) * self.stride + row + r),
-                        s.sum(sums[r][t]),
-                    );
-                    *to = if self.accumulate { *to + sum } else { sum };
+                    let to = out.add((token + t) * self.out.stride + row + r);
+                    let sum = s.sum(sums[r][t]);
+                    *to = if self.out.write == Write::Add {
+                        *to + sum
+                    } else {
+                        sum
+                    };
                 }
             }
         }

@@ -7,8 +7,6 @@
 
 use std::any::Any;
 use std::cell::Cell;
-use std::marker::PhantomData;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -17,12 +15,10 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::read_ahead;
-pub(crate) use crate::device::threads;
+use crate::device::threads;
 
 const SPINS: usize = 256;
 const STAY_AWAKE: Duration = Duration::from_millis(2);
-/// Below this many values, a pass over memory is over before a second thread could help.
-const GRAIN: usize = 1 << 14;
 
 static POOL: Pool = Pool::new();
 
@@ -31,7 +27,7 @@ thread_local! {
 }
 
 /// A worker's number, from 1 and below [`threads`]. Any other thread has 0.
-pub(super) fn thread_index() -> usize {
+pub(crate) fn thread_index() -> usize {
     INDEX.get()
 }
 
@@ -179,67 +175,6 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
         }
         done()
     })
-}
-
-/// How many rows of `width` values make one task. It depends on the shape alone.
-pub(crate) fn rows_per_task(width: usize) -> usize {
-    GRAIN.div_ceil(width.max(1))
-}
-
-/// Splits `N` equally long buffers into the same blocks of whole rows, and gives `body` each
-/// block's range and parts.
-pub(crate) fn for_blocks<const N: usize>(
-    buffers: [&mut [f32]; N],
-    width: usize,
-    body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
-) {
-    let len = buffers[0].len();
-    let block = rows_per_task(width) * width.max(1);
-    let buffers = buffers.map(Shared::new);
-    run(len.div_ceil(block), |task| {
-        let range = task * block..len.min((task + 1) * block);
-        // SAFETY: the ranges of different tasks do not overlap.
-        body(
-            range.clone(),
-            buffers.map(|buffer| unsafe { buffer.slice(range.start, range.len()) }),
-        );
-    });
-}
-
-/// A buffer that several tasks write, each to its own part.
-#[derive(Clone, Copy)]
-pub(crate) struct Shared<'a> {
-    start: *mut f32,
-    len: usize,
-    borrow: PhantomData<&'a mut [f32]>,
-}
-
-// SAFETY: all access goes through `unsafe` code that promises not to overlap with any other.
-unsafe impl Sync for Shared<'_> {}
-
-impl<'a> Shared<'a> {
-    pub(crate) fn new(buffer: &'a mut [f32]) -> Self {
-        Self {
-            start: buffer.as_mut_ptr(),
-            len: buffer.len(),
-            borrow: PhantomData,
-        }
-    }
-
-    /// The address of `len` values at `offset`, checked against the buffer's end.
-    #[inline(always)]
-    pub(crate) fn span(self, offset: usize, len: usize) -> *mut f32 {
-        assert!(offset <= self.len && len <= self.len - offset);
-        self.start.wrapping_add(offset)
-    }
-
-    /// # Safety
-    /// Nothing else may touch this part while the slice lives.
-    #[inline(always)]
-    pub(crate) unsafe fn slice(self, offset: usize, len: usize) -> &'a mut [f32] {
-        // SAFETY: `span` checks the bounds, and the caller promises sole access.
-        unsafe { std::slice::from_raw_parts_mut(self.span(offset, len), len) }
-    }
 }
 
 /// Each test has a pool of its own, so no other test can make it busy and the machine's cores do

@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::simd::prefetch;
+use crate::kernels::cpu::simd::prefetch;
 
 /// The most that is read ahead: half of a usual second-level cache.
 const BYTES: usize = 1 << 19;
@@ -32,7 +32,7 @@ thread_local! {
 }
 
 /// Says that this thread is about to read these addresses.
-pub(super) fn note(part: Range<usize>) {
+pub(crate) fn note(part: Range<usize>) {
     HISTORY.with_borrow_mut(
         |History {
              next,

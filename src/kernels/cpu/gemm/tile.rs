@@ -1,29 +1,79 @@
-//! The one microkernel behind projection and attention: a strided matrix times a panel of up to 64
-//! columns.
+//! The one microkernel behind float products and attention: a strided matrix of [`Word`]s times a
+//! panel of up to 64 columns.
 //!
 //! Six rows by four vectors of the result stay in registers while the depth is walked. The left
 //! side is only ever broadcast, so it is read where it lies, in either orientation.
 
-use super::pool::Shared;
-use super::simd::{LANES, Simd, prefetch, prefetch_near, simd};
+use super::word::Word;
+use crate::kernels::cpu::pool::Shared;
+use crate::kernels::cpu::simd::{
+    Bf16Dot, Bf16Set, LANES, Simd, Vector, prefetch, prefetch_near, simd, with_bf16,
+};
 
 /// The widest panel.
-pub(super) const PANEL: usize = 64;
+pub(crate) const PANEL: usize = 64;
 pub(super) const TILE_ROWS: usize = 6;
 /// How many rows of the panel ahead are asked for. A deep panel is larger than the first-level
 /// cache.
 const AHEAD: usize = 8;
 
+/// The one instruction in which the tiles of the two kinds of word differ.
+trait Multiply: Copy {
+    type S: Simd;
+
+    fn simd(self) -> Self::S;
+    fn multiply_add(
+        self,
+        a: Vector<Self::S>,
+        b: Vector<Self::S>,
+        sums: Vector<Self::S>,
+    ) -> Vector<Self::S>;
+}
+
+#[derive(Clone, Copy)]
+struct Floats<S>(S);
+
+impl<S: Simd> Multiply for Floats<S> {
+    type S = S;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, a: S::V, b: S::V, sums: S::V) -> S::V {
+        self.0.fma(a, b, sums)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Pairs<D>(D);
+
+impl<D: Bf16Dot> Multiply for Pairs<D> {
+    type S = D::S;
+
+    #[inline(always)]
+    fn simd(self) -> D::S {
+        self.0.simd()
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, a: Vector<D::S>, b: Vector<D::S>, sums: Vector<D::S>) -> Vector<D::S> {
+        self.0.dot(sums, a, b)
+    }
+}
+
 /// Element `(r, k)` is `values[r * row_stride + k * depth_stride]`.
 #[derive(Clone, Copy)]
-pub(super) struct Left<'a> {
+pub(crate) struct Left<'a> {
     values: &'a [f32],
     row_stride: usize,
     depth_stride: usize,
 }
 
 impl<'a> Left<'a> {
-    pub(super) fn rows(values: &'a [f32], stride: usize) -> Self {
+    pub(crate) fn rows(values: &'a [f32], stride: usize) -> Self {
         Self {
             values,
             row_stride: stride,
@@ -32,7 +82,7 @@ impl<'a> Left<'a> {
     }
 
     /// The transpose of [`Left::rows`].
-    pub(super) fn columns(values: &'a [f32], stride: usize) -> Self {
+    pub(crate) fn columns(values: &'a [f32], stride: usize) -> Self {
         Self {
             values,
             row_stride: 1,
@@ -41,29 +91,30 @@ impl<'a> Left<'a> {
     }
 }
 
-/// `result[rows, width] (+)= left[rows, depth] * panel[depth, width]`. Panel rows are read to whole
-/// vectors.
+/// `result[rows, width] (+)= left[rows, depth] * panel[depth, width]`. The depth and the strides of
+/// both sides count words. Panel rows are read to whole vectors.
 #[derive(Clone, Copy)]
-pub(super) struct Product<'a> {
-    pub(super) left: Left<'a>,
-    pub(super) panel: &'a [f32],
-    pub(super) panel_stride: usize,
-    pub(super) rows: usize,
-    pub(super) depth: usize,
-    pub(super) width: usize,
-    pub(super) accumulate: bool,
+pub(crate) struct Product<'a> {
+    pub(crate) word: Word,
+    pub(crate) left: Left<'a>,
+    pub(crate) panel: &'a [f32],
+    pub(crate) panel_stride: usize,
+    pub(crate) rows: usize,
+    pub(crate) depth: usize,
+    pub(crate) width: usize,
+    pub(crate) accumulate: bool,
 }
 
 impl Product<'_> {
     /// Writes the result to the start of `out`, with `stride` between its rows.
-    pub(super) fn write(self, out: &mut [f32], stride: usize) {
+    pub(crate) fn write(self, out: &mut [f32], stride: usize) {
         // SAFETY: `out` is borrowed for us alone.
         unsafe { self.write_shared(Shared::new(out), 0, stride) }
     }
 
     /// # Safety
     /// No other task may touch the `rows` by `width` values at `offset`.
-    pub(super) unsafe fn write_shared(self, out: Shared, offset: usize, stride: usize) {
+    pub(crate) unsafe fn write_shared(self, out: Shared, offset: usize, stride: usize) {
         let Self {
             left,
             rows,
@@ -77,21 +128,27 @@ impl Product<'_> {
             (depth - 1) * self.panel_stride + width.next_multiple_of(LANES) <= self.panel.len()
         );
         let out = out.span(offset, (rows - 1) * stride + width);
-        // SAFETY: the checks above cover every read and write.
-        simd!(s => unsafe { self.all_tiles(s, out, stride) });
+        match self.word {
+            // SAFETY: the checks above cover every read and write.
+            Word::F32 => simd!(s => unsafe { self.all_tiles(Floats(s), out, stride) }),
+            Word::Bf16Pair => {
+                // SAFETY: the same.
+                with_bf16!(Bf16Set::current(), d => unsafe { self.all_tiles(Pairs(d), out, stride) })
+            }
+        }
     }
 
     #[inline(always)]
-    unsafe fn all_tiles<S: Simd>(&self, s: S, out: *mut f32, stride: usize) {
+    unsafe fn all_tiles<M: Multiply>(&self, m: M, out: *mut f32, stride: usize) {
         let mut row = 0;
         while row < self.rows {
             // SAFETY: each arm takes no more rows than remain.
             row += unsafe {
                 match self.rows - row {
-                    TILE_ROWS.. => self.strip::<S, TILE_ROWS>(s, row, out, stride),
-                    4 | 5 => self.strip::<S, 4>(s, row, out, stride),
-                    2 | 3 => self.strip::<S, 2>(s, row, out, stride),
-                    _ => self.strip::<S, 1>(s, row, out, stride),
+                    TILE_ROWS.. => self.strip::<M, TILE_ROWS>(m, row, out, stride),
+                    4 | 5 => self.strip::<M, 4>(m, row, out, stride),
+                    2 | 3 => self.strip::<M, 2>(m, row, out, stride),
+                    _ => self.strip::<M, 1>(m, row, out, stride),
                 }
             };
         }
@@ -99,9 +156,9 @@ impl Product<'_> {
 
     /// Computes `R` rows at the full width, and returns `R`.
     #[inline(always)]
-    unsafe fn strip<S: Simd, const R: usize>(
+    unsafe fn strip<M: Multiply, const R: usize>(
         &self,
-        s: S,
+        m: M,
         row: usize,
         out: *mut f32,
         stride: usize,
@@ -112,9 +169,9 @@ impl Product<'_> {
             col += unsafe {
                 let out = out.add(row * stride + col);
                 match (self.width - col).div_ceil(LANES) {
-                    4 if S::WIDE => self.tile::<S, R, 4>(s, row, col, out, stride),
-                    2 | 3 if S::WIDE => self.tile::<S, R, 2>(s, row, col, out, stride),
-                    _ => self.tile::<S, R, 1>(s, row, col, out, stride),
+                    4 if M::S::WIDE => self.tile::<M, R, 4>(m, row, col, out, stride),
+                    2 | 3 if M::S::WIDE => self.tile::<M, R, 2>(m, row, col, out, stride),
+                    _ => self.tile::<M, R, 1>(m, row, col, out, stride),
                 }
             };
         }
@@ -124,14 +181,15 @@ impl Product<'_> {
     /// Computes `R` rows by `W` vectors, and returns the columns covered.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    unsafe fn tile<S: Simd, const R: usize, const W: usize>(
+    unsafe fn tile<M: Multiply, const R: usize, const W: usize>(
         &self,
-        s: S,
+        m: M,
         row: usize,
         col: usize,
         out: *mut f32,
         stride: usize,
     ) -> usize {
+        let s = m.simd();
         let Left {
             values,
             row_stride,
@@ -158,7 +216,7 @@ impl Product<'_> {
                     for r in 0..R {
                         let factor = s.splat(*left.add(r * row_stride));
                         for w in 0..W {
-                            sums[r][w] = s.fma(factor, right[w], sums[r][w]);
+                            sums[r][w] = m.multiply_add(factor, right[w], sums[r][w]);
                         }
                     }
                     left = left.wrapping_add(depth_stride);

@@ -1,0 +1,205 @@
+//! The gradients of attention, in memory linear in length: each block of weights is computed again
+//! from the keys.
+
+use std::ops::Range;
+
+use super::inputs::{Attention, ByKey};
+use super::tile::{KEY_BLOCK, Tile};
+use crate::kernels::cpu::gemm::{Left, PANEL, Product};
+use crate::kernels::cpu::pool::{self, Shared};
+use crate::kernels::cpu::rows::{add, dot};
+use crate::kernels::cpu::scratch::with_scratch;
+use crate::kernels::cpu::simd::{LANES, Simd, simd};
+
+/// What the forward pass returned, and the gradient of its result.
+#[derive(Clone, Copy)]
+pub(crate) struct Outcome<'a> {
+    pub(crate) out: &'a [f32],
+    pub(crate) log_sums: &'a [f32],
+    pub(crate) grad: &'a [f32],
+}
+
+impl Attention<'_> {
+    /// The gradients of the queries, keys and values.
+    pub(crate) fn backward(&self, outcome: Outcome) -> [Vec<f32>; 3] {
+        let heads = self.shape[0] * self.key_heads;
+        let tiles = self.tiles_per_head();
+        // Every tile of a head adds to that head's keys. To keep threads busy when there are few
+        // heads, the tiles are dealt into a fixed number of parts, each with sums of its own.
+        let parts = 8_usize
+            .div_ceil(heads)
+            .next_power_of_two()
+            .min(4)
+            .min(tiles);
+        let mut grad_queries = pool::zeros(self.queries.len());
+        let zeros = || pool::zeros(self.keys.len() * self.word.values());
+        let mut sums = Vec::from_iter((0..parts).map(|_| [zeros(), zeros()]));
+        let keys_by_key = self.by_key(self.keys);
+        let shared_queries = Shared::new(&mut grad_queries);
+        let shared: Vec<[Shared; 2]> = sums
+            .iter_mut()
+            .map(|pair| pair.each_mut().map(|sum| Shared::new(sum)))
+            .collect();
+        pool::run(heads * parts, |task| {
+            let [keys, values] = shared[task % parts];
+            for index in (task % parts..tiles).step_by(parts) {
+                // SAFETY: this task alone has this head in this part, and each query belongs to one
+                // tile.
+                unsafe {
+                    self.backward_tile(
+                        &self.tile(task / parts, index),
+                        &keys_by_key,
+                        outcome,
+                        [shared_queries, keys, values],
+                    )
+                };
+            }
+        });
+        let mut sums = sums.into_iter();
+        let [mut grad_keys, mut grad_values] = sums.next().expect("there is at least one part");
+        for [keys, values] in sums {
+            add(&mut grad_keys, &keys);
+            add(&mut grad_values, &values);
+        }
+        [grad_queries, grad_keys, grad_values]
+    }
+
+    /// # Safety
+    /// No other task may touch this tile's query gradients, or its head's key and value gradients.
+    unsafe fn backward_tile(
+        &self,
+        tile: &Tile,
+        keys_by_key: &ByKey,
+        outcome: Outcome,
+        [grad_queries, grad_keys, grad_values]: [Shared; 3],
+    ) {
+        let word = self.word;
+        let dim = self.shape[3];
+        let sizes = [
+            Forms::size(dim),
+            Forms::size(dim),
+            dim * PANEL,
+            KEY_BLOCK * PANEL,
+            KEY_BLOCK * PANEL,
+            KEY_BLOCK * PANEL / 2,
+        ];
+        with_scratch(sizes, |[queries, grads, result, weights, slopes, spare]| {
+            let queries = self.forms(tile, self.queries, self.scale(), queries);
+            let grads = self.forms(tile, outcome.grad, 1.0, grads);
+            result.fill(0.0);
+            let mut log_sums = [0.0; PANEL];
+            let mut expected = [0.0; PANEL];
+            for (lane, &row) in tile.rows.iter().enumerate() {
+                let at = || row * dim..(row + 1) * dim;
+                log_sums[lane] = outcome.log_sums[row];
+                expected[lane] = simd!(s => dot(s, &outcome.grad[at()], &outcome.out[at()]));
+            }
+            for keys in tile.blocks() {
+                let weights = &mut weights[..keys.len() * PANEL];
+                let slopes = &mut slopes[..keys.len() * PANEL];
+                self.score(tile, self.keys, &keys, queries.across, weights);
+                self.score(tile, self.values, &keys, grads.across, slopes);
+                tile.mask(&keys, weights);
+                softmax_backward(weights, slopes, tile.width(), &log_sums, &expected);
+                // SAFETY: promised by the caller.
+                unsafe {
+                    let factors = word.along_rows(weights, spare);
+                    self.add_to_keys(tile, &keys, factors, grads.along, grad_values);
+                    let factors = word.along_rows(slopes, spare);
+                    self.add_to_keys(tile, &keys, factors, queries.along, grad_keys);
+                }
+                let slopes = word.down_columns(slopes, PANEL, spare);
+                self.mix(tile, keys_by_key, &keys, slopes, result);
+            }
+            // SAFETY: promised by the caller.
+            unsafe { tile.collect(result, &[self.scale(); PANEL], grad_queries) };
+        });
+    }
+
+    /// The tile's rows of `source`, times `scale`, in [`Forms::size`] values of `room`.
+    fn forms<'r>(&self, tile: &Tile, source: &[f32], scale: f32, room: &'r mut [f32]) -> Forms<'r> {
+        let dim = self.shape[3];
+        let padded = dim.next_multiple_of(LANES);
+        let (across, room) = room.split_at_mut(dim * PANEL);
+        let (along, room) = room.split_at_mut(padded * PANEL);
+        let (across_words, along_words) = room.split_at_mut(dim * PANEL / 2);
+        tile.spread(source, scale, across);
+        along.fill(0.0);
+        for (row, to) in tile.rows.iter().zip(along.chunks_exact_mut(padded)) {
+            for (to, value) in to.iter_mut().zip(&source[row * dim..][..dim]) {
+                *to = value * scale;
+            }
+        }
+        Forms {
+            across: self.word.down_columns(across, PANEL, across_words),
+            along: self.word.down_columns(along, padded, along_words),
+        }
+    }
+
+    /// `out[key] += factors[key, lane] * rows[lane]`, summed over the lanes.
+    ///
+    /// # Safety
+    /// No other task may touch the tile's head in `out`.
+    unsafe fn add_to_keys(
+        &self,
+        tile: &Tile,
+        keys: &Range<usize>,
+        factors: &[f32],
+        rows: &[f32],
+        out: Shared,
+    ) {
+        let dim = self.shape[3];
+        for col in (0..dim).step_by(PANEL) {
+            let product = Product {
+                word: self.word,
+                left: Left::rows(factors, self.word.count(PANEL)),
+                panel: &rows[col..],
+                panel_stride: dim.next_multiple_of(LANES),
+                rows: keys.len(),
+                depth: self.word.count(tile.rows.len()),
+                width: PANEL.min(dim - col),
+                accumulate: true,
+            };
+            let offset = self.offset(tile.head, keys.start) + col;
+            // SAFETY: promised by the caller.
+            unsafe { product.write_shared(out, offset, self.key_strides[2]) };
+        }
+    }
+}
+
+/// A tile's queries or gradients as the panels of two products.
+struct Forms<'a> {
+    /// One in each lane, for a sum over `dim`.
+    across: &'a [f32],
+    /// One in each row, for a sum over the tile.
+    along: &'a [f32],
+}
+
+impl Forms<'_> {
+    /// The room for both in f32, and again as pairs.
+    fn size(dim: usize) -> usize {
+        3 * dim.next_multiple_of(LANES) * PANEL
+    }
+}
+
+/// Turns scores into `weights`, and the weights' gradients into those of the scores, `slopes`.
+fn softmax_backward(
+    weights: &mut [f32],
+    slopes: &mut [f32],
+    width: usize,
+    log_sums: &[f32; PANEL],
+    expected: &[f32; PANEL],
+) {
+    let rows = weights
+        .chunks_exact_mut(PANEL)
+        .zip(slopes.chunks_exact_mut(PANEL));
+    simd!(s => for (weights, slopes) in rows {
+        for lane in (0..width).step_by(LANES) {
+            let at = || lane..lane + LANES;
+            let weight = s.exp(s.sub(s.load_some(&weights[at()], 0.0), s.load_some(&log_sums[at()], 0.0)));
+            let surplus = s.sub(s.load_some(&slopes[at()], 0.0), s.load_some(&expected[at()], 0.0));
+            s.store_some(&mut weights[at()], weight);
+            s.store_some(&mut slopes[at()], s.mul(weight, surplus));
+        }
+    });
+}

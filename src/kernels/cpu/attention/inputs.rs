@@ -1,0 +1,120 @@
+//! What attention is given, and its keys and values in the forms that products take.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use crate::kernels::cpu::gemm::{Left, Word};
+use crate::kernels::cpu::matrix::{Matrix, Values};
+use crate::kernels::cpu::pool;
+
+/// Queries and results are `[batch, seq, heads, dim]`, in f32.
+#[derive(Clone, Copy)]
+pub(crate) struct Attention<'a> {
+    pub(crate) queries: &'a [f32],
+    pub(crate) keys: &'a [f32],
+    pub(crate) values: &'a [f32],
+    /// What the words of the keys and values hold, which is also what the products multiply. With
+    /// pairs, `dim` is even.
+    pub(crate) word: Word,
+    pub(crate) shape: [usize; 4],
+    pub(crate) key_heads: usize,
+    /// The distance in values between batch rows, heads and positions of the keys and values.
+    pub(crate) key_strides: [usize; 3],
+    /// The keys that each query position sees, `[batch, seq]`. None is empty, and neither end ever
+    /// moves back.
+    pub(crate) visible: &'a [Range<usize>],
+}
+
+impl<'a> Attention<'a> {
+    /// The query heads that share a key head.
+    pub(super) fn group(&self) -> usize {
+        self.shape[2] / self.key_heads
+    }
+
+    pub(super) fn scale(&self) -> f32 {
+        (self.shape[3] as f32).sqrt().recip()
+    }
+
+    /// Where a key's values start. `head` counts key heads through the whole batch.
+    pub(super) fn offset(&self, head: usize, key: usize) -> usize {
+        let [batch_stride, head_stride, stride] = self.key_strides;
+        head / self.key_heads * batch_stride + head % self.key_heads * head_stride + key * stride
+    }
+
+    /// Some of a head's keys or values, one to a row.
+    pub(super) fn matrix(&self, source: &'a [f32], head: usize, keys: &Range<usize>) -> Matrix<'a> {
+        let words = &source[self.word.count(self.offset(head, keys.start))..];
+        let values = match self.word {
+            Word::F32 => Values::F32(words),
+            Word::Bf16Pair => Values::Bf16(bytemuck::cast_slice(words)),
+        };
+        Matrix::strided(values, keys.len(), self.shape[3], self.key_strides[2])
+    }
+
+    /// A head's keys or values from `first` on, for a product that sums over `dim`.
+    pub(super) fn by_dim(&self, source: &'a [f32], head: usize, first: usize) -> Left<'a> {
+        let start = self.word.count(self.offset(head, first));
+        Left::rows(&source[start..], self.word.count(self.key_strides[2]))
+    }
+
+    /// The keys or values, for products that sum over the keys.
+    pub(super) fn by_key(&self, source: &'a [f32]) -> ByKey<'a> {
+        if self.word == Word::F32 {
+            return ByKey {
+                words: source.into(),
+                strides: self.key_strides,
+                first: 0,
+                key_heads: self.key_heads,
+                word: self.word,
+            };
+        }
+        let [batch, _, _, dim] = self.shape;
+        let starts = self.visible.iter().map(|seen| seen.start);
+        let ends = self.visible.iter().map(|seen| seen.end);
+        let first = starts.min().unwrap_or(0) / 2 * 2;
+        let end = ends.max().unwrap_or(0);
+        let pairs = (end - first).div_ceil(2);
+        let len = batch * self.key_heads * pairs * dim;
+        let [words] = pool::new_blocks(len, dim, |range, [words]| {
+            for (index, words) in (range.start / dim..).zip(words.chunks_exact_mut(dim)) {
+                let words: &mut [u32] = bytemuck::cast_slice_mut(words);
+                let pair = first + 2 * (index % pairs);
+                for key in pair..end.min(pair + 2) {
+                    let start = self.offset(index / pairs, key);
+                    let values: &[u16] = &bytemuck::cast_slice(source)[start..start + dim];
+                    for (word, &value) in words.iter_mut().zip(values) {
+                        *word |= u32::from(value) << (16 * (key - pair));
+                    }
+                }
+            }
+        });
+        ByKey {
+            words: words.into(),
+            strides: [self.key_heads * pairs * dim, pairs * dim, dim],
+            first,
+            key_heads: self.key_heads,
+            word: self.word,
+        }
+    }
+}
+
+/// Keys or values in words that hold one element of neighbouring keys.
+pub(super) struct ByKey<'a> {
+    words: Cow<'a, [f32]>,
+    /// In words: between batch rows, heads, and the words of one element.
+    strides: [usize; 3],
+    /// The key in the first word.
+    first: usize,
+    key_heads: usize,
+    word: Word,
+}
+
+impl ByKey<'_> {
+    /// A head's keys or values from `key` on, which starts a word.
+    pub(super) fn starting_at(&self, head: usize, key: usize) -> Left<'_> {
+        let [batch_stride, head_stride, stride] = self.strides;
+        let head_start = head / self.key_heads * batch_stride + head % self.key_heads * head_stride;
+        let start = head_start + self.word.count(key - self.first) * stride;
+        Left::columns(&self.words[start..], stride)
+    }
+}

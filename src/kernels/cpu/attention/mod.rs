@@ -1,0 +1,16 @@
+//! Attention that never builds the score matrix, and reads keys and values where they lie.
+//!
+//! The query heads that share a key head are folded into the query axis. A tile of 64 folded
+//! queries lies across the vector lanes, so the running softmax needs no horizontal operation, and
+//! walks only the keys that it can see.
+
+mod backward;
+mod decode;
+mod forward;
+mod inputs;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+pub(crate) use backward::Outcome;
+pub(crate) use inputs::Attention;

@@ -1,0 +1,175 @@
+//! A tile of queries: which they are, which keys they see, and their two products.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use super::inputs::{Attention, ByKey};
+use crate::kernels::cpu::gemm::{PANEL, Product};
+use crate::kernels::cpu::pool::Shared;
+use crate::kernels::cpu::simd::{LANES, Simd, simd};
+
+/// Keys per step of a tile: a whole number of microkernel rows, with scores that stay in the
+/// first-level cache.
+pub(super) const KEY_BLOCK: usize = 96;
+
+/// Up to 64 folded queries of one key head.
+pub(super) struct Tile {
+    /// Each query's index in `[batch, seq, heads]`.
+    pub(super) rows: Vec<usize>,
+    /// Counted through the whole batch.
+    pub(super) head: usize,
+    /// The keys that any of the queries sees, from the start of a word.
+    keys: Range<usize>,
+    /// The keys that all of them see.
+    common: Range<usize>,
+    /// Each lane's first visible key and the one after its last, counted from `keys.start`.
+    bounds: [[f32; PANEL]; 2],
+}
+
+impl Tile {
+    /// The lanes in use, rounded up to whole vectors.
+    pub(super) fn width(&self) -> usize {
+        self.rows.len().next_multiple_of(LANES)
+    }
+
+    /// Lays this tile's rows of `source` across the lanes of `panel`.
+    pub(super) fn spread(&self, source: &[f32], scale: f32, panel: &mut [f32]) {
+        let dim = panel.len() / PANEL;
+        simd!(s => for (lane, rows) in (0..).step_by(LANES).zip(self.rows.chunks(LANES)) {
+            for first in (0..dim).step_by(LANES) {
+                let mut block = [s.splat(0.0); LANES];
+                for (vector, row) in block.iter_mut().zip(rows) {
+                    let values = &source[row * dim + first..(row + 1) * dim];
+                    *vector = s.mul(s.load_some(values, 0.0), s.splat(scale));
+                }
+                s.transpose(&mut block);
+                for (vector, to) in block.iter().zip(panel[first * PANEL..].chunks_exact_mut(PANEL)) {
+                    s.store_some(&mut to[lane..], *vector);
+                }
+            }
+        });
+    }
+
+    /// The reverse of [`Tile::spread`], with a scale for each lane.
+    ///
+    /// # Safety
+    /// No other task may touch this tile's rows of `out`.
+    pub(super) unsafe fn collect(&self, panel: &[f32], scales: &[f32; PANEL], out: Shared) {
+        let dim = panel.len() / PANEL;
+        simd!(s => for (lane, rows) in (0..).step_by(LANES).zip(self.rows.chunks(LANES)) {
+            let scales = s.load_some(&scales[lane..], 0.0);
+            for first in (0..dim).step_by(LANES) {
+                let mut block = [s.splat(0.0); LANES];
+                for (vector, from) in block.iter_mut().zip(panel[first * PANEL..].chunks_exact(PANEL)) {
+                    *vector = s.mul(s.load_some(&from[lane..], 0.0), scales);
+                }
+                s.transpose(&mut block);
+                for (vector, row) in block.iter().zip(rows) {
+                    // SAFETY: promised by the caller.
+                    s.store_some(unsafe { out.slice(row * dim + first, dim - first) }, *vector);
+                }
+            }
+        });
+    }
+
+    pub(super) fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
+        self.keys
+            .clone()
+            .step_by(KEY_BLOCK)
+            .map(|start| start..self.keys.end.min(start + KEY_BLOCK))
+    }
+
+    /// Sets the scores of blocked keys to minus infinity.
+    pub(super) fn mask(&self, block: &Range<usize>, scores: &mut [f32]) {
+        let [first, after] = self
+            .bounds
+            .each_ref()
+            .map(|bounds| bounds.as_chunks::<LANES>().0);
+        simd!(s => for (key, row) in block.clone().zip(scores.chunks_exact_mut(PANEL)) {
+            if self.common.contains(&key) {
+                continue;
+            }
+            let key = s.splat((key - self.keys.start) as f32);
+            let blocked = s.splat(f32::NEG_INFINITY);
+            for (i, scores) in row[..self.width()].as_chunks_mut().0.iter_mut().enumerate() {
+                let kept = s.if_less(key, s.load(&after[i]), s.load(scores), blocked);
+                s.store(scores, s.if_less(key, s.load(&first[i]), blocked, kept));
+            }
+        });
+    }
+}
+
+impl Attention<'_> {
+    pub(super) fn tiles_per_head(&self) -> usize {
+        (self.shape[1] * self.group()).div_ceil(PANEL)
+    }
+
+    /// `head` counts key heads through the whole batch.
+    pub(super) fn tile(&self, head: usize, index: usize) -> Tile {
+        let [_, seq, heads, _] = self.shape;
+        let group = self.group();
+        let batch = head / self.key_heads;
+        let first_head = head % self.key_heads * group;
+        let folded = index * PANEL..(seq * group).min((index + 1) * PANEL);
+        let rows: Vec<usize> = folded
+            .map(|i| (batch * seq + i / group) * heads + first_head + i % group)
+            .collect();
+        let seen = |lane: usize| &self.visible[rows[lane.min(rows.len() - 1)] / heads];
+        let first = seen(0).start - seen(0).start % self.word.values();
+        let bounds = [
+            from_fn(|lane| (seen(lane).start - first) as f32),
+            from_fn(|lane| (seen(lane).end - first) as f32),
+        ];
+        Tile {
+            keys: first..seen(PANEL).end,
+            common: seen(PANEL).start..seen(0).end,
+            rows,
+            head,
+            bounds,
+        }
+    }
+
+    /// `out[key, lane] = source[key] . panel[.., lane]`, where `source` is the keys or the values.
+    pub(super) fn score(
+        &self,
+        tile: &Tile,
+        source: &[f32],
+        block: &Range<usize>,
+        panel: &[f32],
+        out: &mut [f32],
+    ) {
+        let product = Product {
+            word: self.word,
+            left: self.by_dim(source, tile.head, block.start),
+            panel,
+            panel_stride: PANEL,
+            rows: block.len(),
+            depth: self.word.count(self.shape[3]),
+            width: tile.width(),
+            accumulate: false,
+        };
+        product.write(out, PANEL);
+    }
+
+    /// `out[.., lane] += source[key] * panel[key, lane]`, summed over the block's keys.
+    pub(super) fn mix(
+        &self,
+        tile: &Tile,
+        source: &ByKey,
+        block: &Range<usize>,
+        panel: &[f32],
+        out: &mut [f32],
+    ) {
+        let product = Product {
+            word: self.word,
+            left: source.starting_at(tile.head, block.start),
+            panel,
+            panel_stride: PANEL,
+            rows: self.shape[3],
+            depth: self.word.count(block.len()),
+            width: tile.width(),
+            accumulate: true,
+        };
+        product.write(out, PANEL);
+    }
+}

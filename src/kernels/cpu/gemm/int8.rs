@@ -1,0 +1,231 @@
+//! Products of quantized weights in 8-bit integers.
+//!
+//! Each group of 32 activations is quantized with a scale of its own, so an outlier costs only its
+//! 31 neighbours their precision. Weights are multiplied where they lie. The integer sums are
+//! exact, so every instruction set gives the same ones.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
+
+use super::float::F32;
+use super::kernel::{Kernel, Operand, Output};
+use super::tile::TILE_ROWS;
+use crate::kernels::cpu::matrix::Matrix;
+use crate::kernels::cpu::pool;
+use crate::kernels::cpu::simd::{Int8Dot, Int8Set, LANES, Simd, simd, with_int8};
+use crate::kernels::cpu::strips::{AHEAD_BYTES, QUADS, Strips, Unpack, with_strips};
+use crate::quant::strip::{BIAS, GROUP_LEN, inverse, nearest_integer};
+
+/// 32 activations of one token. Its integers are held as words, which is how vectors take them.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Group {
+    /// Four i8 each.
+    quads: [f32; QUADS],
+    scale: f32,
+    /// The i32 that takes the weights' bias out of a sum.
+    correction: f32,
+}
+
+const GROUP_WORDS: usize = size_of::<Group>() / size_of::<f32>();
+
+impl Group {
+    #[inline(always)]
+    fn new(values: &[f32; GROUP_LEN]) -> Self {
+        // Magnitudes order as their bits do, and a NaN wins, so it reaches the result.
+        let mut largest = 0;
+        for value in values {
+            largest = value.abs().to_bits().max(largest);
+        }
+        let scale = f32::from_bits(largest) / 127.0;
+        let inverse = inverse(scale);
+        let mut integers = [0_i8; GROUP_LEN];
+        let mut sum = 0;
+        for (integer, value) in integers.iter_mut().zip(values) {
+            let nearest = nearest_integer(value * inverse);
+            *integer = nearest as i8;
+            sum += nearest;
+        }
+        Self {
+            quads: cast(integers),
+            scale,
+            correction: cast(-BIAS * sum),
+        }
+    }
+}
+
+pub(super) struct Int8;
+
+/// The groups of each token in turn.
+pub(super) struct Quantized {
+    words: Vec<f32>,
+    tokens: usize,
+    depth: usize,
+}
+
+impl Kernel for Int8 {
+    type Packed<'a> = Quantized;
+
+    fn pack(x: Operand<'_>) -> Quantized {
+        let [tokens, depth] = x.shape();
+        let values = F32::pack(x).words;
+        let row_len = depth.div_ceil(GROUP_LEN) * GROUP_WORDS;
+        let [words] = pool::new_blocks(tokens * row_len, row_len, |range, [words]| {
+            let rows = values[range.start / row_len * depth..].chunks_exact(depth);
+            simd!(_s => for (row, words) in rows.zip(words.chunks_exact_mut(row_len)) {
+                let groups: &mut [Group] = cast_slice_mut(words);
+                let (whole, rest) = row.as_chunks();
+                for (values, group) in whole.iter().zip(groups.iter_mut()) {
+                    *group = Group::new(values);
+                }
+                if !rest.is_empty() {
+                    let mut padded = [0.0; GROUP_LEN];
+                    padded[..rest.len()].copy_from_slice(rest);
+                    groups[whole.len()] = Group::new(&padded);
+                }
+            });
+        });
+        Quantized {
+            words,
+            tokens,
+            depth,
+        }
+    }
+
+    unsafe fn panel(
+        x: &Quantized,
+        tokens: Range<usize>,
+        right: Operand,
+        cols: Range<usize>,
+        out: Output,
+    ) {
+        let weight = right.matrix;
+        assert!(right.transposed && x.depth == weight.cols && tokens.end <= x.tokens);
+        assert!(cols.end <= weight.rows && cols.start.is_multiple_of(LANES));
+        with_strips!(weight, strips => {
+            let part = Part {
+                x: cast_slice(&x.words),
+                groups: x.depth.div_ceil(GROUP_LEN),
+                strips,
+                cols,
+                out,
+            };
+            // SAFETY: the ranges were checked above, and the caller promises the outputs.
+            with_int8!(Int8Set::current(), d => unsafe { part.all_tiles(d, tokens) })
+        });
+    }
+
+    unsafe fn stream(x: &Quantized, weight: Matrix, rows: Range<usize>, out: Output) {
+        // One strip after the other is one stream from memory.
+        for first in rows.clone().step_by(LANES) {
+            let strip = first..rows.end.min(first + LANES);
+            // SAFETY: promised by the caller.
+            unsafe { Self::panel(x, 0..x.tokens, weight.t(), strip, out) }
+        }
+    }
+}
+
+/// Some columns of a product.
+struct Part<'a, U> {
+    x: &'a [Group],
+    /// Of one token.
+    groups: usize,
+    strips: Strips<'a, U>,
+    cols: Range<usize>,
+    out: Output<'a>,
+}
+
+/// # Safety
+/// The callers promise that the tokens and columns exist, and that their outputs are ours.
+impl<U: Unpack> Part<'_, U> {
+    #[inline(always)]
+    unsafe fn all_tiles<D: Int8Dot>(&self, d: D, tokens: Range<usize>) {
+        let mut token = tokens.start;
+        while token < tokens.end {
+            // SAFETY: each arm takes no more tokens than remain.
+            token += unsafe {
+                match tokens.end - token {
+                    TILE_ROWS.. if D::S::WIDE => self.all_strips::<D, TILE_ROWS>(d, token),
+                    4.. if D::S::WIDE => self.all_strips::<D, 4>(d, token),
+                    3.. => self.all_strips::<D, 3>(d, token),
+                    2 => self.all_strips::<D, 2>(d, token),
+                    _ => self.all_strips::<D, 1>(d, token),
+                }
+            };
+        }
+    }
+
+    /// Computes `T` tokens at the full width, and returns `T`.
+    #[inline(always)]
+    unsafe fn all_strips<D: Int8Dot, const T: usize>(&self, d: D, token: usize) -> usize {
+        let mut col = self.cols.start;
+        while col < self.cols.end {
+            // SAFETY: each branch takes no more strips than remain.
+            col += unsafe {
+                if D::S::WIDE && T == TILE_ROWS && self.cols.end - col > LANES {
+                    self.tile::<D, T, 2>(d, token, col)
+                } else {
+                    self.tile::<D, T, 1>(d, token, col)
+                }
+            };
+        }
+        T
+    }
+
+    /// Computes `T` tokens by `W` strips, and returns the columns covered.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn tile<D: Int8Dot, const T: usize, const W: usize>(
+        &self,
+        d: D,
+        token: usize,
+        col: usize,
+    ) -> usize {
+        let s = d.simd();
+        let strip = col / LANES;
+        let mut totals = [[s.splat(0.0); W]; T];
+        // SAFETY: promised by the caller.
+        unsafe {
+            for group in 0..self.groups {
+                if W == 1 {
+                    self.strips.prefetch(strip, group, AHEAD_BYTES);
+                }
+                let x = |t: usize| self.x.get_unchecked((token + t) * self.groups + group);
+                let mut sums = [[s.splat(0.0); W]; T];
+                if D::KEEPS_BIAS {
+                    for t in 0..T {
+                        sums[t] = [s.splat(x(t).correction); W];
+                    }
+                }
+                for quad in 0..QUADS {
+                    let mut weights = [d.prepare(s.splat(0.0)); W];
+                    for w in 0..W {
+                        weights[w] = d.prepare(self.strips.quad(s, strip + w, group, quad));
+                    }
+                    for t in 0..T {
+                        let activations = s.splat(x(t).quads[quad]);
+                        for w in 0..W {
+                            sums[t][w] = d.dot(sums[t][w], weights[w], activations);
+                        }
+                    }
+                }
+                for w in 0..W {
+                    let scales = self.strips.scales(s, strip + w, group);
+                    for t in 0..T {
+                        let scale = s.mul(scales, s.splat(x(t).scale));
+                        totals[t][w] = s.fma(s.to_float(sums[t][w]), scale, totals[t][w]);
+                    }
+                }
+            }
+            for t in 0..T {
+                for w in 0..W {
+                    let first = col + w * LANES;
+                    let cols = first..self.cols.end.min(first + LANES);
+                    self.out.store(s, token + t, cols, totals[t][w]);
+                }
+            }
+        }
+        W * LANES
+    }
+}

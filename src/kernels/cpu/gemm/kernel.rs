@@ -1,0 +1,108 @@
+//! What a number type supplies to take part in products.
+
+use std::ops::Range;
+
+use crate::kernels::cpu::matrix::Matrix;
+use crate::kernels::cpu::pool::Shared;
+use crate::kernels::cpu::simd::Simd;
+
+/// The product `x * right`, where `x` is `[tokens, depth]`.
+pub(super) trait Kernel {
+    /// `x` in the form that this kernel multiplies.
+    type Packed<'a>: Sync;
+
+    fn pack(x: Operand<'_>) -> Self::Packed<'_>;
+
+    /// Computes up to 64 columns for many tokens. The first column is a multiple of 64.
+    ///
+    /// # Safety
+    /// No other task may touch these tokens and columns of `out`.
+    unsafe fn panel(
+        x: &Self::Packed<'_>,
+        tokens: Range<usize>,
+        right: Operand,
+        cols: Range<usize>,
+        out: Output,
+    );
+
+    /// Multiplies a few tokens by some rows of a weight, in one pass over them as they are stored.
+    /// The first row is a multiple of 16.
+    ///
+    /// # Safety
+    /// No other task may touch the columns of `out` that these rows give.
+    unsafe fn stream(x: &Self::Packed<'_>, weight: Matrix, rows: Range<usize>, out: Output);
+}
+
+/// One side of a product: a matrix, or its transpose.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand<'a> {
+    pub(super) matrix: Matrix<'a>,
+    pub(super) transposed: bool,
+}
+
+impl<'a> From<Matrix<'a>> for Operand<'a> {
+    fn from(matrix: Matrix<'a>) -> Self {
+        Self {
+            matrix,
+            transposed: false,
+        }
+    }
+}
+
+impl<'a> Matrix<'a> {
+    /// The transpose, for a product. Nothing is copied.
+    pub(crate) fn t(self) -> Operand<'a> {
+        Operand {
+            matrix: self,
+            transposed: true,
+        }
+    }
+}
+
+impl Operand<'_> {
+    pub(super) fn shape(self) -> [usize; 2] {
+        let Matrix { rows, cols, .. } = self.matrix;
+        if self.transposed {
+            [cols, rows]
+        } else {
+            [rows, cols]
+        }
+    }
+}
+
+/// Whether a product replaces the output or adds to it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Write {
+    Replace,
+    Add,
+}
+
+/// Where a product goes: the value for token `t` and column `c` is at `t * stride + c`.
+#[derive(Clone, Copy)]
+pub(crate) struct Output<'a> {
+    pub(crate) values: Shared<'a>,
+    pub(crate) stride: usize,
+    pub(crate) write: Write,
+}
+
+impl Output<'_> {
+    /// Writes up to 16 columns of one token.
+    ///
+    /// # Safety
+    /// No other task may touch those values.
+    #[inline(always)]
+    pub(super) unsafe fn store<S: Simd>(self, s: S, token: usize, cols: Range<usize>, sums: S::V) {
+        // SAFETY: promised by the caller.
+        let to = unsafe {
+            self.values
+                .slice(token * self.stride + cols.start, cols.len())
+        };
+        match self.write {
+            Write::Replace => s.store_some(to, sums),
+            Write::Add => {
+                let total = s.add(s.load_some(to, 0.0), sums);
+                s.store_some(to, total);
+            }
+        }
+    }
+}

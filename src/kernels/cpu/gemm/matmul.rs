@@ -1,0 +1,92 @@
+//! The products that ops ask for, and which kernel runs each.
+
+use super::bf16::Bf16;
+use super::float::F32;
+use super::int8::Int8;
+use super::kernel::{Operand, Output, Write};
+use super::schedule::{Job, run};
+use crate::kernels::cpu::pool::Shared;
+
+/// What products multiply. Their sums and results are f32 in every case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arithmetic {
+    F32,
+    /// Both sides are rounded. But a weight that meets only a few tokens is taken as it is.
+    Bf16,
+    /// Activations are quantized where they meet the transpose of a quantized weight. Every other
+    /// product is in f32.
+    Int8,
+}
+
+impl Arithmetic {
+    /// `left * right`.
+    pub(crate) fn matmul<'a>(
+        self,
+        left: impl Into<Operand<'a>>,
+        right: impl Into<Operand<'a>>,
+    ) -> Vec<f32> {
+        self.matmul_each(left, &[right.into()]).remove(0)
+    }
+
+    /// `left` times each of `rights`. It is packed once, and the threads meet once.
+    pub(crate) fn matmul_each<'a>(
+        self,
+        left: impl Into<Operand<'a>>,
+        rights: &[Operand],
+    ) -> Vec<Vec<f32>> {
+        let left = left.into();
+        let len = |right: &Operand| left.shape()[0] * right.shape()[1];
+        let mut results = Vec::from_iter(rights.iter().map(|right| Vec::with_capacity(len(right))));
+        let mut jobs = Vec::with_capacity(rights.len());
+        for (right, result) in rights.iter().zip(&mut results) {
+            jobs.push(job(
+                *right,
+                Shared::spare(result, len(right)),
+                Write::Replace,
+            ));
+        }
+        self.run(left, jobs);
+        for (right, result) in rights.iter().zip(&mut results) {
+            // SAFETY: the product has written every value.
+            unsafe { result.set_len(len(right)) };
+        }
+        results
+    }
+
+    /// `left * right`, into a buffer that exists.
+    pub(crate) fn matmul_into<'a>(
+        self,
+        left: impl Into<Operand<'a>>,
+        right: impl Into<Operand<'a>>,
+        out: &mut [f32],
+        write: Write,
+    ) {
+        let left = left.into();
+        let right = right.into();
+        assert_eq!(out.len(), left.shape()[0] * right.shape()[1]);
+        self.run(left, vec![job(right, Shared::new(out), write)]);
+    }
+
+    fn run(self, left: Operand, jobs: Vec<Job>) {
+        match self {
+            Self::F32 => run::<F32>(left, &jobs),
+            Self::Bf16 => run::<Bf16>(left, &jobs),
+            Self::Int8 => {
+                let fits = |job: &Job| job.right.transposed && job.right.matrix.is_quantized();
+                let (quantized, others): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(fits);
+                run::<Int8>(left, &quantized);
+                run::<F32>(left, &others);
+            }
+        }
+    }
+}
+
+fn job<'a>(right: Operand<'a>, values: Shared<'a>, write: Write) -> Job<'a> {
+    let [_, stride] = right.shape();
+    let out = Output {
+        values,
+        stride,
+        write,
+    };
+    Job { right, out }
+}

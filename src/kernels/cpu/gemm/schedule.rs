@@ -1,0 +1,159 @@
+//! How products are cut into tasks and shared between threads.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::kernel::{Kernel, Operand, Output};
+use super::tile::{PANEL, TILE_ROWS};
+use crate::device::threads;
+use crate::kernels::cpu::pool::{self, read_ahead};
+use crate::quant::strip::STRIP_ROWS;
+
+/// Up to this many tokens, packing a panel costs more than it saves.
+const FEW_TOKENS: usize = 12;
+/// The most tokens that pass over one packed panel.
+const TOKENS: usize = 1026;
+/// Multiply-adds that are not worth a second thread.
+const SMALL: usize = 1 << 16;
+/// Weights that a thread takes at a time when there are few tokens: some microseconds of reading.
+const RUN: usize = 1 << 14;
+
+/// One of the products of a left side.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub(super) right: Operand<'a>,
+    pub(super) out: Output<'a>,
+}
+
+/// Some tokens and columns of one job.
+struct Task<'a> {
+    job: &'a Job<'a>,
+    tokens: Range<usize>,
+    cols: Range<usize>,
+}
+
+/// Runs all the jobs in one parallel loop.
+pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
+    let [tokens, depth] = left.shape();
+    let mut width = 0;
+    for job in jobs {
+        let [own_depth, own_width] = job.right.shape();
+        assert!(
+            depth > 0 && own_depth == depth,
+            "the sides of a product do not fit"
+        );
+        width += own_width;
+    }
+    if tokens * width == 0 {
+        return;
+    }
+    let threads = if tokens * depth * width < SMALL {
+        1
+    } else {
+        threads()
+    };
+    let x = K::pack(left);
+    if tokens <= FEW_TOKENS && jobs.iter().all(|job| job.right.transposed) {
+        let run_len = RUN.div_ceil(depth).next_multiple_of(STRIP_ROWS);
+        share_streams(jobs, run_len, threads, &|job, rows| {
+            // SAFETY: each row is in one run.
+            unsafe { K::stream(&x, job.right.matrix, rows, job.out) }
+        });
+        return;
+    }
+    let tasks = plan_panels(jobs, tokens, threads);
+    in_parallel(tasks.len(), threads, |index| {
+        let Task { job, tokens, cols } = &tasks[index];
+        // SAFETY: each task has its own tokens of its own columns.
+        unsafe { K::panel(&x, tokens.clone(), job.right, cols.clone(), job.out) }
+    });
+}
+
+fn in_parallel(tasks: usize, threads: usize, body: impl Fn(usize) + Sync) {
+    if threads == 1 {
+        (0..tasks).for_each(body)
+    } else {
+        pool::run(tasks, body)
+    }
+}
+
+/// Hands each thread runs of `run_len` rows: first its own part of the weights in order, which is
+/// one stream from memory, and then whatever slower threads have left of theirs.
+fn share_streams(
+    jobs: &[Job],
+    run_len: usize,
+    threads: usize,
+    body: &(dyn Fn(&Job, Range<usize>) + Sync),
+) {
+    #[derive(Default)]
+    #[repr(align(128))]
+    struct Taken(AtomicUsize);
+
+    // The runs are counted through all the jobs.
+    let runs_of = |job: &Job| job.right.matrix.rows.div_ceil(run_len);
+    let find = |mut run: usize| {
+        for job in jobs {
+            if run < runs_of(job) {
+                let end = job.right.matrix.rows.min((run + 1) * run_len);
+                return Some((job, run * run_len..end));
+            }
+            run -= runs_of(job);
+        }
+        None
+    };
+    let share = jobs.iter().map(runs_of).sum::<usize>().div_ceil(threads);
+    let taken = Vec::from_iter((0..threads).map(|_| Taken::default()));
+    let take = |part: usize| {
+        let offset = taken[part].0.fetch_add(1, Relaxed);
+        (offset < share).then(|| find(part * share + offset))?
+    };
+    in_parallel(threads, threads, |_| {
+        let own = pool::thread_index() % threads;
+        if let Some((job, rows)) = find(own * share).filter(|_| threads > 1) {
+            read_ahead::note(job.right.matrix.addresses(rows.start));
+        }
+        for part in (own..threads).chain(0..own) {
+            while let Some((job, rows)) = take(part) {
+                body(job, rows);
+            }
+        }
+    });
+}
+
+/// One task per block of tokens and panel. Those left over after whole rounds are cut up, so that
+/// no thread idles.
+fn plan_panels<'a>(jobs: &'a [Job], tokens: usize, threads: usize) -> Vec<Task<'a>> {
+    let mut tasks = Vec::new();
+    for tokens in cut(0..tokens, tokens.div_ceil(TOKENS)) {
+        for job in jobs {
+            let [_, width] = job.right.shape();
+            for first in (0..width).step_by(PANEL) {
+                tasks.push(Task {
+                    job,
+                    tokens: tokens.clone(),
+                    cols: first..width.min(first + PANEL),
+                });
+            }
+        }
+    }
+    let left_over = tasks.split_off(tasks.len() - tasks.len() % threads);
+    let parts = threads.div_ceil(left_over.len().max(1));
+    for task in left_over {
+        tasks.extend(cut(task.tokens, parts).map(|tokens| Task {
+            job: task.job,
+            tokens,
+            cols: task.cols.clone(),
+        }));
+    }
+    tasks
+}
+
+/// Up to `parts` ranges of whole tiles.
+fn cut(tokens: Range<usize>, parts: usize) -> impl Iterator<Item = Range<usize>> {
+    let share = tokens.len().div_ceil(parts).next_multiple_of(TILE_ROWS);
+    let share = share.max(4 * TILE_ROWS);
+    let end = tokens.end;
+    tokens
+        .step_by(share)
+        .map(move |start| start..end.min(start + share))
+}

@@ -1,0 +1,191 @@
+//! Every kernel against sums in f64, at every instruction set and at awkward sizes.
+
+use half::bf16;
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use super::kernel::Operand;
+use super::*;
+use crate::kernels::cpu::convert;
+use crate::kernels::cpu::matrix::Matrix;
+use crate::kernels::cpu::simd::Level;
+use crate::quant::{BlockFormat, FloatType, Format, RawTensor};
+
+const BF16: Format = Format::Float(FloatType::Bf16);
+const Q8: Format = Format::Blocks(BlockFormat::Q8);
+const Q4: Format = Format::Blocks(BlockFormat::Q4);
+const FORMATS: [Format; 5] = [Format::F32, BF16, Format::Float(FloatType::F16), Q8, Q4];
+const ARITHMETICS: [Arithmetic; 3] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int8];
+
+/// One side of a product, as `lines` vectors along the depth.
+struct Side {
+    raw: RawTensor,
+    /// Whether the matrix's rows are those vectors, and not its columns.
+    by_rows: bool,
+}
+
+impl Side {
+    fn random(seed: u64, [lines, depth]: [usize; 2], format: Format, by_rows: bool) -> Self {
+        let mut generator = ChaCha8Rng::seed_from_u64(seed);
+        let values = (0..lines * depth).map(|_| generator.random_range(-1.5_f32..1.5).powi(3));
+        let shape = if by_rows {
+            vec![lines, depth]
+        } else {
+            vec![depth, lines]
+        };
+        let raw = convert::to_format(RawTensor::from_f32(values.collect(), shape), format).unwrap();
+        Self { raw, by_rows }
+    }
+
+    fn operand(&self, transposed: bool) -> Operand<'_> {
+        let matrix = Matrix::of(&self.raw);
+        Operand { matrix, transposed }
+    }
+
+    fn lines(&self, round: fn(&mut [f32])) -> Vec<Vec<f32>> {
+        let mut lines = Vec::from_iter((0..self.raw.rows()).map(|row| self.raw.row(row)));
+        if !self.by_rows {
+            let column = |col: usize| Vec::from_iter(lines.iter().map(|row| row[col]));
+            lines = (0..self.raw.cols()).map(column).collect();
+        }
+        lines.iter_mut().for_each(|line| round(line));
+        lines
+    }
+}
+
+fn exact(_: &mut [f32]) {}
+
+fn to_bf16(line: &mut [f32]) {
+    for value in line {
+        *value = bf16::from_f32(*value).to_f32();
+    }
+}
+
+fn to_int8(line: &mut [f32]) {
+    for group in line.chunks_mut(32) {
+        let scale = group.iter().fold(0.0, |top, value| value.abs().max(top)) / 127.0;
+        for value in group {
+            *value = (*value * scale.recip()).round_ties_even() * scale;
+        }
+    }
+}
+
+/// Compares `x * weight` with the sums of the values as this arithmetic should round them.
+fn check(arithmetic: Arithmetic, x: &Side, weight: &Side) {
+    let tokens = x.lines(exact).len();
+    let quantized = matches!(weight.raw.format, Format::Blocks(_));
+    let (x_lines, weight_lines) = match arithmetic {
+        Arithmetic::Bf16 if tokens <= 12 && weight.by_rows => {
+            (x.lines(to_bf16), weight.lines(exact))
+        }
+        Arithmetic::Bf16 => (x.lines(to_bf16), weight.lines(to_bf16)),
+        Arithmetic::Int8 if quantized && weight.by_rows => (x.lines(to_int8), weight.lines(exact)),
+        _ => (x.lines(exact), weight.lines(exact)),
+    };
+    let mut expected = Vec::new();
+    for token in &x_lines {
+        for line in &weight_lines {
+            let terms = token
+                .iter()
+                .zip(line)
+                .map(|(&a, &b)| f64::from(a) * f64::from(b));
+            expected.push(terms.sum::<f64>());
+        }
+    }
+    let left = x.operand(!x.by_rows);
+    let right = weight.operand(weight.by_rows);
+    let tolerance = 3e-5 * (left.shape()[1] as f64).sqrt();
+    Level::each(|level| {
+        let product = arithmetic.matmul(left, right);
+        let mut added = vec![1.0; product.len()];
+        arithmetic.matmul_into(left, right, &mut added, Write::Add);
+        assert_eq!(product.len(), expected.len());
+        for (i, expected) in expected.iter().enumerate() {
+            for found in [product[i], added[i] - 1.0] {
+                assert!(
+                    (f64::from(found) - expected).abs() < tolerance,
+                    "{level:?}, {arithmetic:?}, {:?} by {:?}, [{i}]: {found} is not {expected}",
+                    x.raw,
+                    weight.raw
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn every_arithmetic_and_format_at_random_sizes() {
+    let mut generator = ChaCha8Rng::seed_from_u64(7);
+    for arithmetic in ARITHMETICS {
+        for format in FORMATS {
+            for case in 0..8 {
+                let tokens = generator.random_range(if case % 2 == 0 { 1..13 } else { 13..24 });
+                let depth = generator.random_range(1..140);
+                let width = generator.random_range(1..80);
+                let x_format = if case % 3 == 0 { BF16 } else { Format::F32 };
+                let x = Side::random(case, [tokens, depth], x_format, case < 6);
+                let weight = Side::random(case + 9, [width, depth], format, case < 4 || case == 7);
+                check(arithmetic, &x, &weight);
+            }
+        }
+    }
+}
+
+#[test]
+fn across_every_block_edge() {
+    for (arithmetic, format, by_rows, [tokens, depth, width]) in [
+        (Arithmetic::F32, Q4, true, [13, 801, 17]),
+        (Arithmetic::F32, Q8, false, [13, 801, 17]),
+        (Arithmetic::Bf16, BF16, true, [13, 1602, 17]),
+        (Arithmetic::Bf16, BF16, false, [13, 1601, 17]),
+        (Arithmetic::Bf16, Format::F32, true, [1030, 5, 66]),
+        (Arithmetic::Int8, Q8, true, [1030, 5, 34]),
+        (Arithmetic::Int8, Q4, true, [1, 200, 403]),
+    ] {
+        let x = Side::random(1, [tokens, depth], Format::F32, true);
+        check(
+            arithmetic,
+            &x,
+            &Side::random(2, [width, depth], format, by_rows),
+        );
+    }
+    let columns = Side::random(1, [70, 131], Format::F32, false);
+    check(
+        Arithmetic::Bf16,
+        &columns,
+        &Side::random(2, [9, 131], BF16, false),
+    );
+}
+
+#[test]
+fn products_in_one_loop_equal_those_that_run_alone() {
+    let weights = [(Q8, 170), (Format::F32, 5), (Q4, 333)]
+        .map(|(format, width)| Side::random(2, [width, 130], format, true));
+    let rights = weights.each_ref().map(|weight| weight.operand(true));
+    Level::each(|_| {
+        for (arithmetic, tokens) in ARITHMETICS.into_iter().flat_map(|a| [(a, 2), (a, 13)]) {
+            let x = Side::random(1, [tokens, 130], Format::F32, true);
+            let alone = rights.map(|right| arithmetic.matmul(x.operand(false), right));
+            assert!(arithmetic.matmul_each(x.operand(false), &rights) == alone);
+        }
+    });
+}
+
+#[test]
+fn a_nan_or_an_infinity_is_never_quantized_away() {
+    Level::each(|_| {
+        for (format, bad) in [(Q8, f32::NAN), (Q4, f32::NAN), (Q4, f32::INFINITY)] {
+            let clean = vec![0.5; 80];
+            let mut damaged = clean.clone();
+            damaged[45] = bad;
+            let product = |x: &[f32], weight: &[f32]| {
+                let raw = RawTensor::from_f32(weight.to_vec(), vec![2, 40]);
+                let raw = convert::to_format(raw, format).unwrap();
+                let out = Arithmetic::Int8.matmul(Matrix::f32(x, 40), Matrix::of(&raw).t());
+                Vec::from_iter(out.iter().map(|value| value.is_finite()))
+            };
+            assert_eq!(product(&damaged, &clean), [true, true, false, false]);
+            assert_eq!(product(&clean, &damaged), [true, false, true, false]);
+        }
+    });
+}

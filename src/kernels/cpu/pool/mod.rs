@@ -1,0 +1,8 @@
+//! Sharing a kernel's work between threads.
+
+mod buffers;
+pub(super) mod read_ahead;
+mod threads;
+
+pub(super) use buffers::{Shared, for_blocks, new_blocks, rows_per_task, zeros};
+pub(super) use threads::{run, thread_index};

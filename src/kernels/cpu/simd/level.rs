@@ -1,0 +1,82 @@
+//! Which instruction set the kernels use.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+#[cfg(target_arch = "aarch64")]
+use super::neon;
+use super::portable;
+#[cfg(target_arch = "x86_64")]
+use super::{avx2, avx512};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
+    Portable(portable::Portable),
+}
+
+/// An index into [`Level::available`].
+static CHOSEN: AtomicUsize = AtomicUsize::new(0);
+
+impl Level {
+    /// What this processor can run, best first.
+    pub(crate) fn available() -> &'static [Level] {
+        static LEVELS: std::sync::LazyLock<Vec<Level>> = std::sync::LazyLock::new(|| {
+            let levels = [
+                #[cfg(target_arch = "x86_64")]
+                avx512::Avx512::detect().map(Level::Avx512),
+                #[cfg(target_arch = "x86_64")]
+                avx2::Avx2::detect().map(Level::Avx2),
+                #[cfg(target_arch = "aarch64")]
+                neon::Neon::detect().map(Level::Neon),
+                Some(Level::Portable(portable::Portable)),
+            ];
+            levels.into_iter().flatten().collect()
+        });
+        &LEVELS
+    }
+
+    pub(crate) fn current() -> Level {
+        Self::available()[CHOSEN.load(Ordering::Relaxed)]
+    }
+
+    /// Switches every kernel to the named level. Returns false if this processor lacks it.
+    pub(crate) fn choose(name: &str) -> bool {
+        let found = Self::available()
+            .iter()
+            .position(|level| level.name() == name);
+        found
+            .inspect(|&index| CHOSEN.store(index, Ordering::Relaxed))
+            .is_some()
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+            Self::Portable(_) => "portable",
+        }
+    }
+
+    /// Runs `test` at each level. The level is the whole process's, so such tests take turns.
+    #[cfg(test)]
+    pub(crate) fn each(mut test: impl FnMut(Level)) {
+        static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _turn = TURN
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner);
+        // The best comes last, and stays.
+        for &level in Self::available().iter().rev() {
+            assert!(Self::choose(level.name()));
+            test(level);
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Reading a quantized matrix by vectors, whose lanes are the 16 rows of a strip.
+
+use std::marker::PhantomData;
+
+use super::simd::{LANES, Simd, prefetch};
+use crate::quant::strip::{Column, GROUP_LEN, STRIP_ROWS};
+use crate::quant::{q4, q8};
+
+const _: () = assert!(STRIP_ROWS == LANES);
+
+/// The quads of a group.
+pub(super) const QUADS: usize = GROUP_LEN / 4;
+/// How far ahead a stream of weights is requested. The processor's own prefetcher stops at every
+/// 4 KiB page.
+pub(super) const AHEAD_BYTES: usize = 4096;
+
+/// All that the kernels need to know of a block format. `strip` is where a strip starts.
+///
+/// # Safety
+/// The callers of both methods promise that the strip has this group.
+pub(super) trait Unpack: Copy {
+    /// The bytes of a group, on average.
+    const GROUP_BYTES: usize;
+
+    /// The scale of each row's integers.
+    unsafe fn scales<S: Simd>(s: S, strip: *const u8, group: usize) -> S::V;
+
+    /// The biased integers of four columns.
+    unsafe fn quad<S: Simd>(s: S, strip: *const u8, group: usize, quad: usize) -> S::V;
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Q8;
+
+const Q8_GROUPS: usize = q8::BLOCK_LEN / GROUP_LEN;
+
+impl Unpack for Q8 {
+    const GROUP_BYTES: usize = size_of::<q8::Block>() / Q8_GROUPS;
+
+    #[inline(always)]
+    unsafe fn scales<S: Simd>(s: S, strip: *const u8, group: usize) -> S::V {
+        // SAFETY: promised by the caller.
+        let block = unsafe { &*strip.cast::<q8::Block>().add(group / Q8_GROUPS) };
+        s.load(&block.scales)
+    }
+
+    #[inline(always)]
+    unsafe fn quad<S: Simd>(s: S, strip: *const u8, group: usize, quad: usize) -> S::V {
+        // SAFETY: promised by the caller.
+        let block = unsafe { &*strip.cast::<q8::Block>().add(group / Q8_GROUPS) };
+        s.load(bytemuck::cast_ref(
+            &block.quads[group % Q8_GROUPS * QUADS + quad],
+        ))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Q4;
+
+impl Q4 {
+    #[inline(always)]
+    fn group(strip: *const u8, group: usize) -> *const q4::Group {
+        let first = strip.wrapping_add(size_of::<Column>());
+        first.cast::<q4::Group>().wrapping_add(group)
+    }
+}
+
+impl Unpack for Q4 {
+    const GROUP_BYTES: usize = size_of::<q4::Group>();
+
+    #[inline(always)]
+    unsafe fn scales<S: Simd>(s: S, strip: *const u8, group: usize) -> S::V {
+        // SAFETY: promised by the caller.
+        let (factors, group) = unsafe { (&*strip.cast::<Column>(), &*Self::group(strip, group)) };
+        let codes = s.load_i8(&group.codes);
+        s.mul(s.mul(s.mul(codes, codes), codes), s.load(factors))
+    }
+
+    #[inline(always)]
+    unsafe fn quad<S: Simd>(s: S, strip: *const u8, group: usize, quad: usize) -> S::V {
+        // SAFETY: promised by the caller.
+        let group = unsafe { &*Self::group(strip, group) };
+        let nibbles = s.load(bytemuck::cast_ref(&group.nibbles[quad / 2]));
+        s.look_up(nibbles, quad % 2 == 1, &q4::BIASED_LEVELS)
+    }
+}
+
+/// A quantized matrix, with its format as a type.
+#[derive(Clone, Copy)]
+pub(super) struct Strips<'a, U> {
+    bytes: &'a [u8],
+    strip_bytes: usize,
+    format: PhantomData<U>,
+}
+
+/// Runs `body` with `strips` bound to a quantized matrix's [`Strips`].
+macro_rules! with_strips {
+    ($matrix:expr, $strips:ident => $body:expr) => {{
+        use $crate::kernels::cpu::strips::{Q4, Q8, Strips};
+        use $crate::quant::BlockFormat;
+        let $crate::kernels::cpu::matrix::Values::Blocks(format, bytes) = $matrix.values else {
+            unreachable!("the caller has seen that this is quantized")
+        };
+        let strip_bytes = format.strip_bytes($matrix.cols);
+        match format {
+            BlockFormat::Q8 => {
+                let $strips = Strips::<Q8>::new(bytes, strip_bytes);
+                $body
+            }
+            BlockFormat::Q4 => {
+                let $strips = Strips::<Q4>::new(bytes, strip_bytes);
+                $body
+            }
+        }
+    }};
+}
+pub(super) use with_strips;
+
+/// # Safety
+/// The callers of the unsafe methods promise that the matrix has this strip and this group.
+impl<'a, U: Unpack> Strips<'a, U> {
+    pub(super) fn new(bytes: &'a [u8], strip_bytes: usize) -> Self {
+        Self {
+            bytes,
+            strip_bytes,
+            format: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    fn start(self, strip: usize) -> *const u8 {
+        self.bytes.as_ptr().wrapping_add(strip * self.strip_bytes)
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn scales<S: Simd>(self, s: S, strip: usize, group: usize) -> S::V {
+        // SAFETY: promised by the caller.
+        unsafe { U::scales(s, self.start(strip), group) }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn quad<S: Simd>(
+        self,
+        s: S,
+        strip: usize,
+        group: usize,
+        quad: usize,
+    ) -> S::V {
+        // SAFETY: promised by the caller.
+        unsafe { U::quad(s, self.start(strip), group, quad) }
+    }
+
+    /// The values of the 16 columns from `col`, which is a multiple of 16.
+    #[inline(always)]
+    pub(super) unsafe fn columns<S: Simd>(self, s: S, strip: usize, col: usize) -> [S::V; LANES] {
+        let group = col / GROUP_LEN;
+        let first_quad = col / LANES % 2 * 4;
+        // SAFETY: promised by the caller.
+        let scales = unsafe { self.scales(s, strip, group) };
+        let mut columns = [scales; LANES];
+        for quad in 0..4 {
+            // SAFETY: promised by the caller.
+            let integers = unsafe { self.quad(s, strip, group, first_quad + quad) };
+            for byte in 0..4 {
+                columns[4 * quad + byte] = s.mul(s.biased_byte(integers, byte), scales);
+            }
+        }
+        columns
+    }
+
+    /// Asks for as many bytes as a group has, `ahead` bytes after this one.
+    #[inline(always)]
+    pub(super) fn prefetch(self, strip: usize, group: usize, ahead: usize) {
+        let first = self
+            .start(strip)
+            .wrapping_add(group * U::GROUP_BYTES + ahead);
+        for line in 0..U::GROUP_BYTES.div_ceil(64) {
+            prefetch(first.wrapping_add(64 * line));
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Keys and values as attention takes them, and writing them into a cache.
+
+use burn::tensor::{Tensor, s};
+
+use super::host::{Host, has_kernels, upload};
+use crate::kernels::cpu::gemm::Rounded;
+use crate::kernels::cpu::matrix::Matrix;
+
+#[derive(Clone)]
+pub(crate) struct Keys {
+    pub(crate) keys: Tensor<4>,
+    pub(crate) values: Tensor<4>,
+    pub(crate) layout: KeyLayout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum KeyLayout {
+    /// `[batch, seq, key_heads, dim]`, as they were projected.
+    Projected,
+    /// `[batch, key_heads, capacity, dim]`.
+    Cache,
+    /// `[batch, key_heads, capacity, dim / 2]`: see [`to_pairs`].
+    Bf16Cache,
+}
+
+impl Keys {
+    /// Both as `[batch, key_heads, keys, dim]`.
+    pub(super) fn by_head(self) -> [Tensor<4>; 2] {
+        [self.keys, self.values].map(|tensor| match self.layout {
+            KeyLayout::Projected => tensor.swap_dims(1, 2),
+            KeyLayout::Cache => tensor,
+            KeyLayout::Bf16Cache => from_pairs(tensor),
+        })
+    }
+}
+
+/// Rounds to bf16, and puts the bits of two neighbours in the place of one f32. The last axis must
+/// be even. ndarray has no bf16, but Burn can copy and slice such a tensor on any backend.
+pub(crate) fn to_pairs(tensor: Tensor<4>) -> Tensor<4> {
+    let [a, b, c, dim] = tensor.dims();
+    let words = Rounded::new(&Host::read(&tensor), dim).into_words();
+    upload(words, [a, b, c, dim / 2], &tensor.device())
+}
+
+/// The reverse of [`to_pairs`].
+pub(crate) fn from_pairs(tensor: Tensor<4>) -> Tensor<4> {
+    let [a, b, c, words] = tensor.dims();
+    let values = Matrix::bf16_pairs(&Host::read(&tensor), 2 * words).to_f32();
+    upload(values, [a, b, c, 2 * words], &tensor.device())
+}
+
+/// Writes `new`, `[batch, seq, heads, dim]`, into `cache`, `[batch, heads, capacity, dim]`, from
+/// position `at`. Nothing else is copied as long as the caller held the only handle.
+pub(crate) fn append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
+    let tuned = has_kernels(&cache.device()) && !cache.is_autodiff() && !new.is_autodiff();
+    if tuned {
+        tuned_append(cache, new, at)
+    } else {
+        portable_append(cache, new, at)
+    }
+}
+
+pub(super) fn portable_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
+    let end = at + new.dims()[1];
+    cache.slice_assign(s![.., .., at..end, ..], new.swap_dims(1, 2))
+}
+
+pub(super) fn tuned_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
+    let capacity = cache.dims()[2];
+    let [_, seq, heads, dim] = new.dims();
+    let mut cache = Host::take(cache);
+    let slots = cache.make_mut();
+    for (i, vector) in Host::take(new).chunks_exact(dim).enumerate() {
+        let row = i / (seq * heads);
+        let token = i / heads % seq;
+        let head = i % heads;
+        slots[((row * heads + head) * capacity + at + token) * dim..][..dim]
+            .copy_from_slice(vector);
+    }
+    cache.into_tensor()
+}
