@@ -2,6 +2,7 @@
 
 Each measurement is a process of its own. Ours are the program's real verbs. The sides take turns, each setting's
 figure is its median over the rounds, and a row shows the peer's best setting, with the range of the rounds' ratios.
+A peer's setting that is far behind another in the first round sits out the rest.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +25,12 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 WORDS = ["the", "sea", "and", "a", "small", "boat", "on", "it", "with", "two", "old", "men", "who", "fish"]
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+
+BF16 = ("--compute", "bf16")
+Q8 = ("--dtype", "q8")
+Q4 = ("--dtype", "q4")
+# The share of the best peer's speed under which a setting sits out.
+FAR_BEHIND = 0.7
 
 
 class Reading(NamedTuple):
@@ -36,7 +43,9 @@ Side = Callable[[], Reading]
 
 @dataclass
 class Job:
-    ours: Side
+    """Each of our settings is a row, named by its flags."""
+
+    ours: dict[str, Side]
     peers: dict[str, Side]
     unit: str = "tok/s"
     memory: bool = False
@@ -66,9 +75,13 @@ def twice_at_once(side: Side) -> Reading:
     return Reading(first.value + second.value, first.mebibytes + second.mebibytes)
 
 
-def words(count: int) -> str:
+def with_flags(side: Callable[..., Reading], *settings: tuple[str, ...]) -> dict[str, Side]:
+    return {" ".join(flags): partial(side, *flags) for flags in settings}
+
+
+def words(count: int, seed: int = 0) -> str:
     """Text of one token per word."""
-    return " ".join(random.Random(0).choices(WORDS, k=count))
+    return " ".join(random.Random(seed).choices(WORDS, k=count))
 
 
 class Bench:
@@ -81,18 +94,22 @@ class Bench:
         common = ["-m", self.folder, "--threads", self.options.threads, "--json"]
         return run(self.options.rotary, verb, *common, *(["--simd", "avx2"] if self.options.avx2 else []), *flags)
 
-    def generate(self, speed: str, prompts: list[str], new: int, *flags: object) -> Reading:
+    def generate(self, prompts: list[str], new: int, *flags: object) -> tuple[list[Any], float]:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             path = Path(folder) / "prompts.jsonl"
             path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
             result, memory = self.rotary("generate", "--raw", "--ignore-eos", "--prompts", path, "-n", new, *flags)
-        return Reading(result["results"][-1][f"{speed}_tokens_per_second"], memory)
+        return result["results"], memory
 
     def decode(self, *flags: object, rows: int = 1, tokens: int = 256) -> Reading:
-        return self.generate("decode", [words(4 + row) for row in range(rows)], tokens + 1, *flags)
+        results, memory = self.generate([words(4 + row) for row in range(rows)], tokens + 1, *flags)
+        return Reading(results[-1]["decode_tokens_per_second"], memory)
 
-    def prefill(self, tokens: int) -> Reading:
-        return self.generate("prefill", [words(32), words(tokens)], 1, "--batch-size", 1)
+    def prefill(self, tokens: int, *flags: object) -> Reading:
+        """As for PyTorch: a short prompt to warm up, and then the median of three, or one long one."""
+        prompts = [words(32)] + [words(tokens, seed) for seed in range(1, 4 if tokens <= 1024 else 2)]
+        results, memory = self.generate(prompts, 1, "--batch-size", 1, *flags)
+        return Reading(statistics.median(result["prefill_tokens_per_second"] for result in results[1:]), memory)
 
     def start(self) -> Reading:
         began = time.perf_counter()
@@ -109,9 +126,11 @@ class Bench:
         return Reading(statistics.median(step["tokens_per_second"] for step in steps[2:]), memory)
 
     def llama_once(self, job: str, kind: str, attention: str, tokens: int) -> Reading:
-        script, path = HERE / "llama_peer.py", self.scratch / f"{kind}.gguf"
+        script = HERE / "llama_peer.py"
+        path = (self.options.gguf or self.scratch) / f"{Path(self.options.model).name}-{kind}.gguf"
         if not path.exists():
-            subprocess.run([sys.executable, HERE / "to_gguf.py", self.folder, path, kind], check=True)
+            convert = [sys.executable, HERE / "to_gguf.py", self.folder, path, kind]
+            subprocess.run(convert, check=True, stderr=subprocess.DEVNULL)
         value, memory = field("value", sys.executable, script, job, path, attention, tokens, self.options.threads)
         return Reading(1000 * value if job == "start" else value, memory)
 
@@ -119,51 +138,93 @@ class Bench:
         settings = [(kind, attention) for kind in kinds for attention in ("flash", "plain")]
         return {f"llama.cpp {k}, {a}": partial(self.llama_once, job, k, a, tokens) for k, a in settings}
 
-    def torch(self, job: str, tokens: int, dtype: str = "float32") -> dict[str, Side]:
-        command = [sys.executable, HERE / "torch_peer.py", job, self.folder, dtype, tokens, self.options.threads]
-        return {f"{'PEFT' if job == 'lora' else 'PyTorch'} {dtype}": partial(field, "value", *command)}
+    def torch(self, job: str, tokens: int, *cheaper: str) -> dict[str, Side]:
+        """In f32, and in the `cheaper` types unless it is held to AVX2, where they are emulated."""
+        sides: dict[str, Side] = {}
+        for dtype in ["float32", *([] if self.options.avx2 else cheaper)]:
+            command = [sys.executable, HERE / "torch_peer.py", job, self.folder, dtype, tokens, self.options.threads]
+            sides[f"{'PEFT' if job == 'lora' else 'PyTorch'} {dtype}"] = partial(field, "value", *command)
+        return sides
 
     def jobs(self) -> dict[str, Job]:
         rope = ["cargo", "bench", "--quiet", "--bench", "rope"]
         candle = ["cargo", "run", "--quiet", "--release", "--manifest-path", "benches/candle/Cargo.toml"]
         # A difference of a few percent shows only over many rounds, so they are short.
         short = partial(self.decode, tokens=48)
+        floats = [()] if self.options.avx2 else [(), BF16]
         jobs = {
-            "decode": Job(self.decode, self.llama("decode", 256), memory=True),
-            "decode-q8": Job(partial(self.decode, "--dtype", "q8"), self.llama("decode", 256, ("Q8_0",))),
-            "decode-torch": Job(self.decode, self.torch("decode", 256)),
-            "decode-8-prompts": Job(partial(self.decode, rows=8), {"rotary, 1 prompt": self.decode}),
-            "decode-top-p": Job(partial(short, "--top-p", 0.9, "--seed", 1), {"rotary, greedy": short}),
-            "first-token": Job(self.start, self.llama("start", 256), "ms"),
+            "decode": Job({"": self.decode}, self.llama("decode", 256), memory=True),
+            "decode-q8": Job({"": partial(self.decode, *Q8)}, self.llama("decode", 256, ("Q8_0",))),
+            "decode-q4": Job({"": partial(self.decode, *Q4)}, self.llama("decode", 256, ("Q4_0",))),
+            "decode-torch": Job({"": self.decode}, self.torch("decode", 256, "bfloat16")),
+            "decode-8-prompts": Job({"": partial(self.decode, rows=8)}, {"rotary, 1 prompt": self.decode}),
+            "decode-top-p": Job({"": partial(short, "--top-p", 0.9, "--seed", 1)}, {"rotary, greedy": short}),
+            "first-token": Job({"": self.start}, self.llama("start", 256), "ms"),
+            "full": Job(
+                with_flags(partial(self.train, "--full"), *floats), self.torch("full", 256, "autocast"), memory=True
+            ),
+            "lora": Job(with_flags(self.train, *floats), self.torch("lora", 256, "bfloat16", "autocast"), memory=True),
         }
         for tokens in (512, 4096):
             ours = partial(self.prefill, tokens)
-            jobs[f"prefill-{tokens}"] = Job(ours, self.llama("prefill", tokens) | self.torch("prefill", tokens))
-            jobs[f"prefill-{tokens}-bf16"] = Job(ours, self.torch("prefill", tokens, "bfloat16"))
-        jobs["full"] = Job(partial(self.train, "--full"), self.torch("full", 256), memory=True)
-        jobs["lora"] = Job(self.train, self.torch("lora", 256), memory=True)
+            torch = self.torch("prefill", tokens, "bfloat16")
+            jobs[f"prefill-{tokens}"] = Job(with_flags(ours, *floats), self.llama("prefill", tokens) | torch)
+            jobs[f"prefill-{tokens}-torch"] = Job(with_flags(ours, *floats), torch)
+            jobs[f"prefill-{tokens}-q8"] = Job(
+                {"": partial(ours, *Q8)}, self.llama("prefill", tokens, ("Q8_0",)) | torch
+            )
+            jobs[f"prefill-{tokens}-q4"] = Job(
+                {"": partial(ours, *Q4)}, self.llama("prefill", tokens, ("Q4_0",)) | torch
+            )
         for name, side in {"decode": self.decode, "lora": self.train}.items():
-            jobs[f"{name}-two-runs"] = Job(partial(twice_at_once, side), {"rotary, one run": side})
+            jobs[f"{name}-two-runs"] = Job({"": partial(twice_at_once, side)}, {"rotary, one run": side})
         for name in ("interleaved", "half_split"):
             peer: dict[str, Side] = {"candle-nn": partial(field, name, *candle)}
-            jobs[f"rope-{name}".replace("_", "-")] = Job(partial(field, name, *rope), peer, "ms")
-        jobs["rope-burn"] = Job(partial(field, "interleaved", *rope), {"Burn": partial(field, "burn", *rope)}, "ms")
+            jobs[f"rope-{name}".replace("_", "-")] = Job({"": partial(field, name, *rope)}, peer, "ms")
+        burn: dict[str, Side] = {"Burn": partial(field, "burn", *rope)}
+        jobs["rope-burn"] = Job({"": partial(field, "interleaved", *rope)}, burn, "ms")
         return jobs
 
 
-def row(name: str, job: Job, rounds: int) -> str:
-    sides = {"rotary": job.ours} | job.peers
-    readings = [{side: measure() for side, measure in sides.items()} for _ in range(rounds)]
-    medians = {side: Reading(*map(statistics.median, zip(*(r[side] for r in readings), strict=True))) for side in sides}
-    print(name, {side: round(reading.value, 1) for side, reading in medians.items()}, file=sys.stderr)
-    ours, power = medians["rotary"], -1 if job.unit == "ms" else 1
-    best = max(job.peers, key=lambda side: medians[side].value ** power)
-    peer = medians[best]
-    memory = f"{ours.mebibytes:.0f} / {peer.mebibytes:.0f} MiB = {ours.mebibytes / peer.mebibytes:.2f}x"
-    ratios = sorted((r["rotary"].value / r[best].value) ** power for r in readings)
-    speed = f"{(ours.value / peer.value) ** power:.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    cells = [name, f"{ours.value:.1f} {job.unit}", f"{peer.value:.1f} ({best})", speed, memory if job.memory else ""]
-    return f"| {' | '.join(cells)} |"
+def speed(reading: Reading, job: Job) -> float:
+    return 1 / reading.value if job.unit == "ms" else reading.value
+
+
+def median(readings: list[Reading]) -> Reading:
+    return Reading(*map(statistics.median, zip(*readings, strict=True)))
+
+
+def take_turns(name: str, job: Job, rounds: int) -> dict[str, list[Reading]]:
+    """The readings of each side that ran in every round."""
+    sides = job.ours | job.peers
+    readings = {side: [measure()] for side, measure in sides.items()}
+    print(name, {side: round(first.value, 1) for side, [first] in readings.items()}, file=sys.stderr)
+    fastest = max(speed(readings[peer][0], job) for peer in job.peers)
+    for peer in job.peers:
+        if speed(readings[peer][0], job) < FAR_BEHIND * fastest:
+            del readings[peer]
+    for _ in range(rounds - 1):
+        for side, earlier in readings.items():
+            earlier.append(sides[side]())
+    return readings
+
+
+def rows(name: str, job: Job, rounds: int) -> Iterator[str]:
+    readings = take_turns(name, job, rounds)
+    best = max(job.peers.keys() & readings.keys(), key=lambda peer: speed(median(readings[peer]), job))
+    peer = median(readings[best])
+    for flags in job.ours:
+        ours = median(readings[flags])
+        ratios = [speed(a, job) / speed(b, job) for a, b in zip(readings[flags], readings[best], strict=True)]
+        memory = f"{ours.mebibytes:.0f} / {peer.mebibytes:.0f} MiB = {ours.mebibytes / peer.mebibytes:.2f}x"
+        cells = [
+            f"{name} {flags}".strip(),
+            f"{ours.value:.1f} {job.unit}",
+            f"{peer.value:.1f} ({best})",
+            f"{speed(ours, job) / speed(peer, job):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+            memory if job.memory else "",
+        ]
+        yield f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -174,6 +235,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rotary", type=lambda path: Path(path).resolve(), default=ROOT / "target/release/rotary")
     parser.add_argument("--avx2", action="store_true", help="hold rotary and PyTorch to AVX2; build llama.cpp to match")
+    parser.add_argument("--gguf", type=lambda path: Path(path).resolve(), help="a folder to keep llama.cpp's files in")
     options = parser.parse_args()
     os.environ["RAYON_NUM_THREADS"] = str(options.threads)
     os.environ.update(AVX2 if options.avx2 else {})
@@ -183,7 +245,7 @@ def main() -> None:
             parser.error(f"no job {', '.join(unknown)}; there are {', '.join(jobs)}")
         print("| Job | rotary | Best peer setting | Speed ratio | Peak memory |\n|---|---|---|---|---|")
         for name in options.jobs or jobs:
-            print(row(name, jobs[name], options.rounds), flush=True)
+            print(*rows(name, jobs[name], options.rounds), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import sys
 import timeit
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -16,9 +17,10 @@ def main() -> None:
     weight, vector = torch.rand(1 << 17, 1024), torch.rand(1024)
     read = min(seconds(weight.sum), seconds(lambda: weight @ vector))
     print(f"reading memory: {weight.nbytes / read / 1e9:.1f} GB/s")
-    square, product = torch.rand(2048, 2048), torch.empty(2048, 2048)
-    multiply = seconds(lambda: torch.mm(square, square, out=product))
-    print(f"a large matrix product: {2 * 2048**3 / multiply / 1e9:.0f} GFLOP/s")
+    for dtype in (torch.float32, torch.bfloat16):
+        square, product = torch.rand(2, 2048, 2048, dtype=dtype)
+        multiply = seconds(partial(torch.mm, square, square, out=product))
+        print(f"a large matrix product in {dtype}: {2 * 2048**3 / multiply / 1e9:.0f} GFLOP/s")
     heads, copy = torch.rand(2, 32, 2048, 128)
     print(f"copying RoPE's tensor into mapped memory: {seconds(lambda: copy.copy_(heads)) * 1e3:.1f} ms")
 

@@ -1,7 +1,9 @@
-"""Writes a SmolLM2 checkpoint as GGUF for the llama.cpp peer: FOLDER OUT F16|BF16|Q8_0."""
+"""Writes a SmolLM2 checkpoint as GGUF for the llama.cpp peer: FOLDER OUT F16|BF16|Q8_0|Q4_0."""
 
+import ctypes
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -9,6 +11,7 @@ from safetensors.torch import load_file
 # isort: split
 # PyTorch is imported first, so that it finds the C++ runtime that it was built with.
 import gguf
+import llama_cpp
 
 
 def convert(folder: Path, out: Path, kind: str) -> None:
@@ -43,5 +46,17 @@ def convert(folder: Path, out: Path, kind: str) -> None:
     writer.close()
 
 
+def quantize(folder: Path, out: Path, kind: str) -> None:
+    """Through llama.cpp's own quantizer, which holds the head in more bits than the rest, as published files do."""
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        whole = Path(scratch) / "whole.gguf"
+        convert(folder, whole, "F16")
+        if llama_cpp.llama_model_quantize(bytes(whole), bytes(out), ctypes.pointer(settings)) != 0:
+            raise RuntimeError("llama_model_quantize failed")
+
+
 if __name__ == "__main__":
-    convert(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    write = quantize if sys.argv[3].startswith("Q") else convert
+    write(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

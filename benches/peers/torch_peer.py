@@ -1,4 +1,7 @@
-"""One transformers or PEFT measurement in tokens per second, printed as JSON. It uses SDPA and fused AdamW."""
+"""One transformers or PEFT measurement in tokens per second, printed as JSON. It uses SDPA and fused AdamW.
+
+The type is float32, bfloat16 for the weights too, or autocast for f32 weights with bf16 products.
+"""
 
 import json
 import statistics
@@ -31,7 +34,7 @@ def infer(model: Any, job: str, tokens: int) -> float:
         return tokens / median_seconds(lambda: [model(step, past_key_values=cache) for step in steps], 1)
 
 
-def train(model: Any, job: str, tokens: int) -> float:
+def train(model: Any, job: str, tokens: int, autocast: bool) -> float:
     if job == "lora":
         from peft import LoraConfig, get_peft_model
 
@@ -42,7 +45,9 @@ def train(model: Any, job: str, tokens: int) -> float:
     ids = torch.randint(model.config.vocab_size, (2, tokens))
 
     def step() -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -54,5 +59,10 @@ def train(model: Any, job: str, tokens: int) -> float:
 if __name__ == "__main__":
     job, folder, dtype, tokens, threads = sys.argv[1:]
     torch.set_num_threads(int(threads))
-    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype), attn_implementation="sdpa")
-    print(json.dumps({"value": (train if job in ("full", "lora") else infer)(loaded, job, int(tokens))}))
+    stored = torch.bfloat16 if dtype == "bfloat16" else torch.float32
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=stored, attn_implementation="sdpa")
+    if job in ("full", "lora"):
+        value = train(loaded, job, int(tokens), autocast=dtype == "autocast")
+    else:
+        value = infer(loaded, job, int(tokens))
+    print(json.dumps({"value": value}))
