@@ -108,7 +108,7 @@ fn gate_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>, arithmetic: Arithmetic) 
         .then(|| [gate, up].map(|input| Saved::new(input, shape[1], arithmetic)));
     record(links, out, move |grad| {
         let [gate, up] = saved.expect("a result with no tracked input has no backward pass");
-        rows::gated_backward::<G>(&gate.to_f32(), &up.to_f32(), grad)
+        rows::gated_backward::<G>(gate.matrix(), up.matrix(), grad)
             .map(Some)
             .into()
     })

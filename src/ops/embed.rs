@@ -5,6 +5,7 @@ use burn::tensor::Tensor;
 use super::autodiff::record;
 use super::host::{has_kernels, indices, upload};
 use super::weight::{Weight, with_autodiff_of};
+use crate::kernels::cpu::zeros;
 
 /// The weight's rows for `ids`, which must all exist.
 pub(crate) fn embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
@@ -56,7 +57,7 @@ pub(super) fn tuned(weight: &Weight, ids: &[u32]) -> Tensor<2> {
         return with_autodiff_of(&device, out);
     }
     record([link], out, move |grad| {
-        let mut total = vec![0.0; rows * width];
+        let mut total = zeros(rows * width);
         for (&id, grad) in ids.iter().zip(grad.chunks_exact(width)) {
             for (total, grad) in total[id as usize * width..].iter_mut().zip(grad) {
                 *total += grad;

@@ -241,16 +241,14 @@ impl Scorer {
         let width = weight.cols;
         let step = rows_per_chunk(self.targets.len(), vocab, self.budget);
         let mut grad_x = wants_x.then(|| vec![0.0; self.x.len()]);
-        let mut grad_weight = weighted_x.map(|_| vec![0.0; vocab * width]);
+        let mut grad_weight: Option<Vec<f32>> = None;
         let mut log_probs = Vec::with_capacity(self.targets.len());
         let mut grad_changed = Vec::new();
-        let mut buffer = vec![0.0; step * vocab];
         for targets in self.targets.chunks(step) {
             let first = log_probs.len();
             let rows = first * width..(first + targets.len()) * width;
-            let logits = &mut buffer[..targets.len() * vocab];
             let x = Matrix::f32(&self.x[rows.clone()], width);
-            arithmetic.matmul_into(x, weight.t(), logits, Write::Replace);
+            let logits = &mut arithmetic.matmul(x, weight.t());
             self.add_changes(x, logits);
             log_probs.extend(score_targets(
                 logits,
@@ -264,9 +262,12 @@ impl Scorer {
                 arithmetic.matmul_into(grad_logits, weight, grad_x, Write::Replace);
                 grad_changed.extend(self.back_through_changes(logits, grad_x));
             }
-            if let (Some(grad_weight), Some(x)) = (&mut grad_weight, weighted_x) {
+            if let Some(x) = weighted_x {
                 let x = Matrix::f32(&x[rows], width);
-                arithmetic.matmul_into(grad_logits.t(), x, grad_weight, Write::Add);
+                match &mut grad_weight {
+                    Some(sum) => arithmetic.matmul_into(grad_logits.t(), x, sum, Write::Add),
+                    None => grad_weight = Some(arithmetic.matmul(grad_logits.t(), x)),
+                }
             }
         }
         Scores {

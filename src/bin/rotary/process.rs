@@ -1,5 +1,6 @@
 //! What belongs to the process as a whole: signals, panics and the allocator.
 
+use std::ffi::c_long;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
@@ -49,6 +50,16 @@ pub fn set_up() {
             });
         }
     }));
+}
+
+/// A training step frees what the next one takes again: all the gradients, and the head's logits.
+/// This stops the allocator from giving them back to the system in between.
+pub fn keep_freed_memory() {
+    use mimalloc::sys::{mi_option_arena_purge_immediate_size, mi_option_purge_delay};
+    const MILLISECONDS: c_long = 60_000;
+    const KIBIBYTES: c_long = 1 << 30;
+    mimalloc::option_set(mi_option_purge_delay, MILLISECONDS);
+    mimalloc::option_set(mi_option_arena_purge_immediate_size, KIBIBYTES);
 }
 
 /// The signal that asked the process to stop, if one has.

@@ -195,6 +195,7 @@ impl TrainingFlags {
         } else {
             Ranks::join()?
         };
+        process::keep_freed_memory();
         let first = ranks.rank() == 0;
         terminal.quiet.set(!first);
         let result = process::without_panics(|| {

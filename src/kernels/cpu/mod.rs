@@ -16,3 +16,5 @@ pub(crate) mod simd;
 pub(crate) mod softmax;
 mod strips;
 pub(crate) mod update;
+
+pub(crate) use pool::zeros;

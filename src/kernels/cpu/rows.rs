@@ -1,6 +1,7 @@
 //! Kernels that make one pass over rows of activations: RMS norm, the gated activations and
 //! addition, with their gradients.
 
+use super::matrix::Matrix;
 use super::pool::{self, Shared};
 use super::simd::{Simd, each_vector, simd};
 
@@ -148,14 +149,18 @@ pub(crate) fn gated<G: Gate>(gate: &[f32], up: &[f32]) -> Vec<f32> {
 }
 
 /// The gradients of `gate` and `up`.
-pub(crate) fn gated_backward<G: Gate>(gate: &[f32], up: &[f32], grad: &[f32]) -> [Vec<f32>; 2] {
-    pool::new_blocks(grad.len(), 1, |range, [grad_gate, grad_up]| {
-        let gate = &gate[range.clone()];
-        let up = &up[range.clone()];
+pub(crate) fn gated_backward<G: Gate>(gate: Matrix, up: Matrix, grad: &[f32]) -> [Vec<f32>; 2] {
+    let width = gate.cols;
+    pool::new_blocks(grad.len(), width, |range, [grad_gate, grad_up]| {
+        // Each input is widened into the place of its own gradient.
+        for (row, at) in (range.start / width..range.end / width).zip((0..).step_by(width)) {
+            gate.read_row(row, &mut grad_gate[at..at + width]);
+            up.read_row(row, &mut grad_up[at..at + width]);
+        }
         let grad = &grad[range];
         simd!(s => each_vector!(at in grad.len() => {
-            let gate = s.load_some(&gate[at()], 0.0);
-            let up = s.load_some(&up[at()], 0.0);
+            let gate = s.load_some(&grad_gate[at()], 0.0);
+            let up = s.load_some(&grad_up[at()], 0.0);
             let grad = s.load_some(&grad[at()], 0.0);
             let sigmoid = sigmoid(s, G::inner(s, gate));
             let activated = s.mul(gate, sigmoid);

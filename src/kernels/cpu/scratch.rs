@@ -3,6 +3,7 @@
 
 use std::cell::Cell;
 
+use super::pool;
 use super::simd::LANES;
 
 thread_local! {
@@ -37,10 +38,13 @@ pub(super) fn with_scratch<const N: usize, T>(
 /// Zeros, on huge pages where Linux gives them on request. Small pages take longer to fault in than
 /// to fill.
 pub(super) fn large_zeros(len: usize) -> Vec<f32> {
+    const HUGE_PAGE: usize = 1 << 21;
+    if len * size_of::<f32>() < 2 * HUGE_PAGE {
+        return pool::zeros(len);
+    }
     let zeros = vec![0.0_f32; len];
     #[cfg(target_os = "linux")]
     {
-        const HUGE_PAGE: usize = 1 << 21;
         let std::ops::Range { start, end } = zeros.as_ptr_range();
         let first = start.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
         let bytes = end.addr().saturating_sub(first.addr()) / HUGE_PAGE * HUGE_PAGE;

@@ -2,7 +2,7 @@
 
 use super::inputs::{Attention, ByKey};
 use super::tile::{KEY_BLOCK, Tile};
-use crate::kernels::cpu::gemm::PANEL;
+use crate::kernels::cpu::gemm::{PANEL, Word};
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::scratch::with_scratch;
 use crate::kernels::cpu::simd::{LANES, Simd, simd};
@@ -49,7 +49,10 @@ impl Attention<'_> {
                     let scores = &mut scores[..keys.len() * PANEL];
                     self.score(tile, self.keys, &keys, queries, scores);
                     tile.mask(&keys, scores);
-                    running.absorb(scores, tile.width(), mixed);
+                    match self.word {
+                        Word::F32 => running.absorb::<false>(scores, tile.width(), mixed),
+                        Word::Bf16Pair => running.absorb::<true>(scores, tile.width(), mixed),
+                    }
                     let weights = self.word.down_columns(scores, PANEL, score_words);
                     self.mix(tile, values, &keys, weights, mixed);
                 }
@@ -73,28 +76,43 @@ struct Running {
 
 impl Running {
     /// Turns a block of scores into weights, and rescales what was mixed under the old top score.
-    fn absorb(&mut self, scores: &mut [f32], width: usize, mixed: &mut [f32]) {
-        simd!(s => for lane in (0..width).step_by(LANES) {
-            let at = || lane..lane + LANES;
-            let old_top = s.load_some(&self.top[at()], 0.0);
-            let mut top = old_top;
-            for row in scores.chunks_exact(PANEL) {
-                top = s.max(s.load_some(&row[at()], 0.0), top);
+    /// `ROUGH` is for weights that will be rounded to bf16.
+    fn absorb<const ROUGH: bool>(&mut self, scores: &mut [f32], width: usize, mixed: &mut [f32]) {
+        let scores = rows_of(scores);
+        let mixed = rows_of(mixed);
+        simd!(s => for vector in 0..width / LANES {
+            let kept_top = &mut self.top.as_chunks_mut().0[vector];
+            let kept_total = &mut self.total.as_chunks_mut().0[vector];
+            let old_top = s.load(kept_top);
+            // Two maxima, so that each need not wait for the one before.
+            let mut tops = [old_top; 2];
+            for two in scores.chunks(2) {
+                tops[0] = s.max(s.load(&two[0][vector]), tops[0]);
+                tops[1] = s.max(s.load(&two[two.len() - 1][vector]), tops[1]);
             }
-            let shrink = s.exp(s.sub(old_top, top));
+            let top = s.max(tops[0], tops[1]);
             let mut total = s.splat(0.0);
-            for row in scores.chunks_exact_mut(PANEL) {
-                let weight = s.exp(s.sub(s.load_some(&row[at()], 0.0), top));
-                s.store_some(&mut row[at()], weight);
+            for row in scores.iter_mut() {
+                let below_top = s.sub(s.load(&row[vector]), top);
+                let weight = if ROUGH { s.rough_exp(below_top) } else { s.exp(below_top) };
+                s.store(&mut row[vector], weight);
                 total = s.add(total, weight);
             }
-            for row in mixed.chunks_exact_mut(PANEL) {
-                let shrunk = s.mul(s.load_some(&row[at()], 0.0), shrink);
-                s.store_some(&mut row[at()], shrunk);
+            let shrink = s.exp(s.sub(old_top, top));
+            if s.lanes(top) != *kept_top {
+                for row in mixed.iter_mut() {
+                    let shrunk = s.mul(s.load(&row[vector]), shrink);
+                    s.store(&mut row[vector], shrunk);
+                }
             }
-            let total = s.fma(s.load_some(&self.total[at()], 0.0), shrink, total);
-            s.store_some(&mut self.total[at()], total);
-            s.store_some(&mut self.top[at()], top);
+            let total = s.fma(s.load(kept_total), shrink, total);
+            s.store(kept_total, total);
+            s.store(kept_top, top);
         });
     }
+}
+
+/// A panel's rows, each as vectors.
+fn rows_of(panel: &mut [f32]) -> &mut [[[f32; LANES]; PANEL / LANES]] {
+    panel.as_chunks_mut().0.as_chunks_mut().0
 }

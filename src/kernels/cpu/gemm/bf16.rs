@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use bytemuck::{cast_slice, try_cast_slice};
 
 use super::float::{self, WordRows};
-use super::kernel::{Kernel, Operand, Output};
+use super::kernel::{Kernel, Operand, Output, Task};
 use super::pack::{pack_panel, pack_transposed};
 use super::tile::PANEL;
 use super::word::{Word, pair_neighbours, pair_rows};
@@ -106,16 +106,9 @@ impl Kernel for Bf16 {
         }
     }
 
-    unsafe fn panel(
-        x: &Packed,
-        tokens: Range<usize>,
-        right: Operand,
-        cols: Range<usize>,
-        out: Output,
-    ) {
-        let pack = |depths, panel: &mut [f32]| pack_pairs(right, depths, cols.clone(), panel);
+    unsafe fn panel(x: &Packed, task: &Task) {
         // SAFETY: promised by the caller.
-        unsafe { x.rows.times_panel(tokens, &pack, cols.clone(), out) }
+        unsafe { x.rows.times_panel(task, pack_pairs) }
     }
 
     /// Memory sets the speed of this, so it widens the weight and runs in f32.

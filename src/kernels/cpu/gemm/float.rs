@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::dot::Dots;
-use super::kernel::{Kernel, Operand, Output, Write};
+use super::kernel::{Kernel, Operand, Output, Task, Write};
 use super::pack::{pack_panel, transpose};
 use super::strip_dot::strip_dots;
 use super::tile::{Left, PANEL, Product};
@@ -48,16 +48,9 @@ impl Kernel for F32 {
         }
     }
 
-    unsafe fn panel(
-        x: &WordRows,
-        tokens: Range<usize>,
-        right: Operand,
-        cols: Range<usize>,
-        out: Output,
-    ) {
-        let pack = |depths, panel: &mut [f32]| pack_panel(right, depths, cols.clone(), panel);
+    unsafe fn panel(x: &WordRows, task: &Task) {
         // SAFETY: promised by the caller.
-        unsafe { x.times_panel(tokens, &pack, cols.clone(), out) }
+        unsafe { x.times_panel(task, pack_panel) }
     }
 
     unsafe fn stream(x: &WordRows, weight: Matrix, rows: Range<usize>, out: Output) {
@@ -82,15 +75,18 @@ pub(super) unsafe fn stream(x: &[f32], weight: Matrix, rows: Range<usize>, out: 
     unsafe { dots.write() }
 }
 
+/// Fills a panel with the words of some depths and columns.
+type PackPanel = fn(Operand, Range<usize>, Range<usize>, &mut [f32]);
+
 impl WordRows<'_> {
-    /// [`Kernel::panel`], where `pack` fills a panel with the words of a range of depths.
-    pub(super) unsafe fn times_panel(
-        &self,
-        tokens: Range<usize>,
-        pack: &dyn Fn(Range<usize>, &mut [f32]),
-        cols: Range<usize>,
-        out: Output,
-    ) {
+    /// [`Kernel::panel`] for either kind of word.
+    pub(super) unsafe fn times_panel(&self, task: &Task, pack: PackPanel) {
+        let Task {
+            right,
+            out,
+            tokens,
+            cols,
+        } = task;
         let word = self.word;
         let row_len = word.count(self.depth);
         let block = row_len
@@ -99,10 +95,8 @@ impl WordRows<'_> {
         with_scratch([block * PANEL], |[panel]| {
             for start in (0..row_len).step_by(block) {
                 let end = row_len.min(start + block);
-                pack(
-                    start * word.values()..self.depth.min(end * word.values()),
-                    panel,
-                );
+                let depths = start * word.values()..self.depth.min(end * word.values());
+                pack(*right, depths, cols.clone(), panel);
                 let product = Product {
                     word,
                     left: Left::rows(&self.words[tokens.start * row_len + start..], row_len),

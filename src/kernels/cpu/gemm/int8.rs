@@ -9,7 +9,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 
 use super::float::F32;
-use super::kernel::{Kernel, Operand, Output};
+use super::kernel::{Kernel, Operand, Output, Task};
 use super::tile::TILE_ROWS;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool;
@@ -93,13 +93,13 @@ impl Kernel for Int8 {
         }
     }
 
-    unsafe fn panel(
-        x: &Quantized,
-        tokens: Range<usize>,
-        right: Operand,
-        cols: Range<usize>,
-        out: Output,
-    ) {
+    unsafe fn panel(x: &Quantized, task: &Task) {
+        let Task {
+            right,
+            out,
+            tokens,
+            cols,
+        } = task.clone();
         let weight = right.matrix;
         assert!(right.transposed && x.depth == weight.cols && tokens.end <= x.tokens);
         assert!(cols.end <= weight.rows && cols.start.is_multiple_of(LANES));
@@ -119,9 +119,14 @@ impl Kernel for Int8 {
     unsafe fn stream(x: &Quantized, weight: Matrix, rows: Range<usize>, out: Output) {
         // One strip after the other is one stream from memory.
         for first in rows.clone().step_by(LANES) {
-            let strip = first..rows.end.min(first + LANES);
+            let strip = Task {
+                right: weight.t(),
+                out,
+                tokens: 0..x.tokens,
+                cols: first..rows.end.min(first + LANES),
+            };
             // SAFETY: promised by the caller.
-            unsafe { Self::panel(x, 0..x.tokens, weight.t(), strip, out) }
+            unsafe { Self::panel(x, &strip) }
         }
     }
 }

@@ -13,17 +13,11 @@ pub(super) trait Kernel {
 
     fn pack(x: Operand<'_>) -> Self::Packed<'_>;
 
-    /// Computes up to 64 columns for many tokens. The first column is a multiple of 64.
+    /// Computes a task with many tokens.
     ///
     /// # Safety
-    /// No other task may touch these tokens and columns of `out`.
-    unsafe fn panel(
-        x: &Self::Packed<'_>,
-        tokens: Range<usize>,
-        right: Operand,
-        cols: Range<usize>,
-        out: Output,
-    );
+    /// No other task may touch this one's outputs.
+    unsafe fn panel(x: &Self::Packed<'_>, task: &Task);
 
     /// Multiplies a few tokens by some rows of a weight, in one pass over them as they are stored.
     /// The first row is a multiple of 16.
@@ -31,6 +25,15 @@ pub(super) trait Kernel {
     /// # Safety
     /// No other task may touch the columns of `out` that these rows give.
     unsafe fn stream(x: &Self::Packed<'_>, weight: Matrix, rows: Range<usize>, out: Output);
+}
+
+/// Some tokens, by up to 64 columns that start at a multiple of 16.
+#[derive(Clone)]
+pub(super) struct Task<'a> {
+    pub(super) right: Operand<'a>,
+    pub(super) out: Output<'a>,
+    pub(super) tokens: Range<usize>,
+    pub(super) cols: Range<usize>,
 }
 
 /// One side of a product: a matrix, or its transpose.

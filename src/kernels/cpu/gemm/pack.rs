@@ -10,6 +10,9 @@ use crate::kernels::cpu::simd::{LANES, Simd, simd};
 use crate::kernels::cpu::strips::with_strips;
 use crate::quant::strip::GROUP_LEN;
 
+/// How far down a panel's columns the rows of a matrix are requested.
+const ROWS_AHEAD: usize = 24;
+
 pub(crate) fn transpose(matrix: Matrix) -> Vec<f32> {
     let Matrix { rows, cols, .. } = matrix;
     let [out] = pool::new_blocks(rows * cols, rows * PANEL, |range, [out]| {
@@ -48,7 +51,7 @@ fn pack(matrix: Matrix, rows: Range<usize>, cols: Range<usize>, panel: &mut [f32
         for (row, to) in rows.zip(panel.chunks_exact_mut(PANEL)) {
             let start = row * matrix.stride;
             for (col, to) in cols.clone().step_by(LANES).zip(to.as_chunks_mut().0) {
-                source.prefetch(start + 24 * matrix.stride + col);
+                source.prefetch(start + ROWS_AHEAD * matrix.stride + col);
                 // SAFETY: the ranges were checked above.
                 s.store(to, unsafe { source.load_some(s, start + col, cols.end - col) });
             }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::kernel::{Kernel, Operand, Output};
+use super::kernel::{Kernel, Operand, Output, Task};
 use super::tile::{PANEL, TILE_ROWS};
 use crate::device::threads;
 use crate::kernels::cpu::pool::{self, read_ahead};
@@ -23,13 +23,6 @@ const RUN: usize = 1 << 14;
 pub(super) struct Job<'a> {
     pub(super) right: Operand<'a>,
     pub(super) out: Output<'a>,
-}
-
-/// Some tokens and columns of one job.
-struct Task<'a> {
-    job: &'a Job<'a>,
-    tokens: Range<usize>,
-    cols: Range<usize>,
 }
 
 /// Runs all the jobs in one parallel loop.
@@ -63,9 +56,8 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
     }
     let tasks = plan_panels(jobs, tokens, threads);
     in_parallel(tasks.len(), threads, |index| {
-        let Task { job, tokens, cols } = &tasks[index];
         // SAFETY: each task has its own tokens of its own columns.
-        unsafe { K::panel(&x, tokens.clone(), job.right, cols.clone(), job.out) }
+        unsafe { K::panel(&x, &tasks[index]) }
     });
 }
 
@@ -129,7 +121,8 @@ fn plan_panels<'a>(jobs: &'a [Job], tokens: usize, threads: usize) -> Vec<Task<'
             let [_, width] = job.right.shape();
             for first in (0..width).step_by(PANEL) {
                 tasks.push(Task {
-                    job,
+                    right: job.right,
+                    out: job.out,
                     tokens: tokens.clone(),
                     cols: first..width.min(first + PANEL),
                 });
@@ -139,11 +132,12 @@ fn plan_panels<'a>(jobs: &'a [Job], tokens: usize, threads: usize) -> Vec<Task<'
     let left_over = tasks.split_off(tasks.len() - tasks.len() % threads);
     let parts = threads.div_ceil(left_over.len().max(1));
     for task in left_over {
-        tasks.extend(cut(task.tokens, parts).map(|tokens| Task {
-            job: task.job,
-            tokens,
-            cols: task.cols.clone(),
-        }));
+        for tokens in cut(task.tokens.clone(), parts) {
+            tasks.push(Task {
+                tokens,
+                ..task.clone()
+            });
+        }
     }
     tasks
 }

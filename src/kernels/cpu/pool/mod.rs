@@ -4,5 +4,6 @@ mod buffers;
 pub(super) mod read_ahead;
 mod threads;
 
-pub(super) use buffers::{Shared, for_blocks, new_blocks, rows_per_task, zeros};
+pub(crate) use buffers::zeros;
+pub(super) use buffers::{Shared, for_blocks, new_blocks, rows_per_task};
 pub(super) use threads::{run, thread_index};

@@ -76,6 +76,21 @@ fn every_level_equals_the_portable_one() {
 }
 
 #[test]
+fn both_exponentials_are_as_close_as_they_say() {
+    Level::each(|level| {
+        let both = |x: f32| simd!(s => [s.lanes(s.exp(s.splat(x)))[0], s.lanes(s.rough_exp(s.splat(x)))[0]]);
+        for x in (0..3000).map(|step| step as f32 * -0.0199) {
+            for (found, tolerance) in both(x).into_iter().zip([5e-7, 2e-4]) {
+                let error = f64::from(found) / f64::from(x).exp() - 1.0;
+                assert!(error.abs() < tolerance, "{level:?}: e^{x} is not {found}");
+            }
+        }
+        assert_eq!(both(f32::NEG_INFINITY), [0.0; 2]);
+        assert!(both(f32::NAN).iter().all(|value| value.is_nan()));
+    });
+}
+
+#[test]
 fn every_dot_product_that_the_processor_has_equals_its_model() {
     for seed in 0..500 {
         for set in Int8Set::detected() {

@@ -4,6 +4,10 @@ use half::{bf16, f16};
 
 pub(crate) const LANES: usize = 16;
 
+/// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. This also adds the bias of
+/// an exponent.
+const ROUND: f32 = 12_582_912.0 + 127.0;
+
 /// Proof that an instruction set is present, and the operations on its vectors.
 ///
 /// A lane is a word of 32 bits. It mostly holds an f32, but loads, stores, `splat` and `transpose`
@@ -76,9 +80,6 @@ pub(crate) trait Simd: Copy {
     /// NaN.
     #[inline(always)]
     fn exp(self, x: Self::V) -> Self::V {
-        // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent's bias, in the
-        // low bits.
-        const ROUND: f32 = 12_582_912.0 + 127.0;
         const LN2_HIGH: f32 = 355.0 / 512.0;
         const LN2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
         let floor = self.splat(-60.0);
@@ -104,6 +105,22 @@ pub(crate) trait Simd: Copy {
             self.splat(0.0),
             self.mul(series, self.into_exponent(shifted)),
         )
+    }
+
+    /// `e^x` for an `x` that is not positive, in half the instructions. It is right to 2e-4, which is
+    /// enough for a value that is then rounded to bf16. Minus infinity gives 0, and NaN stays NaN.
+    #[inline(always)]
+    fn rough_exp(self, x: Self::V) -> Self::V {
+        let power = self.mul(x, self.splat(std::f32::consts::LOG2_E));
+        let power = self.max(self.splat(-127.0), power);
+        let shifted = self.add(power, self.splat(ROUND));
+        let fraction = self.sub(power, self.sub(shifted, self.splat(ROUND)));
+        // A fit of 2^f between -0.5 and 0.5.
+        let mut series = self.splat(0.055_008_93);
+        for coefficient in [0.242_210_96, 0.693_282_9, 1.0] {
+            series = self.fma(series, fraction, self.splat(coefficient));
+        }
+        self.mul(series, self.into_exponent(shifted))
     }
 }
 
