@@ -1,6 +1,8 @@
 //! Kernels that make one pass over rows of activations: RMS norm, the gated activations and
 //! addition, with their gradients.
 
+use std::ops::Range;
+
 use super::matrix::Matrix;
 use super::pool::{self, Shared};
 use super::simd::{Simd, each_vector, simd};
@@ -136,7 +138,7 @@ impl Gate for GeluTanh {
 
 /// `activation(gate) * up`.
 pub(crate) fn gated<G: Gate>(gate: &[f32], up: &[f32]) -> Vec<f32> {
-    let [out] = pool::new_blocks(gate.len(), 1, |range, [out]| {
+    let fill = |range: Range<usize>, [out]: [&mut [f32]; 1]| {
         let gate = &gate[range.clone()];
         let up = &up[range];
         simd!(s => each_vector!(at in out.len() => {
@@ -144,14 +146,16 @@ pub(crate) fn gated<G: Gate>(gate: &[f32], up: &[f32]) -> Vec<f32> {
             let activated = s.mul(gate, sigmoid(s, G::inner(s, gate)));
             s.store_some(&mut out[at()], s.mul(activated, s.load_some(&up[at()], 0.0)));
         }));
-    });
+    };
+    // SAFETY: `fill` writes each value.
+    let [out] = unsafe { pool::write_blocks(gate.len(), 1, fill) };
     out
 }
 
 /// The gradients of `gate` and `up`.
 pub(crate) fn gated_backward<G: Gate>(gate: Matrix, up: Matrix, grad: &[f32]) -> [Vec<f32>; 2] {
     let width = gate.cols;
-    pool::new_blocks(grad.len(), width, |range, [grad_gate, grad_up]| {
+    let fill = |range: Range<usize>, [grad_gate, grad_up]: [&mut [f32]; 2]| {
         // Each input is widened into the place of its own gradient.
         for (row, at) in (range.start / width..range.end / width).zip((0..).step_by(width)) {
             gate.read_row(row, &mut grad_gate[at..at + width]);
@@ -169,7 +173,9 @@ pub(crate) fn gated_backward<G: Gate>(gate: Matrix, up: Matrix, grad: &[f32]) ->
             s.store_some(&mut grad_gate[at()], s.mul(s.mul(grad, up), slope));
             s.store_some(&mut grad_up[at()], s.mul(grad, activated));
         }));
-    })
+    };
+    // SAFETY: `fill` first writes each value.
+    unsafe { pool::write_blocks(grad.len(), width, fill) }
 }
 
 /// `total += other`.

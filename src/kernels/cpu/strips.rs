@@ -14,6 +14,19 @@ pub(super) const QUADS: usize = GROUP_LEN / 4;
 /// 4 KiB page.
 pub(super) const AHEAD_BYTES: usize = 4096;
 
+/// Runs `body` for each quad of a group. The compiler would not always unroll a loop, and only then
+/// is it known which half of a byte a quad lies in.
+macro_rules! each_quad {
+    ($quad:ident => $body:block) => {
+        each_quad!($quad in 0, 1, 2, 3, 4, 5, 6, 7 => $body)
+    };
+    ($quad:ident in $($index:literal),* => $body:block) => {$({
+        let $quad: usize = $index;
+        $body
+    })*};
+}
+pub(super) use each_quad;
+
 /// All that the kernels need to know of a block format. `strip` is where a strip starts.
 ///
 /// # Safety

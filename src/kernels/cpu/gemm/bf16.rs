@@ -28,7 +28,7 @@ impl Rounded {
     pub(crate) fn new(values: &[f32], cols: usize) -> Self {
         let row_len = cols.div_ceil(2);
         let len = values.len() / cols * row_len;
-        let [words] = pool::new_blocks(len, row_len, |range, [words]| {
+        let round = |range: Range<usize>, [words]: [&mut [f32]; 1]| {
             let rows = &values[range.start / row_len * cols..range.end / row_len * cols];
             if cols.is_multiple_of(2) {
                 return pair_neighbours(rows, words);
@@ -36,7 +36,9 @@ impl Rounded {
             for (row, words) in rows.chunks(cols).zip(words.chunks_mut(row_len)) {
                 pair_neighbours(row, words);
             }
-        });
+        };
+        // SAFETY: `round` writes each word of its rows.
+        let [words] = unsafe { pool::write_blocks(len, row_len, round) };
         Self { words, cols }
     }
 

@@ -41,9 +41,9 @@ impl Dots<'_> {
             // SAFETY: each arm takes no more rows than remain.
             row += unsafe {
                 match self.rows.end - row {
-                    4.. if S::WIDE || tokens == 1 => {
-                        self.all_tokens::<S, M, 4>(s, source, row, tokens, out)
-                    }
+                    // Memory is fastest when it is read in order, one row after the other.
+                    _ if tokens == 1 => self.block::<S, M, 1, 1>(s, source, row, 0, out),
+                    4.. if S::WIDE => self.all_tokens::<S, M, 4>(s, source, row, tokens, out),
                     2.. if !S::WIDE => self.all_tokens::<S, M, 2>(s, source, row, tokens, out),
                     _ => self.all_tokens::<S, M, 1>(s, source, row, tokens, out),
                 }
@@ -67,7 +67,7 @@ impl Dots<'_> {
                 match tokens - token {
                     4.. if S::WIDE => self.block::<S, M, R, 4>(s, source, row, token, out),
                     3 if S::WIDE => self.block::<S, M, R, 3>(s, source, row, token, out),
-                    2.. if S::WIDE || R < 4 => self.block::<S, M, R, 2>(s, source, row, token, out),
+                    2.. => self.block::<S, M, R, 2>(s, source, row, token, out),
                     _ => self.block::<S, M, R, 1>(s, source, row, token, out),
                 }
             };

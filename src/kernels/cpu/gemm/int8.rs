@@ -14,7 +14,7 @@ use super::tile::TILE_ROWS;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool;
 use crate::kernels::cpu::simd::{Int8Dot, Int8Set, LANES, Simd, simd, with_int8};
-use crate::kernels::cpu::strips::{AHEAD_BYTES, QUADS, Strips, Unpack, with_strips};
+use crate::kernels::cpu::strips::{AHEAD_BYTES, QUADS, Strips, Unpack, each_quad, with_strips};
 use crate::quant::strip::{BIAS, GROUP_LEN, inverse, nearest_integer};
 
 /// 32 activations of one token. Its integers are held as words, which is how vectors take them.
@@ -152,8 +152,8 @@ impl<U: Unpack> Part<'_, U> {
             token += unsafe {
                 match tokens.end - token {
                     TILE_ROWS.. if D::S::WIDE => self.all_strips::<D, TILE_ROWS>(d, token),
-                    4.. if D::S::WIDE => self.all_strips::<D, 4>(d, token),
-                    3.. => self.all_strips::<D, 3>(d, token),
+                    4.. => self.all_strips::<D, 4>(d, token),
+                    3 => self.all_strips::<D, 3>(d, token),
                     2 => self.all_strips::<D, 2>(d, token),
                     _ => self.all_strips::<D, 1>(d, token),
                 }
@@ -193,7 +193,8 @@ impl<U: Unpack> Part<'_, U> {
         // SAFETY: promised by the caller.
         unsafe {
             for group in 0..self.groups {
-                if W == 1 {
+                // Later tokens find the weights in cache.
+                if W == 1 && token == 0 {
                     self.strips.prefetch(strip, group, AHEAD_BYTES);
                 }
                 let x = |t: usize| self.x.get_unchecked((token + t) * self.groups + group);
@@ -203,7 +204,7 @@ impl<U: Unpack> Part<'_, U> {
                         sums[t] = [s.splat(x(t).correction); W];
                     }
                 }
-                for quad in 0..QUADS {
+                each_quad!(quad => {
                     let mut weights = [d.prepare(s.splat(0.0)); W];
                     for w in 0..W {
                         weights[w] = d.prepare(self.strips.quad(s, strip + w, group, quad));
@@ -214,7 +215,7 @@ impl<U: Unpack> Part<'_, U> {
                             sums[t][w] = d.dot(sums[t][w], weights[w], activations);
                         }
                     }
-                }
+                });
                 for w in 0..W {
                     let scales = self.strips.scales(s, strip + w, group);
                     for t in 0..T {

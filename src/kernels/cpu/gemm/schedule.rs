@@ -10,7 +10,7 @@ use crate::kernels::cpu::pool::{self, read_ahead};
 use crate::quant::strip::STRIP_ROWS;
 
 /// Up to this many tokens, packing a panel costs more than it saves.
-const FEW_TOKENS: usize = 12;
+pub(super) const FEW_TOKENS: usize = 12;
 /// The most tokens that pass over one packed panel.
 const TOKENS: usize = 1026;
 /// Multiply-adds that are not worth a second thread.

@@ -8,7 +8,7 @@ use super::kernel::Operand;
 use super::*;
 use crate::kernels::cpu::convert;
 use crate::kernels::cpu::matrix::Matrix;
-use crate::kernels::cpu::simd::Level;
+use crate::kernels::cpu::simd::{Int8Set, Level};
 use crate::quant::{BlockFormat, FloatType, Format, RawTensor};
 
 const BF16: Format = Format::Float(FloatType::Bf16);
@@ -70,16 +70,17 @@ fn to_int8(line: &mut [f32]) {
     }
 }
 
-/// Compares `x * weight` with the sums of the values as this arithmetic should round them.
-fn check(arithmetic: Arithmetic, x: &Side, weight: &Side) {
-    let tokens = x.lines(exact).len();
+/// `x * weight`, from the values as this arithmetic should round them.
+fn reference(arithmetic: Arithmetic, x: &Side, weight: &Side) -> Vec<f64> {
+    let few_tokens = x.lines(exact).len() <= 12;
+    let integers_pay = few_tokens || Int8Set::current().suits_many_tokens();
     let quantized = matches!(weight.raw.format, Format::Blocks(_));
     let (x_lines, weight_lines) = match arithmetic {
-        Arithmetic::Bf16 if tokens <= 12 && weight.by_rows => {
-            (x.lines(to_bf16), weight.lines(exact))
-        }
+        Arithmetic::Bf16 if few_tokens && weight.by_rows => (x.lines(to_bf16), weight.lines(exact)),
         Arithmetic::Bf16 => (x.lines(to_bf16), weight.lines(to_bf16)),
-        Arithmetic::Int8 if quantized && weight.by_rows => (x.lines(to_int8), weight.lines(exact)),
+        Arithmetic::Int8 if quantized && weight.by_rows && integers_pay => {
+            (x.lines(to_int8), weight.lines(exact))
+        }
         _ => (x.lines(exact), weight.lines(exact)),
     };
     let mut expected = Vec::new();
@@ -92,10 +93,15 @@ fn check(arithmetic: Arithmetic, x: &Side, weight: &Side) {
             expected.push(terms.sum::<f64>());
         }
     }
+    expected
+}
+
+fn check(arithmetic: Arithmetic, x: &Side, weight: &Side) {
     let left = x.operand(!x.by_rows);
     let right = weight.operand(weight.by_rows);
     let tolerance = 3e-5 * (left.shape()[1] as f64).sqrt();
     Level::each(|level| {
+        let expected = reference(arithmetic, x, weight);
         let product = arithmetic.matmul(left, right);
         let mut added = vec![1.0; product.len()];
         arithmetic.matmul_into(left, right, &mut added, Write::Add);

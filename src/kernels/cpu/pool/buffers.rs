@@ -20,9 +20,16 @@ pub(crate) fn for_blocks<const N: usize>(
     width: usize,
     body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
 ) {
-    let len = buffers[0].len();
+    share_blocks(buffers.map(Shared::new), width, body);
+}
+
+fn share_blocks<const N: usize>(
+    buffers: [Shared; N],
+    width: usize,
+    body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
+) {
+    let len = buffers[0].len;
     let block = rows_per_task(width) * width.max(1);
-    let buffers = buffers.map(Shared::new);
     run(len.div_ceil(block), |task| {
         let range = task * block..len.min((task + 1) * block);
         // SAFETY: the ranges of different tasks do not overlap.
@@ -40,22 +47,32 @@ pub(crate) fn new_blocks<const N: usize>(
     width: usize,
     body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
 ) -> [Vec<f32>; N] {
-    let block = rows_per_task(width) * width.max(1);
+    // SAFETY: every block is cleared first.
+    unsafe {
+        write_blocks(len, width, |range, mut parts| {
+            parts.iter_mut().for_each(|part| part.fill(0.0));
+            body(range, parts);
+        })
+    }
+}
+
+/// [`new_blocks`] without the clearing.
+///
+/// # Safety
+/// `body` must write every value, and read none before that.
+pub(crate) unsafe fn write_blocks<const N: usize>(
+    len: usize,
+    width: usize,
+    body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
+) -> [Vec<f32>; N] {
     let mut buffers = [(); N].map(|()| Vec::with_capacity(len));
-    let shared = buffers.each_mut().map(|buffer| Shared::spare(buffer, len));
-    run(len.div_ceil(block), |task| {
-        let range = task * block..len.min((task + 1) * block);
-        // SAFETY: the ranges of different tasks do not overlap.
-        let parts = shared.map(|buffer| unsafe {
-            buffer
-                .span(range.start, range.len())
-                .write_bytes(0, range.len());
-            buffer.slice(range.start, range.len())
-        });
-        body(range, parts);
-    });
+    share_blocks(
+        buffers.each_mut().map(|buffer| Shared::spare(buffer, len)),
+        width,
+        body,
+    );
     for buffer in &mut buffers {
-        // SAFETY: every block was cleared.
+        // SAFETY: promised by the caller.
         unsafe { buffer.set_len(len) };
     }
     buffers

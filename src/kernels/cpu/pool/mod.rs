@@ -5,5 +5,5 @@ pub(super) mod read_ahead;
 mod threads;
 
 pub(crate) use buffers::zeros;
-pub(super) use buffers::{Shared, for_blocks, new_blocks, rows_per_task};
+pub(super) use buffers::{Shared, for_blocks, new_blocks, rows_per_task, write_blocks};
 pub(super) use threads::{run, thread_index};

@@ -125,6 +125,15 @@ impl Int8Set {
         *own.unwrap_or(&CHECKED[0])
     }
 
+    /// Whether the set also wins where the multiplications set the speed, and not memory. Plain AVX2
+    /// takes four instructions for what the others do in one, and then f32 is as fast.
+    pub(crate) fn suits_many_tokens(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return !matches!(self, Self::Avx2(_));
+        #[cfg(not(target_arch = "x86_64"))]
+        true
+    }
+
     /// Whether the current level multiplies bytes faster than it does f32.
     pub(crate) fn beats_f32() -> bool {
         let level = Self::current().level();
