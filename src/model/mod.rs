@@ -3,6 +3,7 @@
 mod adapter;
 mod build;
 mod cache;
+mod compute;
 mod config;
 mod decoder;
 mod extension;

@@ -1,4 +1,4 @@
-//! Reading a decoder's weights, choosing how they are multiplied, and growing its vocabulary.
+//! Reading a decoder's weights, and growing its vocabulary.
 
 use std::ops::Range;
 
@@ -12,41 +12,10 @@ use super::token_rows::merged;
 use crate::device::check_host_size;
 use crate::error::{Result, ensure};
 use crate::nn::{Kind, Spec};
-use crate::ops::{self, Arithmetic, Compute, Host, Weight};
+use crate::ops::{self, Host, Weight};
 use crate::quant::{FloatType, WeightType};
 
 impl Decoder {
-    /// Sets the number type of the model's products, and returns the one that its device
-    /// [uses for that](Compute::used_on). The weights stay as they are.
-    ///
-    /// ```
-    /// # use rotary_lm::{Backend, Compute, DecoderConfig, MultiHeadAttentionConfig};
-    /// # let device = Backend::Auto.open()?.device;
-    /// let mut model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
-    /// println!("computing in {}", model.set_compute(Compute::Bf16));
-    /// # Ok::<(), rotary_lm::Error>(())
-    /// ```
-    pub fn set_compute(&mut self, compute: Compute) -> Compute {
-        let device = self.device();
-        self.set_arithmetic(compute.arithmetic(&device));
-        compute.used_on(&device)
-    }
-
-    pub(super) fn set_arithmetic(&mut self, arithmetic: Arithmetic) {
-        self.embedding.set_arithmetic(arithmetic);
-        if let Some(head) = &mut self.head {
-            head.set_arithmetic(arithmetic);
-        }
-        for site in self.config.sites() {
-            let linear = self.blocks[site.block].linear_mut(site.part);
-            linear.weight.set_arithmetic(arithmetic);
-        }
-    }
-
-    pub(crate) fn computes_in_bf16(&self) -> bool {
-        self.embedding.arithmetic() == Arithmetic::Bf16
-    }
-
     /// Adds token ids, up to `vocab_size`. Their rows in the embedding and the head start as the
     /// mean of the others, and are trainable if those are. `Pretrained::add_tokens` does this
     /// together with the tokenizer.

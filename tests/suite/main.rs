@@ -21,6 +21,8 @@ mod module;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod own_model;
+#[cfg(all(unix, any(feature = "flex", feature = "ndarray")))]
+mod precision;
 mod program;
 mod records;
 mod recovery;

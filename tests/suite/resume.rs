@@ -27,7 +27,7 @@ pub fn wait_for_step(scratch: &Scratch, step: usize) {
     });
 }
 
-fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
+pub fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
     let mut command = scratch.command(&format!("{line} --out out --resume"));
     // If the tests run under `nohup`, the program would rightly go on ignoring SIGHUP.
     // SAFETY: `signal` is safe to call between fork and exec.
@@ -42,7 +42,7 @@ fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
     child
 }
 
-fn assert_resumes_exactly(scratch: &Scratch, line: &str) {
+pub fn assert_resumes_exactly(scratch: &Scratch, line: &str) {
     let report = scratch
         .run(&format!("{line} --out out --resume --threads 1"))
         .json();

@@ -60,6 +60,62 @@ mod tests {
     use super::*;
     use crate::quant::FloatType;
 
+    /// The squared error of llama.cpp's Q4_0, which puts the extreme of 32 values on -8 of the
+    /// integers from -8 to 7.
+    fn q4_0_error(values: &[f32]) -> f32 {
+        let mut error = 0.0;
+        for group in values.chunks(32) {
+            let extreme = group.iter().max_by(|a, b| a.abs().total_cmp(&b.abs()));
+            let scale = extreme.unwrap() / -8.0;
+            for value in group {
+                error += (value - (value / scale).round().min(7.0) * scale).powi(2);
+            }
+        }
+        error
+    }
+
+    #[test]
+    fn q4_is_nearer_than_q4_0_in_fewer_bits_even_beside_an_outlier() {
+        use rand::SeedableRng;
+        use rand_distr::{Distribution, StandardNormal};
+
+        const COLS: usize = 1024;
+        let generator = rand::rngs::ChaCha8Rng::seed_from_u64(5);
+        let mut values: Vec<f32> = StandardNormal
+            .sample_iter(generator)
+            .take(16 * COLS)
+            .collect();
+        for (row, values) in values.chunks_mut(COLS).enumerate() {
+            values[0] = (row * 10) as f32;
+        }
+        let exact = RawTensor::from_f32(values.clone(), vec![16, COLS]);
+        let rounded = to_format(exact, Format::Blocks(BlockFormat::Q4)).unwrap();
+        assert!(8.0 * (rounded.bytes().len() as f64) < 4.3 * values.len() as f64);
+        for (row, values) in values.chunks(COLS).enumerate() {
+            let errors = rounded
+                .row(row)
+                .into_iter()
+                .zip(values)
+                .map(|(a, b)| (a - b).powi(2));
+            // The outlier's own group is lost to both.
+            assert!(
+                errors.skip(32).sum::<f32>() < q4_0_error(&values[32..]),
+                "row {row}"
+            );
+        }
+    }
+
+    #[test]
+    fn zeros_stay_zeros() {
+        for format in [BlockFormat::Q8, BlockFormat::Q4] {
+            let mut values = vec![0.0; 2 * 128];
+            values[0] = 1.0;
+            let exact = RawTensor::from_f32(values, vec![2, 128]);
+            let found = to_f32(&to_format(exact, Format::Blocks(format)).unwrap());
+            assert!(found[64..].iter().all(|&value| value == 0.0), "{format:?}");
+        }
+    }
+
     #[test]
     fn every_format_reads_back_near_its_values_and_as_its_plain_twin_does() {
         // Row r lies within r + 1.

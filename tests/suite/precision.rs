@@ -1,0 +1,195 @@
+//! `--compute`, and the quantized weights that go with it. Where the processor has no fast bf16,
+//! these see the fall back to f32; the crate's own tests force bf16 everywhere.
+
+use std::fs;
+
+use rotary_lm::{Backend, Compute, LoadOptions, Pretrained, WeightType};
+
+use crate::program::*;
+use crate::resume::{RUN, assert_resumes_exactly, started, workshop};
+use crate::support::*;
+use crate::training::metric;
+
+fn has_bf16() -> bool {
+    Compute::Bf16.used_on(&device()) == Compute::Bf16
+}
+
+fn mean_distance(found: &[f32], expected: &[f32]) -> f32 {
+    let distances = found.iter().zip(expected).map(|(a, b)| (a - b).abs());
+    distances.sum::<f32>() / expected.len() as f32
+}
+
+/// Stops a run in `out` after a few steps.
+fn interrupt(scratch: &Scratch, line: &str) {
+    let child = started(scratch, line, 2);
+    signal(child.id(), "INT");
+    assert_eq!(Outcome::of(child).status, Some(130));
+}
+
+#[test]
+fn every_family_in_bf16_stays_near_transformers_and_goes_back_to_f32() {
+    for name in [
+        "llama",
+        "llama-bias",
+        "mistral",
+        "qwen3",
+        "phi3",
+        "gemma3",
+        "olmo2",
+    ] {
+        let expected = expected_log_probs(name);
+        let mut model = checkpoint(name).load(WeightType::Auto, &device()).unwrap();
+        let used = model.set_compute(Compute::Bf16);
+        let found = model.log_probs(&tokens()).unwrap();
+        assert_close(&found, &expected, 0.2, name);
+        let changed = mean_distance(&found, &expected) > PARITY;
+        assert_eq!(changed, used == Compute::Bf16, "{name}");
+        model.set_compute(Compute::F32);
+        assert_scores(&model, &expected, name);
+    }
+}
+
+#[test]
+fn quantized_weights_in_f32_are_a_float_model_of_their_values() {
+    for weight_type in [WeightType::Q8, WeightType::Q4] {
+        let mut model = checkpoint("qwen3").load(weight_type, &device()).unwrap();
+        let in_integers = model.log_probs(&tokens()).unwrap();
+        let scratch = Scratch::new();
+        let folder = scratch.model("qwen3");
+        edit_tensors(&folder.join("model.safetensors"), |all| {
+            *all = weights(&model)
+        });
+        let expected = decoder(&folder, &device())
+            .unwrap()
+            .log_probs(&tokens())
+            .unwrap();
+        model.set_compute(Compute::F32);
+        assert_scores(&model, &expected, weight_type);
+        assert_close(&in_integers, &expected, 0.3, weight_type);
+    }
+}
+
+#[test]
+fn q4_holds_the_head_as_q8_does_and_is_not_saved() {
+    let scratch = Scratch::new();
+    let options = LoadOptions::new(scratch.model("chat"));
+    let [q8, q4] =
+        [WeightType::Q8, WeightType::Q4].map(|held| load(&options.clone().with_weight_type(held)));
+    let head = if q4.decoder().config().tied {
+        "model.embed_tokens.weight"
+    } else {
+        "lm_head.weight"
+    };
+    let [q8_weights, q4_weights] = [&q8, &q4].map(|model| weights(model.decoder()));
+    for (name, (shape, values)) in &q4_weights {
+        let same = *values == q8_weights[name].1;
+        assert_eq!(same, name == head || shape.len() == 1, "{name}");
+    }
+    assert_refused(q4.save(scratch.path("out"), None), &["rounded to q4"]);
+    scratch
+        .run("merge -m chat --dtype q4 --out out")
+        .refused(&["--dtype q4"]);
+}
+
+#[test]
+fn a_type_that_a_device_lacks_is_replaced_with_a_note() {
+    let scratch = Scratch::new();
+    let options = LoadOptions::new(scratch.model("chat"));
+    for backend in Backend::compiled() {
+        let device = backend.open().unwrap().device;
+        for compute in [Compute::Auto, Compute::F32, Compute::Bf16, Compute::F16] {
+            let notes = Notes::default();
+            Pretrained::load(&options.clone().with_compute(compute), &device, &notes).unwrap();
+            let used = compute.used_on(&device);
+            let said = notes.take().contains(&format!("computes in {used}"));
+            assert_eq!(said, used != compute, "{backend}, {compute}");
+        }
+    }
+    let line = "generate -m chat -p yes -n 2 --json";
+    let slow = scratch
+        .run(&format!("{line} --simd portable --compute bf16"))
+        .ok();
+    assert_says(&slow.stderr, &["bf16 is no faster", "computes in f32"]);
+    let exact = scratch.run(&format!("{line} --simd portable")).json();
+    assert_eq!(slow.json()["logprobs"], exact["logprobs"]);
+}
+
+#[test]
+fn a_run_in_f32_says_where_bf16_would_be_faster() {
+    let scratch = workshop();
+    let backend = Backend::compiled()[0];
+    for (line, in_f32) in [
+        ("generate -m chat -p yes -n 1", true),
+        ("generate -m chat -p yes -n 1 --compute bf16", false),
+        ("generate -m chat -p yes -n 1 --dtype q8", false),
+        (
+            "finetune -m chat --data chats.jsonl --out out --steps 1",
+            true,
+        ),
+        ("merge -m chat --out merged", false),
+    ] {
+        let stderr = scratch
+            .run(&format!("{line} --backend {backend}"))
+            .ok()
+            .stderr;
+        let hints = stderr.matches("--compute bf16").count();
+        assert_eq!(hints, usize::from(in_f32 && has_bf16()), "{line}");
+    }
+}
+
+#[test]
+fn runs_in_the_cheaper_types_learn_and_resume_bit_for_bit_on_other_threads() {
+    for flags in [
+        "--compute bf16",
+        "--compute bf16 --full --recompute",
+        "--dtype q4",
+    ] {
+        let scratch = workshop();
+        let line = format!("{RUN} {flags}");
+        interrupt(&scratch, &format!("{line} --threads 3"));
+        assert_resumes_exactly(&scratch, &line);
+        let losses = metric(&scratch.path("out"), "train_loss");
+        assert!(losses[23] < 0.8 * losses[0], "{flags}: {losses:?}");
+    }
+}
+
+#[test]
+fn a_run_keeps_its_type() {
+    let scratch = workshop();
+    scratch.write("half.toml", "[training]\ncompute = \"bf16\"\n");
+    interrupt(&scratch, &format!("{RUN} --config half.toml"));
+    let resume = format!("{RUN} --out out --resume");
+    scratch
+        .run(&resume)
+        .refused(&[r#"compute: "bf16" then, "f32" now"#]);
+    scratch
+        .run(&format!("{resume} --config half.toml --compute auto"))
+        .refused(&["compute"]);
+    scratch.run(&format!("{resume} --compute bf16")).ok();
+}
+
+#[test]
+fn a_run_on_q8_that_names_no_type_goes_on_in_f32() {
+    let scratch = workshop();
+    let line = format!("{RUN} --dtype q8");
+    interrupt(&scratch, &format!("{line} --compute f32"));
+    let path = scratch.path("out/run.json");
+    let mut manifest = read_json(&path);
+    manifest["identity"]
+        .as_object_mut()
+        .unwrap()
+        .remove("compute")
+        .unwrap();
+    fs::write(path, manifest.to_string()).unwrap();
+
+    let resume = format!("{line} --out out --resume");
+    scratch
+        .run(&format!("{resume} --compute bf16"))
+        .refused(&[r#""f32" then, "bf16" now"#]);
+    scratch.run(&resume).ok();
+    scratch
+        .run(&format!("{line} --compute f32 --out unbroken"))
+        .ok();
+    let [resumed, unbroken] = ["out", "unbroken"].map(|name| folder_tensors(&scratch.path(name)));
+    assert_same_tensors(&resumed, &unbroken, 0.0);
+}
