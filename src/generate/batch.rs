@@ -214,7 +214,10 @@ fn unanswered(prompt: &[u32]) -> Completion {
 }
 
 fn check_memory(model: &Pretrained, tokens: usize) -> Result<()> {
-    let needed = (tokens * model.decoder.config().cache_bytes_per_token()) as u64;
+    let mut needed = (tokens * model.decoder.config().cache_bytes_per_token()) as u64;
+    if model.decoder.computes_in_bf16() {
+        needed /= 2;
+    }
     // Asking the system takes a moment, which a short prompt need not spend.
     if needed > 1 << 28 && needed > available_memory() {
         let needed = size(needed);

@@ -81,6 +81,34 @@ impl Simd for Avx512 {
     }
 }
 
+/// As with AVX2, a weight's sign moves to the activation, so that two products fit 16 bits.
+impl Int8Dot for Avx512 {
+    type S = Self;
+    /// The weights' magnitudes, and which of them are negative.
+    type Weights = (__m512i, __mmask64);
+    const KEEPS_BIAS: bool = false;
+
+    intrinsics! {
+        fn prepare(stored: V) -> (__m512i, __mmask64) {
+            let signed = _mm512_xor_si512(_mm512_castps_si512(stored), _mm512_set1_epi8(i8::MIN));
+            (_mm512_abs_epi8(signed), _mm512_movepi8_mask(signed))
+        }
+        fn dot(sums: V, weights: (__m512i, __mmask64), x: V) -> V {
+            let (magnitudes, negative) = weights;
+            let x = _mm512_castps_si512(x);
+            let signed_x = _mm512_mask_sub_epi8(x, negative, _mm512_setzero_si512(), x);
+            let twos = _mm512_maddubs_epi16(magnitudes, signed_x);
+            let fours = _mm512_madd_epi16(twos, _mm512_set1_epi16(1));
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), fours))
+        }
+    }
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512Vnni(Avx512);
 

@@ -12,13 +12,15 @@ use super::vector::{Bf16Dot, Int8Dot, LANES, Simd};
 #[cfg(target_arch = "x86_64")]
 use super::{
     avx2::{Avx2, AvxVnni},
-    avx512::{Avx512Bf16, Avx512Vnni},
+    avx512::{Avx512, Avx512Bf16, Avx512Vnni},
 };
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Int8Set {
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni(Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
     AvxVnni(AvxVnni),
     #[cfg(target_arch = "x86_64")]
@@ -41,6 +43,11 @@ macro_rules! with_int8 {
         match $set {
             #[cfg(target_arch = "x86_64")]
             Int8Set::Avx512Vnni($d) => $d.enable(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Int8Set::Avx512($d) => $d.enable(
                 #[inline(always)]
                 || $body,
             ),
@@ -87,6 +94,8 @@ impl Int8Set {
             #[cfg(target_arch = "x86_64")]
             Avx512Vnni::detect().map(Self::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
             AvxVnni::detect().map(Self::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Self::Avx2),
@@ -104,7 +113,7 @@ impl Int8Set {
     fn level(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Vnni(_) => "avx512",
+            Self::Avx512Vnni(_) | Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Self::AvxVnni(_) | Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
@@ -125,11 +134,11 @@ impl Int8Set {
         *own.unwrap_or(&CHECKED[0])
     }
 
-    /// Whether the set also wins where the multiplications set the speed, and not memory. Plain AVX2
-    /// takes four instructions for what the others do in one, and then f32 is as fast.
+    /// Whether the set also wins where the multiplications set the speed, and not memory. Without
+    /// VNNI, x86 takes four instructions for what the others do in one, and then f32 is as fast.
     pub(crate) fn suits_many_tokens(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return !matches!(self, Self::Avx2(_));
+        return !matches!(self, Self::Avx512(_) | Self::Avx2(_));
         #[cfg(not(target_arch = "x86_64"))]
         true
     }
