@@ -1,6 +1,7 @@
 """Trains the same LoRA with rotary and with PEFT on instruction records, and prints both held-out losses.
 
 The two sides share the records and the settings. Each draws its own starting adapter and its own order.
+With --against, the other side is rotary again, with those flags.
 """
 
 import argparse
@@ -20,7 +21,7 @@ IGNORED = -100
 Record = dict[str, str]
 
 
-def with_rotary(program: str, model: str, train: list[Record], valid: list[Record]) -> float:
+def with_rotary(program: str, model: str, train: list[Record], valid: list[Record], flags: str = "") -> float:
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch) / "data"
         data.mkdir()
@@ -29,7 +30,7 @@ def with_rotary(program: str, model: str, train: list[Record], valid: list[Recor
         files = ["-m", model, "--data", data, "--out", Path(scratch) / "run", "--json"]
         rows = ["--epochs", 1, "--batch-size", BATCH, "--no-pack", "--eval-every", 0]
         rates = ["--lr", RATE, "--schedule", "linear", "--warmup-steps", 0, "--lora-rank", RANK]
-        command = [program, "finetune", *map(str, files + rows + rates)]
+        command = [program, "finetune", *map(str, files + rows + rates), *flags.split()]
         return float(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["valid_loss"])
 
 
@@ -81,10 +82,16 @@ def main() -> None:
     parser.add_argument("--train", type=int, default=200, help="records to train on")
     parser.add_argument("--valid", type=int, default=60, help="records to hold out")
     parser.add_argument("--rotary", default="target/release/rotary")
+    parser.add_argument("--against", action="append", metavar="FLAGS", help="such as '--dtype q4'; may be repeated")
     options = parser.parse_args()
     records = random.Random(0).sample(json.loads(options.data.read_text()), options.train + options.valid)
     train, valid = records[: options.train], records[options.train :]
     ours = with_rotary(options.rotary, options.model, train, valid)
+    if options.against:
+        for flags in options.against:
+            cheaper = with_rotary(options.rotary, options.model, train, valid, flags)
+            print(f"held-out loss: {ours:.4f} in f32, {cheaper:.4f} with {flags} ({cheaper / ours:.3f}x)", flush=True)
+        return
     before, theirs = with_peft(options.model, train, valid)
     print(f"held-out loss: {before:.4f} before, {ours:.4f} with rotary, {theirs:.4f} with PEFT ({ours / theirs:.3f}x)")
 

@@ -89,7 +89,7 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
     }
     for line in [
         "generate",
-        "generate -m chat --dtype q4",
+        "generate -m chat --dtype q3",
         "finetune -m chat --data a --out b --full --lora-rank 2",
     ] {
         assert_eq!(scratch.run(line).status, Some(2));

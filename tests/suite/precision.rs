@@ -52,10 +52,10 @@ fn every_family_in_bf16_stays_near_transformers_and_goes_back_to_f32() {
 #[test]
 fn quantized_weights_in_f32_are_a_float_model_of_their_values() {
     for weight_type in [WeightType::Q8, WeightType::Q4] {
-        let mut model = checkpoint("qwen3").load(weight_type, &device()).unwrap();
+        let mut model = checkpoint("llama").load(weight_type, &device()).unwrap();
         let in_integers = model.log_probs(&tokens()).unwrap();
         let scratch = Scratch::new();
-        let folder = scratch.model("qwen3");
+        let folder = scratch.model("llama");
         edit_tensors(&folder.join("model.safetensors"), |all| {
             *all = weights(&model)
         });
