@@ -258,9 +258,9 @@ fn feed(
         let layout = TokenLayout::default()
             .with_positions(positions)
             .with_mask(mask.clone());
-        let hidden = decoder.run_blocks((&tokens).into(), &layout, Some(cache), |_| {})?;
+        let hidden = decoder.run_blocks_for_last_tokens((&tokens).into(), &layout, Some(cache))?;
         if columns.end == end {
-            return Ok(Some(decoder.last_logits_on_host(hidden, rows.len())));
+            return Ok(Some(decoder.logits_on_host(hidden)));
         }
     }
     Ok(None)

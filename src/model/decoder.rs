@@ -109,8 +109,8 @@ impl Decoder {
         let [batch, _] = input.shape()?;
         let shape = [batch, self.config.vocab_size];
         check_tensor_size(&shape, &self.device(), "the logits", "pass fewer rows")?;
-        let x = self.run_blocks(input, layout, cache, |_| {})?;
-        Ok(self.head().project(self.head_input(last_rows(x, batch))))
+        let x = self.run_blocks_for_last_tokens(input, layout, cache)?;
+        Ok(self.head().project(self.head_input(x)))
     }
 
     /// The output of the final norm, which transformers calls `last_hidden_state`.
@@ -235,7 +235,32 @@ impl Decoder {
         input: Input,
         layout: &TokenLayout,
         cache: Option<&mut DecoderCache>,
+        observe: impl FnMut(&Tensor<2>),
+    ) -> Result<Tensor<2>> {
+        self.run_blocks_and_keep(input, layout, cache, observe, |all| all)
+    }
+
+    /// [`Decoder::run_blocks`] where only each row's last token is wanted, `[batch, width]`.
+    pub(crate) fn run_blocks_for_last_tokens(
+        &self,
+        input: Input,
+        layout: &TokenLayout,
+        cache: Option<&mut DecoderCache>,
+    ) -> Result<Tensor<2>> {
+        let [batch, seq] = input.shape()?;
+        let last = Vec::from_iter((1..=batch).map(|row| row * seq - 1));
+        self.run_blocks_and_keep(input, layout, cache, |_| {}, |all| select_rows(all, &last))
+    }
+
+    /// No token looks at another after the last attention, so only those that `keep` picks go on
+    /// from there.
+    fn run_blocks_and_keep(
+        &self,
+        input: Input,
+        layout: &TokenLayout,
+        cache: Option<&mut DecoderCache>,
         mut observe: impl FnMut(&Tensor<2>),
+        keep: impl Fn(Tensor<2>) -> Tensor<2>,
     ) -> Result<Tensor<2>> {
         let cached = cache.as_deref().map_or(0, DecoderCache::len);
         let (mut x, context) = self.begin(input, layout, cached)?;
@@ -249,7 +274,11 @@ impl Decoder {
         }
         for (index, block) in self.blocks.iter().enumerate() {
             observe(&x);
-            x = block.forward_rows(x, &context, caches.get_mut(index));
+            x = block.add_attention(x, &context, caches.get_mut(index));
+            if index + 1 == self.blocks.len() {
+                x = keep(x);
+            }
+            x = block.add_feed_forward(x);
         }
         Ok(x)
     }
@@ -276,17 +305,10 @@ impl Decoder {
         ops::scale(self.norm.forward_rows(x), scale as f32)
     }
 
-    /// [`Decoder::last_logits`] from the last block's output, on the host, where no limit for one
-    /// tensor applies.
-    pub(crate) fn last_logits_on_host(&self, x: Tensor<2>, batch: usize) -> Vec<f32> {
-        ops::logits(self.head_input(last_rows(x, batch)), &self.head())
+    /// The logits for the last block's output, on the host, where no limit for one tensor applies.
+    pub(crate) fn logits_on_host(&self, x: Tensor<2>) -> Vec<f32> {
+        ops::logits(self.head_input(x), &self.head())
     }
-}
-
-/// The last token of each of `batch` rows.
-fn last_rows(x: Tensor<2>, batch: usize) -> Tensor<2> {
-    let seq = x.dims()[0] / batch;
-    select_rows(x, &Vec::from_iter((1..=batch).map(|row| row * seq - 1)))
 }
 
 /// Some rows of `x`, given in rising order.

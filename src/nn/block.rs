@@ -182,11 +182,24 @@ impl Block {
         context: &Context,
         cache: Option<&mut KvCache>,
     ) -> Tensor<2> {
+        self.add_feed_forward(self.add_attention(x, context, cache))
+    }
+
+    /// The first half of [`Block::forward_rows`].
+    pub(crate) fn add_attention(
+        &self,
+        x: Tensor<2>,
+        context: &Context,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<2> {
         let input = normed(&self.attention_norm, x.clone());
         let output = self.attention.forward_rows(input, context, cache);
         let output = normed(&self.attention_output_norm, output);
-        let x = ops::add(x, ops::scale(output, self.residual_scale));
+        ops::add(x, ops::scale(output, self.residual_scale))
+    }
 
+    /// The second half, which takes each token by itself.
+    pub(crate) fn add_feed_forward(&self, x: Tensor<2>) -> Tensor<2> {
         let input = normed(&self.feed_forward_norm, x.clone());
         let output = self.feed_forward.forward_rows(input);
         let output = normed(&self.feed_forward_output_norm, output);
