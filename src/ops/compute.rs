@@ -19,7 +19,8 @@ use crate::kernels::cpu::simd::{Bf16Set, Int8Set};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Compute {
-    /// f32 for float weights, and 8-bit integers for quantized weights where that is faster.
+    /// f32 for float weights, and 8-bit integers for quantized weights where the processor has
+    /// vector instructions for them.
     #[default]
     Auto,
     /// f32 always.
@@ -32,7 +33,7 @@ pub enum Compute {
 
 impl Compute {
     /// What `device` uses when it is asked for this. Where a type is missing or no faster than f32,
-    /// that is the next best.
+    /// that is f32, or bf16 in place of f16.
     ///
     /// ```
     /// use rotary_lm::{Backend, Compute};
@@ -65,7 +66,9 @@ impl Compute {
         } else if self == Self::F16 {
             "the CPU kernels have no f16 products".to_owned()
         } else {
-            format!("{self} is no faster than f32 on this processor and instruction set")
+            format!(
+                "{self} is missing or no faster than f32 with this processor and instruction set"
+            )
         };
         (used != self).then(|| format!("{reason}, so the model computes in {used}"))
     }

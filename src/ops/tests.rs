@@ -378,7 +378,7 @@ proptest! {
     })]
 
     #[test]
-    fn projection(tokens in 1..22_usize, inputs in 1..140_usize, outputs in 1..80_usize, rank in 0..3_usize, kind in 0..6_usize) {
+    fn projection(tokens in 1..22_usize, inputs in 1..140_usize, outputs in 1..80_usize, rank in 0..3_usize, kind in 0..WEIGHT_TYPES.len()) {
         check_projection([tokens, inputs, outputs, rank * 5], WEIGHT_TYPES[kind], Arithmetic::F32);
     }
 
@@ -432,7 +432,7 @@ proptest! {
     }
 
     #[test]
-    fn embedding_and_tied_loss(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..6_usize, changed: bool) {
+    fn embedding_and_tied_loss(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..WEIGHT_TYPES.len(), changed: bool) {
         twins_agree(|with| {
             let weight = with.weight([vocab, width], WEIGHT_TYPES[kind]);
             let embed = with.twin::<fn(&_, &_) -> _>(embed::tuned, embed::portable);
@@ -444,7 +444,7 @@ proptest! {
     }
 
     #[test]
-    fn token_log_probs(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..6_usize, changed: bool) {
+    fn token_log_probs(tokens in 1..30_usize, width in 1..20_usize, vocab in 2..90_usize, kind in 0..WEIGHT_TYPES.len(), changed: bool) {
         // The portable twin with one chunk is Burn's own autodiff. With several it has its own
         // backward pass.
         for budget in [200, usize::MAX] {

@@ -1,4 +1,4 @@
-//! The float formats. A block is one value.
+//! The float formats.
 
 use std::fmt;
 use std::str::FromStr;

@@ -70,7 +70,7 @@ impl BlockFormat {
         }
     }
 
-    /// The start of one row of a matrix that has `cols` columns.
+    /// Writes the first `values.len()` values of one row of a matrix that has `cols` columns.
     pub(crate) fn dequantize(self, bytes: &[u8], cols: usize, row: usize, values: &mut [f32]) {
         let size = self.strip_bytes(cols);
         let strip = &bytes[row / STRIP_ROWS * size..][..size];

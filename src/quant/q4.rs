@@ -173,7 +173,7 @@ fn nearest(column: &Column, scales: &Column, labels: &[i8; 16]) -> Column {
     found
 }
 
-/// The start of one row of a strip.
+/// Writes the first `values.len()` values of one row of a strip.
 pub(crate) fn dequantize(strip: &[u8], row: usize, values: &mut [f32]) {
     let (factors, groups) = strip.split_at(size_of::<Column>());
     let factors: &Column = from_bytes(factors);

@@ -43,7 +43,7 @@ pub(crate) fn quantize(columns: &[Column], strip: &mut [u8]) {
     }
 }
 
-/// The start of one row of a strip.
+/// Writes the first `values.len()` values of one row of a strip.
 pub(crate) fn dequantize(strip: &[u8], row: usize, values: &mut [f32]) {
     let blocks: &[Block] = cast_slice(strip);
     for (values, block) in values.chunks_mut(BLOCK_LEN).zip(blocks) {

@@ -208,12 +208,17 @@ fn check_keys(table: &Table, text: &str) -> Result<()> {
         };
         likeness + if other_section == section { 0.005 } else { 0.0 }
     };
-    let suggestion = match known
+    let nearest = match known
         .iter()
         .max_by(|a, b| closeness(a).total_cmp(&closeness(b)))
     {
         Some((home, name)) if !home.is_empty() => format!("`{name}` in [{home}]"),
         nearest => format!("[{}]", nearest.map_or("training", |(_, name)| name)),
+    };
+    let suggestion = if key == "dtype" {
+        "the flag --dtype".to_owned()
+    } else {
+        nearest
     };
     let starts_with_key = |line: &str| {
         line.trim_start_matches([' ', '\t', '['])
@@ -266,6 +271,7 @@ mod tests {
             ),
             ("steps = 3", "did you mean `steps` in [training]?"),
             ("[modle]\nlayers = 2", "did you mean [model]?"),
+            ("[training]\ndtype = \"q4\"", "the flag --dtype"),
             ("version = 2", "version 2"),
             ("[training]\nsteps = \"many\"", "training.steps"),
         ] {

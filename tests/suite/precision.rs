@@ -109,7 +109,10 @@ fn a_type_that_a_device_lacks_is_replaced_with_a_note() {
     let slow = scratch
         .run(&format!("{line} --simd portable --compute bf16"))
         .ok();
-    assert_says(&slow.stderr, &["bf16 is no faster", "computes in f32"]);
+    assert_says(
+        &slow.stderr,
+        &["bf16 is missing or no faster", "computes in f32"],
+    );
     let exact = scratch.run(&format!("{line} --simd portable")).json();
     assert_eq!(slow.json()["logprobs"], exact["logprobs"]);
 }

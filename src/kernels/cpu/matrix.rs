@@ -98,7 +98,7 @@ impl<'a> Matrix<'a> {
         address(first)..address(self.rows)
     }
 
-    /// Copies the start of one row as f32.
+    /// Copies the first `out.len()` values of one row as f32.
     pub(crate) fn read_row(self, row: usize, out: &mut [f32]) {
         assert!(row < self.rows && out.len() <= self.cols);
         if let Values::Blocks(format, bytes) = self.values {

@@ -4,9 +4,8 @@ use super::bf16::Bf16;
 use super::float::F32;
 use super::int8::Int8;
 use super::kernel::{Operand, Output, Write};
-use super::schedule::{FEW_TOKENS, Job, run};
+use super::schedule::{Job, run};
 use crate::kernels::cpu::pool::Shared;
-use crate::kernels::cpu::simd::Int8Set;
 
 /// What products multiply. Their sums and results are f32 in every case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,8 +13,8 @@ pub(crate) enum Arithmetic {
     F32,
     /// Both sides are rounded. But a weight that meets only a few tokens is taken as it is.
     Bf16,
-    /// Activations are quantized where they meet the transpose of a quantized weight, if that is
-    /// faster for so many tokens. Every other product is in f32.
+    /// Activations are quantized where they meet the transpose of a quantized weight, however many
+    /// tokens there are, so that a batch changes no token's result. Every other product is in f32.
     Int8,
 }
 
@@ -72,11 +71,6 @@ impl Arithmetic {
         match self {
             Self::F32 => run::<F32>(left, &jobs),
             Self::Bf16 => run::<Bf16>(left, &jobs),
-            Self::Int8
-                if left.shape()[0] > FEW_TOKENS && !Int8Set::current().suits_many_tokens() =>
-            {
-                run::<F32>(left, &jobs);
-            }
             Self::Int8 => {
                 let fits = |job: &Job| job.right.transposed && job.right.matrix.is_quantized();
                 let (quantized, others): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(fits);

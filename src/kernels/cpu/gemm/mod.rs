@@ -1,4 +1,14 @@
 //! Matrix products, with one [`Kernel`](kernel::Kernel) for each number type.
+//!
+//! `matmul` picks the kernel: `float`, `bf16` or `int8`. `schedule` has it pack the left side, and
+//! shares the rest between threads in one of two ways:
+//!
+//! - Many tokens go in panels. For floats, `pack` and `word` lay out 64 columns of the right side,
+//!   and `tile` multiplies them.
+//! - A few tokens stream the weight as it is stored: floats by `dot`, and quantized weights by
+//!   `strip_dot`.
+//!
+//! `int8` has a tile of its own, which serves both.
 
 mod bf16;
 mod dot;

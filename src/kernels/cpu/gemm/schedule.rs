@@ -10,9 +10,9 @@ use crate::kernels::cpu::pool::{self, read_ahead};
 use crate::quant::strip::STRIP_ROWS;
 
 /// Up to this many tokens, packing a panel costs more than it saves.
-pub(super) const FEW_TOKENS: usize = 12;
-/// The most tokens that pass over one packed panel.
-const TOKENS: usize = 1026;
+const FEW_TOKENS: usize = 12;
+/// The most tokens that pass over one packed panel: 1,024, in whole tiles.
+const TOKENS: usize = 1024_usize.next_multiple_of(TILE_ROWS);
 /// Multiply-adds that are not worth a second thread.
 const SMALL: usize = 1 << 16;
 /// Weights that a thread takes at a time when there are few tokens: some microseconds of reading.

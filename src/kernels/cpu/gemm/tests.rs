@@ -8,7 +8,7 @@ use super::kernel::Operand;
 use super::*;
 use crate::kernels::cpu::convert;
 use crate::kernels::cpu::matrix::Matrix;
-use crate::kernels::cpu::simd::{Int8Set, Level};
+use crate::kernels::cpu::simd::Level;
 use crate::quant::{BlockFormat, FloatType, Format, RawTensor};
 
 const BF16: Format = Format::Float(FloatType::Bf16);
@@ -73,14 +73,11 @@ fn to_int8(line: &mut [f32]) {
 /// `x * weight`, from the values as this arithmetic should round them.
 fn reference(arithmetic: Arithmetic, x: &Side, weight: &Side) -> Vec<f64> {
     let few_tokens = x.lines(exact).len() <= 12;
-    let integers_pay = few_tokens || Int8Set::current().suits_many_tokens();
     let quantized = matches!(weight.raw.format, Format::Blocks(_));
     let (x_lines, weight_lines) = match arithmetic {
         Arithmetic::Bf16 if few_tokens && weight.by_rows => (x.lines(to_bf16), weight.lines(exact)),
         Arithmetic::Bf16 => (x.lines(to_bf16), weight.lines(to_bf16)),
-        Arithmetic::Int8 if quantized && weight.by_rows && integers_pay => {
-            (x.lines(to_int8), weight.lines(exact))
-        }
+        Arithmetic::Int8 if quantized && weight.by_rows => (x.lines(to_int8), weight.lines(exact)),
         _ => (x.lines(exact), weight.lines(exact)),
     };
     let mut expected = Vec::new();
@@ -100,8 +97,8 @@ fn check(arithmetic: Arithmetic, x: &Side, weight: &Side) {
     let left = x.operand(!x.by_rows);
     let right = weight.operand(weight.by_rows);
     let tolerance = 3e-5 * (left.shape()[1] as f64).sqrt();
+    let expected = reference(arithmetic, x, weight);
     Level::each(|level| {
-        let expected = reference(arithmetic, x, weight);
         let product = arithmetic.matmul(left, right);
         let mut added = vec![1.0; product.len()];
         arithmetic.matmul_into(left, right, &mut added, Write::Add);
@@ -117,6 +114,23 @@ fn check(arithmetic: Arithmetic, x: &Side, weight: &Side) {
             }
         }
     });
+}
+
+#[test]
+fn in_integers_a_token_has_the_same_result_alone_and_in_a_batch() {
+    let x = Side::random(1, [20, 70], Format::F32, true);
+    for format in [Q8, Q4] {
+        let weight = Side::random(2, [37, 70], format, true);
+        let right = weight.operand(true);
+        Level::each(|level| {
+            let together = Arithmetic::Int8.matmul(x.operand(false), right);
+            for (token, expected) in together.chunks(37).enumerate() {
+                let row = RawTensor::from_f32(x.raw.row(token), vec![1, 70]);
+                let alone = Arithmetic::Int8.matmul(Matrix::of(&row), right);
+                assert_eq!(alone, expected, "{level:?}, token {token}");
+            }
+        });
+    }
 }
 
 #[test]

@@ -145,10 +145,10 @@ impl Product<'_> {
             // SAFETY: each arm takes no more rows than remain.
             row += unsafe {
                 match self.rows - row {
-                    TILE_ROWS.. => self.strip::<M, TILE_ROWS>(m, row, out, stride),
-                    4 | 5 => self.strip::<M, 4>(m, row, out, stride),
-                    2 | 3 => self.strip::<M, 2>(m, row, out, stride),
-                    _ => self.strip::<M, 1>(m, row, out, stride),
+                    TILE_ROWS.. => self.full_width::<M, TILE_ROWS>(m, row, out, stride),
+                    4 | 5 => self.full_width::<M, 4>(m, row, out, stride),
+                    2 | 3 => self.full_width::<M, 2>(m, row, out, stride),
+                    _ => self.full_width::<M, 1>(m, row, out, stride),
                 }
             };
         }
@@ -156,7 +156,7 @@ impl Product<'_> {
 
     /// Computes `R` rows at the full width, and returns `R`.
     #[inline(always)]
-    unsafe fn strip<M: Multiply, const R: usize>(
+    unsafe fn full_width<M: Multiply, const R: usize>(
         &self,
         m: M,
         row: usize,

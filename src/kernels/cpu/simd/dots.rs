@@ -1,5 +1,5 @@
-//! Which instructions multiply int8 and bf16. One is used only after it has given its model's
-//! results on this processor.
+//! Which instructions multiply int8 and bf16. One is used only after it has given, on this
+//! processor, the results of its scalar model in `portable.rs`.
 
 use std::array::from_fn;
 use std::sync::LazyLock;
@@ -14,6 +14,7 @@ use super::{
     avx2::{Avx2, AvxVnni},
     avx512::{Avx512, Avx512Bf16, Avx512Vnni},
 };
+use crate::quant::strip::BIAS;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Int8Set {
@@ -134,15 +135,6 @@ impl Int8Set {
         *own.unwrap_or(&CHECKED[0])
     }
 
-    /// Whether the set also wins where the multiplications set the speed, and not memory. Without
-    /// VNNI, x86 takes four instructions for what the others do in one, and then f32 is as fast.
-    pub(crate) fn suits_many_tokens(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        return !matches!(self, Self::Avx512(_) | Self::Avx2(_));
-        #[cfg(not(target_arch = "x86_64"))]
-        true
-    }
-
     /// Whether the current level multiplies bytes faster than it does f32.
     pub(crate) fn beats_f32() -> bool {
         let level = Self::current().level();
@@ -210,7 +202,7 @@ fn int8_sample<D: Int8Dot>(d: D, seed: u32) -> [i32; LANES] {
     let mut sums: [i32; LANES] = bytemuck::cast(s.lanes(sums));
     if D::KEEPS_BIAS {
         for (sum, x) in sums.iter_mut().zip(x) {
-            *sum -= 128 * x.map(i32::from).iter().sum::<i32>();
+            *sum -= BIAS * x.map(i32::from).iter().sum::<i32>();
         }
     }
     sums
