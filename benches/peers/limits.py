@@ -17,7 +17,11 @@ def main() -> None:
     weight, vector = torch.rand(1 << 17, 1024), torch.rand(1024)
     read = min(seconds(weight.sum), seconds(lambda: weight @ vector))
     print(f"reading memory: {weight.nbytes / read / 1e9:.1f} GB/s")
-    for dtype in (torch.float32, torch.bfloat16):
+    dtypes = [torch.float32]
+    # Without oneDNN's bf16, these products would take many minutes.
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        dtypes.append(torch.bfloat16)
+    for dtype in dtypes:
         square, product = torch.rand(2, 2048, 2048, dtype=dtype)
         multiply = seconds(partial(torch.mm, square, square, out=product))
         print(f"a large matrix product in {dtype}: {2 * 2048**3 / multiply / 1e9:.0f} GFLOP/s")
