@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rotary_lm::{Checkpoint, FloatType, LoadOptions, Pretrained, Source, WeightType};
+use rotary_lm::{Checkpoint, Compute, FloatType, LoadOptions, Pretrained, Source, WeightType};
 use serde_json::json;
 
 use crate::support::*;
@@ -181,11 +181,10 @@ fn each_weight_type_stays_near_the_file() {
         (float(FloatType::Bf16), 0.15),
         (WeightType::Q8, 0.3),
     ] {
-        let found = checkpoint
-            .load(held_as, &device())
-            .unwrap()
-            .log_probs(&tokens())
-            .unwrap();
+        let mut model = checkpoint.load(held_as, &device()).unwrap();
+        // This bounds the weights' rounding. `precision.rs` bounds what integer products add.
+        model.set_compute(Compute::F32);
+        let found = model.log_probs(&tokens()).unwrap();
         assert_close(&found, &exact, tolerance, held_as);
         assert!(
             found

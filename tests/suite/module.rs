@@ -3,7 +3,9 @@
 use burn::module::{Module, ParamGroup};
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::tensor::Device;
-use rotary_lm::{Backend, Decoder, DecoderCache, FloatType, Pretrained, TokenLayout, WeightType};
+use rotary_lm::{
+    Backend, Compute, Decoder, DecoderCache, FloatType, Pretrained, TokenLayout, WeightType,
+};
 
 use crate::support::*;
 
@@ -95,7 +97,9 @@ fn a_model_moves_between_any_two_backends() {
 fn a_record_holds_rounded_weights_as_they_compute() {
     let checkpoint = checkpoint("llama");
     for weight_type in [WeightType::Q8, WeightType::Float(FloatType::F16)] {
-        let rounded = checkpoint.load(weight_type, &device()).unwrap();
+        let mut rounded = checkpoint.load(weight_type, &device()).unwrap();
+        // The record's weights are floats, which are never multiplied in integers.
+        rounded.set_compute(Compute::F32);
         let expected = rounded.log_probs(&tokens()).unwrap();
         assert_ne!(expected, expected_log_probs("llama"));
         let new = checkpoint.config().init(0, &device()).unwrap();
