@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use bytemuck::cast_slice;
+
 use super::float::FloatType;
 use super::strip::{Column, GROUP_LEN, STRIP_ROWS};
 use super::{q4, q8};
@@ -13,7 +15,7 @@ use crate::error::{Error, Result, invalid};
 pub(crate) enum Format {
     /// Row after row.
     Float(FloatType),
-    /// [Strip](super::strip) after strip.
+    /// The scales of the columns, if the format has any, and then [strip](super::strip) after strip.
     Blocks(BlockFormat),
 }
 
@@ -34,7 +36,10 @@ impl Format {
         let rows: usize = outer.iter().product();
         match self {
             Self::Float(float) => rows * cols * float.bytes(),
-            Self::Blocks(format) => rows.div_ceil(STRIP_ROWS) * format.strip_bytes(cols),
+            Self::Blocks(format) => {
+                let strips = rows.div_ceil(STRIP_ROWS) * format.strip_bytes(cols);
+                format.column_scale_count(cols) * size_of::<f32>() + strips
+            }
         }
     }
 }
@@ -54,6 +59,20 @@ impl BlockFormat {
         }
     }
 
+    /// A format has a scale for each padded column, or none.
+    pub(crate) fn column_scale_count(self, cols: usize) -> usize {
+        match self {
+            Self::Q8 => 0,
+            Self::Q4 => self.padded_cols(cols),
+        }
+    }
+
+    /// The column scales and the strips of a matrix that has `cols` columns.
+    pub(crate) fn split(self, bytes: &[u8], cols: usize) -> (Option<&[f32]>, &[u8]) {
+        let (scales, strips) = bytes.split_at(self.column_scale_count(cols) * size_of::<f32>());
+        ((!scales.is_empty()).then(|| cast_slice(scales)), strips)
+    }
+
     pub(crate) fn strip_bytes(self, cols: usize) -> usize {
         match self {
             Self::Q8 => q8::strip_bytes(cols),
@@ -61,7 +80,7 @@ impl BlockFormat {
         }
     }
 
-    /// Writes one strip from its padded columns.
+    /// Writes one strip from its padded columns, already divided by any column scales.
     #[inline(always)]
     pub(crate) fn quantize(self, columns: &[Column], strip: &mut [u8]) {
         match self {
@@ -73,10 +92,14 @@ impl BlockFormat {
     /// Writes the first `values.len()` values of one row of a matrix that has `cols` columns.
     pub(crate) fn dequantize(self, bytes: &[u8], cols: usize, row: usize, values: &mut [f32]) {
         let size = self.strip_bytes(cols);
-        let strip = &bytes[row / STRIP_ROWS * size..][..size];
+        let (column_scales, strips) = self.split(bytes, cols);
+        let strip = &strips[row / STRIP_ROWS * size..][..size];
         match self {
             Self::Q8 => q8::dequantize(strip, row % STRIP_ROWS, values),
             Self::Q4 => q4::dequantize(strip, row % STRIP_ROWS, values),
+        }
+        for (value, scale) in values.iter_mut().zip(column_scales.unwrap_or_default()) {
+            *value *= scale;
         }
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! A scale takes one byte. It is that byte's cube times an f32 of the row, so its steps are a few
 //! percent even in a row that holds an outlier. The byte is chosen by trial, for the least error.
+//!
+//! Each column is first divided by its mean magnitude. Otherwise a column of large weights would set
+//! the scale of its group in every row, and leave its 31 neighbours only a few levels.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, from_bytes, from_bytes_mut};
 

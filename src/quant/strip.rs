@@ -3,6 +3,7 @@
 //!
 //! To the kernels every such format is the same: for each group of 32 columns, an 8-bit integer
 //! for each value and a scale for each row. A format only says how it stores those two.
+//! It may also have a scale for each column, which all strips share.
 
 /// The rows of a strip. The last strip is filled up with zeros.
 pub(crate) const STRIP_ROWS: usize = 16;

@@ -8,7 +8,7 @@ use super::pool::{self, Shared};
 use super::scratch::{large_zeros, with_scratch};
 use super::simd::{LANES, simd};
 use crate::error::Result;
-use crate::quant::strip::STRIP_ROWS;
+use crate::quant::strip::{Column, STRIP_ROWS, inverse};
 use crate::quant::{BlockFormat, Format, RawTensor, float};
 
 pub(crate) fn to_f32(tensor: &RawTensor) -> Vec<f32> {
@@ -39,6 +39,11 @@ pub(crate) fn to_format(tensor: RawTensor, format: Format) -> Result<RawTensor> 
 
 fn quantize(matrix: Matrix, format: BlockFormat, words: &mut [f32]) {
     let strip_words = format.strip_bytes(matrix.cols) / size_of::<f32>();
+    let (scales, words) = words.split_at_mut(format.column_scale_count(matrix.cols));
+    if !scales.is_empty() {
+        mean_magnitudes(matrix, &mut scales[..matrix.cols]);
+    }
+    let inverses = Vec::from_iter(scales.iter().map(|&scale| inverse(scale)));
     let words = Shared::new(words);
     pool::run(matrix.rows.div_ceil(STRIP_ROWS), |strip| {
         let rows = strip * STRIP_ROWS..matrix.rows.min((strip + 1) * STRIP_ROWS);
@@ -47,16 +52,44 @@ fn quantize(matrix: Matrix, format: BlockFormat, words: &mut [f32]) {
             |[columns]| {
                 pack_transposed(matrix, rows, 0..matrix.cols, columns, STRIP_ROWS);
                 columns[matrix.cols * STRIP_ROWS..].fill(0.0);
+                let columns: &mut [Column] = columns.as_chunks_mut().0;
+                for (column, inverse) in columns.iter_mut().zip(&inverses) {
+                    *column = column.map(|value| value * inverse);
+                }
                 // SAFETY: each task has its own strip.
                 let out = unsafe { words.slice(strip * strip_words, strip_words) };
-                simd!(_s => format.quantize(columns.as_chunks().0, cast_slice_mut(out)));
+                simd!(_s => format.quantize(columns, cast_slice_mut(out)));
             },
         );
     });
 }
 
+/// The mean magnitude of each column. A root mean square would give way to a single huge weight,
+/// and models lose more by it.
+fn mean_magnitudes(matrix: Matrix, means: &mut [f32]) {
+    let mut values = vec![0.0; matrix.cols];
+    means.fill(0.0);
+    for row in 0..matrix.rows {
+        matrix.read_row(row, &mut values);
+        for (sum, value) in means.iter_mut().zip(&values) {
+            *sum += value.abs();
+        }
+    }
+    for mean in means {
+        *mean /= matrix.rows as f32;
+        // A NaN or an infinity must spoil its own row alone.
+        if !mean.is_finite() {
+            *mean = 1.0;
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use rand::SeedableRng;
+    use rand::rngs::ChaCha8Rng;
+    use rand_distr::{Distribution, StandardNormal};
+
     use super::*;
     use crate::quant::FloatType;
 
@@ -74,24 +107,30 @@ mod tests {
         error
     }
 
+    const COLS: usize = 1024;
+
+    fn normal_rows(rows: usize) -> Vec<f32> {
+        let generator = ChaCha8Rng::seed_from_u64(5);
+        StandardNormal
+            .sample_iter(generator)
+            .take(rows * COLS)
+            .collect()
+    }
+
+    fn in_q4(values: &[f32]) -> RawTensor {
+        let exact = RawTensor::from_f32(values.to_vec(), vec![values.len() / COLS, COLS]);
+        to_format(exact, Format::Blocks(BlockFormat::Q4)).unwrap()
+    }
+
     #[test]
     fn q4_is_nearer_than_q4_0_in_fewer_bits_even_beside_an_outlier() {
-        use rand::SeedableRng;
-        use rand_distr::{Distribution, StandardNormal};
-
-        const COLS: usize = 1024;
-        let generator = rand::rngs::ChaCha8Rng::seed_from_u64(5);
-        let mut values: Vec<f32> = StandardNormal
-            .sample_iter(generator)
-            .take(16 * COLS)
-            .collect();
-        for (row, values) in values.chunks_mut(COLS).enumerate() {
-            values[0] = (row * 10) as f32;
+        assert!(8 * Format::Blocks(BlockFormat::Q4).bytes(&[COLS, COLS]) < 432 * COLS * COLS / 100);
+        let mut values = normal_rows(256);
+        for (row, values) in values.chunks_mut(COLS).enumerate().take(16) {
+            values[row] = (row * 10) as f32;
         }
-        let exact = RawTensor::from_f32(values.clone(), vec![16, COLS]);
-        let rounded = to_format(exact, Format::Blocks(BlockFormat::Q4)).unwrap();
-        assert!(8.0 * (rounded.bytes().len() as f64) < 4.3 * values.len() as f64);
-        for (row, values) in values.chunks(COLS).enumerate() {
+        let rounded = in_q4(&values);
+        for (row, values) in values.chunks(COLS).enumerate().take(16) {
             let errors = rounded
                 .row(row)
                 .into_iter()
@@ -103,6 +142,22 @@ mod tests {
                 "row {row}"
             );
         }
+    }
+
+    #[test]
+    fn in_q4_a_column_of_large_weights_costs_its_neighbours_nothing() {
+        let gain = |index: usize| if index % 32 == 7 { 64.0 } else { 1.0 };
+        let amplified = |values: &[f32]| {
+            Vec::from_iter(
+                values
+                    .iter()
+                    .enumerate()
+                    .map(|(index, value)| value * gain(index)),
+            )
+        };
+        let values = normal_rows(20);
+        let expected = amplified(&to_f32(&in_q4(&values)));
+        assert_eq!(to_f32(&in_q4(&amplified(&values))), expected);
     }
 
     #[test]

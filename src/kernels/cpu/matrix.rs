@@ -86,6 +86,15 @@ impl<'a> Matrix<'a> {
         matches!(self.values, Values::Blocks(..))
     }
 
+    /// What the columns of a quantized matrix are multiplied by, if its format has that. There are
+    /// whole groups of them.
+    pub(super) fn column_scales(self) -> Option<&'a [f32]> {
+        match self.values {
+            Values::Blocks(format, bytes) => format.split(bytes, self.cols).0,
+            _ => None,
+        }
+    }
+
     /// Where the rows from `first` on lie in memory.
     pub(super) fn addresses(self, first: usize) -> Range<usize> {
         let (start, format) = match self.values {

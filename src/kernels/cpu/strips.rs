@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::simd::{LANES, Simd, prefetch};
 use crate::quant::strip::{Column, GROUP_LEN, STRIP_ROWS};
-use crate::quant::{q4, q8};
+use crate::quant::{BlockFormat, q4, q8};
 
 const _: () = assert!(STRIP_ROWS == LANES);
 
@@ -13,6 +13,29 @@ pub(super) const QUADS: usize = GROUP_LEN / 4;
 /// How far ahead a stream of weights is requested. The processor's own prefetcher stops at every
 /// 4 KiB page.
 pub(super) const AHEAD_BYTES: usize = 4096;
+
+/// A group of a token's values, times the column scales of the weight that they will meet. That
+/// stands in for scaling each row of the weight. Zeros fill up a short group.
+#[inline(always)]
+pub(super) fn scaled_group(
+    token: &[f32],
+    group: usize,
+    column_scales: Option<&[f32]>,
+) -> [f32; GROUP_LEN] {
+    let first = group * GROUP_LEN;
+    let rest = &token[first..];
+    let mut values = [0.0; GROUP_LEN];
+    match rest.first_chunk() {
+        Some(whole) => values = *whole,
+        None => values[..rest.len()].copy_from_slice(rest),
+    }
+    if let Some(scales) = column_scales {
+        for (value, scale) in values.iter_mut().zip(&scales[first..first + GROUP_LEN]) {
+            *value *= scale;
+        }
+    }
+    values
+}
 
 /// Runs `body` for each quad of a group. The compiler would not always unroll a loop, and only then
 /// is it known which half of a byte a quad lies in.
@@ -101,6 +124,7 @@ impl Unpack for Q4 {
 /// A quantized matrix, with its format as a type.
 #[derive(Clone, Copy)]
 pub(super) struct Strips<'a, U> {
+    pub(super) column_scales: Option<&'a [f32]>,
     bytes: &'a [u8],
     strip_bytes: usize,
     format: PhantomData<U>,
@@ -114,14 +138,13 @@ macro_rules! with_strips {
         let $crate::kernels::cpu::matrix::Values::Blocks(format, bytes) = $matrix.values else {
             unreachable!("the caller has seen that this is quantized")
         };
-        let strip_bytes = format.strip_bytes($matrix.cols);
         match format {
             BlockFormat::Q8 => {
-                let $strips = Strips::<Q8>::new(bytes, strip_bytes);
+                let $strips = Strips::<Q8>::new(format, bytes, $matrix.cols);
                 $body
             }
             BlockFormat::Q4 => {
-                let $strips = Strips::<Q4>::new(bytes, strip_bytes);
+                let $strips = Strips::<Q4>::new(format, bytes, $matrix.cols);
                 $body
             }
         }
@@ -132,10 +155,12 @@ pub(super) use with_strips;
 /// # Safety
 /// The callers of the unsafe methods promise that the matrix has this strip and this group.
 impl<'a, U: Unpack> Strips<'a, U> {
-    pub(super) fn new(bytes: &'a [u8], strip_bytes: usize) -> Self {
+    pub(super) fn new(format: BlockFormat, bytes: &'a [u8], cols: usize) -> Self {
+        let (column_scales, bytes) = format.split(bytes, cols);
         Self {
+            column_scales,
             bytes,
-            strip_bytes,
+            strip_bytes: format.strip_bytes(cols),
             format: PhantomData,
         }
     }
@@ -176,6 +201,11 @@ impl<'a, U: Unpack> Strips<'a, U> {
             let integers = unsafe { self.quad(s, strip, group, first_quad + quad) };
             for byte in 0..4 {
                 columns[4 * quad + byte] = s.mul(s.biased_byte(integers, byte), scales);
+            }
+        }
+        if let Some(column_scales) = self.column_scales {
+            for (column, &scale) in columns.iter_mut().zip(&column_scales[col..col + LANES]) {
+                *column = s.mul(*column, s.splat(scale));
             }
         }
         columns

@@ -14,7 +14,9 @@ use super::tile::TILE_ROWS;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool;
 use crate::kernels::cpu::simd::{Int8Dot, Int8Set, LANES, Simd, simd, with_int8};
-use crate::kernels::cpu::strips::{AHEAD_BYTES, QUADS, Strips, Unpack, each_quad, with_strips};
+use crate::kernels::cpu::strips::{
+    AHEAD_BYTES, QUADS, Strips, Unpack, each_quad, scaled_group, with_strips,
+};
 use crate::quant::strip::{BIAS, GROUP_LEN, inverse, nearest_integer};
 
 /// 32 activations of one token. Its integers are held as words, which is how vectors take them.
@@ -64,10 +66,8 @@ pub(super) struct Quantized {
     depth: usize,
 }
 
-impl Kernel for Int8 {
-    type Packed<'a> = Quantized;
-
-    fn pack(x: Operand<'_>) -> Quantized {
+impl Quantized {
+    fn new(x: Operand, column_scales: Option<&[f32]>) -> Self {
         let [tokens, depth] = x.shape();
         let values = F32::pack(x).words;
         let row_len = depth.div_ceil(GROUP_LEN) * GROUP_WORDS;
@@ -75,22 +75,29 @@ impl Kernel for Int8 {
             let rows = values[range.start / row_len * depth..].chunks_exact(depth);
             simd!(_s => for (row, words) in rows.zip(words.chunks_exact_mut(row_len)) {
                 let groups: &mut [Group] = cast_slice_mut(words);
-                let (whole, rest) = row.as_chunks();
-                for (values, group) in whole.iter().zip(groups.iter_mut()) {
-                    *group = Group::new(values);
-                }
-                if !rest.is_empty() {
-                    let mut padded = [0.0; GROUP_LEN];
-                    padded[..rest.len()].copy_from_slice(rest);
-                    groups[whole.len()] = Group::new(&padded);
+                for (index, group) in groups.iter_mut().enumerate() {
+                    *group = Group::new(&scaled_group(row, index, column_scales));
                 }
             });
         });
-        Quantized {
+        Self {
             words,
             tokens,
             depth,
         }
+    }
+}
+
+impl Kernel for Int8 {
+    type Packed<'a> = Quantized;
+
+    fn pack(x: Operand<'_>) -> Quantized {
+        Quantized::new(x, None)
+    }
+
+    fn pack_apart(x: Operand<'_>, right: Operand) -> Option<Quantized> {
+        let column_scales = right.matrix.column_scales()?;
+        Some(Quantized::new(x, Some(column_scales)))
     }
 
     unsafe fn panel(x: &Quantized, task: &Task) {

@@ -13,6 +13,11 @@ pub(super) trait Kernel {
 
     fn pack(x: Operand<'_>) -> Self::Packed<'_>;
 
+    /// `x` for `right` alone, where that cannot take what [`Kernel::pack`] gives.
+    fn pack_apart<'a>(_x: Operand<'a>, _right: Operand) -> Option<Self::Packed<'a>> {
+        None
+    }
+
     /// Computes a task with many tokens.
     ///
     /// # Safety

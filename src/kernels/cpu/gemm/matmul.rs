@@ -28,7 +28,7 @@ impl Arithmetic {
         self.matmul_each(left, &[right.into()]).remove(0)
     }
 
-    /// `left` times each of `rights`. It is packed once, and the threads meet once.
+    /// `left` times each of `rights`. The threads meet once.
     pub(crate) fn matmul_each<'a>(
         self,
         left: impl Into<Operand<'a>>,

@@ -1,5 +1,6 @@
 //! How products are cut into tasks and shared between threads.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -45,19 +46,23 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
     } else {
         threads()
     };
-    let x = K::pack(left);
+    let shared = LazyCell::new(|| K::pack(left));
+    let apart = Vec::from_iter(jobs.iter().map(|job| K::pack_apart(left, job.right)));
+    let lefts = Vec::from_iter(apart.iter().map(|x| x.as_ref().unwrap_or_else(|| &shared)));
     if tokens <= FEW_TOKENS && jobs.iter().all(|job| job.right.transposed) {
         let run_len = RUN.div_ceil(depth).next_multiple_of(STRIP_ROWS);
-        share_streams(jobs, run_len, threads, &|job, rows| {
+        share_streams(jobs, run_len, threads, &|index, rows| {
+            let job = jobs[index];
             // SAFETY: each row is in one run.
-            unsafe { K::stream(&x, job.right.matrix, rows, job.out) }
+            unsafe { K::stream(lefts[index], job.right.matrix, rows, job.out) }
         });
         return;
     }
     let tasks = plan_panels(jobs, tokens, threads);
     in_parallel(tasks.len(), threads, |index| {
+        let (job, task) = &tasks[index];
         // SAFETY: each task has its own tokens of its own columns.
-        unsafe { K::panel(&x, &tasks[index]) }
+        unsafe { K::panel(lefts[*job], task) }
     });
 }
 
@@ -70,12 +75,13 @@ fn in_parallel(tasks: usize, threads: usize, body: impl Fn(usize) + Sync) {
 }
 
 /// Hands each thread runs of `run_len` rows: first its own part of the weights in order, which is
-/// one stream from memory, and then whatever slower threads have left of theirs.
+/// one stream from memory, and then whatever slower threads have left of theirs. `body` gets a
+/// job's index and its rows.
 fn share_streams(
     jobs: &[Job],
     run_len: usize,
     threads: usize,
-    body: &(dyn Fn(&Job, Range<usize>) + Sync),
+    body: &(dyn Fn(usize, Range<usize>) + Sync),
 ) {
     #[derive(Default)]
     #[repr(align(128))]
@@ -84,10 +90,10 @@ fn share_streams(
     // The runs are counted through all the jobs.
     let runs_of = |job: &Job| job.right.matrix.rows.div_ceil(run_len);
     let find = |mut run: usize| {
-        for job in jobs {
+        for (index, job) in jobs.iter().enumerate() {
             if run < runs_of(job) {
                 let end = job.right.matrix.rows.min((run + 1) * run_len);
-                return Some((job, run * run_len..end));
+                return Some((index, run * run_len..end));
             }
             run -= runs_of(job);
         }
@@ -102,7 +108,7 @@ fn share_streams(
     in_parallel(threads, threads, |_| {
         let own = pool::thread_index() % threads;
         if let Some((job, rows)) = find(own * share).filter(|_| threads > 1) {
-            read_ahead::note(job.right.matrix.addresses(rows.start));
+            read_ahead::note(jobs[job].right.matrix.addresses(rows.start));
         }
         for part in (own..threads).chain(0..own) {
             while let Some((job, rows)) = take(part) {
@@ -112,31 +118,33 @@ fn share_streams(
     });
 }
 
-/// One task per block of tokens and panel. Those left over after whole rounds are cut up, so that
-/// no thread idles.
-fn plan_panels<'a>(jobs: &'a [Job], tokens: usize, threads: usize) -> Vec<Task<'a>> {
+/// One task per block of tokens and panel, with the index of its job. Those left over after whole
+/// rounds are cut up, so that no thread idles.
+fn plan_panels<'a>(jobs: &'a [Job], tokens: usize, threads: usize) -> Vec<(usize, Task<'a>)> {
     let mut tasks = Vec::new();
     for tokens in cut(0..tokens, tokens.div_ceil(TOKENS)) {
-        for job in jobs {
+        for (index, job) in jobs.iter().enumerate() {
             let [_, width] = job.right.shape();
             for first in (0..width).step_by(PANEL) {
-                tasks.push(Task {
+                let task = Task {
                     right: job.right,
                     out: job.out,
                     tokens: tokens.clone(),
                     cols: first..width.min(first + PANEL),
-                });
+                };
+                tasks.push((index, task));
             }
         }
     }
     let left_over = tasks.split_off(tasks.len() - tasks.len() % threads);
     let parts = threads.div_ceil(left_over.len().max(1));
-    for task in left_over {
+    for (index, task) in left_over {
         for tokens in cut(task.tokens.clone(), parts) {
-            tasks.push(Task {
+            let part = Task {
                 tokens,
                 ..task.clone()
-            });
+            };
+            tasks.push((index, part));
         }
     }
     tasks

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::kernel::Output;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::simd::{LANES, Simd, simd};
-use crate::kernels::cpu::strips::{AHEAD_BYTES, QUADS, Strips, Unpack, with_strips};
+use crate::kernels::cpu::strips::{AHEAD_BYTES, QUADS, Strips, Unpack, scaled_group, with_strips};
 use crate::quant::strip::GROUP_LEN;
 
 /// Multiplies each token of `x` by each of `rows`, the first of which is a multiple of 16.
@@ -55,20 +55,11 @@ unsafe fn dots<S: Simd, U: Unpack, const T: usize>(
 ) -> [S::V; T] {
     let depth = x.len() / T;
     let mut totals = [s.splat(0.0); T];
-    let mut padded = [[0.0; GROUP_LEN]; T];
     for group in 0..depth.div_ceil(GROUP_LEN) {
         strips.prefetch(strip, group, AHEAD_BYTES);
-        let first = group * GROUP_LEN;
-        let mut values = [&[0.0; GROUP_LEN]; T];
-        for (t, padded) in padded.iter_mut().enumerate() {
-            let rest = &x[t * depth + first..(t + 1) * depth];
-            values[t] = match rest.first_chunk() {
-                Some(whole) => whole,
-                None => {
-                    padded[..rest.len()].copy_from_slice(rest);
-                    padded
-                }
-            };
+        let mut values = [[0.0; GROUP_LEN]; T];
+        for t in 0..T {
+            values[t] = scaled_group(&x[t * depth..][..depth], group, strips.column_scales);
         }
         // Two sums a token, so that one token's additions do not all wait for each other.
         let mut sums = [[s.splat(0.0); 2]; T];

@@ -42,7 +42,7 @@ impl Side {
         Operand { matrix, transposed }
     }
 
-    fn lines(&self, round: fn(&mut [f32])) -> Vec<Vec<f32>> {
+    fn lines(&self, round: impl Fn(&mut [f32])) -> Vec<Vec<f32>> {
         let mut lines = Vec::from_iter((0..self.raw.rows()).map(|row| self.raw.row(row)));
         if !self.by_rows {
             let column = |col: usize| Vec::from_iter(lines.iter().map(|row| row[col]));
@@ -61,12 +61,21 @@ fn to_bf16(line: &mut [f32]) {
     }
 }
 
-fn to_int8(line: &mut [f32]) {
+/// Values are rounded as they are under the column scales of the weight that they meet.
+fn to_int8(line: &mut [f32], weight: &Side) {
+    let ones = vec![1.0; line.len()];
+    let columns = Matrix::of(&weight.raw).column_scales().unwrap_or(&ones);
+    for (value, column) in line.iter_mut().zip(columns) {
+        *value *= column;
+    }
     for group in line.chunks_mut(32) {
         let scale = group.iter().fold(0.0, |top, value| value.abs().max(top)) / 127.0;
         for value in group {
             *value = (*value * scale.recip()).round_ties_even() * scale;
         }
+    }
+    for (value, column) in line.iter_mut().zip(columns) {
+        *value /= column;
     }
 }
 
@@ -77,7 +86,9 @@ fn reference(arithmetic: Arithmetic, x: &Side, weight: &Side) -> Vec<f64> {
     let (x_lines, weight_lines) = match arithmetic {
         Arithmetic::Bf16 if few_tokens && weight.by_rows => (x.lines(to_bf16), weight.lines(exact)),
         Arithmetic::Bf16 => (x.lines(to_bf16), weight.lines(to_bf16)),
-        Arithmetic::Int8 if quantized && weight.by_rows => (x.lines(to_int8), weight.lines(exact)),
+        Arithmetic::Int8 if quantized && weight.by_rows => {
+            (x.lines(|line| to_int8(line, weight)), weight.lines(exact))
+        }
         _ => (x.lines(exact), weight.lines(exact)),
     };
     let mut expected = Vec::new();
@@ -179,7 +190,7 @@ fn across_every_block_edge() {
 
 #[test]
 fn products_in_one_loop_equal_those_that_run_alone() {
-    let weights = [(Q8, 170), (Format::F32, 5), (Q4, 333)]
+    let weights = [(Q8, 170), (Format::F32, 5), (Q4, 333), (Q4, 20)]
         .map(|(format, width)| Side::random(2, [width, 130], format, true));
     let rights = weights.each_ref().map(|weight| weight.operand(true));
     Level::each(|_| {
