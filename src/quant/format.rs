@@ -118,8 +118,8 @@ pub enum WeightType {
     Float(FloatType),
     /// Quantized at load to 8 bits, in blocks of 64 that share a scale.
     Q8,
-    /// Quantized at load to 4 bits, in groups of 32 that share a scale. The head, and an embedding
-    /// that serves as the head, are held as [`Self::Q8`].
+    /// Quantized at load to 4 bits, with a scale for each row, each column and each group of 32.
+    /// The head, and an embedding that serves as the head, are held as [`Self::Q8`].
     Q4,
 }
 

@@ -1,10 +1,11 @@
-//! 4.25 bits a value: each is one of 16 [`LEVELS`], times a scale that a group of 32 shares.
+//! About 4.3 bits a value: each is one of 16 [`LEVELS`], times a scale that a group of 32 shares.
 //!
 //! A scale takes one byte. It is that byte's cube times an f32 of the row, so its steps are a few
 //! percent even in a row that holds an outlier. The byte is chosen by trial, for the least error.
 //!
-//! Each column is first divided by its mean magnitude. Otherwise a column of large weights would set
-//! the scale of its group in every row, and leave its 31 neighbours only a few levels.
+//! The matrix also has a scale for each column, which lies outside the strips that this file writes
+//! and reads. Without it, a column of large weights would set the scale of its group in every row,
+//! and leave its 31 neighbours only a few levels.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, from_bytes, from_bytes_mut};
 

@@ -41,7 +41,7 @@ fn quantize(matrix: Matrix, format: BlockFormat, words: &mut [f32]) {
     let strip_words = format.strip_bytes(matrix.cols) / size_of::<f32>();
     let (scales, words) = words.split_at_mut(format.column_scale_count(matrix.cols));
     if !scales.is_empty() {
-        mean_magnitudes(matrix, &mut scales[..matrix.cols]);
+        column_magnitudes(matrix, &mut scales[..matrix.cols]);
     }
     let inverses = Vec::from_iter(scales.iter().map(|&scale| inverse(scale)));
     let words = Shared::new(words);
@@ -64,24 +64,39 @@ fn quantize(matrix: Matrix, format: BlockFormat, words: &mut [f32]) {
     });
 }
 
-/// The mean magnitude of each column. A root mean square would give way to a single huge weight,
-/// and models lose more by it.
-fn mean_magnitudes(matrix: Matrix, means: &mut [f32]) {
+/// The mean magnitude of each column, with each row taken relative to its own, so that no row
+/// outweighs the others. A root mean square would give way to a single huge weight, and models lose
+/// more by it.
+fn column_magnitudes(matrix: Matrix, means: &mut [f32]) {
     let mut values = vec![0.0; matrix.cols];
     means.fill(0.0);
     for row in 0..matrix.rows {
         matrix.read_row(row, &mut values);
+        let magnitude = mean_magnitude(&values);
+        // A NaN or an infinity must spoil its own row alone.
+        if !magnitude.is_finite() {
+            continue;
+        }
+        let inverse = inverse(magnitude);
         for (sum, value) in means.iter_mut().zip(&values) {
-            *sum += value.abs();
+            *sum += value.abs() * inverse;
         }
     }
     for mean in means {
         *mean /= matrix.rows as f32;
-        // A NaN or an infinity must spoil its own row alone.
-        if !mean.is_finite() {
-            *mean = 1.0;
+    }
+}
+
+fn mean_magnitude(values: &[f32]) -> f32 {
+    let share = 1.0 / values.len() as f32;
+    // A sum for each lane, which vectorizes.
+    let mut sums = [0.0; LANES];
+    for chunk in values.chunks(LANES) {
+        for (sum, value) in sums.iter_mut().zip(chunk) {
+            *sum += value.abs() * share;
         }
     }
+    sums.iter().sum()
 }
 
 #[cfg(test)]
@@ -145,19 +160,26 @@ mod tests {
     }
 
     #[test]
-    fn in_q4_a_column_of_large_weights_costs_its_neighbours_nothing() {
-        let gain = |index: usize| if index % 32 == 7 { 64.0 } else { 1.0 };
-        let amplified = |values: &[f32]| {
-            Vec::from_iter(
-                values
-                    .iter()
-                    .enumerate()
-                    .map(|(index, value)| value * gain(index)),
-            )
+    fn in_q4_a_column_or_a_row_of_large_weights_costs_the_others_nothing() {
+        // The squared error of the other weights, when those at some indices are amplified.
+        let error = |is_large: fn(usize) -> bool, gain: f32| {
+            let mut values = normal_rows(64);
+            for (index, value) in values.iter_mut().enumerate() {
+                if is_large(index) {
+                    *value *= gain;
+                }
+            }
+            let rounded = to_f32(&in_q4(&values));
+            let others = (0..values.len()).filter(|&index| !is_large(index));
+            others
+                .map(|index| (rounded[index] - values[index]).powi(2))
+                .sum::<f32>()
         };
-        let values = normal_rows(20);
-        let expected = amplified(&to_f32(&in_q4(&values)));
-        assert_eq!(to_f32(&in_q4(&amplified(&values))), expected);
+        let columns: fn(usize) -> bool = |index| index % 32 == 7;
+        let row: fn(usize) -> bool = |index| index / COLS == 3;
+        for is_large in [columns, row] {
+            assert!(error(is_large, 10_000.0) < 1.05 * error(is_large, 1.0));
+        }
     }
 
     #[test]

@@ -121,7 +121,8 @@ impl Unpack for Q4 {
     }
 }
 
-/// A quantized matrix, with its format as a type.
+/// A quantized matrix, with its format as a type. [`Strips::columns`] applies the column scales.
+/// A kernel that reads quads must apply them to its tokens, with [`scaled_group`].
 #[derive(Clone, Copy)]
 pub(super) struct Strips<'a, U> {
     pub(super) column_scales: Option<&'a [f32]>,

@@ -64,6 +64,8 @@ pub(super) struct Quantized {
     words: Vec<f32>,
     tokens: usize,
     depth: usize,
+    /// Whether a weight's column scales are folded in.
+    scaled: bool,
 }
 
 impl Quantized {
@@ -84,6 +86,7 @@ impl Quantized {
             words,
             tokens,
             depth,
+            scaled: column_scales.is_some(),
         }
     }
 }
@@ -111,6 +114,7 @@ impl Kernel for Int8 {
         assert!(right.transposed && x.depth == weight.cols && tokens.end <= x.tokens);
         assert!(cols.end <= weight.rows && cols.start.is_multiple_of(LANES));
         with_strips!(weight, strips => {
+            assert_eq!(x.scaled, strips.column_scales.is_some());
             let part = Part {
                 x: cast_slice(&x.words),
                 groups: x.depth.div_ceil(GROUP_LEN),

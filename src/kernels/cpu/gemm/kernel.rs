@@ -13,7 +13,8 @@ pub(super) trait Kernel {
 
     fn pack(x: Operand<'_>) -> Self::Packed<'_>;
 
-    /// `x` for `right` alone, where that cannot take what [`Kernel::pack`] gives.
+    /// A packing of `x` that serves `right` alone, as when its column scales are folded into `x`.
+    /// With `None`, `right` shares the one from [`Kernel::pack`].
     fn pack_apart<'a>(_x: Operand<'a>, _right: Operand) -> Option<Self::Packed<'a>> {
         None
     }
