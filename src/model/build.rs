@@ -11,11 +11,10 @@ use super::extension::RopeOverride;
 use super::origin::{Base, Origin};
 use super::slot::Slot;
 use super::token_rows::AdaptedRows;
-use crate::device::available_memory;
-use crate::error::{Error, Result, size};
+use crate::error::Result;
 use crate::nn::{Kind, Mode, Parts, Spec};
 use crate::ops::{checksum, has_kernels};
-use crate::quant::{Format, RawTensor, WeightType};
+use crate::quant::{Format, RawTensor};
 use crate::rope::{RotaryEncoding, RotaryEncodingConfig};
 
 impl DecoderConfig {
@@ -104,28 +103,6 @@ impl DecoderConfig {
         })
     }
 
-    /// The type of the matrix at `place` in a model of `weight_type`.
-    fn held_as(&self, place: Slot, weight_type: WeightType) -> WeightType {
-        match place {
-            Slot::Head => weight_type.of_head(),
-            Slot::Embedding if self.tied => weight_type.of_head(),
-            _ => weight_type,
-        }
-    }
-
-    /// The memory of the weights, where the CPU kernels hold those of a file in `stored`.
-    pub(crate) fn frozen_bytes(&self, weight_type: WeightType, stored: Format) -> u64 {
-        let mut bytes = 0_u64;
-        for spec in self.specs() {
-            let format = match spec.kind {
-                Kind::Matrix => self.held_as(spec.place, weight_type).format(stored),
-                _ => Format::F32,
-            };
-            bytes = bytes.saturating_add(format.bytes(&spec.shape) as u64);
-        }
-        bytes
-    }
-
     /// Each block's RoPE. Blocks with the same settings share one table.
     fn encodings(&self) -> Result<Vec<Option<RotaryEncoding>>> {
         let mut encodings: Vec<Option<RotaryEncoding>> = Vec::new();
@@ -143,27 +120,6 @@ impl DecoderConfig {
             });
         }
         Ok(encodings)
-    }
-
-    fn check_memory(&self, mode: Mode, device: &Device) -> Result<()> {
-        let needed = match mode {
-            // Mapped weights can be paged in and out.
-            Mode::Frozen(WeightType::Auto) if has_kernels(device) => return Ok(()),
-            Mode::Frozen(weight_type) if has_kernels(device) || weight_type.is_quantized() => {
-                self.frozen_bytes(weight_type, Format::F32)
-            }
-            _ => (self.parameters() as u64).saturating_mul(4),
-        };
-        let available = available_memory();
-        if needed > available {
-            let count = self.parameters();
-            let needed = size(needed);
-            let available = size(available);
-            return Err(Error::Device(format!(
-                "{count} parameters need {needed}, but {available} of memory is free"
-            )));
-        }
-        Ok(())
     }
 }
 

@@ -11,6 +11,7 @@ mod input;
 mod origin;
 mod score;
 mod slot;
+mod storage;
 mod token_rows;
 mod weights;
 

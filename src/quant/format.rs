@@ -119,7 +119,8 @@ pub enum WeightType {
     /// Quantized at load to 8 bits, in blocks of 64 that share a scale.
     Q8,
     /// Quantized at load to 4 bits, with a scale for each row, each column and each group of 32.
-    /// The head, and an embedding that serves as the head, are held as [`Self::Q8`].
+    /// The head, and an embedding that serves as the head, are held as [`Self::Q8`]. So is the
+    /// projection of values, where it is at most 3.5% of a block.
     Q4,
 }
 
@@ -127,11 +128,6 @@ impl WeightType {
     /// Whether the weights are held as integers with scales.
     pub fn is_quantized(self) -> bool {
         matches!(self, Self::Q8 | Self::Q4)
-    }
-
-    /// The type of the matrix that gives the logits, where an error costs the most.
-    pub(crate) fn of_head(self) -> Self {
-        if self == Self::Q4 { Self::Q8 } else { self }
     }
 
     /// The format of a matrix that its file holds in `stored`.
