@@ -138,24 +138,37 @@ mod tests {
     }
 
     #[test]
-    fn q4_is_nearer_than_q4_0_in_fewer_bits_even_beside_an_outlier() {
-        assert!(8 * Format::Blocks(BlockFormat::Q4).bytes(&[COLS, COLS]) < 432 * COLS * COLS / 100);
-        let mut values = normal_rows(256);
-        for (row, values) in values.chunks_mut(COLS).enumerate().take(16) {
-            values[row] = (row * 10) as f32;
-        }
+    fn q4_takes_fewer_bits_than_q4_0() {
+        let values = normal_rows(COLS);
         let rounded = in_q4(&values);
-        for (row, values) in values.chunks(COLS).enumerate().take(16) {
-            let errors = rounded
-                .row(row)
-                .into_iter()
-                .zip(values)
-                .map(|(a, b)| (a - b).powi(2));
-            // The outlier's own group is lost to both.
-            assert!(
-                errors.skip(32).sum::<f32>() < q4_0_error(&values[32..]),
-                "row {row}"
-            );
+        let (_, strips) = BlockFormat::Q4.split(rounded.bytes(), COLS);
+        let bits = |bytes: &[u8]| 8.0 * bytes.len() as f64 / values.len() as f64;
+        assert!(bits(strips) < 4.3);
+        // With the column scales.
+        assert!(bits(rounded.bytes()) < 4.32);
+    }
+
+    #[test]
+    fn q4_is_nearer_than_q4_0_even_beside_an_outlier() {
+        // The outliers share a column, or each has its own.
+        for (rows, col_step) in [(16, 0), (256, 1)] {
+            let mut values = normal_rows(rows);
+            for (row, values) in values.chunks_mut(COLS).enumerate().take(16) {
+                values[row * col_step] = (row * 10) as f32;
+            }
+            let rounded = in_q4(&values);
+            for (row, values) in values.chunks(COLS).enumerate().take(16) {
+                let errors = rounded
+                    .row(row)
+                    .into_iter()
+                    .zip(values)
+                    .map(|(a, b)| (a - b).powi(2));
+                // The outlier's own group is lost to both.
+                assert!(
+                    errors.skip(32).sum::<f32>() < q4_0_error(&values[32..]),
+                    "row {row} of {rows}"
+                );
+            }
         }
     }
 
