@@ -83,8 +83,8 @@ impl FromStr for Backend {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Placement {
-    /// The best there is. Processes that share a machine pass 0, 1, 2 and so on to get a GPU each,
-    /// where there are enough.
+    /// The best there is. Processes that share a machine pass 0, 1, 2 and so on to share its GPUs
+    /// evenly.
     Any(usize),
     /// `cpu`, or a GPU's number. libtorch also takes `cuda:N` and `mps`, and wgpu `discrete:N` and
     /// `integrated:N`.

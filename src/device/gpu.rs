@@ -3,7 +3,20 @@
 use burn::tensor::Device;
 
 use super::backend::{Backend, Opened, Placement};
+#[cfg(feature = "cube")]
+use super::share::gpu_count;
+use super::share::gpu_of;
 use crate::error::{Error, Result};
+
+/// The GPU of the process at `slot`, among those like the `first`. A lone process need not count.
+#[cfg(feature = "cube")]
+fn nth_gpu(slot: usize, first: impl FnOnce() -> Device) -> usize {
+    if slot == 0 {
+        0
+    } else {
+        gpu_of(slot, gpu_count(&first()))
+    }
+}
 
 #[cfg(feature = "wgpu")]
 pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
@@ -12,8 +25,7 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
     let (kinds, wanted) = match placement {
         Placement::Any(slot) => (
             vec![
-                DiscreteGpu(*slot),
-                DiscreteGpu(0),
+                DiscreteGpu(nth_gpu(*slot, || Device::wgpu(DiscreteGpu(0)))),
                 IntegratedGpu(0),
                 DefaultDevice,
             ],
@@ -92,7 +104,7 @@ fn wgpu_adapter(kind: burn::tensor::DeviceKind) -> Result<Opened, String> {
 pub(super) fn libtorch(placement: &Placement) -> Result<Opened> {
     let cards = tch::Cuda::device_count() as usize;
     let name = match placement {
-        Placement::Any(slot) if cards > 0 => format!("cuda:{}", slot % cards),
+        Placement::Any(slot) if cards > 0 => format!("cuda:{}", gpu_of(*slot, cards)),
         Placement::Any(_) if tch::utils::has_mps() => "mps".to_owned(),
         Placement::Any(_) => "cpu".to_owned(),
         Placement::Named(name) if name == "cuda" => "cuda:0".to_owned(),
@@ -131,15 +143,14 @@ pub(super) fn numbered(
     placement: &Placement,
     device: fn(usize) -> Device,
 ) -> Result<Opened> {
-    let numbers = match placement {
-        Placement::Any(slot) => vec![*slot, 0],
-        Placement::Named(name) => name
-            .trim_start_matches(&format!("{backend}:"))
-            .parse()
-            .into_iter()
-            .collect(),
-    };
-    let start = |number| {
+    let start = || {
+        let number = match placement {
+            Placement::Any(slot) => nth_gpu(*slot, || device(0)),
+            Placement::Named(name) => name
+                .trim_start_matches(&format!("{backend}:"))
+                .parse()
+                .ok()?,
+        };
         let device = device(number);
         let name = device.identity()?.name;
         Some(Opened {
@@ -149,9 +160,7 @@ pub(super) fn numbered(
             is_gpu: true,
         })
     };
-    let found = numbers
-        .into_iter()
-        .find_map(|number| std::panic::catch_unwind(|| start(number)).ok().flatten());
+    let found = std::panic::catch_unwind(start).ok().flatten();
     found.ok_or_else(|| {
         Error::Device(format!(
             "{backend} cannot start that GPU; check the driver and the GPU's number"

@@ -54,13 +54,20 @@ fn f32_bytes(shape: &[usize]) -> u64 {
 /// The most bytes that one tensor may hold. For wgpu this is the adapter's binding limit.
 fn tensor_limit(device: &Device) -> usize {
     match device.clone().without_autodiff().as_dispatch() {
-        #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+        #[cfg(feature = "cube")]
         burn::backend::DispatchDevice::Cube(cube) => {
             (cube.client().properties().memory.max_page_size as usize).min(i32::MAX as usize)
         }
         #[allow(unreachable_patterns)]
         _ => usize::MAX,
     }
+}
+
+/// The most f32 values of one block of scores or logits: 64 MiB, or on a GPU, which needs larger
+/// products to be busy, 256 MiB.
+pub(crate) fn scratch_limit(device: &Device) -> usize {
+    let values = if is_gpu(device) { 1 << 26 } else { 1 << 24 };
+    values.min(tensor_limit(device) / 8)
 }
 
 /// The most rows that one matrix of `width` f32 columns may have.
@@ -78,7 +85,7 @@ pub(crate) fn row_limit(device: &Device, width: usize) -> usize {
 /// Whether tensors on this device live in a card's memory and not in the host's.
 pub(crate) fn is_gpu(device: &Device) -> bool {
     match device.clone().without_autodiff().as_dispatch() {
-        #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+        #[cfg(feature = "cube")]
         burn::backend::DispatchDevice::Cube(_) => device
             .identity()
             .is_some_and(|found| found.physical.is_some()),
@@ -86,6 +93,18 @@ pub(crate) fn is_gpu(device: &Device) -> bool {
         #[allow(deprecated)]
         burn::backend::DispatchDevice::LibTorch(torch) => {
             matches!(torch, burn::backend::libtorch::LibTorchDevice::Cuda(_))
+        }
+        #[allow(unreachable_patterns)]
+        _ => false,
+    }
+}
+
+pub(crate) fn is_libtorch_cpu(device: &Device) -> bool {
+    match device.clone().without_autodiff().as_dispatch() {
+        #[cfg(feature = "tch")]
+        #[allow(deprecated)]
+        burn::backend::DispatchDevice::LibTorch(torch) => {
+            matches!(torch, burn::backend::libtorch::LibTorchDevice::Cpu)
         }
         #[allow(unreachable_patterns)]
         _ => false,

@@ -5,9 +5,15 @@ mod backend;
 mod gpu;
 mod limits;
 mod machine;
+mod memory;
 mod open;
+mod share;
 
 pub use backend::{Backend, Opened, Placement};
-pub(crate) use limits::{check_host_size, check_tensor_size, is_gpu, row_limit};
+pub(crate) use limits::{
+    check_host_size, check_tensor_size, is_gpu, is_libtorch_cpu, row_limit, scratch_limit,
+};
 pub use machine::set_threads;
-pub(crate) use machine::{available_memory, cores, threads};
+pub(crate) use machine::{cores, threads};
+pub(crate) use memory::free_memory;
+pub(crate) use share::{gpu_count, processes_on_gpu};

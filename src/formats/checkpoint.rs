@@ -14,8 +14,8 @@ use crate::error::{Error, Result};
 use crate::hub::Repository;
 use crate::model::{Base, Decoder, DecoderConfig, SAMPLE};
 use crate::nn::Mode;
-use crate::ops::has_kernels;
-use crate::quant::{FloatType, RawTensor, WeightType};
+use crate::ops::stores;
+use crate::quant::{FloatType, Format, RawTensor, WeightType};
 use crate::watcher::Watcher;
 
 /// A model folder whose config has been read and whose tensors have been mapped and checked against
@@ -122,7 +122,7 @@ impl Checkpoint {
         &self.file.decoder
     }
 
-    /// The model with frozen weights. On Flex and ndarray they are read in place from the mapped
+    /// The model with frozen weights. On a CPU they are read in place from the mapped
     /// file, which must not change while the model lives. Burn still sees every weight: one is
     /// widened to f32 when it is read, and stays so only if it is changed or unfrozen.
     pub fn load(&self, weight_type: WeightType, device: &Device) -> Result<Decoder> {
@@ -142,7 +142,8 @@ impl Checkpoint {
         device: &Device,
     ) -> Result<Decoder> {
         let own = self.config();
-        let mut decoder = own.build(self.base.clone(), mode, device, |spec| {
+        let stored = Format::Float(self.float_type());
+        let mut decoder = own.build(self.base.clone(), mode, stored, device, |spec| {
             self.tensors.get(&tensor_name(own, spec))
         })?;
         decoder.set_rope(&config.rope_settings())?;
@@ -169,7 +170,7 @@ impl Checkpoint {
             WeightType::Float(float) => float,
             WeightType::Q8 | WeightType::Q4 => return None,
         };
-        let widened = wanted != FloatType::F32 && !has_kernels(device);
+        let widened = wanted != FloatType::F32 && !stores(device, Format::Float(wanted));
         widened.then(|| {
             format!("this backend has no {wanted} x f32 product, so the weights are held as f32")
         })

@@ -5,7 +5,7 @@ use super::sampler::{Sample, Sampler};
 use super::throughput::Throughput;
 use super::writer::Writer;
 use super::{Completion, FinishReason, GenerateConfig};
-use crate::device::available_memory;
+use crate::device::free_memory;
 use crate::error::{Error, Result, ensure, size};
 use crate::model::{Decoder, DecoderCache, PREFILL_CHUNK};
 use crate::nn::TokenLayout;
@@ -215,13 +215,15 @@ fn unanswered(prompt: &[u32]) -> Completion {
 
 fn check_memory(model: &Pretrained, tokens: usize) -> Result<()> {
     let mut needed = (tokens * model.decoder.config().cache_bytes_per_token()) as u64;
-    if model.decoder.computes_in_bf16() {
+    if model.decoder.computes_in_16_bits() {
         needed /= 2;
     }
     // Asking the system takes a moment, which a short prompt need not spend.
-    if needed > 1 << 28 && needed > available_memory() {
+    if needed > 1 << 28
+        && let Some(free) = free_memory(&model.decoder.device()).filter(|&free| needed > free)
+    {
         let needed = size(needed);
-        let free = size(available_memory());
+        let free = size(free);
         return Err(Error::Device(format!(
             "{tokens} prompt tokens need a cache of {needed}, but {free} is free"
         )));

@@ -13,7 +13,7 @@ use super::slot::Slot;
 use super::token_rows::AdaptedRows;
 use crate::error::Result;
 use crate::nn::{Kind, Mode, Parts, Spec};
-use crate::ops::{checksum, has_kernels};
+use crate::ops::{Weight, checksum, stores};
 use crate::quant::{Format, RawTensor};
 use crate::rope::{RotaryEncoding, RotaryEncodingConfig};
 
@@ -21,30 +21,40 @@ impl DecoderConfig {
     /// A trainable decoder with random weights. One seed gives the same weights on every backend.
     pub fn init(&self, seed: u64, device: &Device) -> Result<Decoder> {
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
-        self.build(Base::default(), Mode::Trainable, device, |spec| {
-            let values = if spec.kind == Kind::Matrix {
-                let normal = StandardNormal.sample_iter(&mut generator).take(spec.len());
-                normal
-                    .map(|value: f32| value * self.init_std as f32)
-                    .collect()
-            } else {
-                vec![spec.fill; spec.len()]
-            };
-            RawTensor::from_f32(values, spec.shape.clone())
-        })
+        self.build(
+            Base::default(),
+            Mode::Trainable,
+            Format::F32,
+            device,
+            |spec| {
+                let values = if spec.kind == Kind::Matrix {
+                    let normal = StandardNormal.sample_iter(&mut generator).take(spec.len());
+                    normal
+                        .map(|value: f32| value * self.init_std as f32)
+                        .collect()
+                } else {
+                    vec![spec.fill; spec.len()]
+                };
+                RawTensor::from_f32(values, spec.shape.clone())
+            },
+        )
     }
 
     /// Builds a decoder from a source that supplies each of [`DecoderConfig::specs`], in their
-    /// order.
+    /// order, and its matrices in the format `stored`.
     pub(crate) fn build(
         &self,
         base: Base,
         mode: Mode,
+        stored: Format,
         device: &Device,
         mut source: impl FnMut(&Spec<Slot>) -> RawTensor,
     ) -> Result<Decoder> {
         self.check()?;
-        self.check_memory(mode, device)?;
+        if let Mode::Frozen(weight_type) = mode {
+            Weight::check_type(weight_type, device)?;
+        }
+        self.check_memory(mode, stored, device)?;
         let mut vectors = Vec::new();
         let mut rounded = None;
         let mut outer = Parts::new();
@@ -54,7 +64,7 @@ impl DecoderConfig {
             if spec.kind != Kind::Matrix {
                 vectors.extend(raw.row(0));
             } else if let Mode::Frozen(weight_type) = mode
-                && has_kernels(device)
+                && stores(device, Format::F32)
             {
                 let held = weight_type.format(raw.format);
                 if held != raw.format && held != Format::F32 {
@@ -62,10 +72,7 @@ impl DecoderConfig {
                 }
             }
             let mode = match mode {
-                // Elsewhere the type is refused, by the name that it was asked for.
-                Mode::Frozen(asked) if has_kernels(device) => {
-                    Mode::Frozen(self.held_as(spec.place, asked))
-                }
+                Mode::Frozen(asked) => Mode::Frozen(self.held_as(spec.place, asked)),
                 _ => mode,
             };
             match spec.place {

@@ -31,8 +31,15 @@ impl Decoder {
         }
     }
 
-    pub(crate) fn computes_in_bf16(&self) -> bool {
-        self.embedding.arithmetic() == Arithmetic::Bf16
+    pub(crate) fn computes_in_16_bits(&self) -> bool {
+        matches!(
+            self.embedding.arithmetic(),
+            Arithmetic::Bf16 | Arithmetic::F16
+        )
+    }
+
+    pub(crate) fn computes_in_f16(&self) -> bool {
+        self.embedding.arithmetic() == Arithmetic::F16
     }
 }
 

@@ -274,11 +274,12 @@ impl Decoder {
         }
         for (index, block) in self.blocks.iter().enumerate() {
             observe(&x);
-            x = block.add_attention(x, &context, caches.get_mut(index));
-            if index + 1 == self.blocks.len() {
-                x = keep(x);
-            }
-            x = block.add_feed_forward(x);
+            let attended = block.attend(x.clone(), &context, caches.get_mut(index));
+            x = if index + 1 == self.blocks.len() {
+                block.finish(keep(x), keep(attended))
+            } else {
+                block.finish(x, attended)
+            };
         }
         Ok(x)
     }

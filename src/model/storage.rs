@@ -4,10 +4,10 @@ use burn::tensor::Device;
 
 use super::config::DecoderConfig;
 use super::slot::Slot;
-use crate::device::available_memory;
+use crate::device::{free_memory, is_libtorch_cpu};
 use crate::error::{Error, Result, size};
 use crate::nn::{Kind, Mode, Part};
-use crate::ops::has_kernels;
+use crate::ops::{has_kernels, stores};
 use crate::quant::{Format, WeightType};
 
 /// With this share of its weights in q8, a q4 block is still under the 4.5 bits of GGUF's Q4_0.
@@ -46,7 +46,7 @@ impl DecoderConfig {
         values / all
     }
 
-    /// The memory of the weights, where the CPU kernels hold those of a file in `stored`.
+    /// The memory of the weights, where their file holds them in `stored`.
     pub(crate) fn frozen_bytes(&self, weight_type: WeightType, stored: Format) -> u64 {
         let mut bytes = 0_u64;
         for spec in self.specs() {
@@ -59,17 +59,17 @@ impl DecoderConfig {
         bytes
     }
 
-    pub(super) fn check_memory(&self, mode: Mode, device: &Device) -> Result<()> {
+    pub(super) fn check_memory(&self, mode: Mode, stored: Format, device: &Device) -> Result<()> {
+        let reads_in_place = has_kernels(device) || is_libtorch_cpu(device);
         let needed = match mode {
             // Mapped weights can be paged in and out.
-            Mode::Frozen(WeightType::Auto) if has_kernels(device) => return Ok(()),
-            Mode::Frozen(weight_type) if has_kernels(device) || weight_type.is_quantized() => {
-                self.frozen_bytes(weight_type, Format::F32)
+            Mode::Frozen(WeightType::Auto) if reads_in_place => return Ok(()),
+            Mode::Frozen(weight_type) if stores(device, stored) => {
+                self.frozen_bytes(weight_type, stored)
             }
             _ => (self.parameters() as u64).saturating_mul(4),
         };
-        let available = available_memory();
-        if needed > available {
+        if let Some(available) = free_memory(device).filter(|&free| needed > free) {
             let count = self.parameters();
             let needed = size(needed);
             let available = size(available);

@@ -1,7 +1,5 @@
 //! Self-attention with RoPE.
 
-use std::ops::Range;
-
 use burn::module::Module;
 use burn::nn::Dropout;
 use burn::tensor::Tensor;
@@ -14,7 +12,7 @@ use super::linear::{Linear, on_rows, project_all};
 use super::norm::RmsNorm;
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
-use crate::ops::{self, Arithmetic, KeyLayout, Keys, Reach};
+use crate::ops::{self, Arithmetic, KeyLayout, Keys, Reach, Visible};
 use crate::rope::RotaryEncoding;
 
 /// Multi-head, grouped-query or multi-query self-attention, with queries and keys rotated by RoPE.
@@ -141,7 +139,8 @@ impl MultiHeadAttention {
         Ok(())
     }
 
-    /// Refuses what [`MultiHeadAttention::forward_rows`] could not run.
+    /// Refuses what [`MultiHeadAttention::forward_rows`] could not run. What it can run then has
+    /// its mask and angles on the device, so that no layer waits for an upload.
     pub(crate) fn check(&self, context: &Context, cache: Option<&KvCache>) -> Result<()> {
         let config = &self.config;
         let device = self.output.weight.device();
@@ -163,6 +162,10 @@ impl MultiHeadAttention {
                 [batch, seq, config.key_head_count(), config.head_size()],
                 &device,
             )?;
+        }
+        ops::upload_mask(&self.visible(context), &device);
+        if let Some(rope) = &self.rope {
+            context.angles(rope).upload(&device);
         }
         Ok(())
     }
@@ -208,19 +211,18 @@ impl MultiHeadAttention {
         let widths = [heads * dim, key_heads * dim, key_heads * dim];
         let [queries, keys, values] = project_all(&self.inputs, x, widths);
 
-        let norm_and_rotate = |mut x: Tensor<2>, heads: usize, norm: &Option<RmsNorm>| {
+        let into_heads = |mut x: Tensor<2>, heads: usize, norm: &Option<RmsNorm>| {
             if let Some(norm) = norm {
                 let width = self.config.norm_width(heads);
                 x = norm.forward_rows(x.reshape([batch * seq * heads * dim / width, width]));
             }
-            let x = x.reshape([batch, seq, heads, dim]);
-            match &self.rope {
-                Some(rope) => ops::rotate(x, &context.angles(rope), false),
-                None => x,
-            }
+            x.reshape([batch, seq, heads, dim])
         };
-        let queries = norm_and_rotate(queries, heads, &self.query_norm);
-        let keys = norm_and_rotate(keys, key_heads, &self.key_norm);
+        let mut queries = into_heads(queries, heads, &self.query_norm);
+        let mut keys = into_heads(keys, key_heads, &self.key_norm);
+        if let Some(rope) = &self.rope {
+            [queries, keys] = ops::rotate_each([queries, keys], &context.angles(rope), false);
+        }
         let values = values.reshape([batch, seq, key_heads, dim]);
 
         // The ops scale by `1 / sqrt(dim)`, so the queries carry the rest of any other scale.
@@ -242,14 +244,11 @@ impl MultiHeadAttention {
         self.output.weight.arithmetic()
     }
 
-    fn visible(&self, context: &Context) -> Vec<Range<usize>> {
-        let reach = Reach {
+    fn visible(&self, context: &Context) -> Visible {
+        context.visible(Reach {
             causal: self.config.causal,
             window: self.config.window,
-        };
-        context
-            .mask
-            .visible(reach, context.batch, context.seq, context.keys)
+        })
     }
 
     fn weights(&self, queries: Tensor<4>, keys: Keys, context: &Context) -> Tensor<4> {

@@ -182,25 +182,32 @@ impl Block {
         context: &Context,
         cache: Option<&mut KvCache>,
     ) -> Tensor<2> {
-        self.add_feed_forward(self.add_attention(x, context, cache))
+        let attended = self.attend(x.clone(), context, cache);
+        self.finish(x, attended)
     }
 
-    /// The first half of [`Block::forward_rows`].
-    pub(crate) fn add_attention(
+    /// The first half of [`Block::forward_rows`]: what attention adds to `x`.
+    pub(crate) fn attend(
         &self,
         x: Tensor<2>,
         context: &Context,
         cache: Option<&mut KvCache>,
     ) -> Tensor<2> {
-        let input = normed(&self.attention_norm, x.clone());
+        let input = normed(&self.attention_norm, x);
         let output = self.attention.forward_rows(input, context, cache);
         let output = normed(&self.attention_output_norm, output);
-        ops::add(x, ops::scale(output, self.residual_scale))
+        ops::scale(output, self.residual_scale)
     }
 
     /// The second half, which takes each token by itself.
-    pub(crate) fn add_feed_forward(&self, x: Tensor<2>) -> Tensor<2> {
-        let input = normed(&self.feed_forward_norm, x.clone());
+    pub(crate) fn finish(&self, x: Tensor<2>, attended: Tensor<2>) -> Tensor<2> {
+        let [x, input] = match &self.feed_forward_norm {
+            Some(norm) => norm.add_and_forward(x, attended),
+            None => {
+                let sum = ops::add(x, attended);
+                [sum.clone(), sum]
+            }
+        };
         let output = self.feed_forward.forward_rows(input);
         let output = normed(&self.feed_forward_output_norm, output);
         ops::add(x, ops::scale(output, self.residual_scale))

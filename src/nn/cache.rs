@@ -9,12 +9,12 @@ use crate::ops::{self, Arithmetic, KeyLayout, Keys};
 /// One attention layer's past keys and values.
 ///
 /// Room doubles when it runs out, so adding a token copies only that token. A clone shares memory
-/// until it is extended. It holds bf16 if the layer that first fills it computes in bf16.
+/// until it is extended. It holds 16 bits if the layer that first fills it computes in 16 bits.
 #[derive(Clone, Debug, Default)]
 pub struct KvCache {
     /// Keys and values, `[batch, key_heads, capacity, dim]`.
     stored: Option<[Tensor<4>; 2]>,
-    /// Whether they are in bf16, which halves their last axis.
+    /// Whether they are the CPU kernels' pairs of bf16, which halves their last axis.
     paired: bool,
     len: usize,
     reserved: usize,
@@ -109,7 +109,7 @@ impl KvCache {
         values: Tensor<4>,
         arithmetic: Arithmetic,
     ) -> Keys {
-        self.settle_type(&keys, &values, arithmetic);
+        let dtype = self.settle_type(&keys, &values, arithmetic);
         let [keys, values] = if self.paired {
             [keys, values].map(ops::to_pairs)
         } else {
@@ -121,7 +121,7 @@ impl KvCache {
         if needed > self.capacity() {
             let shape = [batch, heads, self.next_capacity(needed), dim];
             let device = keys.device().without_autodiff();
-            let room = || Tensor::zeros(shape, (&device, DType::F32));
+            let room = || Tensor::zeros(shape, (&device, dtype));
             let moved =
                 |old: Tensor<4>| room().slice_assign(s![.., .., 0..at, ..], old.narrow(2, 0, at));
             self.stored = Some(match self.stored.take() {
@@ -129,9 +129,8 @@ impl KvCache {
                 None => [room(), room()],
             });
         }
-        let [old_keys, old_values] = self.stored.take().expect("room was made");
-        let keys = ops::append(old_keys, keys, at);
-        let values = ops::append(old_values, values, at);
+        let stored = self.stored.take().expect("room was made");
+        let [keys, values] = ops::append(stored, [keys, values], at);
         self.stored = Some([keys.clone(), values.clone()]);
         self.len = needed;
         Keys {
@@ -145,19 +144,38 @@ impl KvCache {
         }
     }
 
-    /// Chooses between f32 and bf16, before these keys and values are added.
-    fn settle_type(&mut self, keys: &Tensor<4>, values: &Tensor<4>, arithmetic: Arithmetic) {
+    /// Chooses between f32 and 16 bits, before these keys and values are added, and returns the
+    /// type of the tensors. A cache that meets another type than its own goes on in f32.
+    fn settle_type(
+        &mut self,
+        keys: &Tensor<4>,
+        values: &Tensor<4>,
+        arithmetic: Arithmetic,
+    ) -> DType {
+        let device = keys.device();
+        // Gradients cannot flow through pairs, and would add up badly in 16 bits.
+        let in_graph = keys.is_autodiff() || values.is_autodiff();
+        let arithmetic = if in_graph {
+            Arithmetic::F32
+        } else {
+            arithmetic
+        };
         let wants_pairs = arithmetic == Arithmetic::Bf16
             && keys.dims()[3].is_multiple_of(2)
-            && ops::has_kernels(&keys.device())
-            // Gradients cannot flow through pairs.
-            && !keys.is_autodiff()
-            && !values.is_autodiff();
-        if self.stored.is_none() {
+            && ops::has_kernels(&device);
+        let wanted = ops::product_type(arithmetic, &device);
+        let Some([held, _]) = &self.stored else {
             self.paired = wants_pairs;
-        } else if self.paired && !wants_pairs {
+            return wanted;
+        };
+        if self.paired && !wants_pairs {
             self.stored = self.stored.take().map(|stored| stored.map(ops::from_pairs));
             self.paired = false;
+        } else if held.dtype() == wanted {
+            return wanted;
+        } else {
+            self.stored = self.stored.take().map(|stored| stored.map(ops::to_f32));
         }
+        DType::F32
     }
 }

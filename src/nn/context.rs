@@ -6,7 +6,7 @@ use burn::tensor::Device;
 
 use super::layout::TokenLayout;
 use crate::error::{Result, ensure};
-use crate::ops::{Angles, AttentionMask, ScoreTerms};
+use crate::ops::{Angles, AttentionMask, Reach, ScoreTerms, Visible};
 use crate::rope::{Positions, RotaryEncoding};
 
 /// A [`TokenLayout`] that has been checked against its batch.
@@ -15,11 +15,13 @@ pub(crate) struct Context<'a> {
     pub(super) seq: usize,
     /// The cached tokens and the new ones.
     pub(super) keys: usize,
-    pub(super) mask: &'a AttentionMask,
+    mask: &'a AttentionMask,
     pub(super) terms: &'a ScoreTerms,
     positions: Positions,
     /// The angles of each encoding that a layer has asked for.
     angles: RefCell<Vec<(RotaryEncoding, Angles)>>,
+    /// The mask for each reach that a layer has asked for.
+    masks: RefCell<Vec<(Reach, Visible)>>,
 }
 
 impl<'a> Context<'a> {
@@ -43,6 +45,7 @@ impl<'a> Context<'a> {
             terms: &layout.terms,
             positions,
             angles: RefCell::default(),
+            masks: RefCell::default(),
         })
     }
 
@@ -68,6 +71,16 @@ impl<'a> Context<'a> {
             check("blocked", blocked.dims(), blocked.device())?;
         }
         Ok(())
+    }
+
+    pub(super) fn visible(&self, reach: Reach) -> Visible {
+        let mut known = self.masks.borrow_mut();
+        if let Some((_, visible)) = known.iter().find(|(other, _)| *other == reach) {
+            return visible.clone();
+        }
+        let visible = self.mask.visible(reach, self.batch, self.seq, self.keys);
+        known.push((reach, visible.clone()));
+        visible
     }
 
     pub(super) fn angles(&self, rope: &RotaryEncoding) -> Angles {

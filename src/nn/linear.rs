@@ -98,7 +98,7 @@ impl Linear {
 
     fn add_bias(&self, out: Tensor<2>) -> Tensor<2> {
         match &self.bias {
-            Some(bias) => out + ops::to_f32(bias.val()).unsqueeze(),
+            Some(bias) => ops::to_f32(out) + ops::to_f32(bias.val()).unsqueeze(),
             None => out,
         }
     }
@@ -144,7 +144,8 @@ pub(super) fn on_rows<const D: usize>(
     out.reshape(shape).cast(dtype)
 }
 
-/// `N` outputs of the given widths, from `N` layers or from one that holds them all.
+/// `N` outputs of the given widths, from `N` layers or from one that holds them all. They may be in
+/// the type of the device's products.
 pub(super) fn project_all<const N: usize>(
     layers: &[Linear],
     x: Tensor<2>,

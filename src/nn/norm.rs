@@ -7,7 +7,7 @@ use burn::tensor::{Device, Tensor};
 use super::checks::{positive, within};
 use super::linear::on_rows;
 use crate::error::ensure;
-use crate::ops::{self, parameter};
+use crate::ops::{self, Norm, parameter};
 
 /// Settings for an [`RmsNorm`].
 #[derive(Config, Debug, PartialEq)]
@@ -78,10 +78,19 @@ impl RmsNorm {
     }
 
     pub(crate) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
-        let mut gain = ops::to_f32(self.gain.val());
-        if self.offset != 0.0 {
-            gain = gain + self.offset;
+        ops::rms_norm(x, self.settings())
+    }
+
+    /// `x + y`, and its norm.
+    pub(super) fn add_and_forward(&self, x: Tensor<2>, y: Tensor<2>) -> [Tensor<2>; 2] {
+        ops::add_and_norm(x, y, self.settings())
+    }
+
+    fn settings(&self) -> Norm {
+        Norm {
+            gain: ops::to_f32(self.gain.val()),
+            offset: self.offset,
+            epsilon: self.epsilon,
         }
-        ops::rms_norm(x, gain, self.epsilon)
     }
 }

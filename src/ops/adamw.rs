@@ -3,17 +3,16 @@
 use burn::tensor::Tensor;
 
 use super::host::{Host, has_kernels, upload};
+use super::twin::fused_kernels;
 use crate::kernels::cpu::update;
 pub(crate) use crate::kernels::cpu::update::AdamStep;
 
 /// Takes and returns the weight, the gradient's running mean and its running mean square, all
 /// outside the graph.
-pub(crate) fn adamw<const D: usize>(
-    state: [Tensor<D>; 3],
-    grad: Tensor<D>,
-    step: AdamStep,
-) -> [Tensor<D>; 3] {
-    if has_kernels(&grad.device()) {
+pub(crate) fn adamw(state: [Tensor<1>; 3], grad: Tensor<1>, step: AdamStep) -> [Tensor<1>; 3] {
+    if let Some(kernels) = fused_kernels(&grad.device()) {
+        kernels.adamw(state, grad, step)
+    } else if has_kernels(&grad.device()) {
         tuned(state, grad, step)
     } else {
         portable(state, grad, step)
@@ -48,9 +47,12 @@ pub(super) fn tuned<const D: usize>(
     state.map(Host::into_tensor)
 }
 
-/// Stays on the device, so that a global norm costs one read-back.
+/// The sum of squares, as one or a few values that add up to it. They stay on the device, so that a
+/// global norm costs one read-back.
 pub(crate) fn sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
-    if has_kernels(&x.device()) {
+    if let Some(kernels) = fused_kernels(&x.device()) {
+        kernels.partial_squares(x.clone())
+    } else if has_kernels(&x.device()) {
         upload(
             vec![update::sum_of_squares(&Host::read(x))],
             [1],

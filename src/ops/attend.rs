@@ -1,150 +1,59 @@
 //! Scaled dot-product attention with grouped key heads.
 
-use std::ops::Range;
-
-use burn::tensor::activation::softmax;
-use burn::tensor::{Bool, Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 
 use super::autodiff::{Link, record};
-use super::host::{Host, has_kernels, indices};
+use super::block_attention::{self, Plain};
+use super::fused;
+use super::host::{Host, has_kernels};
 use super::keys::{KeyLayout, Keys, to_pairs};
 use super::saved::Saved;
+use super::twin::{fused_kernels, product_type};
+use crate::device::scratch_limit;
 use crate::kernels::cpu::attention::{Attention, Outcome};
 use crate::kernels::cpu::gemm::{Arithmetic, Word};
+use crate::kernels::fused::cast;
+use crate::kernels::visible::Visible;
 
-/// The most scores that the portable path holds at once: 64 MiB, half of the smallest binding
-/// limit.
-const SCORES: usize = 1 << 24;
-
-/// `queries` and the result are `[batch, seq, heads, dim]`. `visible` is `[batch, seq]`, from an
-/// `AttentionMask`. Keys from a cache are multiplied in the cache's type, whatever `arithmetic` is.
+/// `queries` and the result are `[batch, seq, heads, dim]`, in one type. Keys from a cache are
+/// multiplied in the cache's type, whatever `arithmetic` is.
 pub(crate) fn attend(
     queries: Tensor<4>,
     keys: Keys,
-    visible: Vec<Range<usize>>,
+    visible: Visible,
     arithmetic: Arithmetic,
 ) -> Tensor<4> {
-    if has_kernels(&queries.device()) {
-        tuned(queries, keys, visible, arithmetic)
-    } else {
-        portable(queries, keys, &visible, SCORES)
+    let device = queries.device();
+    if has_kernels(&device) {
+        return tuned(queries, keys, visible, arithmetic);
     }
-}
-
-/// The query heads that share a key head, folded into the query axis so that no key is repeated.
-fn fold(queries: Tensor<4>, key_heads: usize) -> Tensor<4> {
-    let [batch, seq, heads, dim] = queries.dims();
-    let grouped = queries.reshape([batch, seq, key_heads, heads / key_heads * dim]);
-    grouped
-        .swap_dims(1, 2)
-        .reshape([batch, key_heads, seq * heads / key_heads, dim])
-}
-
-/// True where a folded query must not see one of `keys`. `None` if it sees them all.
-pub(super) fn blocked(
-    seen: &[&Range<usize>],
-    keys: &Range<usize>,
-    shape: [usize; 4],
-    device: &Device,
-) -> Option<Tensor<4, Bool>> {
-    if seen.iter().all(|&seen| seen == keys) {
-        return None;
-    }
-    let [batch, _, folded, count] = shape;
-    let group = batch * folded / seen.len();
-    let bound = |end: fn(&Range<usize>) -> usize| {
-        let each = seen
-            .iter()
-            .flat_map(|seen| std::iter::repeat_n(end(seen), group));
-        indices(each, device)
-            .reshape([batch, 1, folded, 1])
-            .expand([batch, 1, folded, count])
+    let Some(kernels) = fused_kernels(&device) else {
+        return portable(queries, keys, &visible, scratch_limit(&device));
     };
-    let key = indices(keys.clone(), device)
-        .reshape([1, 1, 1, count])
-        .expand([batch, 1, folded, count]);
-    let outside = key
-        .clone()
-        .lower(bound(|seen| seen.start))
-        .bool_or(key.greater_equal(bound(|seen| seen.end)));
-    Some(outside.expand(shape))
+    let dtype = match keys.layout {
+        KeyLayout::Projected => product_type(arithmetic, &device),
+        _ => keys.keys.dtype(),
+    };
+    let [keys, values] = keys.by_head().map(|tensor| cast(tensor, dtype));
+    fused::attention::attend(kernels, [queries, keys, values], &visible)
 }
 
-fn weights(queries: Tensor<4>, keys: Tensor<4>, blocked: Option<Tensor<4, Bool>>) -> Tensor<4> {
-    let scale = (queries.dims()[3] as f32).sqrt().recip();
-    let scores = (queries * scale).matmul(keys.swap_dims(2, 3));
-    match blocked {
-        Some(blocked) => softmax(scores.mask_fill(blocked, f32::NEG_INFINITY), 3),
-        None => softmax(scores, 3),
+/// Puts the mask on the device now, if [`attend`] would.
+pub(crate) fn upload_mask(visible: &Visible, device: &Device) {
+    if !has_kernels(device) {
+        visible.bounds(device);
     }
 }
 
-/// Takes the queries in chunks of at most `budget` scores, each with only the keys that it can see.
+/// Holds at most `budget` scores at once.
 pub(super) fn portable(
     queries: Tensor<4>,
     keys: Keys,
-    visible: &[Range<usize>],
+    visible: &Visible,
     budget: usize,
 ) -> Tensor<4> {
-    let [batch, seq, heads, dim] = queries.dims();
-    let device = queries.device();
-    let [keys, values] = keys.by_head();
-    let [_, key_heads, capacity, _] = keys.dims();
-    let per_chunk = (budget / (batch * heads * capacity)).clamp(1, seq);
-    let attend_chunk = |first: usize| {
-        let count = per_chunk.min(seq - first);
-        let seen: Vec<&Range<usize>> = visible
-            .chunks(seq)
-            .flat_map(|row| &row[first..first + count])
-            .collect();
-        let span = seen.iter().fold(seen[0].clone(), |span, seen| {
-            span.start.min(seen.start)..span.end.max(seen.end)
-        });
-        let queries = fold(queries.clone().narrow(1, first, count), key_heads);
-        let [keys, values] =
-            [&keys, &values].map(|all| all.clone().narrow(2, span.start, span.len()));
-        let blocked = blocked(
-            &seen,
-            &span,
-            [batch, key_heads, queries.dims()[2], span.len()],
-            &device,
-        );
-        let mixed = if [&queries, &keys, &values]
-            .iter()
-            .any(|tensor| tensor.is_autodiff())
-        {
-            weights(queries, keys, blocked).matmul(values)
-        } else {
-            // The mask is always explicit: libtorch aligns `is_causal` to the first key, and the
-            // others to the last.
-            let mask = blocked.map(|blocked| {
-                if mask_means_visible(&device) {
-                    blocked.bool_not()
-                } else {
-                    blocked
-                }
-            });
-            burn::tensor::module::attention(queries, keys, values, mask, None, Default::default())
-        };
-        let grouped = mixed.reshape([batch, key_heads, count, heads / key_heads * dim]);
-        grouped.swap_dims(1, 2).reshape([batch, count, heads, dim])
-    };
-    let mut chunks: Vec<Tensor<4>> = (0..seq).step_by(per_chunk).map(attend_chunk).collect();
-    if chunks.len() == 1 {
-        chunks.remove(0)
-    } else {
-        Tensor::cat(chunks, 1)
-    }
-}
-
-/// Burn hands its mask to PyTorch unchanged, where true has the opposite meaning.
-fn mask_means_visible(device: &Device) -> bool {
-    match device.as_dispatch() {
-        #[cfg(feature = "tch")]
-        burn::backend::DispatchDevice::LibTorch(_) => true,
-        #[allow(unreachable_patterns)]
-        _ => false,
-    }
+    let [keys, values] = keys.by_head().map(|tensor| cast(tensor, DType::F32));
+    block_attention::attend([queries, keys, values], visible, &Plain, budget)
 }
 
 pub(super) fn tuned(
@@ -154,7 +63,7 @@ pub(super) fn tuned(
         values,
         layout,
     }: Keys,
-    visible: Vec<Range<usize>>,
+    visible: Visible,
     arithmetic: Arithmetic,
 ) -> Tensor<4> {
     let shape = queries.dims();
@@ -205,7 +114,7 @@ struct Inputs {
     shape: [usize; 4],
     key_heads: usize,
     key_strides: [usize; 3],
-    visible: Vec<Range<usize>>,
+    visible: Visible,
 }
 
 impl Inputs {
@@ -219,7 +128,7 @@ impl Inputs {
             shape: self.shape,
             key_heads: self.key_heads,
             key_strides: self.key_strides,
-            visible: &self.visible,
+            visible: self.visible.ranges(),
         }
     }
 }

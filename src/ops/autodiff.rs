@@ -11,11 +11,12 @@ use burn::backend::autodiff::checkpoint::strategy::{
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
 use burn::backend::{Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensor};
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 
-use super::host::Host;
+use super::host::{Host, has_kernels};
+use super::twin::fused_kernels;
 
-/// The most tensors that a kernel differentiates.
+/// The inputs of one node of the graph.
 const INPUTS: usize = 4;
 
 /// From the output's gradient to one gradient per input, in order. An input that is not tracked
@@ -65,33 +66,72 @@ pub(super) fn record<const D: usize, const N: usize>(
         };
         grads.into_iter().zip(shapes).map(to_tensor).collect()
     };
-    attach_to_graph(&inputs, output, Box::new(on_slices)).expect("the inputs are on one CPU device")
+    const { assert!(N <= INPUTS) };
+    attach_node(&inputs, output, Box::new(on_slices))
 }
 
-/// [`record`] for any device, with matrices in place of slices. `None` on a backend that no feature
-/// of ours names.
-pub(super) fn record_matrices<const N: usize>(
-    inputs: [Link; N],
-    output: Tensor<2>,
-    backward: impl FnOnce(Tensor<2>) -> [Option<Tensor<2>>; N] + Send + 'static,
-) -> Option<Tensor<2>> {
-    let on_matrices = move |grad| {
-        let grads = backward(Tensor::from_dispatch(grad));
-        grads.map(|grad| grad.map(Tensor::into_dispatch)).into()
+/// False on a backend that no feature of ours names. Burn must then differentiate by itself.
+pub(super) fn can_record(device: &Device) -> bool {
+    has_kernels(device) || fused_kernels(device).is_some()
+}
+
+/// [`record`] for any device that [can](can_record), with tensors in place of slices. `backward`
+/// may leave out its last gradients, and give some that are not needed.
+pub(super) fn record_tensors<const D: usize>(
+    inputs: Vec<Link>,
+    output: Tensor<D>,
+    backward: impl FnOnce(Tensor<D>) -> Vec<Option<DispatchTensor>> + Send + 'static,
+) -> Tensor<D> {
+    if inputs.iter().all(|link| link.tensor.is_none()) {
+        return output;
+    }
+    let tracked = Vec::from_iter(inputs.iter().map(Link::is_tracked));
+    let on_tensors = move |grad| {
+        let mut grads = backward(Tensor::from_dispatch(grad)).into_iter();
+        let needed = |tracked| grads.next().flatten().filter(|_| tracked);
+        tracked.into_iter().map(needed).collect()
     };
-    attach_to_graph(&inputs, output, Box::new(on_matrices))
+    attach_chain(inputs, output, Box::new(on_tensors))
 }
 
-fn attach_to_graph<const D: usize, const N: usize>(
-    inputs: &[Link; N],
+/// Inputs beyond a node's own go to a further node behind it, which runs later and hands out their
+/// gradients.
+fn attach_chain<const D: usize>(
+    mut inputs: Vec<Link>,
     output: Tensor<D>,
     backward: BackwardFn,
-) -> Option<Tensor<D>> {
-    const { assert!(N <= INPUTS) };
+) -> Tensor<D> {
+    if inputs.len() <= INPUTS {
+        return attach_node(&inputs, output, backward);
+    }
+    let (send, receive) = std::sync::mpsc::channel();
+    let hand_out = move |_| receive.try_recv().expect("the node before has run");
+    let behind = attach_chain(
+        inputs.split_off(INPUTS - 1),
+        output.clone(),
+        Box::new(hand_out),
+    );
+    let is_tracked = behind.is_tracked();
+    inputs.push(Link::to(&behind));
+    let first = move |grad: DispatchTensor| {
+        let mut grads = backward(grad.clone());
+        // With no tracked input behind, nothing receives.
+        let _ = send.send(grads.split_off(INPUTS - 1));
+        grads.push(is_tracked.then_some(grad));
+        grads
+    };
+    attach_node(&inputs, output, Box::new(first))
+}
+
+fn attach_node<const D: usize>(
+    inputs: &[Link],
+    output: Tensor<D>,
+    backward: BackwardFn,
+) -> Tensor<D> {
     let tracked = |link: &Link| link.tensor.clone().filter(|_| link.is_tracked());
     let any = || inputs.iter().find_map(|link| link.tensor.clone());
     let Some(anchor) = inputs.iter().find_map(tracked).or_else(any) else {
-        return Some(output);
+        return output;
     };
     // Burn wants a fixed number of parents. Spare places repeat one that exists, and are given no
     // gradient.
@@ -104,8 +144,8 @@ fn attach_to_graph<const D: usize, const N: usize>(
     let step = Step(Arc::new(Mutex::new(Some(backward))));
     let output = output.into_dispatch();
     let mut ways = BACKENDS.iter().flatten();
-    let attached = ways.find_map(|attach| attach(&parents, &output, &step))?;
-    Some(Tensor::from_dispatch(attached))
+    let attached = ways.find_map(|attach| attach(&parents, &output, &step));
+    Tensor::from_dispatch(attached.expect("the inputs are on one device"))
 }
 
 const BACKENDS: &[[Attach; 2]] = &[
@@ -115,7 +155,7 @@ const BACKENDS: &[[Attach; 2]] = &[
     ways::<burn::backend::NdArray>(),
     #[cfg(feature = "tch")]
     ways::<burn::backend::LibTorch>(),
-    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
+    #[cfg(feature = "cube")]
     ways::<burn::backend::Cube>(),
 ];
 

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
 
 use super::host::has_kernels;
+use super::twin::multiplies_in;
+use crate::device::is_libtorch_cpu;
 use crate::error::{Error, Result, invalid};
 use crate::kernels::cpu::gemm::Arithmetic;
 use crate::kernels::cpu::simd::{Bf16Set, Int8Set};
@@ -27,13 +29,14 @@ pub enum Compute {
     F32,
     /// bf16, also for attention, the cache and what the backward pass keeps.
     Bf16,
-    /// No device computes in f16 yet, so this gives bf16 where that is fast, and f32 elsewhere.
+    /// f16, as [`Compute::Bf16`] is bf16. It is finer but has a narrow range, so a `TrainJob` scales
+    /// its loss, and a training loop of your own should too. Flex and ndarray do not have it.
     F16,
 }
 
 impl Compute {
-    /// What `device` uses when it is asked for this. Where a type is missing or no faster than f32,
-    /// that is f32, or bf16 in place of f16.
+    /// What `device` uses when it is asked for this. Where a 16-bit type is missing, that is the
+    /// other one, or else f32. Flex and ndarray count bf16 as missing where it is no faster than f32.
     ///
     /// ```
     /// use rotary_lm::{Backend, Compute};
@@ -43,10 +46,24 @@ impl Compute {
     /// # Ok::<(), rotary_lm::Error>(())
     /// ```
     pub fn used_on(self, device: &Device) -> Self {
-        match self.used_by_kernels() {
-            Self::Bf16 if !has_kernels(device) => Self::F32,
-            used => used,
+        if has_kernels(device) {
+            return self.used_by_kernels();
         }
+        let has_bf16 = multiplies_in(device, DType::BF16);
+        let has_f16 = multiplies_in(device, DType::F16);
+        match self {
+            Self::Auto | Self::F32 => self,
+            Self::F16 if has_f16 => Self::F16,
+            _ if has_bf16 => Self::Bf16,
+            _ if has_f16 => Self::F16,
+            _ => Self::F32,
+        }
+    }
+
+    /// Whether this type is known to be faster than f32 on `device`. Of GPUs, nothing is known.
+    pub fn beats_f32_on(self, device: &Device) -> bool {
+        let is_cpu = has_kernels(device) || is_libtorch_cpu(device);
+        self == Self::Bf16 && is_cpu && Bf16Set::beats_f32()
     }
 
     /// [`Compute::used_on`] for Flex and ndarray.
@@ -58,11 +75,17 @@ impl Compute {
         }
     }
 
-    /// What to tell the user if `device` does not use this type.
+    /// What to tell the user if `device` does not use this type, or may be slow in it.
     pub(crate) fn replacement_note(self, device: &Device) -> Option<String> {
         let used = self.used_on(device);
+        let in_16_bits = matches!(used, Self::Bf16 | Self::F16);
+        if in_16_bits && is_libtorch_cpu(device) && !used.beats_f32_on(device) {
+            return Some(format!(
+                "on this processor, libtorch may be slower in {used} than in f32"
+            ));
+        }
         let reason = if !has_kernels(device) {
-            format!("this backend has no {self} products")
+            format!("this device has no {self} products")
         } else if self == Self::F16 {
             "the CPU kernels have no f16 products".to_owned()
         } else {
@@ -77,6 +100,7 @@ impl Compute {
         match self.used_on(device) {
             Self::Auto if Int8Set::beats_f32() => Arithmetic::Int8,
             Self::Bf16 => Arithmetic::Bf16,
+            Self::F16 => Arithmetic::F16,
             _ => Arithmetic::F32,
         }
     }

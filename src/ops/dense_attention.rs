@@ -3,13 +3,11 @@
 //!
 //! Its memory is quadratic in length, and it has no tuned twin.
 
-use std::ops::Range;
-
 use burn::tensor::{Bool, Tensor};
 
-use super::attend::blocked;
 use super::host::to_f32;
 use super::keys::Keys;
+use crate::kernels::visible::{QueryBlock, Visible};
 
 /// What a caller adds to the scores. Each broadcasts to `[batch, heads, seq, keys]`.
 #[derive(Clone, Debug, Default)]
@@ -31,13 +29,14 @@ pub(crate) fn attention_weights(
     queries: Tensor<4>,
     keys: Keys,
     count: usize,
-    visible: &[Range<usize>],
+    visible: &Visible,
     terms: &ScoreTerms,
 ) -> Tensor<4> {
     let [batch, seq, heads, dim] = queries.dims();
     let shape = [batch, heads, seq, count];
     let device = queries.device();
     let [keys, _] = keys.by_head();
+    let [queries, keys] = [queries, keys].map(to_f32);
     let key_heads = keys.dims()[1];
 
     // The query heads that share a key head go into the query axis, so that no key is repeated.
@@ -48,8 +47,11 @@ pub(crate) fn attention_weights(
     if let Some(bias) = &terms.bias {
         scores = scores + to_f32(bias.clone());
     }
-    let visible = Vec::from_iter(visible);
-    let out_of_reach = blocked(&visible, &(0..count), [batch, 1, seq, count], &device);
+    let every_key = QueryBlock {
+        keys: 0..count,
+        ..visible.whole()
+    };
+    let out_of_reach = every_key.blocked(1, &device);
     for blocked in out_of_reach.into_iter().chain(terms.blocked.clone()) {
         scores = scores.mask_fill(blocked.expand(shape), f32::NEG_INFINITY);
     }
@@ -67,6 +69,6 @@ pub(crate) fn mix_values(weights: Tensor<4>, keys: Keys) -> Tensor<4> {
     let [_, values] = keys.by_head();
     let [_, key_heads, _, dim] = values.dims();
     let folded = weights.reshape([batch, key_heads, heads / key_heads * seq, count]);
-    let mixed = folded.matmul(values.narrow(2, 0, count));
+    let mixed = folded.matmul(to_f32(values.narrow(2, 0, count)));
     mixed.reshape([batch, heads, seq, dim]).swap_dims(1, 2)
 }

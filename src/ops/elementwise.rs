@@ -5,23 +5,47 @@ use burn::tensor::activation::silu;
 use serde::{Deserialize, Serialize};
 
 use super::autodiff::{Link, record};
-use super::host::{Host, has_kernels, upload};
+use super::fused;
+use super::host::{Host, has_kernels, to_f32, upload};
 use super::saved::Saved;
+use super::twin::fused_kernels;
 use crate::kernels::cpu::gemm::Arithmetic;
 use crate::kernels::cpu::rows::{self, Gate, GeluTanh, Silu};
+use crate::kernels::fused::{self as device_kernels, Norm};
 
-/// Scales each row to a root mean square of 1, then each column by `gain`.
-pub(crate) fn rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
+/// Scales each row to a root mean square of 1, then each column by its gain. The result is in f32.
+pub(crate) fn rms_norm(x: Tensor<2>, norm: Norm) -> Tensor<2> {
     assert_eq!(
         x.dims()[1],
-        gain.dims()[0],
+        norm.gain.dims()[0],
         "the input's width must be the norm's"
     );
-    if has_kernels(&x.device()) {
+    let device = x.device();
+    if let Some(kernels) = fused_kernels(&device) {
+        return fused::rows::rms_norm(kernels, to_f32(x), norm);
+    }
+    let Norm {
+        mut gain,
+        offset,
+        epsilon,
+    } = norm;
+    if offset != 0.0 {
+        gain = gain + offset;
+    }
+    if has_kernels(&device) {
         tuned_rms_norm(x, gain, epsilon)
     } else {
         portable_rms_norm(x, gain, epsilon)
     }
+}
+
+/// `x + y`, and its [`rms_norm`].
+pub(crate) fn add_and_norm(x: Tensor<2>, y: Tensor<2>, norm: Norm) -> [Tensor<2>; 2] {
+    if let Some(kernels) = fused_kernels(&x.device()) {
+        return fused::rows::add_and_norm(kernels, x, y, norm);
+    }
+    let sum = add(x, y);
+    [sum.clone(), rms_norm(sum, norm)]
 }
 
 pub(super) fn portable_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
@@ -56,14 +80,21 @@ pub enum Activation {
     GeluTanh,
 }
 
-/// `activation(gate) * up`. `arithmetic` decides only how the two are kept for the backward pass.
+/// `activation(gate) * up`, in the gate's type. `arithmetic` decides only how the CPU kernels keep
+/// the two for the backward pass.
 pub(crate) fn gated(
     activation: Activation,
     gate: Tensor<2>,
     up: Tensor<2>,
     arithmetic: Arithmetic,
 ) -> Tensor<2> {
-    if has_kernels(&gate.device()) {
+    if let Some(kernels) = fused_kernels(&gate.device()) {
+        let activation = match activation {
+            Activation::Silu => device_kernels::Gate::Silu,
+            Activation::GeluTanh => device_kernels::Gate::GeluTanh,
+        };
+        fused::rows::gated(kernels, activation, gate, up)
+    } else if has_kernels(&gate.device()) {
         tuned_gated(activation, gate, up, arithmetic)
     } else {
         portable_gated(activation, gate, up)

@@ -2,17 +2,16 @@
 
 use burn::tensor::Tensor;
 
-use super::autodiff::{Link, record, record_matrices};
-use super::embed;
+use super::autodiff::{Link, can_record, record, record_tensors};
 use super::host::{Host, has_kernels, upload};
 use super::token_matrix::TokenMatrix;
+use super::twin::fused_kernels;
 use super::weight::WeightView;
+use super::{embed, fused};
+use crate::device::scratch_limit;
 use crate::kernels::cpu::gemm::{Arithmetic, Write};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::softmax::score_targets;
-
-/// The most logits held at once: 64 MiB, half of the smallest binding limit.
-const LOGITS: usize = 1 << 24;
 
 /// Equal chunks of rows, each within `budget` logits.
 fn rows_per_chunk(tokens: usize, vocab: usize, budget: usize) -> usize {
@@ -23,7 +22,7 @@ fn rows_per_chunk(tokens: usize, vocab: usize, budget: usize) -> usize {
 /// The logits of each row, on the host, where no limit for one tensor applies.
 pub(crate) fn logits(x: Tensor<2>, head: &TokenMatrix) -> Vec<f32> {
     let tokens = x.dims()[0];
-    let step = rows_per_chunk(tokens, head.weight.shape()[0], LOGITS);
+    let step = rows_per_chunk(tokens, head.weight.shape()[0], scratch_limit(&x.device()));
     let mut all = Vec::with_capacity(tokens * head.weight.shape()[0]);
     for first in (0..tokens).step_by(step) {
         let rows = x.clone().narrow(0, first, step.min(tokens - first));
@@ -34,19 +33,29 @@ pub(crate) fn logits(x: Tensor<2>, head: &TokenMatrix) -> Vec<f32> {
 
 /// The log-probability of each row's target, differentiable.
 pub(crate) fn log_probs(x: Tensor<2>, head: &TokenMatrix, targets: &[u32]) -> Tensor<1> {
-    if has_kernels(&x.device()) {
-        tuned_log_probs(x, head, targets, LOGITS)
+    let device = x.device();
+    let budget = scratch_limit(&device);
+    if let Some(kernels) = fused_kernels(&device) {
+        let step = rows_per_chunk(targets.len(), head.weight.shape()[0], budget);
+        fused::head::log_probs(kernels, x, head, targets, step)
+    } else if has_kernels(&device) {
+        tuned_log_probs(x, head, targets, budget)
     } else {
-        portable_log_probs(x, head, targets, LOGITS)
+        portable_log_probs(x, head, targets, budget)
     }
 }
 
 /// The negated sum of [`log_probs`].
 pub(crate) fn cross_entropy(x: Tensor<2>, head: &TokenMatrix, targets: &[u32]) -> Tensor<1> {
-    if has_kernels(&x.device()) {
-        tuned(x, head, targets, LOGITS)
+    let device = x.device();
+    let budget = scratch_limit(&device);
+    if let Some(kernels) = fused_kernels(&device) {
+        let step = rows_per_chunk(targets.len(), head.weight.shape()[0], budget);
+        fused::head::cross_entropy(kernels, x, head, targets, step)
+    } else if has_kernels(&device) {
+        tuned(x, head, targets, budget)
     } else {
-        portable(x, head, targets, LOGITS)
+        portable(x, head, targets, budget)
     }
 }
 
@@ -93,16 +102,16 @@ fn normalizers(x: Tensor<2>, weight: Tensor<2>, step: usize) -> Tensor<2> {
     };
     let links = [Link::to(&x), Link::to(&weight)];
     let wanted = links.each_ref().map(Link::is_tracked);
-    if step == x.dims()[0] || wanted == [false; 2] {
+    if step == x.dims()[0] || wanted == [false; 2] || !can_record(&x.device()) {
         return forward(&x, &weight);
     }
     let [plain_x, plain_weight] = [&x, &weight].map(|input| input.clone().without_autodiff());
     let out = forward(&plain_x, &plain_weight);
-    let recorded = record_matrices(links, out.clone(), move |grad| {
+    record_tensors(links.into(), out.clone(), move |grad| {
         let chunks = [plain_x, out, grad].map(|all| all.split(step, 0));
-        normalizers_backward(chunks, plain_weight, wanted)
-    });
-    recorded.unwrap_or_else(|| forward(&x, &weight))
+        let grads = normalizers_backward(chunks, plain_weight, wanted);
+        grads.map(|grad| grad.map(Tensor::into_dispatch)).into()
+    })
 }
 
 /// The gradients of `x` and the weight, from the chunks of `x`, of its normalizers and of their

@@ -3,8 +3,10 @@
 use burn::tensor::{Tensor, s};
 
 use super::host::{Host, has_kernels, upload};
+use super::twin::fused_kernels;
 use crate::kernels::cpu::gemm::Rounded;
 use crate::kernels::cpu::matrix::Matrix;
+use crate::kernels::fused::cast;
 
 #[derive(Clone)]
 pub(crate) struct Keys {
@@ -17,7 +19,7 @@ pub(crate) struct Keys {
 pub(crate) enum KeyLayout {
     /// `[batch, seq, key_heads, dim]`, as they were projected.
     Projected,
-    /// `[batch, key_heads, capacity, dim]`.
+    /// `[batch, key_heads, capacity, dim]`, in f32 or in the type of the device's products.
     Cache,
     /// `[batch, key_heads, capacity, dim / 2]`: see [`to_pairs`].
     Bf16Cache,
@@ -49,19 +51,29 @@ pub(crate) fn from_pairs(tensor: Tensor<4>) -> Tensor<4> {
     upload(values, [a, b, c, 2 * words], &tensor.device())
 }
 
-/// Writes `new`, `[batch, seq, heads, dim]`, into `cache`, `[batch, heads, capacity, dim]`, from
-/// position `at`. Nothing else is copied as long as the caller held the only handle.
-pub(crate) fn append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
-    let tuned = has_kernels(&cache.device()) && !cache.is_autodiff() && !new.is_autodiff();
-    if tuned {
-        tuned_append(cache, new, at)
-    } else {
-        portable_append(cache, new, at)
+/// Writes new keys and values, `[batch, seq, heads, dim]`, into their caches,
+/// `[batch, heads, capacity, dim]`, from position `at`. Nothing else is copied as long as the caller
+/// held the only handles.
+pub(crate) fn append(caches: [Tensor<4>; 2], new: [Tensor<4>; 2], at: usize) -> [Tensor<4>; 2] {
+    let device = caches[0].device();
+    let in_graph = caches.iter().chain(&new).any(Tensor::is_autodiff);
+    let [keys, values] = new;
+    if !in_graph && let Some(kernels) = fused_kernels(&device) {
+        let values = cast(values, keys.dtype());
+        return kernels.append(caches, [keys, values], at);
     }
+    let twin = if !in_graph && has_kernels(&device) {
+        tuned_append
+    } else {
+        portable_append
+    };
+    let [cached_keys, cached_values] = caches;
+    [twin(cached_keys, keys, at), twin(cached_values, values, at)]
 }
 
 pub(super) fn portable_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
     let end = at + new.dims()[1];
+    let new = cast(new, cache.dtype());
     cache.slice_assign(s![.., .., at..end, ..], new.swap_dims(1, 2))
 }
 

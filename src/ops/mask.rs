@@ -1,8 +1,7 @@
 //! Masks, described and not built: every query sees one run of keys.
 
-use std::ops::Range;
-
 use crate::error::{Result, ensure};
+use crate::kernels::visible::Visible;
 
 /// Keeps parts of a row from seeing each other: padding, or examples packed end to end.
 ///
@@ -50,7 +49,7 @@ impl AttentionMask {
         batch: usize,
         queries: usize,
         keys: usize,
-    ) -> Vec<Range<usize>> {
+    ) -> Visible {
         let window = reach.window.unwrap_or(keys);
         let seen = |row: usize, at: usize| {
             let starts = self.starts.get(row).map_or(&[][..], Vec::as_slice);
@@ -68,14 +67,13 @@ impl AttentionMask {
                 .min(at.saturating_add(window));
             start..if reach.causal { at + 1 } else { end }
         };
-        (0..batch)
-            .flat_map(|row| (keys - queries..keys).map(move |at| seen(row, at)))
-            .collect()
+        let of_row = |row| (keys - queries..keys).map(move |at| seen(row, at));
+        Visible::new((0..batch).flat_map(of_row).collect(), queries)
     }
 }
 
 /// How far a layer looks.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Reach {
     pub(crate) causal: bool,
     /// Keys this far away or farther are hidden.

@@ -1,18 +1,22 @@
 //! The few hot operations. Each is defined once in plain `Tensor` code, in a function called
 //! `portable`, which runs and differentiates on every backend. On Flex and ndarray its `tuned` twin
-//! runs the kernels in `kernels::cpu` instead, forward and backward. The choice is made here, so
-//! the model never asks which backend it is on.
+//! runs the kernels in `kernels::cpu` instead, forward and backward. On libtorch and the CubeCL
+//! backends, its twin in `fused` runs theirs. The choice is made here, so the model never asks which
+//! backend it is on.
 
 mod adamw;
 mod attend;
 mod autodiff;
+mod block_attention;
 mod compute;
 mod dense_attention;
 mod elementwise;
 mod embed;
+mod fused;
 mod head;
 mod host;
 mod keys;
+mod linear;
 mod mask;
 mod project;
 mod rotate;
@@ -21,28 +25,34 @@ mod saved;
 #[cfg(test)]
 mod tests;
 mod token_matrix;
+mod twin;
 mod weight;
 
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
-pub(crate) use attend::attend;
+pub(crate) use attend::{attend, upload_mask};
+pub(crate) use block_attention::BLOCK_LEN;
 pub use compute::Compute;
 pub(crate) use dense_attention::{ScoreTerms, attention_weights, mix_values};
 pub use elementwise::Activation;
-pub(crate) use elementwise::{add, gated, rms_norm, scale};
+pub(crate) use elementwise::{add, add_and_norm, gated, rms_norm, scale};
 pub(crate) use embed::embed;
 pub(crate) use head::{cross_entropy, log_probs, logits};
 pub(crate) use host::{Host, has_kernels, indices, to_f32, upload};
 pub(crate) use keys::{KeyLayout, Keys, append, from_pairs, to_pairs};
+pub(crate) use linear::{LowRank, Projection};
 pub use mask::AttentionMask;
 pub(crate) use mask::Reach;
-pub(crate) use project::{LowRank, Projection, project, project_each};
-pub(crate) use rotate::{Angles, rotate};
+pub(crate) use project::{project, project_each};
+pub(crate) use rotate::{Angles, rotate, rotate_each};
 pub(crate) use token_matrix::{RowChanges, TokenMatrix};
+pub(crate) use twin::{product_type, stores};
 pub(crate) use weight::{Weight, checksum, is_trainable, parameter};
 
 use crate::error::{Result, ensure};
 pub(crate) use crate::kernels::cpu::gemm::Arithmetic;
 use crate::kernels::cpu::simd::Level;
+pub(crate) use crate::kernels::fused::Norm;
+pub(crate) use crate::kernels::visible::Visible;
 
 /// The instruction set that the CPU kernels use: `avx512`, `avx2`, `neon` or `portable`.
 pub fn instruction_set() -> &'static str {

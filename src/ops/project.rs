@@ -3,33 +3,27 @@
 use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
+use super::fused;
 use super::host::{Host, has_kernels, upload};
+use super::linear::{LowRank, Output, Projection};
 use super::saved::Saved;
+use super::twin::fused_kernels;
 use super::weight::{Weight, WeightView};
 use crate::kernels::cpu::gemm::{Arithmetic, Rounded, Write, transpose};
 use crate::kernels::cpu::matrix::Matrix;
 
-pub(crate) struct Projection<'a> {
-    pub(crate) weight: &'a Weight,
-    pub(crate) lora: Option<LowRank>,
-}
-
-/// Adds `scale * x * down^T * up^T` to a projection, as two thin products.
-pub(crate) struct LowRank {
-    /// `[rank, in]`.
-    pub(crate) down: Tensor<2>,
-    /// `[out, rank]`.
-    pub(crate) up: Tensor<2>,
-    pub(crate) scale: f32,
-}
-
-/// `[tokens, in]` to `[tokens, out]`.
+/// `[tokens, in]` to `[tokens, out]` in f32. `x` is in f32, or in the type of the device's products.
 pub(crate) fn project(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
-    project_each(x, vec![Projection { weight, lora }]).remove(0)
+    run(x, vec![Projection { weight, lora }], Output::F32).remove(0)
 }
 
-/// [`project`] for layers that take the same input. They compute as the first of them does.
+/// [`project`] for layers that take the same input. They compute as the first of them does, and
+/// their results may stay in the type of the device's products.
 pub(crate) fn project_each(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
+    run(x, layers, Output::Rounded)
+}
+
+fn run(x: Tensor<2>, layers: Vec<Projection>, output: Output) -> Vec<Tensor<2>> {
     for layer in &layers {
         assert_eq!(
             x.dims()[1],
@@ -37,7 +31,9 @@ pub(crate) fn project_each(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<
             "the input's width must be the weight's"
         );
     }
-    if has_kernels(&x.device()) {
+    if let Some(kernels) = fused_kernels(&x.device()) {
+        fused::project::project_each(kernels, x, layers, output)
+    } else if has_kernels(&x.device()) {
         tuned(x, layers)
     } else {
         portable(x, layers)

@@ -2,11 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{Device, Tensor};
 
 use super::autodiff::{Link, record};
+use super::fused;
 use super::host::{Host, has_kernels, indices, to_f32, upload};
+use super::twin::fused_kernels;
 use crate::kernels::cpu::rotate::Rotation;
+use crate::kernels::fused::{Turn, cast};
 
 /// The angles of one forward pass, which every layer shares.
 #[derive(Clone)]
@@ -62,6 +65,32 @@ impl Angles {
         }))
     }
 
+    /// Puts the angles on the device now, if [`rotate`] would.
+    pub(crate) fn upload(&self, device: &Device) {
+        if !has_kernels(device) {
+            self.on_device(device);
+        }
+    }
+
+    /// The cosines and the sines.
+    fn on_device(&self, device: &Device) -> [Tensor<3>; 2] {
+        let table = &*self.0;
+        let both =
+            || [&table.cos, &table.sin].map(|values| upload(values.clone(), table.shape, device));
+        table.uploaded.get_or_init(both).clone()
+    }
+
+    fn check(&self, shape: [usize; 4], heads_first: bool) {
+        let [rows, seq, rotary_dim] = self.0.shape;
+        let fits = (rows == 1 || rows == shape[0])
+            && seq == shape[1 + usize::from(heads_first)]
+            && rotary_dim <= shape[3];
+        assert!(
+            fits,
+            "positions for {rows} rows of {seq} tokens do not fit a tensor of shape {shape:?}"
+        );
+    }
+
     fn rotation(&self, shape: [usize; 4], heads_first: bool, backward: bool) -> Rotation<'_> {
         let CosSin {
             cos,
@@ -85,30 +114,43 @@ impl Angles {
 /// Rotates `[batch, heads, seq, dim]` if `heads_first`, else `[batch, seq, heads, dim]`. The
 /// arithmetic is in f32.
 pub(crate) fn rotate(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
-    let [rows, seq, rotary_dim] = angles.0.shape;
     let shape = x.dims();
     let dtype = x.dtype();
-    let fits = (rows == 1 || rows == shape[0])
-        && seq == shape[1 + usize::from(heads_first)]
-        && rotary_dim <= shape[3];
-    assert!(
-        fits,
-        "positions for {rows} rows of {seq} tokens do not fit a tensor of shape {shape:?}"
-    );
     if shape.contains(&0) {
+        angles.check(shape, heads_first);
         return x;
     }
-    let twin = if has_kernels(&x.device()) {
-        tuned
-    } else {
-        portable
-    };
-    let out = twin(to_f32(x), angles, heads_first);
-    if dtype == DType::F32 {
-        out
-    } else {
-        out.cast(dtype)
+    let [out] = rotate_each([to_f32(x)], angles, heads_first);
+    cast(out, dtype)
+}
+
+/// [`rotate`] for tensors that differ only in their number of heads. They are in f32, or in the type
+/// of the device's products.
+pub(crate) fn rotate_each<const N: usize>(
+    tensors: [Tensor<4>; N],
+    angles: &Angles,
+    heads_first: bool,
+) -> [Tensor<4>; N] {
+    for x in &tensors {
+        angles.check(x.dims(), heads_first);
     }
+    let device = tensors[0].device();
+    if has_kernels(&device) {
+        return tensors.map(|x| tuned(x, angles, heads_first));
+    }
+    let Some(kernels) = fused_kernels(&device) else {
+        return tensors.map(|x| portable(x, angles, heads_first));
+    };
+    let [cos, sin] = angles.on_device(&device);
+    let turn = Turn {
+        cos,
+        sin,
+        interleaved: angles.0.interleaved,
+        heads_first,
+        backward: false,
+    };
+    let outputs = fused::rows::rotate(kernels, tensors.into(), turn);
+    outputs.try_into().expect("one for each tensor")
 }
 
 pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
@@ -116,11 +158,8 @@ pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tens
     let device = x.device();
     let dim = x.dims()[3];
     let rotary_dim = table.shape[2];
-    let uploaded = table
-        .uploaded
-        .get_or_init(|| [&table.cos, &table.sin].map(|t| upload(t.clone(), table.shape, &device)));
-    let [cos, sin] = uploaded
-        .clone()
+    let [cos, sin] = angles
+        .on_device(&device)
         .map(|t| t.unsqueeze_dim::<4>(if heads_first { 1 } else { 2 }));
     let head = if rotary_dim < dim {
         x.clone().narrow(3, 0, rotary_dim)

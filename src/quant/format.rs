@@ -11,7 +11,7 @@ use super::{q4, q8};
 use crate::error::{Error, Result, invalid};
 
 /// How the values of a tensor lie in memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Format {
     /// Row after row.
     Float(FloatType),
@@ -44,7 +44,7 @@ impl Format {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum BlockFormat {
     Q8,
     Q4,
@@ -106,8 +106,7 @@ impl BlockFormat {
 
 /// How frozen weights are held in memory. [`Compute`](crate::Compute) says how they are multiplied.
 ///
-/// Only Flex and ndarray have kernels for mixed types. Other backends widen floats to f32 and
-/// refuse [`Self::Q8`] and [`Self::Q4`].
+/// libtorch refuses [`Self::Q8`] and [`Self::Q4`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WeightType {

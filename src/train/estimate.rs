@@ -9,16 +9,14 @@ use super::ranks::Ranks;
 use super::rows::Rows;
 use super::settings::Training;
 use crate::data::inputs;
-use crate::device::{available_memory, is_gpu};
+use crate::device::{free_memory, gpu_count, is_gpu, processes_on_gpu, scratch_limit};
 use crate::error::{Error, Result, size};
 use crate::model::DecoderConfig;
-use crate::ops::has_kernels;
+use crate::ops::{BLOCK_LEN, has_kernels};
 use crate::pretrained::Pretrained;
 
 /// The program, the tokenizer and the kernels' scratch memory.
 const OVERHEAD: f64 = 100e6;
-/// The head's chunk of logits and its transpose, in values.
-const HEAD_CHUNK: f64 = (2 << 24) as f64;
 
 /// The sizes that decide a run's memory and disk.
 #[derive(Clone)]
@@ -28,7 +26,9 @@ pub(super) struct Workload {
     frozen_bytes: usize,
     token_bytes: usize,
     kernels: bool,
-    bf16: bool,
+    in_16_bits: bool,
+    /// The values of one block of logits or scores.
+    scratch: f64,
     batch_size: usize,
     /// The rows of a step, over all ranks and on this one.
     rows_per_step: usize,
@@ -53,7 +53,8 @@ impl Workload {
             },
             token_bytes: data.bytes(),
             kernels: has_kernels(&model.decoder.device()),
-            bf16: model.decoder.computes_in_bf16(),
+            in_16_bits: model.decoder.computes_in_16_bits(),
+            scratch: scratch_limit(&model.decoder.device()) as f64,
             batch_size: settings.batch_size,
             rows_per_step,
             own_rows: rows_per_step.div_ceil(ranks),
@@ -73,34 +74,39 @@ impl Workload {
         ]
         .map(|n| n as f64);
         let tokens = (self.batch_size.min(self.own_rows) * self.seq) as f64;
-        // Values that one block keeps per token for its backward pass. Composed ops keep more, and
-        // all their scores.
+        // Values that one block keeps per token for its backward pass.
         let heads = ((attention.heads + attention.key_head_count()) * attention.head_size()) as f64;
         let kept = 4.0 * width + 3.0 * heads + 3.0 * inner;
-        let block = if self.kernels && self.bf16 {
+        let block = if self.in_16_bits {
             // The norms' inputs and the queries stay in f32.
             (kept + 2.0 * width + heads) / 2.0
-        } else if self.kernels {
-            kept
         } else {
-            2.5 * kept + 3.0 * (attention.heads * self.seq) as f64
+            kept
         };
         let blocks = if self.recompute {
             layers * width + 2.5 * block
         } else {
             (layers + 1.0) * block
         };
-        let head = if self.kernels {
-            HEAD_CHUNK.min(2.0 * tokens * vocab)
-        } else {
-            4.0 * (tokens * vocab).min(HEAD_CHUNK)
-        };
+        // A chunk of logits and its gradient. Other backends also convert the head, and may hold
+        // four blocks of scores.
+        let mut head = 2.0 * self.scratch.min(tokens * vocab);
+        if !self.kernels {
+            let scores = (attention.heads * self.seq.min(BLOCK_LEN)) as f64 * tokens;
+            head += vocab * width + 4.0 * self.scratch.min(scores);
+        }
         // Weights, two moments and the gradient, and a second gradient while the first is being
         // added to.
         let copies = if self.own_rows > self.batch_size && !self.recompute {
             5.0
         } else {
             4.0
+        };
+        // The backward pass keeps the trained weights as the products took them.
+        let copies = if self.in_16_bits && !self.kernels {
+            copies + 0.5
+        } else {
+            copies
         };
         (OVERHEAD
             + self.frozen_bytes as f64
@@ -132,13 +138,17 @@ impl Workload {
 }
 
 /// The memory that a run may use, measured before it takes any. The ranks on one machine share
-/// it. A GPU's is not known.
+/// it, or those on one GPU. Some GPUs do not tell theirs.
 pub(super) struct MemoryBudget(Option<u64>);
 
 impl MemoryBudget {
     pub(super) fn of(settings: &Training, device: &Device, ranks: &Ranks) -> Self {
-        let share = || available_memory() / ranks.local_size() as u64;
-        Self(settings.max_memory.or((!is_gpu(device)).then(share)))
+        let mut sharing = ranks.local_size();
+        if sharing > 1 && is_gpu(device) {
+            sharing = processes_on_gpu(ranks.local_rank(), sharing, gpu_count(device));
+        }
+        let share = || Some(free_memory(device)? / sharing as u64);
+        Self(settings.max_memory.or_else(share))
     }
 
     fn refuse(needed: u64, budget: u64, way_out: &str) -> Error {

@@ -13,18 +13,32 @@ use crate::ops::{self, Host};
 /// Values per message between ranks: 32 MiB, where latency no longer counts.
 const BUCKET: usize = 8 << 20;
 
-/// One entry per trainable parameter.
-#[derive(Default)]
-pub(super) struct GradientSum(Vec<Option<Tensor<1>>>);
+pub(super) struct GradientSum {
+    /// One entry per trainable parameter.
+    sums: Vec<Option<Tensor<1>>>,
+    /// What the loss, and so every gradient, is multiplied by.
+    scale: f32,
+}
 
 impl GradientSum {
+    pub(super) fn new(scale: f64) -> Self {
+        Self {
+            sums: Vec::new(),
+            scale: scale as f32,
+        }
+    }
+
+    fn scaled(&self, loss: &Tensor<1>) -> Tensor<1> {
+        ops::scale(loss.clone(), self.scale)
+    }
+
     /// Adds a batch's gradient, and returns its summed loss.
     pub(super) fn add(&mut self, model: &Decoder, batch: &Batch, recompute: bool) -> Result<f64> {
         let loss = if recompute {
             self.add_block_by_block(model, batch)?
         } else {
             let loss = model.loss(&batch.inputs, &batch.targets, &batch.layout)?;
-            self.absorb(model, &mut loss.backward());
+            self.absorb(model, &mut self.scaled(&loss).backward());
             loss
         };
         Ok(f64::from(Host::take(loss)[0]))
@@ -43,7 +57,7 @@ impl GradientSum {
         let last = x.autodiff().require_grad();
         let shape = [batch.inputs.len(), batch.inputs[0].len()];
         let loss = model.loss_of(last.clone(), (&batch.targets).into(), shape)?;
-        let mut upstream = self.back_to(model, &loss, last);
+        let mut upstream = self.back_to(model, &self.scaled(&loss), last);
         for (block, input) in model.blocks().iter().zip(inputs).rev() {
             let input = input.autodiff().require_grad();
             let output = block.forward_rows(input.clone(), &context, None);
@@ -67,8 +81,8 @@ impl GradientSum {
 
     fn absorb(&mut self, model: &Decoder, grads: &mut Gradients) {
         let new = parameters::gradients(model, grads);
-        self.0.resize(new.len(), None);
-        for (sum, new) in self.0.iter_mut().zip(new) {
+        self.sums.resize(new.len(), None);
+        for (sum, new) in self.sums.iter_mut().zip(new) {
             *sum = sum.take().into_iter().chain(new).reduce(ops::add);
         }
     }
@@ -76,9 +90,9 @@ impl GradientSum {
     /// The sums over all ranks. A parameter that nothing reached gets zeros.
     pub(super) fn total(mut self, model: &Decoder, ranks: &Ranks) -> Vec<Tensor<1>> {
         let values = parameters::values(model);
-        self.0.resize(values.len(), None);
+        self.sums.resize(values.len(), None);
         let mut own = self
-            .0
+            .sums
             .into_iter()
             .zip(values)
             .map(|(sum, value)| sum.unwrap_or_else(|| value.zeros_like()))

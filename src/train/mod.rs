@@ -11,6 +11,7 @@ mod gradients;
 mod identity;
 mod job;
 mod launch;
+mod loss_scale;
 mod manifest;
 mod metrics;
 mod optimizer;

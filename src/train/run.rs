@@ -4,11 +4,13 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 use burn::module::Module;
+use burn::tensor::Tensor;
 
 use super::clock::Clock;
 use super::folder::RunFolder;
 use super::gradients::GradientSum;
 use super::identity::check_agreement;
+use super::loss_scale::LossScale;
 use super::optimizer::{self, Optimizer};
 use super::output::Output;
 use super::parameters::{self, Layout};
@@ -18,7 +20,7 @@ use super::rows::Rows;
 use super::save::{self, MEANS, Progress, Save, VARIANCES, WEIGHTS, not_finite};
 use super::state::Exported;
 use super::{Ending, Export, Ranks, TrainJob, TrainReport, Training};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::Decoder;
 use crate::pretrained::Pretrained;
 use crate::watcher::{StepMetrics, Task, Watcher};
@@ -44,6 +46,18 @@ struct Accumulated {
     sum: GradientSum,
     loss: f64,
     targets: f64,
+    tokens: f64,
+    began: Instant,
+}
+
+/// A step's gradient, which is finite.
+struct Gradient {
+    /// One entry per parameter, to be divided by `divisor`.
+    sums: Vec<Tensor<1>>,
+    divisor: f64,
+    norm: f64,
+    /// The mean over the targets.
+    loss: f64,
     tokens: f64,
     began: Instant,
 }
@@ -80,7 +94,9 @@ impl<'a> Run<'a> {
             .as_ref()
             .and_then(|output| output.states.latest.as_ref());
         let progress = save.map(|save| save.progress.clone()).unwrap_or_default();
-        let progress = ranks.share(0, &progress)?;
+        let mut progress: Progress = ranks.share(0, &progress)?;
+        let in_f16 = model.decoder.computes_in_f16();
+        progress.loss_scale = in_f16.then(|| progress.loss_scale.unwrap_or_default());
         let mut optimizer = Optimizer::new(&model.decoder);
         if progress.step > 0 {
             watcher.note(&format!("resuming from step {}", progress.step));
@@ -129,8 +145,11 @@ impl<'a> Run<'a> {
                     break ending;
                 }
             };
+            let Some(gradient) = self.total(accumulated)? else {
+                continue;
+            };
             let mut figures;
-            (self, figures) = self.update(accumulated)?;
+            (self, figures) = self.update(gradient);
             if self.validation_is_due() {
                 figures.valid_loss = self.validate()?;
             }
@@ -158,6 +177,7 @@ impl<'a> Run<'a> {
             train_loss,
             valid_loss,
             mut best,
+            ..
         } = self.progress;
         // A validation at an early end counts for this result, and not for the rest of the run.
         if let Some(loss) =
@@ -254,7 +274,7 @@ impl<'a> Run<'a> {
         let rows = self.own(rows);
         let batches = rows.chunks(settings.batch_size);
         let count = batches.len();
-        let mut sum = GradientSum::default();
+        let mut sum = GradientSum::new(self.loss_scale());
         let [mut loss, mut targets, mut tokens] = [0.0; 3];
         let mut interrupted = false;
         let mut late = false;
@@ -298,30 +318,65 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn update(mut self, accumulated: Accumulated) -> Result<(Self, StepMetrics)> {
-        let Accumulated {
-            sum,
-            loss,
-            targets,
-            tokens,
-            began,
-        } = accumulated;
-        let settings = self.settings;
+    fn loss_scale(&self) -> f64 {
+        self.progress.loss_scale.map_or(1.0, |own| own.scale)
+    }
+
+    /// The gradient over all ranks. `None` if it overflowed f16, and the step must be taken again.
+    fn total(&mut self, accumulated: Accumulated) -> Result<Option<Gradient>> {
         let step = self.progress.step + 1;
-        let loss = loss / targets;
-        let grads = sum.total(&self.model.decoder, self.ranks);
-        let norm = optimizer::norm(&grads) / targets;
-        let rate = self.plan.rate(step - 1);
+        let loss = accumulated.loss / accumulated.targets;
+        let sums = accumulated.sum.total(&self.model.decoder, self.ranks);
+        let divisor = accumulated.targets * self.loss_scale();
+        let norm = optimizer::norm(&sums) / divisor;
         if !loss.is_finite() {
-            return Err(not_finite("the loss", step));
+            return Err(self.not_finite("the loss", step));
         }
         if !norm.is_finite() {
-            return Err(not_finite("the gradient", step));
+            let lower = self.progress.loss_scale.and_then(LossScale::after_overflow);
+            let lower = lower.ok_or_else(|| self.not_finite("the gradient", step))?;
+            self.watcher.note(&format!(
+                "step {step}: the gradient overflowed f16, so it is taken again with a loss scale of {}",
+                lower.scale
+            ));
+            self.progress.loss_scale = Some(lower);
+            return Ok(None);
         }
-        let scale = optimizer::clip(norm, settings.clip_norm) / targets;
+        self.progress.loss_scale = self.progress.loss_scale.map(LossScale::after_good_step);
+        Ok(Some(Gradient {
+            sums,
+            divisor,
+            norm,
+            loss,
+            tokens: accumulated.tokens,
+            began: accumulated.began,
+        }))
+    }
+
+    fn not_finite(&self, what: &str, step: usize) -> Error {
+        if self.progress.loss_scale.is_some() {
+            self.watcher
+                .note("this model's values may be too large for f16; try --compute bf16 or f32");
+        }
+        not_finite(what, step)
+    }
+
+    fn update(mut self, gradient: Gradient) -> (Self, StepMetrics) {
+        let Gradient {
+            sums,
+            divisor,
+            norm,
+            loss,
+            tokens,
+            began,
+        } = gradient;
+        let settings = self.settings;
+        let step = self.progress.step + 1;
+        let rate = self.plan.rate(step - 1);
+        let scale = optimizer::clip(norm, settings.clip_norm) / divisor;
         self.model.decoder =
             self.optimizer
-                .step(self.model.decoder, (grads, scale), step, rate, settings);
+                .step(self.model.decoder, (sums, scale), step, rate, settings);
 
         self.progress.step = step;
         self.progress.train_loss = Some(loss);
@@ -340,7 +395,7 @@ impl<'a> Run<'a> {
             grad_norm: Some(norm),
             tokens_per_second: Some(tokens / seconds),
         };
-        Ok((self, figures))
+        (self, figures)
     }
 
     /// The validation loss, unless there is no such data or an interrupt came first.
@@ -371,7 +426,7 @@ impl<'a> Run<'a> {
         }
         let loss = totals[0] / totals[1];
         if !loss.is_finite() {
-            return Err(not_finite("the validation loss", step));
+            return Err(self.not_finite("the validation loss", step));
         }
         self.watcher
             .note(&format!("step {step}: validation loss {loss:.4}"));

@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
+use super::loss_scale::LossScale;
 use super::parameters::Layout;
 use super::ranks::Ranks;
 use crate::error::{At, Error, Result};
@@ -37,6 +38,9 @@ pub(super) struct Progress {
     pub(super) valid_loss: Option<f64>,
     /// The step with the lowest loss of the planned validations, and that loss.
     pub(super) best: Option<(usize, f64)>,
+    /// Only where the run computes in f16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) loss_scale: Option<LossScale>,
 }
 
 #[derive(Serialize, Deserialize)]

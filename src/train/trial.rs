@@ -77,7 +77,7 @@ fn time(
     for _ in (0..4).take_while(|&pass| pass == 0 || began.elapsed().as_secs() < 5) {
         watcher.check()?;
         let clock = Instant::now();
-        let mut sum = GradientSum::default();
+        let mut sum = GradientSum::new(1.0);
         sum.add(&model, batch, settings.recompute)?;
         passes = clock.elapsed().as_secs_f64();
         let grads = sum.total(&model, &Ranks::alone());

@@ -175,7 +175,7 @@ pub fn suggest_bf16(
 ) {
     let in_f32 =
         compute == Compute::F32 || (compute == Compute::Auto && !weight_type.is_quantized());
-    if in_f32 && Compute::Bf16.used_on(device) == Compute::Bf16 {
+    if in_f32 && Compute::Bf16.beats_f32_on(device) {
         terminal.note(
             "computing in f32; on this processor --compute bf16 reads prompts and trains faster",
         );

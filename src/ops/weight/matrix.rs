@@ -6,16 +6,18 @@ use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
 
 use super::checksum::{checksum, matrix_checksum};
-use super::packed::Packed;
+use super::packed::{Packed, Part};
 use super::parameter::is_trainable;
 use super::shards::{self, Shards};
 use crate::error::{Error, Result};
 use crate::kernels::cpu::convert;
 use crate::kernels::cpu::gemm::Arithmetic;
 use crate::kernels::cpu::matrix::Matrix;
+use crate::kernels::fused::{Shard, StoredRows};
 use crate::ops::autodiff::Link;
 use crate::ops::compute::Compute;
-use crate::ops::host::{Host, has_kernels, to_f32};
+use crate::ops::host::{Host, to_f32};
+use crate::ops::twin::stores;
 use crate::quant::{Format, RawTensor, WeightType};
 
 #[derive(Clone, Debug)]
@@ -25,7 +27,7 @@ pub(crate) struct Weight {
     /// Of the values that it was loaded with. A packed weight cannot change, so it gets one only if
     /// it is widened.
     pub(super) checksum: Option<u64>,
-    /// What the CPU kernels multiply it in.
+    /// What it is multiplied in.
     arithmetic: Arithmetic,
 }
 
@@ -56,7 +58,7 @@ impl Weight {
         let shape = tensor.dims();
         let device = tensor.device();
         let mut shards = vec![Param::from_tensor(to_f32(tensor).detach())];
-        if !shape.contains(&0) && shards::row_counts(shape, &device).len() > 1 {
+        if !shape.contains(&0) && shards::row_ranges(shape, &device).len() > 1 {
             shards = shards::split_again(&shards, &device);
         }
         Self {
@@ -72,18 +74,25 @@ impl Weight {
         Self::dense(raw, device, true)
     }
 
-    /// A frozen weight: packed where the CPU kernels run, and in f32 elsewhere.
+    /// A frozen weight: packed, or in f32 on a backend that no feature of ours names.
     pub(crate) fn frozen(raw: RawTensor, weight_type: WeightType, device: &Device) -> Result<Self> {
-        if has_kernels(device) {
-            let format = weight_type.format(raw.format);
-            return Ok(Self::packed(convert::to_format(raw, format)?, device));
+        Self::check_type(weight_type, device)?;
+        let format = weight_type.format(raw.format);
+        if stores(device, format) {
+            Ok(Self::packed(convert::to_format(raw, format)?, device))
+        } else {
+            Ok(Self::dense(&raw, device, false))
         }
-        if weight_type.is_quantized() {
+    }
+
+    /// Refuses a quantized type that `device` cannot multiply.
+    pub(crate) fn check_type(weight_type: WeightType, device: &Device) -> Result<()> {
+        if weight_type.is_quantized() && !stores(device, weight_type.format(Format::F32)) {
             return Err(Error::Device(format!(
-                "{weight_type} weights need the flex or ndarray backend; this one holds f32"
+                "this backend has no {weight_type} weights; flex, ndarray and wgpu do"
             )));
         }
-        Ok(Self::dense(&raw, device, false))
+        Ok(())
     }
 
     fn dense(raw: &RawTensor, device: &Device, trainable: bool) -> Self {
@@ -99,11 +108,7 @@ impl Weight {
     fn packed(raw: RawTensor, device: &Device) -> Self {
         raw.prefault();
         let shape = [raw.rows(), raw.cols()];
-        let packed = Packed {
-            raw: Arc::new(raw),
-            id: ParamId::new(),
-            device: device.clone(),
-        };
+        let packed = Packed::new(Arc::new(raw), ParamId::new(), device);
         Self {
             shape,
             storage: Storage::Packed(packed),
@@ -193,11 +198,33 @@ impl Weight {
     pub(in crate::ops) fn shards(&self) -> Vec<Tensor<2>> {
         match &self.storage {
             Storage::Dense(shards) => shards.iter().map(|shard| to_f32(shard.val())).collect(),
-            Storage::Packed(packed) => vec![packed.widen()],
+            Storage::Packed(packed) => packed.parts().iter().map(Part::widen).collect(),
         }
     }
 
-    /// The weight for a kernel, and its place in the graph.
+    /// The shards of a packed weight, on a backend that has fused kernels.
+    pub(in crate::ops) fn stored(&self) -> Option<&[StoredRows]> {
+        match &self.storage {
+            Storage::Dense(_) => None,
+            Storage::Packed(packed) => Some(&packed.stored),
+        }
+    }
+
+    /// The weight for the fused kernels, and the places of its shards in the graph.
+    pub(in crate::ops) fn device_shards(&self) -> (Vec<Shard>, Vec<Link>) {
+        if let Some(stored) = self.stored() {
+            return (
+                stored.iter().cloned().map(Shard::Stored).collect(),
+                Vec::new(),
+            );
+        }
+        let tensors = self.shards();
+        let links = tensors.iter().map(Link::to).collect();
+        let plain = tensors.into_iter().map(Tensor::without_autodiff);
+        (plain.map(Shard::Dense).collect(), links)
+    }
+
+    /// The weight for a CPU kernel, and its place in the graph.
     pub(in crate::ops) fn view(&self) -> (WeightView, Link) {
         let whole = match &self.storage {
             Storage::Packed(packed) => {

@@ -19,10 +19,10 @@ use burn::module::{
 use burn::tensor::Device;
 
 use super::matrix::{Storage, Weight};
-use super::packed::Packed;
+use super::packed::{Packed, Part};
 use super::shards::{self, Shards};
 use crate::kernels::cpu::matrix::Matrix;
-use crate::ops::host::has_kernels;
+use crate::ops::twin::stores;
 
 fn is_optimizer<T>() -> bool {
     type_name::<T>().starts_with("burn_optim::")
@@ -33,18 +33,34 @@ fn is_record<T>() -> bool {
     name.starts_with("burn_core::store::") || name.starts_with("burn_store::")
 }
 
-fn map_packed(packed: Packed, mapper: &mut impl ModuleMapper) -> Storage {
-    let lazy = packed.lazy();
-    let mapped = Module::map(vec![lazy.clone()], mapper).remove(0);
-    if packed.is_unchanged(lazy, &mapped) {
+/// What a visitor or a mapper of type `T` is shown.
+fn parts_for<T>(packed: &Packed) -> Vec<Part> {
+    if is_record::<T>() {
+        vec![packed.whole()]
+    } else {
+        packed.parts()
+    }
+}
+
+fn map_packed<M: ModuleMapper>(packed: Packed, mapper: &mut M) -> Storage {
+    let parts = parts_for::<M>(&packed);
+    let lazy = Vec::from_iter(parts.iter().map(Part::lazy));
+    let mapped = Module::map(lazy.clone(), mapper);
+    let mut pairs = lazy.into_iter().zip(&mapped).zip(&parts);
+    if pairs.all(|((lazy, mapped), part)| part.is_unchanged(lazy, mapped)) {
         return Storage::Packed(Packed {
-            id: mapped.id,
+            id: mapped[0].id,
             ..packed
         });
     }
+    if mapped.len() < packed.stored.len() {
+        return Storage::Dense(shards::split_again(&mapped, &packed.device));
+    }
     // A dense weight is never lazy, so that a lazy parameter is known to be frozen.
-    drop(mapped.base());
-    Storage::Dense(vec![mapped])
+    for shard in &mapped {
+        drop(shard.base());
+    }
+    Storage::Dense(mapped)
 }
 
 fn load_sharded(shards: Shards, shape: [usize; 2], mapper: &mut impl ModuleMapper) -> Shards {
@@ -62,10 +78,10 @@ impl Weight {
         let target = device.clone().with_autodiff_context_from(&self.device());
         let shape = self.shape;
         self.with_storage(|storage| match storage {
-            Storage::Packed(packed) if has_kernels(device) => Storage::Packed(Packed {
-                device: target,
-                ..packed
-            }),
+            Storage::Packed(packed) if packed.device == target => Storage::Packed(packed),
+            Storage::Packed(packed) if stores(device, packed.raw.format) => {
+                Storage::Packed(Packed::new(packed.raw, packed.id, &target))
+            }
             Storage::Packed(packed) => Storage::Dense(shards::split(
                 Matrix::of(&packed.raw),
                 packed.id,
@@ -74,7 +90,8 @@ impl Weight {
             )),
             Storage::Dense(shards) => {
                 let counts = shards.iter().map(|shard| shard.lazy_shape()[0]);
-                if counts.eq(shards::row_counts(shape, device)) {
+                let wanted = shards::row_ranges(shape, device);
+                if counts.eq(wanted.iter().map(|rows| rows.len())) {
                     Storage::Dense(move_shards(shards, device))
                 } else {
                     Storage::Dense(shards::split_again(&shards, &target))
@@ -133,7 +150,9 @@ impl Module for Weight {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         match &self.storage {
             Storage::Packed(_) if is_optimizer::<V>() => {}
-            Storage::Packed(packed) => vec![packed.lazy()].visit(visitor),
+            Storage::Packed(packed) => {
+                Vec::from_iter(parts_for::<V>(packed).iter().map(Part::lazy)).visit(visitor);
+            }
             Storage::Dense(shards) if shards.len() > 1 && is_record::<V>() => {
                 vec![shards::joined_on_host(shards, self.shape)].visit(visitor);
             }

@@ -1,6 +1,8 @@
 //! A matrix as Burn parameters, each a block of rows. There are several only above a device's limit
 //! for one tensor.
 
+use std::ops::Range;
+
 use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
 
@@ -8,29 +10,35 @@ use super::parameter::{is_trainable, parameter};
 use crate::device::row_limit;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::ops::host::{Host, upload};
+use crate::quant::strip::STRIP_ROWS;
 
 pub(super) type Shards = Vec<Param<Tensor<2>>>;
 
-/// How many rows each shard of a matrix has on `device`.
-pub(super) fn row_counts([rows, cols]: [usize; 2], device: &Device) -> Vec<usize> {
-    let most = row_limit(device, cols).min(rows);
-    (0..rows)
-        .step_by(most)
-        .map(|first| most.min(rows - first))
-        .collect()
+/// The rows of each shard of a matrix on `device`.
+pub(super) fn row_ranges([rows, cols]: [usize; 2], device: &Device) -> Vec<Range<usize>> {
+    let mut most = row_limit(device, cols);
+    // A quantized matrix can be cut only between strips.
+    if most > STRIP_ROWS {
+        most -= most % STRIP_ROWS;
+    }
+    let starts = (0..rows).step_by(most);
+    Vec::from_iter(starts.map(|first| first..first + most.min(rows - first)))
 }
 
-/// The shards' ids count up from `id`, so a record that holds only that one brings them all back.
+/// The shards' ids count up from the first, so a record that holds only that one brings them all
+/// back.
+pub(super) fn shard_id(first: ParamId, index: usize) -> ParamId {
+    first.val().wrapping_add(index as u64).into()
+}
+
 pub(super) fn split(matrix: Matrix, id: ParamId, device: &Device, trainable: bool) -> Shards {
     let mut shards = Shards::new();
-    let mut first = 0;
-    for count in row_counts([matrix.rows, matrix.cols], device) {
-        let mut values = vec![0.0; count * matrix.cols];
-        matrix.read_rows(first, &mut values);
-        let mut shard = parameter(values, [count, matrix.cols], device, trainable);
-        shard.id = id.val().wrapping_add(shards.len() as u64).into();
+    for rows in row_ranges([matrix.rows, matrix.cols], device) {
+        let mut values = vec![0.0; rows.len() * matrix.cols];
+        matrix.read_rows(rows.start, &mut values);
+        let mut shard = parameter(values, [rows.len(), matrix.cols], device, trainable);
+        shard.id = shard_id(id, shards.len());
         shards.push(shard);
-        first += count;
     }
     shards
 }
@@ -55,12 +63,21 @@ pub(super) fn join(shards: &Shards) -> Vec<f32> {
 /// applies.
 pub(super) fn joined_on_host(shards: &Shards, shape: [usize; 2]) -> Param<Tensor<2>> {
     let first = &shards[0];
-    // Each backend that has such a limit brings Flex with it.
-    #[cfg(any(feature = "wgpu", feature = "cuda", feature = "rocm"))]
-    let host = Device::flex();
-    #[cfg(not(any(feature = "wgpu", feature = "cuda", feature = "rocm")))]
-    let host = first.lazy_device().without_autodiff();
+    let host = host_device(&first.lazy_device());
     let shards = shards.clone();
     let read = move |device: &Device, _| upload(join(&shards), shape, device);
     Param::uninitialized(first.id, read, host, is_trainable(first), shape.into())
+}
+
+/// Where a matrix can wait that is too large for one tensor on `device`.
+pub(super) fn host_device(device: &Device) -> Device {
+    // Each backend that has such a limit brings Flex with it.
+    #[cfg(feature = "cube")]
+    let host = {
+        let _ = device;
+        Device::flex()
+    };
+    #[cfg(not(feature = "cube"))]
+    let host = device.clone().without_autodiff();
+    host
 }

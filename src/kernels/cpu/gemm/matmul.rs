@@ -13,6 +13,8 @@ pub(crate) enum Arithmetic {
     F32,
     /// Both sides are rounded. But a weight that meets only a few tokens is taken as it is.
     Bf16,
+    /// For other backends. These kernels take it as f32.
+    F16,
     /// Activations are quantized where they meet the transpose of a quantized weight, however many
     /// tokens there are, so that a batch changes no token's result. Every other product is in f32.
     Int8,
@@ -69,7 +71,7 @@ impl Arithmetic {
 
     fn run(self, left: Operand, jobs: Vec<Job>) {
         match self {
-            Self::F32 => run::<F32>(left, &jobs),
+            Self::F32 | Self::F16 => run::<F32>(left, &jobs),
             Self::Bf16 => run::<Bf16>(left, &jobs),
             Self::Int8 => {
                 let fits = |job: &Job| job.right.transposed && job.right.matrix.is_quantized();

@@ -1,93 +1,13 @@
 //! Each tuned op against its portable twin: values and gradients, at every instruction set, at
 //! awkward sizes.
 
-use burn::tensor::{Device, Gradients, Tensor};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::Backend;
 use crate::kernels::cpu::simd::Level;
-use crate::quant::{FloatType, RawTensor, WeightType};
 
-const WEIGHT_TYPES: [Option<WeightType>; 6] = [
-    None,
-    Some(WeightType::Auto),
-    Some(WeightType::Float(FloatType::Bf16)),
-    Some(WeightType::Float(FloatType::F16)),
-    Some(WeightType::Q8),
-    Some(WeightType::Q4),
-];
 const ARITHMETICS: [Arithmetic; 3] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int8];
-
-type ReadGradient = Box<dyn Fn(&Gradients) -> Vec<f32>>;
-
-/// The same random inputs for both twins.
-struct Inputs {
-    tuned: bool,
-    arithmetic: Arithmetic,
-    generator: ChaCha8Rng,
-    device: Device,
-    leaves: Vec<ReadGradient>,
-}
-
-impl Inputs {
-    fn twin<F>(&self, tuned: F, portable: F) -> F {
-        if self.tuned { tuned } else { portable }
-    }
-
-    fn plain<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
-        let values = (0..shape.iter().product())
-            .map(|_| self.generator.random_range(-1.5..1.5))
-            .collect();
-        upload(values, shape, &self.device)
-    }
-
-    fn track<const D: usize>(&mut self, leaf: Tensor<D>) {
-        self.leaves.push(Box::new(move |grads| {
-            Host::take(leaf.grad(grads).unwrap()).to_vec()
-        }));
-    }
-
-    fn tensor<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
-        let leaf = self.plain(shape).autodiff().require_grad();
-        self.track(leaf.clone());
-        leaf
-    }
-
-    /// Trainable, or frozen in the given type.
-    fn weight(&mut self, shape: [usize; 2], weight_type: Option<WeightType>) -> Weight {
-        let stored = RawTensor::from_f32(Host::take(self.plain(shape)).to_vec(), shape.to_vec());
-        let mut weight = match weight_type {
-            Some(weight_type) => Weight::frozen(stored, weight_type, &self.device).unwrap(),
-            None => {
-                let weight = Weight::trainable(&stored, &self.device.clone().autodiff());
-                self.track(weight.shards().remove(0));
-                weight
-            }
-        };
-        weight.set_arithmetic(self.arithmetic);
-        weight
-    }
-
-    /// `weight` with changes to its last and first rows, or with none.
-    fn token_matrix<'a>(&mut self, weight: &'a Weight, changed: bool) -> TokenMatrix<'a> {
-        let [vocab, width] = weight.shape();
-        let changes = changed.then(|| RowChanges {
-            ids: vec![vocab as u32 - 1, 0],
-            deltas: self.tensor([2, width]),
-        });
-        TokenMatrix { weight, changes }
-    }
-
-    fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
-        (0..count)
-            .map(|_| self.generator.random_range(0..below as u32))
-            .collect()
-    }
-}
 
 fn twins_agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
     twins_agree_in(Arithmetic::F32, op);
@@ -101,23 +21,7 @@ fn twins_agree_in<const D: usize>(arithmetic: Arithmetic, op: impl Fn(&mut Input
     } else {
         3e-2
     };
-    let run = |tuned: bool, device: &Device| {
-        let generator = ChaCha8Rng::seed_from_u64(1);
-        let mut inputs = Inputs {
-            tuned,
-            arithmetic,
-            generator,
-            device: device.clone(),
-            leaves: Vec::new(),
-        };
-        let out = op(&mut inputs);
-        let mut results = vec![Host::read(&out).to_vec()];
-        if !inputs.leaves.is_empty() {
-            let grads = (inputs.plain(out.dims()) * out).sum().backward();
-            results.extend(inputs.leaves.iter().map(|read| read(&grads)));
-        }
-        results
-    };
+    let run = |tuned: bool, device: &Device| Inputs::run(tuned, arithmetic, device, &op);
     let backends = Backend::compiled()
         .into_iter()
         .filter(|backend| matches!(backend, Backend::Flex | Backend::NdArray));
@@ -128,16 +32,8 @@ fn twins_agree_in<const D: usize>(arithmetic: Arithmetic, op: impl Fn(&mut Input
             if index > 0 && level.name() != Level::available()[0].name() {
                 return;
             }
-            for (part, (found, expected)) in run(true, &device).iter().zip(&expected).enumerate() {
-                assert_eq!(found.len(), expected.len());
-                let scale = expected.iter().fold(1.0, |top, value| value.abs().max(top));
-                for (i, (a, b)) in found.iter().zip(expected).enumerate() {
-                    assert!(
-                        (a - b).abs() < tolerance * scale,
-                        "{backend}, {level:?}, {arithmetic:?}, result {part}, [{i}]: {a} is not {b}"
-                    );
-                }
-            }
+            let name = format!("{backend}, {level:?}, {arithmetic:?}");
+            assert_near(&run(true, &device), &expected, tolerance, &name);
         });
     }
 }
@@ -250,7 +146,7 @@ fn attention_over_a_cache_in_bf16() {
                 values: to_pairs(with.plain([2, 2, 32, dim])),
                 layout: KeyLayout::Bf16Cache,
             };
-            let visible = Vec::from_iter((0..2 * seq).map(|i| 3..20 + i % seq));
+            let visible = Visible::new((0..2 * seq).map(|i| 3..20 + i % seq).collect(), seq);
             if with.tuned {
                 attend::tuned(queries, keys, visible, Arithmetic::Bf16)
             } else {
@@ -270,7 +166,7 @@ fn scores_beyond_the_range_of_f16_stay_finite() {
                 values: with.plain([1, seq, 1, 64]),
                 layout: KeyLayout::Projected,
             };
-            let visible = Vec::from_iter((1..=seq).map(|end| 0..end));
+            let visible = Visible::new((1..=seq).map(|end| 0..end).collect(), seq);
             if with.tuned {
                 attend::tuned(forty, keys, visible, Arithmetic::F32)
             } else {

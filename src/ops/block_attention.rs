@@ -1,0 +1,173 @@
+//! The portable attention: a block of queries at a time, over the keys that they see.
+//!
+//! Only each query's log-sum-exp is kept, and the backward pass computes the scores again. So
+//! memory is linear in the length.
+
+use burn::tensor::{DType, Tensor, s};
+
+use super::autodiff::{Link, can_record, record_tensors};
+use super::host::to_f32;
+use crate::kernels::fused::{BlockSteps, Softmax, cast, join};
+use crate::kernels::visible::{QueryBlock, Visible, fold, unfold};
+
+/// The most queries of a row in one block. A causal mask wastes about half a block on each query.
+pub(crate) const BLOCK_LEN: usize = 256;
+
+/// The queries and the result are `[batch, seq, heads, dim]`, in one type. The keys and the values
+/// are `[batch, key_heads, keys, dim]`, in the type of the products. A block has at most `budget`
+/// scores.
+pub(super) fn attend(
+    [queries, keys, values]: [Tensor<4>; 3],
+    visible: &Visible,
+    steps: &'static dyn BlockSteps,
+    budget: usize,
+) -> Tensor<4> {
+    let [batch, seq, heads, _] = queries.dims();
+    let dtype = queries.dtype();
+    let key_heads = keys.dims()[1];
+    let scores_per_query = batch * heads * visible.whole().keys.len();
+    let attention = Blocks {
+        inputs: [fold(cast(queries, keys.dtype()), key_heads), keys, values],
+        blocks: visible.blocks((budget / scores_per_query).clamp(1, BLOCK_LEN)),
+        group: heads / key_heads,
+        steps,
+    };
+    let folded = if can_record(&attention.inputs[0].device()) {
+        attention.recorded()
+    } else {
+        attention.forward().0
+    };
+    cast(unfold(folded, seq), dtype)
+}
+
+pub(super) struct Blocks {
+    /// The folded queries, the keys and the values.
+    pub(super) inputs: [Tensor<4>; 3],
+    pub(super) blocks: Vec<QueryBlock>,
+    pub(super) group: usize,
+    pub(super) steps: &'static dyn BlockSteps,
+}
+
+impl Blocks {
+    fn recorded(mut self) -> Tensor<4> {
+        let links = self.inputs.iter().map(Link::to).collect();
+        self.inputs = self.inputs.map(Tensor::without_autodiff);
+        let (out, log_sums) = self.forward();
+        record_tensors(links, out, move |grad| {
+            let grads = self.backward(log_sums, grad);
+            grads.map(|grad| Some(grad.into_dispatch())).into()
+        })
+    }
+
+    fn softmax<'a>(&self, block: &'a QueryBlock) -> Softmax<'a> {
+        let queries = &self.inputs[0];
+        Softmax {
+            block,
+            scale: (queries.dims()[3] as f32).sqrt().recip(),
+            dtype: queries.dtype(),
+        }
+    }
+
+    /// A block's queries, keys and values.
+    fn inputs_of(&self, block: &QueryBlock) -> [Tensor<4>; 3] {
+        let [queries, keys, values] = &self.inputs;
+        [
+            block.query_rows(queries, self.group),
+            block.key_rows(keys),
+            block.key_rows(values),
+        ]
+    }
+
+    /// The folded result, and each block's log-sum-exp. With [`Plain`] steps, Burn can
+    /// differentiate this by itself, though it then keeps all the scores.
+    pub(super) fn forward(&self) -> (Tensor<4>, Vec<Tensor<4>>) {
+        let steps = self.steps;
+        let mut parts = Vec::new();
+        let mut all_log_sums = Vec::new();
+        for block in &self.blocks {
+            let softmax = self.softmax(block);
+            let [queries, keys, values] = self.inputs_of(block);
+            let scores = steps.matmul(queries, keys.transpose(), DType::F32);
+            let [weights, log_sums] = steps.softmax(scores, &softmax);
+            parts.push(steps.matmul(weights, values, softmax.dtype));
+            all_log_sums.push(log_sums);
+        }
+        (join(parts, 2), all_log_sums)
+    }
+
+    fn backward(&self, log_sums: Vec<Tensor<4>>, grad: Tensor<4>) -> [Tensor<4>; 3] {
+        let steps = self.steps;
+        let dtype = grad.dtype();
+        let zeros = || Tensor::zeros(self.inputs[1].dims(), (&grad.device(), DType::F32));
+        let mut grad_queries = Vec::new();
+        let mut grad_keys = zeros();
+        let mut grad_values = zeros();
+        for (block, log_sums) in self.blocks.iter().zip(log_sums) {
+            let [queries, keys, values] = self.inputs_of(block);
+            let grad = block.query_rows(&grad, self.group);
+            let scores = steps.matmul(queries.clone(), keys.clone().transpose(), DType::F32);
+            let grad_weights = steps.matmul(grad.clone(), values.transpose(), DType::F32);
+            let [weights, grad_scores] =
+                steps.softmax_backward(scores, log_sums, grad_weights, &self.softmax(block));
+
+            grad_queries.push(steps.matmul(grad_scores.clone(), keys, dtype));
+            let part = steps.matmul(grad_scores.transpose(), queries, DType::F32);
+            grad_keys = add_to_keys(grad_keys, block, part);
+            let part = steps.matmul(weights.transpose(), grad, DType::F32);
+            grad_values = add_to_keys(grad_values, block, part);
+        }
+        [
+            join(grad_queries, 2),
+            cast(grad_keys, dtype),
+            cast(grad_values, dtype),
+        ]
+    }
+}
+
+fn add_to_keys(all: Tensor<4>, block: &QueryBlock, part: Tensor<4>) -> Tensor<4> {
+    let sum = part + block.key_rows(&all);
+    all.slice_assign(s![.., .., block.keys.clone(), ..], sum)
+}
+
+/// The steps in plain `Tensor` code.
+pub(super) struct Plain;
+
+impl Plain {
+    /// Scaled, and minus infinity where a query must not see a key.
+    fn masked(scores: Tensor<4>, softmax: &Softmax) -> Tensor<4> {
+        let shape = scores.dims();
+        let group = shape[2] / softmax.block.queries.len();
+        let scaled = scores * softmax.scale;
+        match softmax.block.blocked(group, &scaled.device()) {
+            Some(blocked) => scaled.mask_fill(blocked.expand(shape), f32::NEG_INFINITY),
+            None => scaled,
+        }
+    }
+}
+
+impl BlockSteps for Plain {
+    fn matmul(&self, left: Tensor<4>, right: Tensor<4>, output: DType) -> Tensor<4> {
+        cast(to_f32(left).matmul(to_f32(right)), output)
+    }
+
+    fn softmax(&self, scores: Tensor<4>, softmax: &Softmax) -> [Tensor<4>; 2] {
+        let scores = Self::masked(scores, softmax);
+        let top = scores.clone().detach().max_dim(3);
+        let powers = (scores - top.clone()).exp();
+        let sums = powers.clone().sum_dim(3);
+        [cast(powers / sums.clone(), softmax.dtype), sums.log() + top]
+    }
+
+    fn softmax_backward(
+        &self,
+        scores: Tensor<4>,
+        log_sums: Tensor<4>,
+        grad_weights: Tensor<4>,
+        softmax: &Softmax,
+    ) -> [Tensor<4>; 2] {
+        let weights = (Self::masked(scores, softmax) - log_sums).exp();
+        let mean_grad = (weights.clone() * grad_weights.clone()).sum_dim(3);
+        let grad_scores = (grad_weights - mean_grad) * weights.clone() * softmax.scale;
+        [weights, grad_scores].map(|tensor| cast(tensor, softmax.dtype))
+    }
+}

@@ -1,0 +1,161 @@
+//! Log-probabilities and the loss, a chunk of rows at a time. No logits outlive their chunk.
+
+use burn::backend::DispatchTensor;
+use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor};
+
+use super::matrix::DeviceMatrix;
+use crate::kernels::fused::{Fused, cast, join};
+use crate::ops::autodiff::{Link, record_tensors};
+use crate::ops::host::indices;
+use crate::ops::token_matrix::TokenMatrix;
+use crate::ops::twin::product_type;
+
+/// The backward pass computes the logits again, `step` rows at a time.
+pub(in crate::ops) fn log_probs(
+    kernels: &'static dyn Fused,
+    x: Tensor<2>,
+    head: &TokenMatrix,
+    targets: &[u32],
+    step: usize,
+) -> Tensor<1> {
+    let (scorer, links) = Scorer::new(kernels, x, head, targets, step);
+    let out = scorer.log_probs();
+    record_tensors(links, out, move |grad| {
+        erased(scorer.with_gradients(grad).1)
+    })
+}
+
+/// The gradients are computed while each chunk's logits are at hand, so the backward pass only
+/// scales them.
+pub(in crate::ops) fn cross_entropy(
+    kernels: &'static dyn Fused,
+    x: Tensor<2>,
+    head: &TokenMatrix,
+    targets: &[u32],
+    step: usize,
+) -> Tensor<1> {
+    let device = x.device().without_autodiff();
+    let (scorer, links) = Scorer::new(kernels, x.clone(), head, targets, step);
+    // In f16, the loss's scale must come before the products, or small gradients would be lost.
+    if scorer.weight.compute == DType::F16 || !links.iter().any(Link::is_tracked) {
+        let out = scorer.log_probs();
+        let backward = move |grad| erased(scorer.with_gradients(grad).1);
+        return record_tensors(links, out, backward).sum().neg();
+    }
+    let minus_ones = Tensor::full([targets.len()], -1.0, (&device, DType::F32));
+    let (log_probs, grads) = scorer.with_gradients(minus_ones);
+    record_tensors(links, log_probs.sum().neg(), move |grad| {
+        let factor = grad.reshape([1, 1]);
+        let scale = |grad: Option<Tensor<2>>| Some(grad? * factor.clone());
+        erased(grads.into_iter().map(scale).collect())
+    })
+}
+
+fn erased(grads: Vec<Option<Tensor<2>>>) -> Vec<Option<DispatchTensor>> {
+    Vec::from_iter(
+        grads
+            .into_iter()
+            .map(|grad| grad.map(Tensor::into_dispatch)),
+    )
+}
+
+struct Scorer {
+    /// In the type of the products.
+    x: Tensor<2>,
+    targets: Tensor<1, Int>,
+    weight: DeviceMatrix,
+    /// The ids of the changed rows, and their changes.
+    changes: Option<(Tensor<1, Int>, DeviceMatrix)>,
+    wants_weight: bool,
+    step: usize,
+}
+
+impl Scorer {
+    /// The inputs, and the places in the graph of `x`, of the changes, and of each shard.
+    fn new(
+        kernels: &'static dyn Fused,
+        x: Tensor<2>,
+        head: &TokenMatrix,
+        targets: &[u32],
+        step: usize,
+    ) -> (Self, Vec<Link>) {
+        let device = x.device();
+        let upload = |ids: &[u32]| indices(ids.iter().map(|&id| id as usize), &device);
+        let (shards, shard_links) = head.weight.device_shards();
+        let weight = DeviceMatrix {
+            kernels,
+            shards,
+            compute: product_type(head.weight.arithmetic(), &device),
+        };
+        let changes = head.changes.as_ref();
+        let deltas_link = changes.map(|changes| Link::to(&changes.deltas));
+        let mut links = vec![Link::to(&x), deltas_link.unwrap_or_default()];
+        let scorer = Self {
+            x: cast(x.without_autodiff(), weight.compute),
+            targets: upload(targets),
+            changes: changes
+                .map(|changes| (upload(&changes.ids), weight.beside(changes.deltas.clone()))),
+            weight,
+            wants_weight: shard_links.iter().any(Link::is_tracked),
+            step,
+        };
+        links.extend(shard_links);
+        (scorer, links)
+    }
+
+    /// The rows of `x`, and their targets.
+    fn chunks(&self) -> impl Iterator<Item = (Tensor<2>, Tensor<1, Int>)> {
+        let rows = self.x.clone().split(self.step, 0);
+        rows.into_iter()
+            .zip(self.targets.clone().split(self.step, 0))
+    }
+
+    fn logits(&self, weight: &DeviceMatrix, x: &Tensor<2>) -> Tensor<2> {
+        let dtype = weight.kernels.sum_type(weight.compute);
+        let logits = weight.project(x, dtype);
+        match &self.changes {
+            Some((ids, deltas)) => {
+                let extra = deltas.project(x, dtype);
+                logits.select_assign(1, ids.clone(), extra, IndexingUpdateOp::Add)
+            }
+            None => logits,
+        }
+    }
+
+    fn log_probs(&self) -> Tensor<1> {
+        let weight = self.weight.widened();
+        let score = |(x, targets)| weight.kernels.log_probs(self.logits(&weight, &x), targets);
+        join(self.chunks().map(score).collect(), 0)
+    }
+
+    /// The log-probabilities, and the gradients of their sum times `weights`, in the order of the
+    /// links.
+    fn with_gradients(&self, weights: Tensor<1>) -> (Tensor<1>, Vec<Option<Tensor<2>>>) {
+        let weight = self.weight.widened();
+        let DeviceMatrix {
+            kernels, compute, ..
+        } = weight;
+        let mut log_probs = Vec::new();
+        let mut grad_x = Vec::new();
+        let mut grad_deltas = Vec::new();
+        let mut grad_shards = Vec::new();
+        for ((x, targets), weights) in self.chunks().zip(weights.split(self.step, 0)) {
+            let logits = self.logits(&weight, &x);
+            let (chosen, grad) = kernels.log_probs_and_gradient(logits, targets, weights, compute);
+            log_probs.push(chosen);
+            let mut grad_rows = weight.back(None, &grad, DType::F32);
+            if let Some((ids, deltas)) = &self.changes {
+                let grad = grad.clone().select(1, ids.clone());
+                grad_rows = deltas.back(Some(grad_rows), &grad, DType::F32);
+                deltas.add_gradients(&mut grad_deltas, &grad, &x);
+            }
+            grad_x.push(grad_rows);
+            if self.wants_weight {
+                weight.add_gradients(&mut grad_shards, &grad, &x);
+            }
+        }
+        let mut grads = vec![Some(join(grad_x, 0)), grad_deltas.pop()];
+        grads.extend(grad_shards.into_iter().map(Some));
+        (join(log_probs, 0), grads)
+    }
+}

@@ -1,0 +1,89 @@
+//! The norm, the gated activation and RoPE. Their backward passes keep only their inputs.
+
+use burn::tensor::Tensor;
+
+use crate::kernels::fused::{Fused, Gate, Norm, Turn, cast};
+use crate::ops::autodiff::{Link, record_tensors};
+
+pub(in crate::ops) fn rms_norm(kernels: &'static dyn Fused, x: Tensor<2>, norm: Norm) -> Tensor<2> {
+    let out = kernels.rms_norm(x.clone().without_autodiff(), &outside_graph(&norm));
+    record_norm(kernels, x, norm, out)
+}
+
+/// `x + y`, and its norm.
+pub(in crate::ops) fn add_and_norm(
+    kernels: &'static dyn Fused,
+    x: Tensor<2>,
+    y: Tensor<2>,
+    norm: Norm,
+) -> [Tensor<2>; 2] {
+    let links = vec![Link::to(&x), Link::to(&y)];
+    let [x, y] = [x, y].map(Tensor::without_autodiff);
+    let [sum, out] = kernels.add_and_norm(x, y, &outside_graph(&norm));
+    let sum = record_tensors(links, sum, |grad| vec![Some(grad.into_dispatch()); 2]);
+    [sum.clone(), record_norm(kernels, sum, norm, out)]
+}
+
+fn outside_graph(norm: &Norm) -> Norm {
+    Norm {
+        gain: norm.gain.clone().without_autodiff(),
+        ..*norm
+    }
+}
+
+/// Makes `out` the norm of `x`.
+fn record_norm(kernels: &'static dyn Fused, x: Tensor<2>, norm: Norm, out: Tensor<2>) -> Tensor<2> {
+    let links = vec![Link::to(&x), Link::to(&norm.gain)];
+    let wants_gain = norm.gain.is_tracked();
+    let x = x.without_autodiff();
+    let norm = outside_graph(&norm);
+    record_tensors(links, out, move |grad| {
+        let (grad_x, grad_gain) = kernels.rms_norm_backward(x, &norm, grad, wants_gain);
+        vec![
+            Some(grad_x.into_dispatch()),
+            grad_gain.map(Tensor::into_dispatch),
+        ]
+    })
+}
+
+pub(in crate::ops) fn gated(
+    kernels: &'static dyn Fused,
+    activation: Gate,
+    gate: Tensor<2>,
+    up: Tensor<2>,
+) -> Tensor<2> {
+    let up = cast(up, gate.dtype());
+    let links = vec![Link::to(&gate), Link::to(&up)];
+    let [gate, up] = [gate, up].map(Tensor::without_autodiff);
+    let out = kernels.gated(activation, gate.clone(), up.clone());
+    record_tensors(links, out, move |grad| {
+        let grads = kernels.gated_backward(activation, [gate, up], grad);
+        grads.map(|grad| Some(grad.into_dispatch())).into()
+    })
+}
+
+/// The tensors have one type.
+pub(in crate::ops) fn rotate(
+    kernels: &'static dyn Fused,
+    tensors: Vec<Tensor<4>>,
+    turn: Turn,
+) -> Vec<Tensor<4>> {
+    let links = Vec::from_iter(tensors.iter().map(Link::to));
+    let tensors = tensors.into_iter().map(Tensor::without_autodiff).collect();
+    let mut outputs = Vec::new();
+    for (link, out) in links.into_iter().zip(kernels.rotate(tensors, &turn)) {
+        let back = Turn {
+            backward: true,
+            ..turn.clone()
+        };
+        outputs.push(record_tensors(vec![link], out, move |grad| {
+            vec![
+                kernels
+                    .rotate(vec![grad], &back)
+                    .pop()
+                    .map(Tensor::into_dispatch),
+            ]
+        }));
+    }
+    outputs
+}
