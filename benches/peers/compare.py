@@ -116,11 +116,11 @@ class Bench:
         _, memory = self.rotary("generate", "--raw", "-p", words(4), "-n", 1)
         return Reading(1000 * (time.perf_counter() - began), memory)
 
-    def train(self, *flags: object) -> Reading:
+    def train(self, *flags: object, tokens: int = 256) -> Reading:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             data, out = Path(folder) / "text.txt", Path(folder) / "run"
-            data.write_text(words(256 * 12 + 1))
-            shape = ["--batch-size", 2, "--seq-len", 256, "--steps", 6, "--valid-fraction", 0]
+            data.write_text(words(tokens * 12 + 1))
+            shape = ["--batch-size", 2, "--seq-len", tokens, "--steps", 6, "--valid-fraction", 0]
             _, memory = self.rotary("finetune", "--data", data, "--out", out, *shape, *flags)
             steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         return Reading(statistics.median(step["tokens_per_second"] for step in steps[2:]), memory)
@@ -143,6 +143,7 @@ class Bench:
         sides: dict[str, Side] = {}
         for dtype in ["float32", *([] if self.options.avx2 else cheaper)]:
             command = [sys.executable, HERE / "torch_peer.py", job, self.folder, dtype, tokens, self.options.threads]
+            command.append(self.options.torch_device)
             sides[f"{'PEFT' if job == 'lora' else 'PyTorch'} {dtype}"] = partial(field, "value", *command)
         return sides
 
@@ -236,6 +237,7 @@ def main() -> None:
     parser.add_argument("--rotary", type=lambda path: Path(path).resolve(), default=ROOT / "target/release/rotary")
     parser.add_argument("--avx2", action="store_true", help="hold rotary and PyTorch to AVX2; build llama.cpp to match")
     parser.add_argument("--gguf", type=lambda path: Path(path).resolve(), help="a folder to keep llama.cpp's files in")
+    parser.set_defaults(torch_device="cpu")
     options = parser.parse_args()
     os.environ["RAYON_NUM_THREADS"] = str(options.threads)
     os.environ.update(AVX2 if options.avx2 else {})

@@ -19,12 +19,14 @@ def median_seconds(work: Callable[[], object], count: int) -> float:
     for _ in range(count):
         began = time.perf_counter()
         work()
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
         seconds.append(time.perf_counter() - began)
     return statistics.median(seconds)
 
 
 def infer(model: Any, job: str, tokens: int) -> float:
-    ids = torch.arange(100, 100 + tokens)[None] % model.config.vocab_size
+    ids = torch.arange(100, 100 + tokens, device=model.device)[None] % model.config.vocab_size
     with torch.inference_mode():
         model(ids[:, :32], logits_to_keep=1)
         if job == "prefill":
@@ -42,10 +44,10 @@ def train(model: Any, job: str, tokens: int, autocast: bool) -> float:
     model.train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-5, fused=True)
-    ids = torch.randint(model.config.vocab_size, (2, tokens))
+    ids = torch.randint(model.config.vocab_size, (2, tokens), device=model.device)
 
     def step() -> None:
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
             loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -57,10 +59,10 @@ def train(model: Any, job: str, tokens: int, autocast: bool) -> float:
 
 
 if __name__ == "__main__":
-    job, folder, dtype, tokens, threads = sys.argv[1:]
+    job, folder, dtype, tokens, threads, device = sys.argv[1:]
     torch.set_num_threads(int(threads))
     stored = torch.bfloat16 if dtype == "bfloat16" else torch.float32
-    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=stored, attn_implementation="sdpa")
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=stored, attn_implementation="sdpa").to(device)
     if job in ("full", "lora"):
         value = train(loaded, job, int(tokens), autocast=dtype == "autocast")
     else:

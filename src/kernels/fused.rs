@@ -50,6 +50,9 @@ pub(crate) trait Fused: Sync {
     /// `x + y`, and its norm.
     fn add_and_norm(&self, x: Tensor<2>, y: Tensor<2>, norm: &Norm) -> [Tensor<2>; 2];
 
+    /// `x`, plus the norm of `y`.
+    fn norm_and_add(&self, x: Tensor<2>, y: Tensor<2>, norm: &Norm) -> Tensor<2>;
+
     /// The gradient of `x`, and that of the gain if it is wanted.
     fn rms_norm_backward(
         &self,
@@ -108,6 +111,7 @@ pub(crate) struct StoredRows {
     pub(super) data: Tensor<2>,
     pub(crate) shape: [usize; 2],
     /// On libtorch's CPU, `data` is this very memory.
+    #[cfg_attr(not(feature = "cube"), allow(dead_code))]
     pub(super) source: Arc<RawTensor>,
 }
 

@@ -202,15 +202,19 @@ impl Block {
     /// The second half, which takes each token by itself.
     pub(crate) fn finish(&self, x: Tensor<2>, attended: Tensor<2>) -> Tensor<2> {
         let [x, input] = match &self.feed_forward_norm {
-            Some(norm) => norm.add_and_forward(x, attended),
+            Some(norm) => ops::add_and_norm(x, attended, norm.settings()),
             None => {
                 let sum = ops::add(x, attended);
                 [sum.clone(), sum]
             }
         };
         let output = self.feed_forward.forward_rows(input);
-        let output = normed(&self.feed_forward_output_norm, output);
-        ops::add(x, ops::scale(output, self.residual_scale))
+        match &self.feed_forward_output_norm {
+            Some(norm) if self.residual_scale == 1.0 => {
+                ops::norm_and_add(x, output, norm.settings())
+            }
+            norm => ops::add(x, ops::scale(normed(norm, output), self.residual_scale)),
+        }
     }
 
     pub(crate) fn linear(&self, part: Part) -> &Linear {

@@ -81,12 +81,7 @@ impl RmsNorm {
         ops::rms_norm(x, self.settings())
     }
 
-    /// `x + y`, and its norm.
-    pub(super) fn add_and_forward(&self, x: Tensor<2>, y: Tensor<2>) -> [Tensor<2>; 2] {
-        ops::add_and_norm(x, y, self.settings())
-    }
-
-    fn settings(&self) -> Norm {
+    pub(super) fn settings(&self) -> Norm {
         Norm {
             gain: ops::to_f32(self.gain.val()),
             offset: self.offset,

@@ -48,6 +48,14 @@ pub(crate) fn add_and_norm(x: Tensor<2>, y: Tensor<2>, norm: Norm) -> [Tensor<2>
     [sum.clone(), rms_norm(sum, norm)]
 }
 
+/// `x`, plus the [`rms_norm`] of `y`.
+pub(crate) fn norm_and_add(x: Tensor<2>, y: Tensor<2>, norm: Norm) -> Tensor<2> {
+    match fused_kernels(&x.device()) {
+        Some(kernels) => fused::rows::norm_and_add(kernels, x, y, norm),
+        None => add(x, rms_norm(y, norm)),
+    }
+}
+
 pub(super) fn portable_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
     let rms = ((x.clone() * x.clone()).mean_dim(1) + epsilon).sqrt();
     x / rms * gain.unsqueeze()

@@ -34,7 +34,7 @@ pub(crate) use block_attention::BLOCK_LEN;
 pub use compute::Compute;
 pub(crate) use dense_attention::{ScoreTerms, attention_weights, mix_values};
 pub use elementwise::Activation;
-pub(crate) use elementwise::{add, add_and_norm, gated, rms_norm, scale};
+pub(crate) use elementwise::{add, add_and_norm, gated, norm_and_add, rms_norm, scale};
 pub(crate) use embed::embed;
 pub(crate) use head::{cross_entropy, log_probs, logits};
 pub(crate) use host::{Host, has_kernels, indices, to_f32, upload};

@@ -114,10 +114,8 @@ fn backends_are_named_chosen_or_explained() {
             _ if !Backend::compiled().contains(&backend) => {
                 outcome.refused(&[&format!("--features {backend}")])
             }
-            Backend::Flex | Backend::NdArray => {
-                assert_says(&outcome.ok().stderr, &[&format!("running on {backend}")])
-            }
-            _ => outcome.refused(&[&format!("running on {backend}"), "q8 weights need"]),
+            Backend::Tch => outcome.refused(&["running on tch", "no q8 weights"]),
+            _ => assert_says(&outcome.ok().stderr, &[&format!("running on {backend}")]),
         }
     }
     let auto = Backend::Auto.open().unwrap();

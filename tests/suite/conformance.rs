@@ -12,12 +12,13 @@ use rotary_lm::{
 use crate::support::*;
 
 macro_rules! on_each_backend {
-    ($($feature:literal, $module:ident, $backend:ident;)*) => {$(
+    ($($feature:literal, $module:ident, $backend:ident $(, $more:ident)*;)*) => {$(
         #[cfg(feature = $feature)]
         mod $module {
             on_each_backend!($backend: full_pass, cached_decode, padded_batch, bidirectional_layer, gradients);
             on_each_backend!($backend: adapters, greedy_answers, training_steps);
             on_each_backend!($backend: biased_layer, hidden_states, token_log_probs, records, burns_optimizer);
+            on_each_backend!($backend: $($more),*);
         }
     )*};
     ($backend:ident: $($check:ident),*) => {$(
@@ -31,13 +32,15 @@ macro_rules! on_each_backend {
 on_each_backend! {
     "flex", flex, Flex;
     "ndarray", ndarray, NdArray;
-    "wgpu", wgpu, Wgpu;
-    "tch", tch, Tch;
-    "cuda", cuda, Cuda;
-    "rocm", rocm, Rocm;
+    "wgpu", wgpu, Wgpu, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling;
+    "tch", tch, Tch, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling;
+    "cuda", cuda, Cuda, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling;
+    "rocm", rocm, Rocm, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling;
 }
 
 use crate::decoder::{hidden_states, token_log_probs};
+#[cfg(any(feature = "cube", feature = "tch"))]
+use crate::devices::{loss_scaling, rounded_weights, scores_in_16_bits, training_in_16_bits};
 use crate::generation::greedy_answers;
 use crate::layers::biased_layer;
 use crate::module::{burns_optimizer, records};
@@ -62,7 +65,7 @@ fn variants(device: &Device) -> impl Iterator<Item = (Decoder, Vec<Vec<f32>>, St
 }
 
 /// The log-probability that each row of `[1, seq, vocab]` logits gives to its token of `next`.
-fn picked(logits: Tensor<3>, next: &[u32]) -> Vec<f32> {
+pub fn picked(logits: Tensor<3>, next: &[u32]) -> Vec<f32> {
     let vocab = logits.dims()[2];
     values(log_softmax(logits, 2))
         .chunks(vocab)

@@ -11,6 +11,8 @@ mod compatibility;
 mod conformance;
 mod data;
 mod decoder;
+#[cfg(any(feature = "cube", feature = "tch"))]
+mod devices;
 mod generation;
 mod hub;
 mod layers;

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::support::*;
 
 /// The settings of `fixtures/make/training.py`. Each step takes all three chats.
-fn reference_job(scratch: &Scratch, kind: &str, out: &str) -> TrainJob {
+pub fn reference_job(scratch: &Scratch, kind: &str, out: &str) -> TrainJob {
     let options = LoadOptions::new(scratch.model("chat"));
     let start = if kind == "full" {
         Start::Full(options)

@@ -60,6 +60,13 @@ pub fn keep_freed_memory() {
     const KIBIBYTES: c_long = 1 << 30;
     mimalloc::option_set(mi_option_purge_delay, MILLISECONDS);
     mimalloc::option_set(mi_option_arena_purge_immediate_size, KIBIBYTES);
+    // libtorch allocates with the C library.
+    #[cfg(all(feature = "tch", target_os = "linux", target_env = "gnu"))]
+    // SAFETY: these calls only change settings of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, -1);
+        libc::mallopt(libc::M_MMAP_MAX, 0);
+    }
 }
 
 /// The signal that asked the process to stop, if one has.

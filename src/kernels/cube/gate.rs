@@ -15,15 +15,16 @@ use crate::kernels::fused::Gate;
 const LINEAR: f32 = GeluTanh::LINEAR;
 const CUBIC: f32 = GeluTanh::CUBIC;
 
-/// `sigmoid(inner(x))`.
+/// `sigmoid(inner(x))`, and 1 less that, which a subtraction would round badly.
 #[cube]
-fn opening(x: f32, #[comptime] activation: Gate) -> f32 {
+fn opening(x: f32, #[comptime] activation: Gate) -> (f32, f32) {
     let inner = match activation {
         Gate::Silu => x,
         Gate::GeluTanh => x * (x * x * CUBIC + LINEAR),
     };
     // The floor keeps the power finite.
-    1.0f32 / (1.0f32 + (-max(inner, -80.0f32)).exp())
+    let power = (-max(inner, -80.0f32)).exp();
+    (1.0f32 / (1.0f32 + power), power / (1.0f32 + power))
 }
 
 #[cube]
@@ -46,7 +47,8 @@ fn gate_values<F: Float>(
     let at = ABSOLUTE_POS;
     if at < len {
         let x = f32::cast_from(gate[at]);
-        out[at] = F::cast_from(x * opening(x, activation) * f32::cast_from(up[at]));
+        let (open, _closed) = opening(x, activation);
+        out[at] = F::cast_from(x * open * f32::cast_from(up[at]));
     }
 }
 
@@ -84,8 +86,8 @@ fn gate_values_backward<F: Float>(
     if at < len {
         let x = f32::cast_from(gate[at]);
         let grad_out = f32::cast_from(grad[at]);
-        let open = opening(x, activation);
-        let slope = open + x * open * (1.0f32 - open) * inner_slope(x, activation);
+        let (open, closed) = opening(x, activation);
+        let slope = open + x * open * closed * inner_slope(x, activation);
         grad_gate[at] = F::cast_from(grad_out * f32::cast_from(up[at]) * slope);
         grad_up[at] = F::cast_from(grad_out * x * open);
     }

@@ -21,8 +21,9 @@ impl<L: Float> Logits<L> {
         f32::cast_from(self.values[CUBE_POS * self.vocab + id])
     }
 
-    /// Writes the target's log-probability, and returns the row's log-sum-exp.
-    fn score(&self, log_probs: &mut [f32]) -> f32 {
+    /// Writes the target's log-probability, and returns the row's largest logit and the sum of the
+    /// powers below it.
+    fn score(&self, log_probs: &mut [f32]) -> (f32, f32) {
         let mut own_top = LOWEST.runtime();
         for id in range_stepped(UNIT_POS as usize, self.vocab, UNITS) {
             own_top = max(own_top, self.at(id));
@@ -32,11 +33,11 @@ impl<L: Float> Logits<L> {
         for id in range_stepped(UNIT_POS as usize, self.vocab, UNITS) {
             own_sum += (self.at(id) - top).exp();
         }
-        let log_sum = top + sum_over_cube(own_sum).ln();
+        let sum = sum_over_cube(own_sum);
         if UNIT_POS == 0 {
-            log_probs[CUBE_POS] = self.at(self.targets[CUBE_POS] as usize) - log_sum;
+            log_probs[CUBE_POS] = self.at(self.targets[CUBE_POS] as usize) - top - sum.ln();
         }
-        log_sum
+        (top, sum)
     }
 }
 
@@ -78,11 +79,11 @@ fn score_rows_with_gradient<L: Float, G: Float>(
     if CUBE_POS >= logits.rows {
         terminate!();
     }
-    let log_sum = logits.score(log_probs);
+    let (top, sum) = logits.score(log_probs);
     let target = logits.targets[CUBE_POS] as usize;
     for id in range_stepped(UNIT_POS as usize, logits.vocab, UNITS) {
         let wanted = select(id == target, 1.0f32, 0.0f32);
-        let probability = (logits.at(id) - log_sum).exp();
+        let probability = (logits.at(id) - top).exp() / sum;
         grad[CUBE_POS * logits.vocab + id] =
             G::cast_from((wanted - probability) * weights[CUBE_POS]);
     }

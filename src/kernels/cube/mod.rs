@@ -63,11 +63,15 @@ impl Fused for Cube {
     }
 
     fn rms_norm(&self, x: Tensor<2>, norm: &Norm) -> Tensor<2> {
-        norm::rms_norm(x, norm)
+        norm::rms_norm(x, norm, None)
     }
 
     fn add_and_norm(&self, x: Tensor<2>, y: Tensor<2>, norm: &Norm) -> [Tensor<2>; 2] {
         norm::add_and_norm(x, y, norm)
+    }
+
+    fn norm_and_add(&self, x: Tensor<2>, y: Tensor<2>, norm: &Norm) -> Tensor<2> {
+        norm::rms_norm(y, norm, Some(x))
     }
 
     fn rms_norm_backward(

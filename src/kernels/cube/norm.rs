@@ -1,4 +1,4 @@
-//! RMS norm, with the residual sum before it. One cube takes one row.
+//! RMS norm, with the residual sum before or after it. One cube takes one row.
 
 use burn::tensor::{DType, Tensor};
 use burn_cubecl::cubecl;
@@ -38,7 +38,7 @@ impl Settings {
 }
 
 #[cube(launch)]
-fn norm_rows(x: &[f32], out: &mut [f32], norm: &Settings) {
+fn norm_rows(x: &[f32], addend: &[f32], out: &mut [f32], norm: &Settings, #[comptime] adds: bool) {
     if CUBE_POS >= norm.rows {
         terminate!();
     }
@@ -49,22 +49,29 @@ fn norm_rows(x: &[f32], out: &mut [f32], norm: &Settings) {
     }
     let inverse_rms = norm.inverse_rms(squares);
     for col in range_stepped(UNIT_POS as usize, norm.width, UNITS) {
-        out[start + col] = x[start + col] * inverse_rms * norm.factor(col);
+        let mut value = x[start + col] * inverse_rms * norm.factor(col);
+        if adds {
+            value += addend[start + col];
+        }
+        out[start + col] = value;
     }
 }
 
-pub(super) fn rms_norm(x: Tensor<2>, norm: &Norm) -> Tensor<2> {
+/// The norm of `x`, plus any `addend`.
+pub(super) fn rms_norm(x: Tensor<2>, norm: &Norm, addend: Option<Tensor<2>>) -> Tensor<2> {
     let shape = x.dims();
     let x = Buffer::new(x);
+    let addend = addend.map(Buffer::new);
     let out = x.empty(shape, DType::F32);
-    let cubes = cubes(&x, shape[0]);
     norm_rows::launch(
         x.client(),
-        cubes,
+        cubes(&x, shape[0]),
         cube_dim(),
         x.arg(),
+        addend.as_ref().unwrap_or(&x).arg(),
         out.arg(),
         settings(norm, shape),
+        addend.is_some(),
     );
     out.into_tensor()
 }

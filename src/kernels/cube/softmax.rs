@@ -65,8 +65,13 @@ impl Scores {
         )
     }
 
-    fn scaled(&self, col: usize) -> f32 {
-        self.values[CUBE_POS * self.keys + col] * self.scale
+    fn at(&self, col: usize) -> f32 {
+        self.values[CUBE_POS * self.keys + col]
+    }
+
+    /// Scaling comes after the subtraction, so that it rounds a small number and not a large one.
+    fn power_below(&self, top: f32, col: usize) -> f32 {
+        ((self.at(col) - top) * self.scale).exp()
     }
 }
 
@@ -84,23 +89,23 @@ fn softmax_rows<F: Float>(
     let (start, end) = scores.seen();
     let mut own_top = LOWEST.runtime();
     for col in range_stepped(start + unit, end, UNITS) {
-        own_top = max(own_top, scores.scaled(col));
+        own_top = max(own_top, scores.at(col));
     }
     let top = max_over_cube(own_top);
     let mut own_sum = 0.0f32;
     for col in range_stepped(start + unit, end, UNITS) {
-        own_sum += (scores.scaled(col) - top).exp();
+        own_sum += scores.power_below(top, col);
     }
     let sum = sum_over_cube(own_sum);
     for col in range_stepped(unit, scores.keys, UNITS) {
         let mut weight = 0.0f32;
         if col >= start && col < end {
-            weight = (scores.scaled(col) - top).exp() / sum;
+            weight = scores.power_below(top, col) / sum;
         }
         weights[CUBE_POS * scores.keys + col] = F::cast_from(weight);
     }
     if unit == 0 {
-        log_sums[CUBE_POS] = top + sum.ln();
+        log_sums[CUBE_POS] = top * scores.scale + sum.ln();
     }
 }
 
@@ -119,17 +124,22 @@ fn softmax_rows_backward<F: Float>(
     let unit = UNIT_POS as usize;
     let first = CUBE_POS * scores.keys;
     let (start, end) = scores.seen();
-    let log_sum = log_sums[CUBE_POS];
+    let top = log_sums[CUBE_POS] / scores.scale;
     let mut own_sum = 0.0f32;
+    let mut own_dot = 0.0f32;
     for col in range_stepped(start + unit, end, UNITS) {
-        own_sum += (scores.scaled(col) - log_sum).exp() * grad_weights[first + col];
+        let power = scores.power_below(top, col);
+        own_sum += power;
+        own_dot += power * grad_weights[first + col];
     }
-    let mean_grad = sum_over_cube(own_sum);
+    // The sum would be 1, were a GPU's logarithm exact.
+    let sum = sum_over_cube(own_sum);
+    let mean_grad = sum_over_cube(own_dot) / sum;
     for col in range_stepped(unit, scores.keys, UNITS) {
         let mut weight = 0.0f32;
         let mut grad = 0.0f32;
         if col >= start && col < end {
-            weight = (scores.scaled(col) - log_sum).exp();
+            weight = scores.power_below(top, col) / sum;
             grad = weight * (grad_weights[first + col] - mean_grad) * scores.scale;
         }
         weights[first + col] = F::cast_from(weight);

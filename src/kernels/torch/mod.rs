@@ -61,6 +61,10 @@ impl Fused for Torch {
         [sum.clone(), self.rms_norm(sum, norm)]
     }
 
+    fn norm_and_add(&self, x: Tensor<2>, y: Tensor<2>, norm: &Norm) -> Tensor<2> {
+        self.rms_norm(y, norm) + x
+    }
+
     fn rms_norm_backward(
         &self,
         x: Tensor<2>,

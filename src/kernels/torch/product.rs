@@ -38,35 +38,59 @@ pub(super) fn store(raw: &Arc<RawTensor>, rows: Range<usize>, device: &Device) -
     }
 }
 
-/// libtorch multiplies only equal types. A weight in another type is converted a few rows at a
-/// time, so that the copy does not travel to memory and back.
+/// libtorch multiplies only equal types, so a 16-bit weight that meets f32 is widened first.
 pub(super) fn project_few(x: &Tensor<2>, shards: &[Shard], types: Types) -> Vec<Tensor<2>> {
+    let x = Operand::new(x.clone());
     let compute = kind(types.compute);
-    let x = Operand::new(x.clone()).to_kind(compute);
     let mut outputs = Vec::new();
     for shard in shards {
         let weight = Operand::new(match shard {
             Shard::Dense(tensor) => tensor.clone(),
             Shard::Stored(rows) => rows.data.clone(),
         });
-        let out = if weight.kind() == compute {
-            project(&x, &weight)
+        let out = if weight.device() == tch::Device::Cpu {
+            project_in_cache(&x.to_kind(Kind::Float), &weight)
         } else {
-            let pieces = weight.split(rows_at_a_time(&weight), 0).into_iter();
-            let parts = pieces.map(|piece| project(&x, &piece.to_kind(compute)));
-            tch::Tensor::cat(&Vec::from_iter(parts), 1)
+            x.to_kind(compute).mm(&weight.to_kind(compute).tr())
         };
         outputs.push(wrap(out.to_kind(kind(types.output))));
     }
     outputs
 }
 
-fn project(x: &tch::Tensor, weight: &tch::Tensor) -> tch::Tensor {
-    if x.size()[0] == 1 {
-        weight.mv(&x.squeeze_dim(0)).unsqueeze(0)
-    } else {
-        x.mm(&weight.tr())
+/// The same product in f32, arranged for a CPU: a few rows of the weight are widened at a time, into
+/// memory that stays in the cache. That is faster there than libtorch's own product in bf16.
+fn project_in_cache(x: &tch::Tensor, weight: &tch::Tensor) -> tch::Tensor {
+    const VALUES: i64 = 1 << 20;
+    thread_local! {
+        static ROOM: tch::Tensor = tch::Tensor::empty([VALUES], (Kind::Float, tch::Device::Cpu));
     }
+    let cols = weight.size()[1];
+    let threads = i64::from(tch::get_num_threads());
+    let rows_per_thread = VALUES / cols / threads;
+    if weight.kind() == Kind::Float || rows_per_thread == 0 {
+        return project_on_threads(x, &weight.to_kind(Kind::Float), threads);
+    }
+    let project = |piece: &tch::Tensor| {
+        let mut widened = ROOM.with(|room| room.as_strided(piece.size(), [cols, 1], 0));
+        widened.copy_(piece);
+        project_on_threads(x, &widened, threads)
+    };
+    if weight.size()[0] <= rows_per_thread * threads {
+        return project(weight);
+    }
+    let pieces = weight.split(rows_per_thread * threads, 0);
+    tch::Tensor::cat(&Vec::from_iter(pieces.iter().map(project)), 1)
+}
+
+/// BLAS may multiply a vector on one thread, but it shares out a batch of products.
+fn project_on_threads(x: &tch::Tensor, weight: &tch::Tensor, threads: i64) -> tch::Tensor {
+    let (tokens, cols) = x.size2().expect("a matrix");
+    let rows = weight.size()[0];
+    let parts = (1..=threads).rfind(|parts| rows % parts == 0).unwrap_or(1);
+    let weights = weight.reshape([parts, rows / parts, cols]).transpose(1, 2);
+    let products = x.expand([parts, tokens, cols], false).bmm(&weights);
+    products.transpose(0, 1).reshape([tokens, rows])
 }
 
 pub(super) fn matmul_add(sum: Tensor<2>, left: Tensor<2>, right: Tensor<2>) -> Tensor<2> {

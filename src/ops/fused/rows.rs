@@ -17,11 +17,33 @@ pub(in crate::ops) fn add_and_norm(
     y: Tensor<2>,
     norm: Norm,
 ) -> [Tensor<2>; 2] {
-    let links = vec![Link::to(&x), Link::to(&y)];
+    let links = [Link::to(&x), Link::to(&y)];
     let [x, y] = [x, y].map(Tensor::without_autodiff);
     let [sum, out] = kernels.add_and_norm(x, y, &outside_graph(&norm));
-    let sum = record_tensors(links, sum, |grad| vec![Some(grad.into_dispatch()); 2]);
+    let sum = record_sum(links, sum);
     [sum.clone(), record_norm(kernels, sum, norm, out)]
+}
+
+/// `x`, plus the norm of `y`.
+pub(in crate::ops) fn norm_and_add(
+    kernels: &'static dyn Fused,
+    x: Tensor<2>,
+    y: Tensor<2>,
+    norm: Norm,
+) -> Tensor<2> {
+    let x_link = Link::to(&x);
+    let plain_y = y.clone().without_autodiff();
+    let out = kernels.norm_and_add(x.without_autodiff(), plain_y, &outside_graph(&norm));
+    // To the graph this is a norm and then a sum, whose backward passes read neither's result.
+    let normed = record_norm(kernels, y, norm, out.clone());
+    record_sum([x_link, Link::to(&normed)], out)
+}
+
+/// Makes `out` the sum of the two.
+fn record_sum(terms: [Link; 2], out: Tensor<2>) -> Tensor<2> {
+    record_tensors(terms.into(), out, |grad| {
+        vec![Some(grad.into_dispatch()); 2]
+    })
 }
 
 fn outside_graph(norm: &Norm) -> Norm {

@@ -142,18 +142,20 @@ fn stored_weights_are_read_exactly() {
 }
 
 #[test]
-fn the_norm_alone_and_after_a_sum() {
+fn the_norm_alone_and_with_a_sum() {
     for (shape, offset) in [([1, 5], 0.0), ([70, 150], 1.0)] {
         agree(|with| {
             let [x, y] = [shape; 2].map(|shape| with.tensor(shape));
             let norm = with.norm(shape[1], offset);
             let parts = if with.tuned {
-                let [sum, normed] = add_and_norm(x.clone(), y, norm.clone());
-                vec![rms_norm(x, norm), sum, normed]
+                let [sum, normed] = add_and_norm(x.clone(), y.clone(), norm.clone());
+                let added = norm_and_add(x.clone(), y, norm.clone());
+                vec![rms_norm(x, norm), sum, normed, added]
             } else {
                 let plain = |x| elementwise::portable_rms_norm(x, norm.gain.clone() + offset, 0.01);
-                let sum = x.clone() + y;
-                vec![plain(x), sum.clone(), plain(sum)]
+                let sum = x.clone() + y.clone();
+                let added = x.clone() + plain(y);
+                vec![plain(x), sum.clone(), plain(sum), added]
             };
             Tensor::cat(parts, 0)
         });
