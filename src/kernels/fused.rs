@@ -100,6 +100,9 @@ pub(crate) trait Fused: Sync {
     /// holds them.
     fn adamw(&self, state: [Tensor<1>; 3], grad: Tensor<1>, step: AdamStep) -> [Tensor<1>; 3];
 
+    /// The sum of a short vector.
+    fn sum(&self, x: Tensor<1>) -> Tensor<1>;
+
     /// A few values that add up to the sum of squares.
     fn partial_squares(&self, x: Tensor<1>) -> Tensor<1>;
 }
@@ -142,7 +145,8 @@ impl Shard {
 /// The types of a product.
 #[derive(Clone, Copy)]
 pub(crate) struct Types {
-    /// What both sides are rounded to.
+    /// What both sides may be rounded to.
+    #[cfg_attr(not(feature = "tch"), allow(dead_code))]
     pub(crate) compute: DType,
     pub(crate) output: DType,
 }

@@ -14,6 +14,7 @@ mod norm;
 mod product;
 mod rotate;
 mod softmax;
+mod sums;
 mod units;
 mod update;
 
@@ -131,7 +132,13 @@ impl Fused for Cube {
         update::adamw(state, grad, step)
     }
 
+    /// Burn's own sum would be tuned anew for each size of batch.
+    fn sum(&self, x: Tensor<1>) -> Tensor<1> {
+        let [len] = x.dims();
+        sums::sum_columns(&bridge::Buffer::new(x), [len, 1])
+    }
+
     fn partial_squares(&self, x: Tensor<1>) -> Tensor<1> {
-        update::partial_squares(x)
+        sums::partial_squares(x)
     }
 }

@@ -5,6 +5,7 @@ use burn_cubecl::cubecl;
 use cubecl::prelude::*;
 
 use super::bridge::Buffer;
+use super::sums::sum_columns;
 use super::units::{UNITS, cube_dim, cubes, sum_over_cube, units};
 use crate::kernels::fused::Norm;
 
@@ -164,22 +165,6 @@ fn gain_terms(
     sums[ABSOLUTE_POS] = sum;
 }
 
-/// One cube for each column.
-#[cube(launch)]
-fn sum_columns(x: &[f32], sums: &mut [f32], rows: usize, width: usize) {
-    if CUBE_POS >= width {
-        terminate!();
-    }
-    let mut own = 0.0f32;
-    for row in range_stepped(UNIT_POS as usize, rows, UNITS) {
-        own += x[row * width + CUBE_POS];
-    }
-    let sum = sum_over_cube(own);
-    if UNIT_POS == 0 {
-        sums[CUBE_POS] = sum;
-    }
-}
-
 pub(super) fn rms_norm_backward(
     x: Tensor<2>,
     norm: &Norm,
@@ -216,16 +201,8 @@ pub(super) fn rms_norm_backward(
         rows,
         width,
     );
-    let grad_gain = x.empty([width], DType::F32);
-    let cubes = cubes(&x, width);
-    sum_columns::launch(
-        x.client(),
-        cubes,
-        cube_dim(),
-        sums.arg(),
-        grad_gain.arg(),
-        parts,
-        width,
-    );
-    (grad_x.into_tensor(), Some(grad_gain.into_tensor()))
+    (
+        grad_x.into_tensor(),
+        Some(sum_columns(&sums, [parts, width])),
+    )
 }

@@ -1,15 +1,12 @@
-//! The optimizer's passes over a parameter.
+//! The AdamW step.
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::Tensor;
 use burn_cubecl::cubecl;
 use cubecl::prelude::*;
 
 use super::bridge::Buffer;
-use super::units::{UNITS, cube_dim, cubes, sum_over_cube, units};
+use super::units::{cube_dim, units};
 use crate::kernels::cpu::update::AdamStep;
-
-/// The values that one cube squares and adds.
-const RUN: usize = 128 * UNITS;
 
 /// An [`AdamStep`], with `1 - beta` rounded from f64.
 #[derive(CubeLaunch, CubeType)]
@@ -69,36 +66,4 @@ pub(super) fn adamw(state: [Tensor<1>; 3], grad: Tensor<1>, step: AdamStep) -> [
         len,
     );
     [weights, means, variances].map(Buffer::into_tensor)
-}
-
-#[cube(launch)]
-fn square_runs(x: &[f32], sums: &mut [f32], len: usize) {
-    let first = CUBE_POS * RUN;
-    if first >= len {
-        terminate!();
-    }
-    let mut own = 0.0f32;
-    for at in range_stepped(first + UNIT_POS as usize, min(first + RUN, len), UNITS) {
-        own += x[at] * x[at];
-    }
-    let sum = sum_over_cube(own);
-    if UNIT_POS == 0 {
-        sums[CUBE_POS] = sum;
-    }
-}
-
-pub(super) fn partial_squares(x: Tensor<1>) -> Tensor<1> {
-    let [len] = x.dims();
-    let x = Buffer::new(x);
-    let runs = len.div_ceil(RUN);
-    let sums = x.empty([runs], DType::F32);
-    square_runs::launch(
-        x.client(),
-        cubes(&x, runs),
-        cube_dim(),
-        x.arg(),
-        sums.arg(),
-        len,
-    );
-    sums.into_tensor()
 }

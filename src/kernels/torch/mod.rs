@@ -134,6 +134,10 @@ impl Fused for Torch {
         state.map(wrap)
     }
 
+    fn sum(&self, x: Tensor<1>) -> Tensor<1> {
+        x.sum()
+    }
+
     fn partial_squares(&self, x: Tensor<1>) -> Tensor<1> {
         wrap(update::partial_squares(&Operand::new(x)))
     }

@@ -34,17 +34,17 @@ pub(in crate::ops) fn cross_entropy(
     targets: &[u32],
     step: usize,
 ) -> Tensor<1> {
-    let device = x.device().without_autodiff();
-    let (scorer, links) = Scorer::new(kernels, x.clone(), head, targets, step);
+    let (scorer, links) = Scorer::new(kernels, x, head, targets, step);
+    let minus_ones = Tensor::full([targets.len()], -1.0, (&scorer.x.device(), DType::F32));
     // In f16, the loss's scale must come before the products, or small gradients would be lost.
     if scorer.weight.compute == DType::F16 || !links.iter().any(Link::is_tracked) {
-        let out = scorer.log_probs();
-        let backward = move |grad| erased(scorer.with_gradients(grad).1);
-        return record_tensors(links, out, backward).sum().neg();
+        let loss = kernels.sum(scorer.log_probs()).neg();
+        return record_tensors(links, loss, move |grad| {
+            erased(scorer.with_gradients(minus_ones * grad).1)
+        });
     }
-    let minus_ones = Tensor::full([targets.len()], -1.0, (&device, DType::F32));
     let (log_probs, grads) = scorer.with_gradients(minus_ones);
-    record_tensors(links, log_probs.sum().neg(), move |grad| {
+    record_tensors(links, kernels.sum(log_probs).neg(), move |grad| {
         let factor = grad.reshape([1, 1]);
         let scale = |grad: Option<Tensor<2>>| Some(grad? * factor.clone());
         erased(grads.into_iter().map(scale).collect())

@@ -1,7 +1,7 @@
 //! Making Burn's parameters, and asking about them without forcing a lazy one.
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 
 use crate::ops::host::upload;
 
@@ -38,7 +38,8 @@ pub(in crate::ops) fn with_autodiff_of<const D: usize>(
 /// Burn keeps that flag private, but carries it over to a loaded value. So a one-value copy is
 /// loaded and asked.
 pub(crate) fn is_trainable<const D: usize>(param: &Param<Tensor<D>>) -> bool {
-    let one_value = upload(vec![0.0], [1; D], &param.lazy_device());
+    let device = param.lazy_device().without_autodiff();
+    let one_value = Tensor::empty([1; D], (&device, DType::F32));
     let copy = param.clone().transform_for_load(one_value, param.id);
     copy.train().is_require_grad()
 }
