@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from peers.compare import ROOT, Bench, Job, Side, rows, words
+from peers.compare import ROOT, Bench, Job, Side, environment, rows, words
 from random_model import SHAPES, write_model
 
 BACKENDS = ["wgpu", "tch", "cuda", "rocm"]
@@ -38,7 +38,8 @@ def types_of(bench: Bench, backend: str) -> list[str]:
     types = []
     for compute in TOLERANCES:
         command = [bench.options.rotary, "generate", "-m", bench.folder, "--raw", "-p", words(1), "-n", "1"]
-        outcome = subprocess.run([*command, "--backend", backend, "--compute", compute], capture_output=True, text=True)
+        command += ["--backend", backend, "--compute", compute]
+        outcome = subprocess.run(command, capture_output=True, text=True, env=environment(command[0]))
         if outcome.returncode != 0:
             print(f"skipping {backend}: {outcome.stderr.strip()}", file=sys.stderr)
             return []

@@ -51,10 +51,19 @@ class Job:
     memory: bool = False
 
 
+def environment(program: object) -> dict[str, str]:
+    """A build with libtorch needs that on its library path, and Python must keep its own libraries."""
+    if "LIBTORCH" not in os.environ or program in (sys.executable, "cargo"):
+        return dict(os.environ)
+    folders = [str(Path(os.environ["LIBTORCH"]) / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+    return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
+
+
 def run(*command: object) -> tuple[Any, float]:
     """The command's JSON and its peak memory in MiB."""
     with tempfile.TemporaryFile() as errors:
-        child = subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE, stderr=errors, cwd=ROOT)
+        line = [str(word) for word in command]
+        child = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, cwd=ROOT, env=environment(command[0]))
         output = child.stdout.read() if child.stdout else b""
         _, status, usage = os.wait4(child.pid, 0)
         if status != 0:
