@@ -6,22 +6,24 @@ check fails. Without a GPU, it runs on libtorch's CPU and on a software adapter.
 
 import argparse
 import json
-import math
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from peers.compare import ROOT, Bench, Job, Side, environment, rows, words
 from random_model import SHAPES, write_model
 
 BACKENDS = ["wgpu", "tch", "cuda", "rocm"]
 JOBS = ["decode", "prefill", "lora", "full"]
-# The most that a figure may differ from the CPU's in f32: a loss in nats, and a gradient's norm as a share of itself.
-# The bound for f32 allows for TF32.
+# The most that a figure may differ from the CPU's in f32: a log-probability or a loss in nats, and a gradient's norm
+# as a share of itself. The bound for f32 allows for TF32.
 TOLERANCES = {"f32": 0.005, "f16": 0.02, "bf16": 0.1}
 
 
@@ -34,13 +36,15 @@ def ask_torch() -> tuple[str, str, int]:
 
 
 def types_of(bench: Bench, backend: str) -> list[str]:
-    """The types that the backend computes in. It has none if it does not start."""
+    """The types that the backend computes in. It has none if it is not in the build, or finds no device."""
     types = []
     for compute in TOLERANCES:
         command = [bench.options.rotary, "generate", "-m", bench.folder, "--raw", "-p", words(1), "-n", "1"]
         command += ["--backend", backend, "--compute", compute]
         outcome = subprocess.run(command, capture_output=True, text=True, env=environment(command[0]))
         if outcome.returncode != 0:
+            if "running on" in outcome.stderr or bench.options.backend:
+                sys.exit(f"{backend} failed in {compute}:\n{outcome.stderr}")
             print(f"skipping {backend}: {outcome.stderr.strip()}", file=sys.stderr)
             return []
         if compute == "f32":
@@ -50,45 +54,79 @@ def types_of(bench: Bench, backend: str) -> list[str]:
     return types
 
 
-def first_token_log_probs(bench: Bench, *flags: object) -> list[float]:
-    """A short prompt takes the kernels of decoding, and a long one those of prefill."""
-    results, _ = bench.generate([words(5), words(300)], 1, "--batch-size", 1, *flags)
-    return [result["logprobs"][0] for result in results]
+def answers(bench: Bench, *flags: object) -> list[Any]:
+    """A padded batch, and then one short prompt. The long one's cache is attended in two spans."""
+    return bench.generate([words(5), words(300), words(7)], 4, "--batch-size", 2, *flags)[0]
 
 
-def training_figures(bench: Bench, *flags: object) -> list[float]:
-    """The loss of each of three steps, and the logarithm of its gradient's norm."""
+def answers_differ_by(found: list[Any], expected: list[Any]) -> float:
+    """Rounding may tip a near tie, so two answers are compared as far as the first token that differs."""
+    differences = []
+    for ours, theirs in zip(found, expected, strict=True):
+        for index, token in enumerate(ours["tokens"]):
+            differences.append(abs(ours["logprobs"][index] - theirs["logprobs"][index]))
+            if token != theirs["tokens"][index]:
+                break
+    return max(differences)
+
+
+def steps(bench: Bench, document_length: int, *flags: object) -> list[Any]:
+    """Three steps on rows of 300 tokens, into which shorter documents are packed."""
     with tempfile.TemporaryDirectory(dir=bench.scratch) as folder:
-        data, out = Path(folder) / "text.txt", Path(folder) / "run"
-        data.write_text(words(1000))
+        data, out = Path(folder) / "data.jsonl", Path(folder) / "run"
+        data.write_text("".join(json.dumps({"text": words(document_length, seed)}) + "\n" for seed in range(12)))
         shape = ["--batch-size", 1, "--seq-len", 300, "--steps", 3, "--valid-fraction", 0]
         bench.rotary("finetune", "--data", data, "--out", out, *shape, *flags)
-        steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return [figure for step in steps for figure in (step["train_loss"], math.log(step["grad_norm"]))]
+        return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
-def check(bench: Bench, backends: dict[str, list[str]]) -> bool:
-    checks = {
-        "log-probabilities": partial(first_token_log_probs, bench),
-        "log-probabilities, q8": partial(first_token_log_probs, bench, "--dtype", "q8"),
-        "log-probabilities, q4": partial(first_token_log_probs, bench, "--dtype", "q4"),
-        "LoRA": partial(training_figures, bench),
-        "full training": partial(training_figures, bench, "--full"),
-    }
+def norms_differ_by(found: list[Any], expected: list[Any]) -> float:
+    return max(abs(a["grad_norm"] / b["grad_norm"] - 1) for a, b in zip(found, expected, strict=True))
+
+
+def steps_differ_by(found: list[Any], expected: list[Any]) -> float:
+    losses = max(abs(a["train_loss"] - b["train_loss"]) for a, b in zip(found, expected, strict=True))
+    return max(losses, norms_differ_by(found, expected))
+
+
+@dataclass
+class Check:
+    name: str
+    run: Callable[..., list[Any]]
+    differ_by: Callable[[list[Any], list[Any]], float]
+    types: tuple[str, ...] = tuple(TOLERANCES)
+    quantized: bool = False
+
+
+def checks(bench: Bench) -> list[Check]:
+    steep = copy(bench)
+    steep.folder = bench.scratch / "steep"
+    write_model(replace(SHAPES["toy"], last_gain=2048), steep.folder)
+    return [
+        Check("answers", partial(answers, bench), answers_differ_by),
+        Check("answers, q8", partial(answers, bench, "--dtype", "q8"), answers_differ_by, quantized=True),
+        Check("answers, q4", partial(answers, bench, "--dtype", "q4"), answers_differ_by, quantized=True),
+        Check("LoRA, packed", partial(steps, bench, 90), steps_differ_by),
+        Check("full training", partial(steps, bench, 1000, "--full"), steps_differ_by),
+        # A driver that rounds an overflow down to the largest f16 gives gradients that are too small.
+        Check("overflow", partial(steps, steep, 1000, "--lr", 1e-9), norms_differ_by, types=("f16",)),
+    ]
+
+
+def all_checks_pass(bench: Bench, backends: dict[str, list[str]]) -> bool:
     print("| Check | Backend | Type | Largest difference from the CPU | |\n|---|---|---|---|---|")
     all_pass = True
-    for name, figures in checks.items():
-        expected = figures("--backend", "flex", "--compute", "f32")
+    for check in checks(bench):
+        expected = check.run("--backend", "flex", "--compute", "f32")
         for backend, types in backends.items():
-            if backend == "tch" and name.endswith(("q8", "q4")):
+            if backend == "tch" and check.quantized:
                 continue
-            for compute in types:
-                found = figures("--backend", backend, "--compute", compute)
-                difference = max(abs(a - b) for a, b in zip(found, expected, strict=True))
+            for compute in (compute for compute in types if compute in check.types):
+                difference = check.differ_by(check.run("--backend", backend, "--compute", compute), expected)
                 passes = difference <= TOLERANCES[compute]
                 all_pass &= passes
                 verdict = "ok" if passes else "**FAILED**"
-                print(f"| {name} | {backend} | {compute} | {difference:.1e} | {verdict} |", flush=True)
+                print(f"| {check.name} | {backend} | {compute} | {difference:.1e} | {verdict} |", flush=True)
     return all_pass
 
 
@@ -147,7 +185,7 @@ def main() -> None:
         backends = {name: types for name in options.backend or BACKENDS if (types := types_of(bench, name))}
         if not backends:
             sys.exit("no GPU backend of this build starts")
-        all_pass = "check" not in wanted or check(bench, backends)
+        all_pass = "check" not in wanted or all_checks_pass(bench, backends)
         if timed := [name for name in JOBS if name in wanted]:
             print(f"\nPyTorch {torch_version} runs on {options.torch_device}.\n")
             print("| Job | rotary | Best peer setting | Speed ratio | Peak memory |\n|---|---|---|---|---|")

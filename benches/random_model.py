@@ -19,6 +19,8 @@ class Shape:
     heads: int
     key_heads: int
     vocab_size: int
+    # The last norm's gain. A large one makes the gradients overflow f16.
+    last_gain: int = 1
 
 
 SHAPES = {
@@ -51,7 +53,9 @@ def main(folder: Path, shape: Shape) -> None:
         bos_token_id=None,
         eos_token_id=0,
     )
-    LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    model = LlamaForCausalLM(config)
+    torch.nn.init.constant_(model.model.norm.weight, shape.last_gain)
+    model.to(torch.bfloat16).save_pretrained(folder)
 
     tokens = ["<end>", *WORDS]
     tokens += [f"word{number}" for number in range(len(tokens), shape.vocab_size)]

@@ -80,7 +80,7 @@ impl Sampler {
         let normalizer = top + exponentiate(self.reset(logits), top, 1.0).ln();
         if !normalizer.is_finite() {
             return Err(Error::NonFinite(
-                "the logits are not finite: they rule out every token, or the model's weights are damaged".into(),
+                "the logits are not finite: they rule out every token, or the model's weights are damaged, or it computes in f16 and its values are too large for that".into(),
             ));
         }
         self.reset(logits);

@@ -5,6 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use burn::tensor::{Bool, Device, Int, Tensor, TensorData};
 
+/// The most queries of a row in one block. A causal mask wastes about half a block on each query.
+pub(crate) const BLOCK_LEN: usize = 256;
+
 /// One run of keys for each query of a pass. Layers share clones, so it is uploaded once.
 #[derive(Clone)]
 pub(crate) struct Visible(Arc<Runs>);

@@ -149,9 +149,14 @@ impl Decoder {
             let targets = &tokens[all.len() + 1..][..chunk.len()];
             let log_probs = Host::take(ops::log_probs(model.head_input(x), &model.head(), targets));
             if log_probs.iter().any(|value| !value.is_finite()) {
-                return Err(Error::NonFinite(
-                    "the model's logits are not finite: its weights may be damaged".into(),
-                ));
+                let cause = if self.computes_in_f16() {
+                    "its values may be too large for f16"
+                } else {
+                    "its weights may be damaged"
+                };
+                return Err(Error::NonFinite(format!(
+                    "the model's logits are not finite: {cause}"
+                )));
             }
             all.extend_from_slice(&log_probs);
             progress(all.len())?;

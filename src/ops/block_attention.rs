@@ -8,10 +8,7 @@ use burn::tensor::{DType, Tensor, s};
 use super::autodiff::{Link, can_record, record_tensors};
 use super::host::to_f32;
 use crate::kernels::fused::{BlockSteps, Softmax, cast, join};
-use crate::kernels::visible::{QueryBlock, Visible, fold, unfold};
-
-/// The most queries of a row in one block. A causal mask wastes about half a block on each query.
-pub(crate) const BLOCK_LEN: usize = 256;
+use crate::kernels::visible::{BLOCK_LEN, QueryBlock, Visible, fold, unfold};
 
 /// The queries and the result are `[batch, seq, heads, dim]`, in one type. The keys and the values
 /// are `[batch, key_heads, keys, dim]`, in the type of the products. A block has at most `budget`

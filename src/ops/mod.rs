@@ -30,7 +30,6 @@ mod weight;
 
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
 pub(crate) use attend::{attend, upload_mask};
-pub(crate) use block_attention::BLOCK_LEN;
 pub use compute::Compute;
 pub(crate) use dense_attention::{ScoreTerms, attention_weights, mix_values};
 pub use elementwise::Activation;
@@ -52,7 +51,7 @@ use crate::error::{Result, ensure};
 pub(crate) use crate::kernels::cpu::gemm::Arithmetic;
 use crate::kernels::cpu::simd::Level;
 pub(crate) use crate::kernels::fused::Norm;
-pub(crate) use crate::kernels::visible::Visible;
+pub(crate) use crate::kernels::visible::{BLOCK_LEN, Visible};
 
 /// The instruction set that the CPU kernels use: `avx512`, `avx2`, `neon` or `portable`.
 pub fn instruction_set() -> &'static str {

@@ -1,4 +1,5 @@
-//! Which twins a device runs, beside the CPU kernels of `host::has_kernels`.
+//! Which of an op's twins, its fast forms, a device runs, and in which types. `host::has_kernels`
+//! answers that for the CPU kernels.
 
 use burn::tensor::{DType, Device};
 

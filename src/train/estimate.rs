@@ -17,6 +17,8 @@ use crate::pretrained::Pretrained;
 
 /// The program, the tokenizer and the kernels' scratch memory.
 const OVERHEAD: f64 = 100e6;
+/// What another backend's own libraries add.
+const BACKEND_OVERHEAD: f64 = 100e6;
 
 /// The sizes that decide a run's memory and disk.
 #[derive(Clone)]
@@ -108,7 +110,9 @@ impl Workload {
         } else {
             copies
         };
+        let backend = if self.kernels { 0.0 } else { BACKEND_OVERHEAD };
         (OVERHEAD
+            + backend
             + self.frozen_bytes as f64
             + 4.0 * (copies * self.trainable as f64 + tokens * blocks + head)) as u64
     }

@@ -356,7 +356,7 @@ impl<'a> Run<'a> {
     fn not_finite(&self, what: &str, step: usize) -> Error {
         if self.progress.loss_scale.is_some() {
             self.watcher
-                .note("this model's values may be too large for f16; try --compute bf16 or f32");
+                .note("this model's values may be too large for f16; compute in f32, or in bf16 if the device has it");
         }
         not_finite(what, step)
     }

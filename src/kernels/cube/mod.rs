@@ -1,7 +1,7 @@
 //! Kernels in CubeCL, which compiles them for wgpu, CUDA, ROCm and Metal.
 //!
 //! They cover what memory bounds. Products of many tokens stay with Burn, which tunes them on the
-//! GPU at hand.
+//! GPU at hand. In CubeCL's words, a *unit* is a thread, and a *cube* a workgroup or block.
 // A kernel's buffers are its arguments, and CubeCL has no iterators.
 #![allow(clippy::too_many_arguments, clippy::needless_range_loop)]
 

@@ -39,6 +39,8 @@ pub(super) fn max_over_cube(value: f32) -> f32 {
     combine(value, true)
 }
 
+/// Each call in the source gets its own shared memory. In a loop, a call would need another barrier
+/// after it.
 #[cube]
 fn combine(value: f32, #[comptime] largest: bool) -> f32 {
     let unit = UNIT_POS as usize;

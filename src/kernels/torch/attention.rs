@@ -10,10 +10,7 @@ use tch::Kind;
 use super::Torch;
 use super::bridge::{Operand, wrap};
 use crate::kernels::fused::{AttentionBackward, WholeAttention, cast, join};
-use crate::kernels::visible::{QueryBlock, Visible, fold, unfold};
-
-/// The queries of a row in one block.
-const BLOCK_LEN: usize = 256;
+use crate::kernels::visible::{BLOCK_LEN, QueryBlock, Visible, fold, unfold};
 
 impl WholeAttention for Torch {
     fn attend(
@@ -39,12 +36,13 @@ impl WholeAttention for Torch {
     }
 }
 
-/// Elsewhere, libtorch builds and keeps the scores of grouped heads.
+/// Elsewhere, libtorch may build and keep the scores of grouped heads. CUDA's kernel needs 16 bits
+/// and a card of the age that has bf16, so f16 is no sign of it.
 fn has_flash_kernel(keys: &Tensor<4>) -> bool {
     let keys = Operand::new(keys.clone());
     match keys.device() {
         tch::Device::Cpu => true,
-        tch::Device::Cuda(_) => keys.kind() != Kind::Float,
+        tch::Device::Cuda(_) => keys.kind() == Kind::BFloat16,
         _ => false,
     }
 }

@@ -94,7 +94,8 @@ impl DeviceMatrix {
         sum.expect("a matrix has rows")
     }
 
-    /// Adds `grad^T * x` to each shard's gradient, in f32. `sums` starts empty.
+    /// Adds `grad^T * x` to each shard's gradient. `sums` starts empty. They are in f32, though
+    /// libtorch rounds each term to the type of the products.
     pub(super) fn add_gradients(&self, sums: &mut Vec<Tensor<2>>, grad: &Tensor<2>, x: &Tensor<2>) {
         let mut earlier = std::mem::take(sums).into_iter();
         for grad in self.columns_by_shard(grad) {
