@@ -74,8 +74,8 @@ fn check_attention(
     arithmetic: Arithmetic,
 ) {
     let mask = AttentionMask::segments((0..batch).map(|row| vec![row * cut]).collect());
-    let visible = mask.visible(reach, batch, seq, cached + seq);
     twins_agree_in(arithmetic, |with| {
+        let visible = mask.visible(reach, batch, seq, cached + seq);
         let queries = with.tensor([batch, seq, key_heads * group, dim]);
         let shape = if cached > 0 {
             [batch, key_heads, cached + seq + 3, dim]
@@ -92,7 +92,7 @@ fn check_attention(
             },
         };
         if with.tuned {
-            attend::tuned(queries, keys, visible.clone(), arithmetic)
+            attend::tuned(queries, keys, visible, arithmetic)
         } else {
             attend::portable(queries, keys, &visible, 20_000)
         }
