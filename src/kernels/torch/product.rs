@@ -69,12 +69,15 @@ fn project_in_cache(x: &tch::Tensor, weight: &tch::Tensor) -> tch::Tensor {
     let threads = i64::from(tch::get_num_threads());
     let rows_per_thread = VALUES / cols / threads;
     if weight.kind() == Kind::Float || rows_per_thread == 0 {
-        return project_on_threads(x, &weight.to_kind(Kind::Float), threads);
+        return project_parts(x, &by_thread(&weight.to_kind(Kind::Float), threads));
     }
     let project = |piece: &tch::Tensor| {
-        let mut widened = ROOM.with(|room| room.as_strided(piece.size(), [cols, 1], 0));
-        widened.copy_(piece);
-        project_on_threads(x, &widened, threads)
+        let parts = by_thread(piece, threads);
+        // A thread's part always starts at one place, so that no memory passes between caches.
+        let size = parts.size();
+        let mut widened = ROOM.with(|room| room.as_strided(&size, [VALUES / size[0], cols, 1], 0));
+        widened.copy_(&parts);
+        project_parts(x, &widened)
     };
     if weight.size()[0] <= rows_per_thread * threads {
         return project(weight);
@@ -83,14 +86,19 @@ fn project_in_cache(x: &tch::Tensor, weight: &tch::Tensor) -> tch::Tensor {
     tch::Tensor::cat(&Vec::from_iter(pieces.iter().map(project)), 1)
 }
 
-/// BLAS may multiply a vector on one thread, but it shares out a batch of products.
-fn project_on_threads(x: &tch::Tensor, weight: &tch::Tensor, threads: i64) -> tch::Tensor {
-    let (tokens, cols) = x.size2().expect("a matrix");
-    let rows = weight.size()[0];
+/// The rows in equal parts, at most one for each thread: `[parts, rows, cols]`.
+fn by_thread(weight: &tch::Tensor, threads: i64) -> tch::Tensor {
+    let (rows, cols) = weight.size2().expect("a matrix");
     let parts = (1..=threads).rfind(|parts| rows % parts == 0).unwrap_or(1);
-    let weights = weight.reshape([parts, rows / parts, cols]).transpose(1, 2);
-    let products = x.expand([parts, tokens, cols], false).bmm(&weights);
-    products.transpose(0, 1).reshape([tokens, rows])
+    weight.reshape([parts, rows / parts, cols])
+}
+
+/// BLAS may multiply a vector on one thread, but it shares out a batch of products.
+fn project_parts(x: &tch::Tensor, parts: &tch::Tensor) -> tch::Tensor {
+    let (tokens, cols) = x.size2().expect("a matrix");
+    let copies = x.expand([parts.size()[0], tokens, cols], false);
+    let products = copies.bmm(&parts.transpose(1, 2));
+    products.transpose(0, 1).reshape([tokens, -1])
 }
 
 pub(super) fn matmul_add(sum: Tensor<2>, left: Tensor<2>, right: Tensor<2>) -> Tensor<2> {
