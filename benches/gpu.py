@@ -107,7 +107,9 @@ def checks(bench: Bench) -> list[Check]:
         Check("answers, q8", partial(answers, bench, "--dtype", "q8"), answers_differ_by, quantized=True),
         Check("answers, q4", partial(answers, bench, "--dtype", "q4"), answers_differ_by, quantized=True),
         Check("LoRA, packed", partial(steps, bench, 90), steps_differ_by),
-        Check("full training", partial(steps, bench, 1000, "--full"), steps_differ_by),
+        Check("full training", partial(steps, bench, 1000, "--full"), steps_differ_by, types=("f32",)),
+        # Rounding hides the first small updates from a 16-bit product, so here the weights stand still.
+        Check("all gradients", partial(steps, bench, 1000, "--full", "--lr", 1e-9), steps_differ_by, ("f16", "bf16")),
         # A driver that rounds an overflow down to the largest f16 gives gradients that are too small.
         Check("overflow", partial(steps, steep, 1000, "--lr", 1e-9), norms_differ_by, types=("f16",)),
     ]
