@@ -78,7 +78,7 @@ pub use ops::{AttentionMask, Compute, instruction_set, set_instruction_set};
 pub use quant::{FloatType, WeightType};
 pub use rope::{
     Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig,
-    Yarn,
+    SelfExtend, Yarn,
 };
 pub use watcher::{StepMetrics, Task, Watcher};
 #[cfg(feature = "text")]

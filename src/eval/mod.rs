@@ -2,7 +2,7 @@
 //! scalings.
 
 mod context;
-mod context_report;
+mod estimate;
 mod passkey;
 mod perplexity;
 mod summary;

@@ -50,7 +50,7 @@ impl Pretrained {
         config: &PerplexityConfig,
         watcher: &dyn Watcher,
     ) -> crate::Result<Perplexity> {
-        let seq_len = config.seq_len.unwrap_or(self.reach.min(2048));
+        let seq_len = config.seq_len.unwrap_or(self.usual_length().min(2048));
         let corpus = self.corpus_to_score(
             data,
             config.data_options.as_ref(),

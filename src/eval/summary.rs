@@ -8,7 +8,7 @@ use crate::error::{Result, size};
 use crate::ops::Compute;
 use crate::pretrained::{LoadOptions, Resolved};
 use crate::quant::{FloatType, Format};
-use crate::rope::RopeScaling;
+use crate::rope::{RopeScaling, SelfExtend};
 use crate::text::Tokenizer;
 use crate::watcher::Watcher;
 
@@ -51,6 +51,8 @@ pub struct Summary {
     pub rope_base: f64,
     /// The scaling of RoPE.
     pub rope_scaling: RopeScaling,
+    /// The remapping of far positions, if it is on.
+    pub self_extend: Option<SelfExtend>,
     /// How many elements of a head turn.
     pub rotary_dim: usize,
     /// The layers, counted from 0, that this base and scaling apply to, and that the RoPE flags
@@ -112,6 +114,7 @@ impl LoadOptions {
             rope_base: rope.base,
             rotary_dim: rope.rotary_size(),
             rope_scaling: rope.scaling,
+            self_extend: config.attention.self_extend,
             rope_layers: config.rope_layers(),
             window_rope_base: config.window_rope_base,
             rope_layers_note: config.rope_layers_note(),
@@ -177,6 +180,9 @@ impl fmt::Display for Summary {
             "RoPE        base {}, scaling {}, {} of {head_dim} turn",
             self.rope_base, self.rope_scaling, self.rotary_dim
         )?;
+        if let Some(rule) = &self.self_extend {
+            writeln!(f, "            {}", rule.describe())?;
+        }
         if let Some(note) = &self.rope_layers_note {
             writeln!(f, "            {note}")?;
         }

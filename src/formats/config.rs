@@ -99,6 +99,7 @@ impl ModelFile {
             decoder.attention.head_size(),
             decoder.max_length,
         )?);
+        decoder.attention.self_extend = rope::read_self_extend(&fields)?;
         decoder.window_rope_base = rope::read_window_base(&fields, family)?;
         decoder.check()?;
         decoder.unrotated_layers = unrotated_layers(&fields, family, layers)?;

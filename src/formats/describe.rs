@@ -116,6 +116,7 @@ impl Maths {
                 rope.base = own.base;
             }
             attention.rope = attention.rotary.then_some(rope);
+            attention.self_extend = None;
             attention.key_heads = Some(attention.key_head_count());
             attention.head_dim = Some(attention.head_size());
             attention.scale = Some(rounded(attention.score_scale()));

@@ -25,7 +25,9 @@ use crate::watcher::Watcher;
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 const OURS: &str = "rotary_adapter.json";
-const VERSION: u32 = 1;
+/// Version 2 may hold self-extend, which a reader of version 1 would drop. An adapter without it is
+/// written as version 1.
+const VERSION: u32 = 2;
 const PREFIX: &str = "base_model.model.";
 /// The trained rows of the embedding and of the head. Despite the name they are whole rows.
 const ROWS: [&str; 2] = [
@@ -82,8 +84,9 @@ pub(super) fn write(decoder: &Decoder, folder: &Path, float: FloatType) -> Resul
     safetensors::write(&folder.join(WEIGHTS), &names, float, |index| {
         RawTensor::from_f32(Host::read(&tensors[index]).to_vec(), names[index].1.clone())
     })?;
+    let self_extend = adapter.rope.as_ref().and_then(|rope| rope.self_extend);
     let ours = Ours {
-        version: VERSION,
+        version: if self_extend.is_some() { VERSION } else { 1 },
         base_sample: adapter.base.sample.clone(),
         rope: adapter.rope.clone(),
     };

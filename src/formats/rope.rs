@@ -6,11 +6,14 @@ use super::family::Family;
 use crate::error::{Result, ensure, invalid};
 use crate::json::{Fields, required};
 use crate::model::DecoderConfig;
-use crate::rope::{Llama3, LongRope, RopeScaling, RotaryEncodingConfig, Yarn, raised_base};
+use crate::rope::{Llama3, LongRope, RopeScaling, RotaryEncodingConfig, SelfExtend, Yarn, raised_base};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
 pub(super) const PARTIAL: &str = "partial_rotary_factor";
 const WINDOW_BASE: &str = "rope_local_base_freq";
+/// A key of our own, which transformers ignores.
+const SELF_EXTEND: &str = "rotary_self_extend";
+const SELF_EXTEND_VERSION: usize = 1;
 
 pub(super) fn read(
     fields: &Fields,
@@ -70,6 +73,17 @@ pub(super) fn read_window_base(fields: &Fields, family: &Family) -> Result<Optio
     );
     let base = inner.number("rope_theta")?.or(fields.number(WINDOW_BASE)?);
     Ok(Some(base.unwrap_or(default)))
+}
+
+pub(super) fn read_self_extend(fields: &Fields) -> Result<Option<SelfExtend>> {
+    let Some(value) = fields.get(SELF_EXTEND) else {
+        return Ok(None);
+    };
+    if value["version"] != SELF_EXTEND_VERSION {
+        let reason = format!("this release reads version {SELF_EXTEND_VERSION}; upgrade it");
+        return Err(fields.refuse(SELF_EXTEND, &reason));
+    }
+    serde_json::from_value(value.clone()).map_err(|error| invalid!("in {SELF_EXTEND:?}: {error}"))
 }
 
 /// The object under `key`, which is empty if there is none.
@@ -243,6 +257,12 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
         .filter(|_| family.window_base.is_some())
     {
         fields.set(WINDOW_BASE, base);
+    }
+    fields.0.shift_remove(SELF_EXTEND);
+    if let Some(rule) = decoder.attention.self_extend {
+        let mut settings = json!(rule);
+        settings["version"] = SELF_EXTEND_VERSION.into();
+        fields.set(SELF_EXTEND, settings);
     }
     Ok(())
 }

@@ -197,6 +197,10 @@ pub(crate) trait WholeAttention {
         visible: &Visible,
         wants_gradients: bool,
     ) -> (Tensor<4>, Option<AttentionBackward>);
+
+    /// The result and each query's log-sum-exp, `[batch, seq, heads, 1]` in f32, with no backward
+    /// pass. `None` if this device's kernel does not give the second.
+    fn attend_part(&self, inputs: [Tensor<4>; 3], visible: &Visible) -> Option<[Tensor<4>; 2]>;
 }
 
 /// The steps of attention for one [`QueryBlock`]. Scores are in f32, and not yet scaled.

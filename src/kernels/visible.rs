@@ -35,6 +35,11 @@ impl Visible {
         &self.0.ranges
     }
 
+    /// The ranges of each row.
+    pub(crate) fn rows(&self) -> impl Iterator<Item = &[Range<usize>]> {
+        self.ranges().chunks(self.0.seq)
+    }
+
     /// Each query's first key and the one after its last, `[batch, seq, 2]`.
     pub(crate) fn bounds(&self, device: &Device) -> Tensor<3, Int> {
         let upload = || {
@@ -81,8 +86,7 @@ impl Visible {
     }
 
     fn ranges_of(&self, queries: &Range<usize>) -> impl Iterator<Item = &Range<usize>> {
-        let rows = self.ranges().chunks(self.0.seq);
-        rows.flat_map(|row| &row[queries.clone()])
+        self.rows().flat_map(|row| &row[queries.clone()])
     }
 
     /// The numbers of `keys`.

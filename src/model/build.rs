@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::nn::{Kind, Mode, Parts, Spec};
 use crate::ops::{Weight, checksum, stores};
 use crate::quant::{Format, RawTensor};
-use crate::rope::{RotaryEncoding, RotaryEncodingConfig};
+use crate::rope::{RotaryEncoding, RotaryEncodingConfig, SelfExtend};
 
 impl DecoderConfig {
     /// A trainable decoder with random weights. One seed gives the same weights on every backend.
@@ -137,6 +137,17 @@ impl Decoder {
         self.set_rope(&RopeSettings {
             encoding: rope,
             max_length,
+            ..self.config.rope_settings()
+        })?;
+        Ok(self)
+    }
+
+    /// The same weights under this [`SelfExtend`], or under none. It changes the blocks that
+    /// [`DecoderConfig::rope_layers`] lists.
+    pub fn with_self_extend(mut self, self_extend: Option<SelfExtend>) -> Result<Self> {
+        self.set_rope(&RopeSettings {
+            self_extend,
+            ..self.config.rope_settings()
         })?;
         Ok(self)
     }

@@ -8,7 +8,7 @@ use crate::error::ensure;
 use crate::nn::{
     Activation, BlockConfig, Kind, MultiHeadAttentionConfig, NormPlacement, Spec, positive, within,
 };
-use crate::rope::{RopeScaling, RotaryEncodingConfig};
+use crate::rope::{RopeScaling, RotaryEncodingConfig, SelfExtend};
 
 /// Settings for a [`Decoder`](crate::Decoder). Every supported model family is one choice of these.
 // A new field must be an `Option`, or configs that were saved without it stop loading.
@@ -71,6 +71,8 @@ pub struct DecoderConfig {
 pub(crate) struct RopeSettings {
     pub(crate) encoding: RotaryEncodingConfig,
     pub(crate) max_length: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) self_extend: Option<SelfExtend>,
 }
 
 impl DecoderConfig {
@@ -79,6 +81,7 @@ impl DecoderConfig {
         let mut attention = self.attention.clone();
         if self.unrotated_layers.contains(&index) {
             attention.rotary = false;
+            attention.self_extend = None;
         }
         if self.unwindowed_layers.contains(&index) {
             attention.window = None;
@@ -86,6 +89,7 @@ impl DecoderConfig {
         if let Some(base) = self.own_rope_base(index) {
             let rope = attention.rope_config().with_base(base);
             attention.rope = Some(rope.with_scaling(RopeScaling::None));
+            attention.self_extend = None;
         }
         BlockConfig::new(attention, self.feed_forward_width)
             .with_activation(self.activation.unwrap_or_default())
@@ -126,11 +130,13 @@ impl DecoderConfig {
         RopeSettings {
             encoding: self.attention.rope_config(),
             max_length: self.max_length,
+            self_extend: self.attention.self_extend,
         }
     }
 
     pub(crate) fn with_rope_settings(mut self, rope: &RopeSettings) -> Self {
         self.attention.rope = Some(rope.encoding.clone());
+        self.attention.self_extend = rope.self_extend;
         self.max_length = rope.max_length;
         self
     }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::DecoderConfig;
 use crate::error::{Error, Result, ensure, invalid};
-use crate::rope::{Llama3, RopeScaling, Yarn};
+use crate::rope::{Llama3, RopeScaling, SelfExtend, Yarn};
 
-/// A scaling that needs nothing but a factor and the model's trained length.
+/// A way to a longer context that needs no more than a factor and the model's trained length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -26,11 +26,23 @@ pub enum ScalingKind {
     Yarn,
     /// [`RopeScaling::Llama3`].
     Llama3,
+    /// [`SelfExtend`], which takes no factor. The model keeps its frequencies.
+    #[serde(rename = "self-extend")]
+    SelfExtend,
+}
+
+impl ScalingKind {
+    fn takes_factor(self) -> bool {
+        !matches!(self, Self::None | Self::SelfExtend)
+    }
 }
 
 impl fmt::Display for ScalingKind {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+        match self {
+            Self::SelfExtend => f.pad("self-extend"),
+            _ => f.pad(&format!("{self:?}").to_lowercase()),
+        }
     }
 }
 
@@ -45,10 +57,11 @@ impl FromStr for ScalingKind {
             Self::Dynamic,
             Self::Yarn,
             Self::Llama3,
+            Self::SelfExtend,
         ];
         let found = all.into_iter().find(|kind| kind.to_string() == text);
         found.ok_or_else(|| {
-            invalid!("unknown scaling {text:?}; choose none, linear, ntk, dynamic, yarn or llama3")
+            invalid!("unknown scaling {text:?}; choose none, self-extend, linear, ntk, dynamic, yarn or llama3")
         })
     }
 }
@@ -67,6 +80,9 @@ pub struct RopeOverride {
     pub scale: Option<f64>,
     /// Replaces the maximum length, which a new base alone does not change.
     pub max_length: Option<usize>,
+    /// Under self-extend, how many of the nearest tokens keep their true distance.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub window: Option<usize>,
 }
 
 impl RopeOverride {
@@ -78,29 +94,38 @@ impl RopeOverride {
         }
     }
 
-    /// Replaces the scaling.
+    /// Replaces the scaling. `scale` is not used by a kind that takes no factor.
     pub fn with_scaling(self, kind: ScalingKind, scale: f64) -> Self {
         Self {
             scaling: Some(kind),
-            scale: (kind != ScalingKind::None).then_some(scale),
+            scale: kind.takes_factor().then_some(scale),
             ..self
+        }
+    }
+
+    /// Turns self-extend on, with the usual window unless one is given.
+    pub fn with_self_extend(self, window: Option<usize>) -> Self {
+        Self {
+            window,
+            ..self.with_scaling(ScalingKind::SelfExtend, 1.0)
         }
     }
 
     /// These changes, and those of `other` where these make none.
     pub fn or(self, other: Self) -> Self {
+        let wants_scale = self.scaling.is_none_or(ScalingKind::takes_factor);
+        let wants_window = matches!(self.scaling, None | Some(ScalingKind::SelfExtend));
         Self {
             base: self.base.or(other.base),
             scaling: self.scaling.or(other.scaling),
-            scale: self.scale.or(other
-                .scale
-                .filter(|_| self.scaling != Some(ScalingKind::None))),
+            scale: self.scale.or(other.scale.filter(|_| wants_scale)),
             max_length: self.max_length.or(other.max_length),
+            window: self.window.or(other.window.filter(|_| wants_window)),
         }
     }
 
     /// `config` with these changes. A scaling also multiplies the maximum length, except for
-    /// dynamic NTK, whose maximum length is the threshold where it starts.
+    /// dynamic NTK and self-extend, whose maximum length is the threshold where they start.
     pub(crate) fn apply(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
         let rotates =
             self.base.is_some() || self.scaling.is_some_and(|kind| kind != ScalingKind::None);
@@ -112,22 +137,7 @@ impl RopeOverride {
         let mut config = config.clone();
         let mut rope = config.attention.rope_config();
         rope.base = self.base.unwrap_or(rope.base);
-        let factor = match (self.scaling, self.scale) {
-            (None | Some(ScalingKind::None), None) => 1.0,
-            (Some(ScalingKind::None) | None, Some(_)) => {
-                return Err(invalid!("`rope.scale` needs a `rope.scaling`"));
-            }
-            (Some(kind), None) => {
-                return Err(invalid!(
-                    "a `rope.scaling` of {kind} needs its factor, `rope.scale`"
-                ));
-            }
-            (Some(_), Some(factor)) => factor,
-        };
-        ensure!(
-            (1.0..=65_536.0).contains(&factor),
-            "`rope.scale` must be from 1 to 65536, not {factor}"
-        );
+        let factor = self.factor()?;
         if let Some(kind) = self.scaling {
             rope.scaling = match kind {
                 ScalingKind::None => RopeScaling::None,
@@ -139,13 +149,17 @@ impl RopeOverride {
                 },
                 ScalingKind::Yarn => RopeScaling::Yarn(Yarn::new(factor, original_length)),
                 ScalingKind::Llama3 => RopeScaling::Llama3(Llama3::new(factor, original_length)),
+                // Dynamic NTK acts only past the maximum length, where self-extend takes over.
+                ScalingKind::SelfExtend => match rope.scaling {
+                    RopeScaling::DynamicNtk { .. } => RopeScaling::None,
+                    own => own,
+                },
             };
-            let stretch = if kind == ScalingKind::Dynamic {
-                1.0
-            } else {
-                factor
+            config.max_length = match kind {
+                ScalingKind::SelfExtend => config.max_length,
+                ScalingKind::Dynamic => original_length,
+                _ => (original_length as f64 * factor).round() as usize,
             };
-            config.max_length = (original_length as f64 * stretch).round() as usize;
         }
         if let Some(length) = self.max_length {
             let dynamic = matches!(rope.scaling, RopeScaling::DynamicNtk { .. });
@@ -156,8 +170,60 @@ impl RopeOverride {
             config.max_length = length;
         }
         config.attention.rope = Some(rope);
+        config.attention.self_extend = self.self_extend(&config)?;
         config.check()?;
         Ok(config)
+    }
+
+    fn factor(&self) -> Result<f64> {
+        let factor = match (self.scaling, self.scale) {
+            (Some(kind), None) if kind.takes_factor() => {
+                return Err(invalid!(
+                    "a `rope.scaling` of {kind} needs its factor, `rope.scale`"
+                ));
+            }
+            (_, None) => 1.0,
+            (Some(ScalingKind::None) | None, Some(_)) => {
+                return Err(invalid!("`rope.scale` needs a `rope.scaling`"));
+            }
+            (Some(ScalingKind::SelfExtend), Some(_)) => {
+                return Err(invalid!(
+                    "self-extend reaches any length with no factor; leave out `rope.scale`"
+                ));
+            }
+            (Some(_), Some(factor)) => factor,
+        };
+        ensure!(
+            (1.0..=65_536.0).contains(&factor),
+            "`rope.scale` must be from 1 to 65536, not {factor}"
+        );
+        Ok(factor)
+    }
+
+    /// The rule for `config`, which already has the other changes.
+    fn self_extend(&self, config: &DecoderConfig) -> Result<Option<SelfExtend>> {
+        let own = config.attention.self_extend;
+        let is_on = match self.scaling {
+            Some(kind) => kind == ScalingKind::SelfExtend,
+            None => own.is_some(),
+        };
+        if !is_on {
+            ensure!(
+                self.window.is_none(),
+                "`rope.window` needs a `rope.scaling` of self-extend"
+            );
+            return Ok(None);
+        }
+        let length = config.max_length;
+        let Some(window) = self.window else {
+            let kept = own.filter(|_| self.max_length.is_none());
+            return Ok(kept.or(Some(SelfExtend::for_length(length))));
+        };
+        ensure!(
+            (1..length).contains(&window),
+            "`rope.window` must be at least 1 and below the model's length of {length} tokens, not {window}"
+        );
+        Ok(Some(SelfExtend::for_window(length, window)))
     }
 }
 
@@ -168,6 +234,7 @@ impl fmt::Display for RopeOverride {
             self.base.map(|base| format!("--rope-base {base}")),
             self.scaling.map(|kind| format!("--rope-scaling {kind}")),
             self.scale.map(|scale| format!("--rope-scale {scale}")),
+            self.window.map(|window| format!("--rope-window {window}")),
             self.max_length
                 .map(|length| format!("--max-length {length}")),
         ];
@@ -203,8 +270,11 @@ impl DecoderConfig {
             .unwrap_or(self.max_length)
     }
 
-    /// The longest sequence that these settings are meant for.
+    /// The longest sequence that these settings are meant for. Self-extend has no such limit.
     pub(crate) fn reach(&self) -> usize {
+        if self.attention.self_extend.is_some() {
+            return usize::MAX;
+        }
         match self.attention.rope_config().scaling {
             RopeScaling::DynamicNtk {
                 factor,
@@ -214,12 +284,20 @@ impl DecoderConfig {
         }
     }
 
-    /// Records that the model was trained on sequences of `length`.
+    /// The length to train or test at, if none is asked for.
+    pub(crate) fn usual_length(&self) -> usize {
+        match self.attention.self_extend {
+            Some(rule) => rule.trained_length.saturating_mul(2),
+            None => self.reach(),
+        }
+    }
+
+    /// Records that the model was trained on sequences of `length`, unless the maximum length is a
+    /// threshold.
     pub(crate) fn lengthen(&mut self, length: usize) {
-        if !matches!(
-            self.attention.rope_config().scaling,
-            RopeScaling::DynamicNtk { .. }
-        ) {
+        let scaling = self.attention.rope_config().scaling;
+        let is_dynamic = matches!(scaling, RopeScaling::DynamicNtk { .. });
+        if !is_dynamic && self.attention.self_extend.is_none() {
             self.max_length = self.max_length.max(length);
         }
     }

@@ -1,5 +1,7 @@
 //! Self-attention with RoPE.
 
+use std::rc::Rc;
+
 use burn::module::Module;
 use burn::nn::Dropout;
 use burn::tensor::Tensor;
@@ -10,9 +12,10 @@ use super::context::Context;
 use super::layout::TokenLayout;
 use super::linear::{Linear, on_rows, project_all};
 use super::norm::RmsNorm;
+use super::remap::Remap;
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
-use crate::ops::{self, Arithmetic, KeyLayout, Keys, Reach, Visible};
+use crate::ops::{self, Arithmetic, KeyLayout, Keys, Reach};
 use crate::rope::RotaryEncoding;
 
 /// Multi-head, grouped-query or multi-query self-attention, with queries and keys rotated by RoPE.
@@ -98,12 +101,11 @@ impl MultiHeadAttention {
         let context = context.unwrap_or_else(|error| panic!("{error}"));
         let mut kept = None;
         let out = on_rows(x, |rows| {
-            let (queries, keys) = self.project(rows, &context, cache);
-            let weights = self.weights(queries, keys.clone(), &context);
-            kept = Some(weights.clone());
-            self.project_output(self.mix(weights, keys))
+            let (mixed, weights) = self.attend(rows, &context, cache, true);
+            kept = weights;
+            self.project_output(mixed)
         });
-        (out, kept.expect("the closure ran"))
+        (out, kept.expect("they were asked for"))
     }
 
     /// The settings that this was made from.
@@ -163,7 +165,9 @@ impl MultiHeadAttention {
                 &device,
             )?;
         }
-        ops::upload_mask(&self.visible(context), &device);
+        if self.remap(context, cache).is_none() {
+            ops::upload_mask(&context.visible(self.reach()), &device);
+        }
         if let Some(rope) = &self.rope {
             context.angles(rope).upload(&device);
         }
@@ -177,14 +181,57 @@ impl MultiHeadAttention {
         context: &Context,
         cache: Option<&mut KvCache>,
     ) -> Tensor<2> {
-        let (queries, keys) = self.project(x, context, cache);
-        let mixed = if self.needs_weights(context, queries.is_autodiff()) {
-            let weights = self.weights(queries, keys.clone(), context);
-            self.mix(weights, keys)
-        } else {
-            ops::attend(queries, keys, self.visible(context), self.arithmetic())
-        };
+        let (mixed, _) = self.attend(x, context, cache, false);
         self.project_output(mixed)
+    }
+
+    /// The mixed values, `[batch, seq, heads, dim]`, and the attention weights if they were built.
+    fn attend(
+        &self,
+        x: Tensor<2>,
+        context: &Context,
+        mut cache: Option<&mut KvCache>,
+        wants_weights: bool,
+    ) -> (Tensor<4>, Option<Tensor<4>>) {
+        let remap = self.remap(context, cache.as_deref());
+        let visible = context.visible(self.reach());
+        let (queries, mut keys) = self.project(x, context, cache.as_deref_mut());
+        let mixed;
+        let mut built = None;
+        if wants_weights || self.needs_weights(context, queries.is_autodiff()) {
+            let scores;
+            match &remap {
+                Some(remap) => (scores, keys) = remap.scores(queries, keys, context.keys),
+                None => {
+                    scores = ops::attention_scores(queries, keys.clone(), context.keys, &visible)
+                }
+            }
+            let weights = ops::attention_weights(scores, context.terms);
+            mixed = self.mix(weights.clone(), keys.clone());
+            built = Some(weights);
+        } else if let Some(remap) = &remap {
+            (mixed, keys) = remap.attend(queries, keys, self.arithmetic());
+        } else {
+            mixed = ops::attend(queries, keys.clone(), visible, self.arithmetic());
+        }
+        if let Some(cache) = cache {
+            cache.take_back(keys);
+            if let Some(remap) = remap {
+                cache.turned = remap.turned.clone();
+            }
+        }
+        (mixed, built)
+    }
+
+    /// How this pass attends under self-extend, unless plain attention serves.
+    fn remap(&self, context: &Context, cache: Option<&KvCache>) -> Option<Rc<Remap>> {
+        let rule = self.config.self_extend;
+        if rule.is_none() && cache.is_none_or(|cache| cache.turned.is_empty()) {
+            return None;
+        }
+        let turned = cache.map(|cache| cache.turned.clone()).unwrap_or_default();
+        let device = self.output.weight.device();
+        context.remap(rule, self.rope.as_ref()?, self.reach(), turned, &device)
     }
 
     /// Whether the attention weights must be built, which the usual path never does.
@@ -244,16 +291,11 @@ impl MultiHeadAttention {
         self.output.weight.arithmetic()
     }
 
-    fn visible(&self, context: &Context) -> Visible {
-        context.visible(Reach {
+    fn reach(&self) -> Reach {
+        Reach {
             causal: self.config.causal,
             window: self.config.window,
-        })
-    }
-
-    fn weights(&self, queries: Tensor<4>, keys: Keys, context: &Context) -> Tensor<4> {
-        let visible = self.visible(context);
-        ops::attention_weights(queries, keys, context.keys, &visible, context.terms)
+        }
     }
 
     fn mix(&self, mut weights: Tensor<4>, keys: Keys) -> Tensor<4> {

@@ -7,7 +7,7 @@ use super::checks::{MAX_WIDTH, positive, within};
 use super::norm::check_norm;
 use super::spec::{Part, Spec};
 use crate::error::ensure;
-use crate::rope::RotaryEncodingConfig;
+use crate::rope::{RotaryEncodingConfig, SelfExtend};
 
 /// What the norm on queries and keys takes as one vector.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +60,9 @@ pub struct MultiHeadAttentionConfig {
     pub qk_norm_scope: Option<NormScope>,
     /// The [offset](super::RmsNormConfig::offset) of `qk_norm`, if not 0.
     pub qk_norm_offset: Option<f64>,
+    /// Remaps the positions of far keys, to read past the trained length. The attention must be
+    /// causal, and have RoPE.
+    pub self_extend: Option<SelfExtend>,
 }
 
 impl MultiHeadAttentionConfig {
@@ -118,7 +121,28 @@ impl MultiHeadAttentionConfig {
             "RoPE is set for heads of {}, but the heads have size {dim}",
             rope.head_dim
         );
-        if self.rotary { rope.check() } else { Ok(()) }
+        if self.rotary {
+            rope.check()?;
+        }
+        self.check_self_extend()
+    }
+
+    fn check_self_extend(&self) -> crate::Result<()> {
+        let Some(rule) = self.self_extend else {
+            return Ok(());
+        };
+        rule.check()?;
+        ensure!(
+            self.causal && self.rotary,
+            "self-extend needs causal attention with RoPE"
+        );
+        let scaling = self.rope_config().scaling;
+        ensure!(
+            scaling.is_settled_past(rule.trained_length),
+            "self-extend needs frequencies that stay the same past {} tokens, and those of {scaling} do not",
+            rule.trained_length
+        );
+        Ok(())
     }
 
     /// The tensors of this layer. `fused` puts queries, keys and values in one matrix.

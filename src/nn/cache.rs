@@ -2,6 +2,7 @@
 
 use burn::tensor::{DType, Device, Tensor, s};
 
+use super::remap::TurnedKeys;
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
 use crate::ops::{self, Arithmetic, KeyLayout, Keys};
@@ -16,6 +17,8 @@ pub struct KvCache {
     stored: Option<[Tensor<4>; 2]>,
     /// Whether they are the CPU kernels' pairs of bf16, which halves their last axis.
     paired: bool,
+    /// The keys that self-extend has moved to their far positions.
+    pub(super) turned: TurnedKeys,
     len: usize,
     reserved: usize,
 }
@@ -34,6 +37,7 @@ impl KvCache {
     /// Forgets all but the first `len` tokens. An emptied cache can take a batch of another size.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
+        self.turned.truncate(len);
         if self.len == 0 {
             self.stored = None;
         }
@@ -51,6 +55,7 @@ impl KvCache {
             Tensor::cat(kept.collect(), 0)
         };
         self.stored = self.stored.take().map(|stored| stored.map(keep));
+        self.turned.keep_rows(rows);
     }
 
     fn capacity(&self) -> usize {
@@ -102,7 +107,8 @@ impl KvCache {
         Ok(())
     }
 
-    /// Adds `[batch, seq, key_heads, dim]` and returns everything held.
+    /// Adds `[batch, seq, key_heads, dim]` and lends out everything held, so that keys can turn in
+    /// place. [`KvCache::take_back`] must follow.
     pub(super) fn extend(
         &mut self,
         keys: Tensor<4>,
@@ -131,7 +137,6 @@ impl KvCache {
         }
         let stored = self.stored.take().expect("room was made");
         let [keys, values] = ops::append(stored, [keys, values], at);
-        self.stored = Some([keys.clone(), values.clone()]);
         self.len = needed;
         Keys {
             keys,
@@ -142,6 +147,10 @@ impl KvCache {
                 KeyLayout::Cache
             },
         }
+    }
+
+    pub(super) fn take_back(&mut self, keys: Keys) {
+        self.stored = Some([keys.keys, keys.values]);
     }
 
     /// Chooses between f32 and 16 bits, before these keys and values are added, and returns the

@@ -1,13 +1,15 @@
 //! What all layers of one forward pass share.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use burn::tensor::Device;
 
 use super::layout::TokenLayout;
+use super::remap::{Remap, TurnedKeys};
 use crate::error::{Result, ensure};
 use crate::ops::{Angles, AttentionMask, Reach, ScoreTerms, Visible};
-use crate::rope::{Positions, RotaryEncoding};
+use crate::rope::{Positions, RotaryEncoding, SelfExtend};
 
 /// A [`TokenLayout`] that has been checked against its batch.
 pub(crate) struct Context<'a> {
@@ -22,6 +24,17 @@ pub(crate) struct Context<'a> {
     angles: RefCell<Vec<(RotaryEncoding, Angles)>>,
     /// The mask for each reach that a layer has asked for.
     masks: RefCell<Vec<(Reach, Visible)>>,
+    /// The plan for each kind of layer that has asked for one.
+    remaps: RefCell<Vec<KnownRemap>>,
+}
+
+/// A plan, and what it was made for.
+struct KnownRemap {
+    rule: Option<SelfExtend>,
+    rope: RotaryEncoding,
+    reach: Reach,
+    turned: TurnedKeys,
+    plan: Option<Rc<Remap>>,
 }
 
 impl<'a> Context<'a> {
@@ -46,6 +59,7 @@ impl<'a> Context<'a> {
             positions,
             angles: RefCell::default(),
             masks: RefCell::default(),
+            remaps: RefCell::default(),
         })
     }
 
@@ -81,6 +95,41 @@ impl<'a> Context<'a> {
         let visible = self.mask.visible(reach, self.batch, self.seq, self.keys);
         known.push((reach, visible.clone()));
         visible
+    }
+
+    /// The plan for a layer whose cached keys stand as in `turned`, unless plain attention serves.
+    pub(super) fn remap(
+        &self,
+        rule: Option<SelfExtend>,
+        rope: &RotaryEncoding,
+        reach: Reach,
+        turned: TurnedKeys,
+        device: &Device,
+    ) -> Option<Rc<Remap>> {
+        let mut all = self.remaps.borrow_mut();
+        let fits = |known: &&KnownRemap| {
+            known.rule == rule
+                && known.rope.is_clone_of(rope)
+                && known.reach == reach
+                && known.turned == turned
+        };
+        if let Some(known) = all.iter().find(fits) {
+            return known.plan.clone();
+        }
+        let visible = self.visible(reach);
+        let segments = self.visible(Reach {
+            causal: true,
+            window: None,
+        });
+        let plan = Remap::new(rule, rope, [&visible, &segments], &turned, device).map(Rc::new);
+        all.push(KnownRemap {
+            rule,
+            rope: rope.clone(),
+            reach,
+            turned,
+            plan: plan.clone(),
+        });
+        plan
     }
 
     pub(super) fn angles(&self, rope: &RotaryEncoding) -> Angles {

@@ -53,6 +53,7 @@ mod linear;
 mod lora;
 mod norm;
 mod parts;
+mod remap;
 mod spec;
 
 pub use crate::ops::Activation;

@@ -5,8 +5,9 @@ use burn::tensor::{DType, Device, Tensor};
 use super::autodiff::{Link, record};
 use super::block_attention::{self, Plain};
 use super::fused;
-use super::host::{Host, has_kernels};
+use super::host::{Host, has_kernels, upload};
 use super::keys::{KeyLayout, Keys, to_pairs};
+use super::partial::Partial;
 use super::saved::Saved;
 use super::twin::{fused_kernels, product_type};
 use crate::device::scratch_limit;
@@ -30,12 +31,37 @@ pub(crate) fn attend(
     let Some(kernels) = fused_kernels(&device) else {
         return portable(queries, keys, &visible, scratch_limit(&device));
     };
+    let inputs = by_head(queries, keys, arithmetic);
+    fused::attention::attend(kernels, inputs, &visible)
+}
+
+/// [`attend`] over a part of the keys.
+pub(crate) fn attend_part(
+    queries: Tensor<4>,
+    keys: Keys,
+    visible: &Visible,
+    arithmetic: Arithmetic,
+) -> Partial {
+    let device = queries.device();
+    let keys = keys.before(visible.whole().keys.end);
+    if has_kernels(&device) {
+        return tuned_part(queries, keys, visible.clone(), arithmetic);
+    }
+    let inputs = by_head(queries, keys, arithmetic);
+    match fused_kernels(&device) {
+        Some(kernels) => fused::attention::attend_part(kernels, inputs, visible),
+        None => block_attention::attend_part(inputs, visible, &Plain, scratch_limit(&device)),
+    }
+}
+
+/// The inputs of a backend's own attention.
+fn by_head(queries: Tensor<4>, keys: Keys, arithmetic: Arithmetic) -> [Tensor<4>; 3] {
     let dtype = match keys.layout {
-        KeyLayout::Projected => product_type(arithmetic, &device),
+        KeyLayout::Projected => product_type(arithmetic, &queries.device()),
         _ => keys.keys.dtype(),
     };
     let [keys, values] = keys.by_head().map(|tensor| cast(tensor, dtype));
-    fused::attention::attend(kernels, [queries, keys, values], &visible)
+    [queries, keys, values]
 }
 
 /// Puts the mask on the device now, if [`attend`] would.
@@ -58,51 +84,59 @@ pub(super) fn portable(
 
 pub(super) fn tuned(
     queries: Tensor<4>,
-    Keys {
-        keys,
-        values,
-        layout,
-    }: Keys,
+    keys: Keys,
     visible: Visible,
     arithmetic: Arithmetic,
 ) -> Tensor<4> {
     let shape = queries.dims();
-    let [.., dim] = shape;
     let device = queries.device();
-    let links = [&queries, &keys, &values].map(Link::to);
-    let [_, outer, inner, _] = keys.dims();
-    let (key_heads, key_strides) = match layout {
-        KeyLayout::Projected => (inner, [outer * inner * dim, dim, inner * dim]),
-        _ => (outer, [outer * inner * dim, inner * dim, dim]),
-    };
-    let (word, [keys, values]) = match layout {
-        KeyLayout::Projected if arithmetic == Arithmetic::Bf16 && dim.is_multiple_of(2) => {
-            (Word::Bf16Pair, [keys, values].map(to_pairs))
-        }
-        KeyLayout::Projected | KeyLayout::Cache => (Word::F32, [keys, values]),
-        KeyLayout::Bf16Cache => (Word::Bf16Pair, [keys, values]),
-    };
-    // The queries stay in f32, so that the backward pass finds the very same scores.
-    let inputs = Inputs {
-        tensors: [queries, keys, values].map(Host::take),
-        word,
-        shape,
-        key_heads,
-        key_strides,
-        visible,
-    };
+    let links = [&queries, &keys.keys, &keys.values].map(Link::to);
+    let inputs = Inputs::new(queries, keys, visible, arithmetic);
     let (out, log_sums) = inputs.attention().forward();
     let out = Host::new(out, &shape, &device);
     let tracked = links.iter().any(Link::is_tracked);
-    let saved = tracked.then(|| Saved::new(out.clone(), shape[2] * dim, arithmetic));
+    let saved = tracked.then(|| Saved::new(out.clone(), shape[2] * shape[3], arithmetic));
     record(links, out.into_tensor(), move |grad| {
         let out = saved.expect("a result with no tracked input has no backward pass");
         let outcome = Outcome {
             out: &out.to_f32(),
             log_sums: &log_sums,
             grad,
+            grad_log_sums: None,
         };
         inputs.attention().backward(outcome).map(Some).into()
+    })
+}
+
+pub(super) fn tuned_part(
+    queries: Tensor<4>,
+    keys: Keys,
+    visible: Visible,
+    arithmetic: Arithmetic,
+) -> Partial {
+    let shape = queries.dims();
+    let [batch, seq, heads, _] = shape;
+    let key_shape = keys.keys.dims();
+    let device = queries.device();
+    let links = [&queries, &keys.keys, &keys.values].map(Link::to);
+    let inputs = Inputs::new(queries, keys, visible, arithmetic);
+    let (out, log_sums) = inputs.attention().forward();
+    let out = Host::new(out, &shape, &device);
+    let log_sums = Host::new(log_sums, &[batch, seq, heads, 1], &device);
+    let partial = Partial::new([&out, &log_sums].map(|host| host.clone().into_tensor()));
+    partial.recorded(links, move |grads| {
+        let outcome = Outcome {
+            out: &out,
+            log_sums: &log_sums,
+            grad: &Host::take(grads.out),
+            grad_log_sums: Some(&Host::take(grads.log_sums)),
+        };
+        let [queries, keys, values] = inputs.attention().backward(outcome);
+        [
+            upload(queries, shape, &device),
+            upload(keys, key_shape, &device),
+            upload(values, key_shape, &device),
+        ]
     })
 }
 
@@ -118,6 +152,41 @@ struct Inputs {
 }
 
 impl Inputs {
+    fn new(
+        queries: Tensor<4>,
+        Keys {
+            keys,
+            values,
+            layout,
+        }: Keys,
+        visible: Visible,
+        arithmetic: Arithmetic,
+    ) -> Self {
+        let shape = queries.dims();
+        let [.., dim] = shape;
+        let [_, outer, inner, _] = keys.dims();
+        let (key_heads, key_strides) = match layout {
+            KeyLayout::Projected => (inner, [outer * inner * dim, dim, inner * dim]),
+            _ => (outer, [outer * inner * dim, inner * dim, dim]),
+        };
+        let (word, [keys, values]) = match layout {
+            KeyLayout::Projected if arithmetic == Arithmetic::Bf16 && dim.is_multiple_of(2) => {
+                (Word::Bf16Pair, [keys, values].map(to_pairs))
+            }
+            KeyLayout::Projected | KeyLayout::Cache => (Word::F32, [keys, values]),
+            KeyLayout::Bf16Cache => (Word::Bf16Pair, [keys, values]),
+        };
+        // The queries stay in f32, so that the backward pass finds the very same scores.
+        Self {
+            tensors: [queries, keys, values].map(Host::take),
+            word,
+            shape,
+            key_heads,
+            key_strides,
+            visible,
+        }
+    }
+
     fn attention(&self) -> Attention<'_> {
         let [queries, keys, values] = &self.tensors;
         Attention {

@@ -39,6 +39,10 @@ impl Link {
         }
     }
 
+    pub(super) fn is_autodiff(&self) -> bool {
+        self.tensor.is_some()
+    }
+
     pub(super) fn is_tracked(&self) -> bool {
         self.shape.is_some()
     }
@@ -53,7 +57,7 @@ pub(super) fn record<const D: usize, const N: usize>(
     output: Tensor<D>,
     backward: impl FnOnce(&[f32]) -> Vec<Option<Vec<f32>>> + Send + 'static,
 ) -> Tensor<D> {
-    if inputs.iter().all(|link| link.tensor.is_none()) {
+    if !inputs.iter().any(Link::is_autodiff) {
         return output;
     }
     let device = output.device();
@@ -82,7 +86,7 @@ pub(super) fn record_tensors<const D: usize>(
     output: Tensor<D>,
     backward: impl FnOnce(Tensor<D>) -> Vec<Option<DispatchTensor>> + Send + 'static,
 ) -> Tensor<D> {
-    if inputs.iter().all(|link| link.tensor.is_none()) {
+    if !inputs.iter().any(Link::is_autodiff) {
         return output;
     }
     let tracked = Vec::from_iter(inputs.iter().map(Link::is_tracked));

@@ -7,6 +7,7 @@ use burn::tensor::{DType, Tensor, s};
 
 use super::autodiff::{Link, can_record, record_tensors};
 use super::host::to_f32;
+use super::partial::Partial;
 use crate::kernels::fused::{BlockSteps, Softmax, cast, join};
 use crate::kernels::visible::{BLOCK_LEN, QueryBlock, Visible, fold, unfold};
 
@@ -14,27 +15,38 @@ use crate::kernels::visible::{BLOCK_LEN, QueryBlock, Visible, fold, unfold};
 /// are `[batch, key_heads, keys, dim]`, in the type of the products. A block has at most `budget`
 /// scores.
 pub(super) fn attend(
-    [queries, keys, values]: [Tensor<4>; 3],
+    inputs: [Tensor<4>; 3],
     visible: &Visible,
     steps: &'static dyn BlockSteps,
     budget: usize,
 ) -> Tensor<4> {
-    let [batch, seq, heads, _] = queries.dims();
-    let dtype = queries.dtype();
-    let key_heads = keys.dims()[1];
-    let scores_per_query = batch * heads * visible.whole().keys.len();
-    let attention = Blocks {
-        inputs: [fold(cast(queries, keys.dtype()), key_heads), keys, values],
-        blocks: visible.blocks((budget / scores_per_query).clamp(1, BLOCK_LEN)),
-        group: heads / key_heads,
-        steps,
-    };
+    let seq = inputs[0].dims()[1];
+    let dtype = inputs[0].dtype();
+    let attention = Blocks::new(inputs, visible, steps, budget);
     let folded = if can_record(&attention.inputs[0].device()) {
         attention.recorded()
     } else {
         attention.forward().0
     };
     cast(unfold(folded, seq), dtype)
+}
+
+/// [`attend`] over a part of the keys.
+pub(super) fn attend_part(
+    inputs: [Tensor<4>; 3],
+    visible: &Visible,
+    steps: &'static dyn BlockSteps,
+    budget: usize,
+) -> Partial {
+    let seq = inputs[0].dims()[1];
+    let attention = Blocks::new(inputs, visible, steps, budget);
+    let folded = if can_record(&attention.inputs[0].device()) {
+        attention.recorded_part()
+    } else {
+        let (out, log_sums) = attention.forward();
+        Partial::new([out, join(log_sums, 2)])
+    };
+    Partial::new([folded.out, folded.log_sums].map(|tensor| unfold(tensor, seq)))
 }
 
 pub(super) struct Blocks {
@@ -46,13 +58,41 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
+    fn new(
+        [queries, keys, values]: [Tensor<4>; 3],
+        visible: &Visible,
+        steps: &'static dyn BlockSteps,
+        budget: usize,
+    ) -> Self {
+        let [batch, _, heads, _] = queries.dims();
+        let key_heads = keys.dims()[1];
+        let scores_per_query = batch * heads * visible.whole().keys.len();
+        Self {
+            inputs: [fold(cast(queries, keys.dtype()), key_heads), keys, values],
+            blocks: visible.blocks((budget / scores_per_query).clamp(1, BLOCK_LEN)),
+            group: heads / key_heads,
+            steps,
+        }
+    }
+
     fn recorded(mut self) -> Tensor<4> {
         let links = self.inputs.iter().map(Link::to).collect();
         self.inputs = self.inputs.map(Tensor::without_autodiff);
         let (out, log_sums) = self.forward();
         record_tensors(links, out, move |grad| {
-            let grads = self.backward(log_sums, grad);
+            let grads = self.backward(log_sums, grad, None);
             grads.map(|grad| Some(grad.into_dispatch())).into()
+        })
+    }
+
+    fn recorded_part(mut self) -> Partial {
+        let links = self.inputs.each_ref().map(Link::to);
+        self.inputs = self.inputs.map(Tensor::without_autodiff);
+        let (out, log_sums) = self.forward();
+        let dtype = out.dtype();
+        let partial = Partial::new([out, join(log_sums.clone(), 2)]);
+        partial.recorded(links, move |grads| {
+            self.backward(log_sums, cast(grads.out, dtype), Some(grads.log_sums))
         })
     }
 
@@ -92,7 +132,7 @@ impl Blocks {
         (join(parts, 2), all_log_sums)
     }
 
-    fn backward(&self, log_sums: Vec<Tensor<4>>, grad: Tensor<4>) -> [Tensor<4>; 3] {
+    fn backward(&self, log_sums: Vec<Tensor<4>>, grad: Tensor<4>, grad_log_sums: Option<Tensor<4>>) -> [Tensor<4>; 3] {
         let steps = self.steps;
         let dtype = grad.dtype();
         let zeros = || Tensor::zeros(self.inputs[1].dims(), (&grad.device(), DType::F32));
@@ -104,8 +144,14 @@ impl Blocks {
             let grad = block.query_rows(&grad, self.group);
             let scores = steps.matmul(queries.clone(), keys.clone().transpose(), DType::F32);
             let grad_weights = steps.matmul(grad.clone(), values.transpose(), DType::F32);
-            let [weights, grad_scores] =
-                steps.softmax_backward(scores, log_sums, grad_weights, &self.softmax(block));
+            let softmax = self.softmax(block);
+            let [weights, mut grad_scores] =
+                steps.softmax_backward(scores, log_sums, grad_weights, &softmax);
+            if let Some(grad_log_sums) = &grad_log_sums {
+                // The slope of a log-sum-exp in each score is that score's weight.
+                let factors = block.query_rows(grad_log_sums, self.group) * softmax.scale;
+                grad_scores = grad_scores + weights.clone() * cast(factors, softmax.dtype);
+            }
 
             grad_queries.push(steps.matmul(grad_scores.clone(), keys, dtype));
             let part = steps.matmul(grad_scores.transpose(), queries, DType::F32);

@@ -23,14 +23,13 @@ impl ScoreTerms {
     }
 }
 
-/// The softmax weights over the first `count` keys, `[batch, heads, seq, count]`. A query that sees
-/// no key gets zeros.
-pub(crate) fn attention_weights(
+/// The scaled scores of the first `count` keys, `[batch, heads, seq, count]`. They are minus
+/// infinity where a key is not visible.
+pub(crate) fn attention_scores(
     queries: Tensor<4>,
     keys: Keys,
     count: usize,
     visible: &Visible,
-    terms: &ScoreTerms,
 ) -> Tensor<4> {
     let [batch, seq, heads, dim] = queries.dims();
     let shape = [batch, heads, seq, count];
@@ -43,16 +42,24 @@ pub(crate) fn attention_weights(
     let folded = [batch, key_heads, heads / key_heads * seq, dim];
     let queries = queries.swap_dims(1, 2).reshape(folded) * (dim as f32).sqrt().recip();
     let keys = keys.narrow(2, 0, count).swap_dims(2, 3);
-    let mut scores = queries.matmul(keys).reshape(shape);
-    if let Some(bias) = &terms.bias {
-        scores = scores + to_f32(bias.clone());
-    }
+    let scores = queries.matmul(keys).reshape(shape);
     let every_key = QueryBlock {
         keys: 0..count,
         ..visible.whole()
     };
-    let out_of_reach = every_key.blocked(1, &device);
-    for blocked in out_of_reach.into_iter().chain(terms.blocked.clone()) {
+    match every_key.blocked(1, &device) {
+        Some(blocked) => scores.mask_fill(blocked.expand(shape), f32::NEG_INFINITY),
+        None => scores,
+    }
+}
+
+/// The softmax weights for [`attention_scores`]. A query that sees no key gets zeros.
+pub(crate) fn attention_weights(mut scores: Tensor<4>, terms: &ScoreTerms) -> Tensor<4> {
+    let shape = scores.dims();
+    if let Some(bias) = &terms.bias {
+        scores = scores + to_f32(bias.clone());
+    }
+    if let Some(blocked) = terms.blocked.clone() {
         scores = scores.mask_fill(blocked.expand(shape), f32::NEG_INFINITY);
     }
 

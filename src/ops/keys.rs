@@ -1,8 +1,11 @@
 //! Keys and values as attention takes them, and writing them into a cache.
 
+use std::ops::Range;
+
 use burn::tensor::{Tensor, s};
 
-use super::host::{Host, has_kernels, upload};
+use super::host::{Host, has_kernels, to_f32, upload};
+use super::rotate::{Angles, rotate};
 use super::twin::fused_kernels;
 use crate::kernels::cpu::gemm::Rounded;
 use crate::kernels::cpu::matrix::Matrix;
@@ -34,6 +37,36 @@ impl Keys {
             KeyLayout::Bf16Cache => from_pairs(tensor),
         })
     }
+
+    /// Without the projected keys from `end` on. A cache is read where it lies, and stays whole.
+    pub(super) fn before(mut self, end: usize) -> Self {
+        if self.layout == KeyLayout::Projected {
+            self.keys = self.keys.narrow(1, 0, end);
+            self.values = self.values.narrow(1, 0, end);
+        }
+        self
+    }
+
+    /// Rotates the keys in `range`. Those of a cache turn in place, as long as the caller held the
+    /// only handle.
+    pub(crate) fn turn(mut self, range: &Range<usize>, angles: &Angles) -> Self {
+        if self.layout == KeyLayout::Projected {
+            // In f32, a key is rounded once however often it turns.
+            let keys = to_f32(self.keys);
+            let part = keys.clone().narrow(1, range.start, range.len());
+            let part = rotate(part, angles, false);
+            self.keys = keys.slice_assign(s![.., range.clone(), .., ..], part);
+            return self;
+        }
+        let part = self.keys.clone().narrow(2, range.start, range.len());
+        let part = part.swap_dims(1, 2);
+        let part = match self.layout {
+            KeyLayout::Bf16Cache => to_pairs(rotate(from_pairs(part), angles, false)),
+            _ => rotate(part, angles, false),
+        };
+        self.keys = write(self.keys, part, range.start);
+        self
+    }
 }
 
 /// Rounds to bf16, and puts the bits of two neighbours in the place of one f32. The last axis must
@@ -62,13 +95,21 @@ pub(crate) fn append(caches: [Tensor<4>; 2], new: [Tensor<4>; 2], at: usize) -> 
         let values = cast(values, keys.dtype());
         return kernels.append(caches, [keys, values], at);
     }
-    let twin = if !in_graph && has_kernels(&device) {
-        tuned_append
-    } else {
-        portable_append
-    };
     let [cached_keys, cached_values] = caches;
-    [twin(cached_keys, keys, at), twin(cached_values, values, at)]
+    [
+        write(cached_keys, keys, at),
+        write(cached_values, values, at),
+    ]
+}
+
+/// [`append`] for one tensor.
+fn write(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
+    let in_graph = cache.is_autodiff() || new.is_autodiff();
+    if !in_graph && has_kernels(&cache.device()) {
+        tuned_append(cache, new, at)
+    } else {
+        portable_append(cache, new, at)
+    }
 }
 
 pub(super) fn portable_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {

@@ -196,13 +196,21 @@ impl Pretrained {
         &self.decoder.origin.base.name
     }
 
+    /// The length to test at, if none is asked for.
+    pub(crate) fn usual_length(&self) -> usize {
+        let config = self.decoder.config();
+        match config.attention.self_extend {
+            Some(_) => config.usual_length(),
+            None => self.reach,
+        }
+    }
+
     /// Warns if `length` tokens are more than the model is meant for.
     pub(crate) fn warn_if_past(&self, length: usize, watcher: &dyn Watcher) -> bool {
         if length > self.reach {
-            let scale = length.div_ceil(self.decoder.config().trained_length());
             watcher.note(&format!(
-                "going past the model's length of {} tokens, where quality falls off; try --rope-scaling yarn \
-                 --rope-scale {scale}, or compare the choices with `rotary context`",
+                "going past the model's length of {} tokens, where quality falls off; try --rope-scaling \
+                 self-extend, or compare the choices with `rotary context`",
                 self.reach
             ));
         }

@@ -98,7 +98,12 @@ impl LoadOptions {
             config = adapter.adjust(checkpoint.config())?;
         }
         let before = config.attention.rope_config();
+        let rule_before = config.attention.self_extend;
         let config = self.rope.apply(&config)?;
+        let rule = config.attention.self_extend;
+        if let Some(own) = rule_before.filter(|_| rule != rule_before) {
+            watcher.note(&format!("replacing the model's own {}", own.describe()));
+        }
         let after = config.attention.rope_config();
         if before.scaling != RopeScaling::None && before.scaling != after.scaling {
             watcher.note(&format!(
@@ -106,7 +111,7 @@ impl LoadOptions {
                 before.scaling, after.scaling
             ));
         }
-        if before != after
+        if (before != after || rule_before != rule)
             && let Some(note) = config.rope_layers_note()
         {
             watcher.note(&note);

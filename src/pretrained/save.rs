@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::model::Pretrained;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, invalid};
 use crate::files;
 use crate::formats::{self, ModelFile};
 use crate::quant::{FloatType, WeightType};
@@ -13,7 +13,8 @@ impl Pretrained {
     /// Writes a Hugging Face model folder, with any adapter merged in. `folder` must be new or
     /// empty, and appears whole or not at all. With no `float`, a model that is as it was loaded
     /// keeps its type, and any other is f32. Weights that were rounded at load, as to q8, are not
-    /// saved as a wider type.
+    /// saved as a wider type. A model under [`SelfExtend`](crate::SelfExtend) is refused, since
+    /// other programs would run it without.
     pub fn save(&self, folder: impl AsRef<Path>, float: Option<FloatType>) -> Result<()> {
         self.check_savable()?;
         let merged = self.decoder.lora_config().is_some();
@@ -34,6 +35,19 @@ impl Pretrained {
     /// Gives the error that [`Pretrained::save`] would for these settings, so that you can know
     /// before training.
     pub fn check_savable(&self) -> Result<()> {
+        if let Some(rule) = self.decoder.config().attention.self_extend {
+            return Err(invalid!(
+                "transformers and GGUF cannot express self-extend. Set `rope.scaling` to none, which saves the same \
+                 model up to {} tokens, and ask for self-extend again wherever you load it; or choose yarn, which \
+                 they run",
+                rule.trained_length
+            ));
+        }
+        self.check_config()
+    }
+
+    /// Refuses settings that [`Pretrained::write_result`] could not record.
+    pub(crate) fn check_config(&self) -> Result<()> {
         self.model_file()?
             .updated(self.decoder.config(), FloatType::F32)?;
         Ok(())

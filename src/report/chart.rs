@@ -4,26 +4,23 @@ use plotters::prelude::*;
 
 use crate::error::{Result, invalid};
 
-/// Okabe and Ito's colours, which stay apart under colour blindness, then a few more.
-const COLOURS: [RGBColor; 10] = [
+/// Okabe and Ito's colours, which stay apart under colour blindness.
+const COLOURS: [RGBColor; 5] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
     RGBColor(0, 158, 115),
     RGBColor(204, 121, 167),
-    RGBColor(230, 159, 0),
     RGBColor(40, 40, 40),
-    RGBColor(86, 180, 233),
-    RGBColor(117, 76, 184),
-    RGBColor(140, 109, 49),
-    RGBColor(130, 130, 130),
 ];
+const FAINT: RGBColor = RGBColor(190, 190, 190);
 const PLOT: (u32, u32) = (700, 380);
 const LEGEND: u32 = 190;
 
 pub(crate) struct Series {
     pub(crate) name: String,
-    /// The same number gives the same colour in every chart.
-    pub(crate) colour: usize,
+    /// The same number gives the same colour in every chart. Lines without one are thin and grey,
+    /// and share one entry of the legend.
+    pub(crate) colour: Option<usize>,
     pub(crate) points: Vec<(f64, f64)>,
 }
 
@@ -56,7 +53,8 @@ impl Chart<'_> {
                 .filter(|(_, y)| y.is_finite())
                 .collect()
         };
-        let (xs, ys): (Vec<f64>, Vec<f64>) = self.series.iter().flat_map(shown).unzip();
+        let (xs, mut ys): (Vec<f64>, Vec<f64>) = self.series.iter().flat_map(shown).unzip();
+        ys.extend(self.y_mark.map(|(y, _)| scale(y)));
         let x_range = 0.0..xs.into_iter().fold(1.0, f64::max);
         let y_range = padded(&ys);
 
@@ -101,8 +99,15 @@ impl Chart<'_> {
                 .draw_text(name, &font.into_text_style(&legend), (38, y - 6))
                 .map(|()| [(6, y), (30, y)])
         };
+        let faint = Vec::from_iter(self.series.iter().filter(|series| series.colour.is_none()));
+        for series in &faint {
+            chart.draw_series(LineSeries::new(shown(series), FAINT))?;
+        }
         for series in &self.series {
-            let style = COLOURS[series.colour % COLOURS.len()].stroke_width(2);
+            let Some(colour) = series.colour else {
+                continue;
+            };
+            let style = COLOURS[colour % COLOURS.len()].stroke_width(2);
             chart.draw_series(LineSeries::new(shown(series), style))?;
             if series.points.len() <= 12 {
                 chart.draw_series(
@@ -112,6 +117,13 @@ impl Chart<'_> {
                 )?;
             }
             legend.draw(&PathElement::new(key(&series.name)?, style.stroke_width(3)))?;
+        }
+        if let Some(first) = faint.first() {
+            let name = match faint.len() {
+                1 => first.name.clone(),
+                count => format!("{count} others"),
+            };
+            legend.draw(&PathElement::new(key(&name)?, FAINT))?;
         }
         for (ends, name) in vertical.into_iter().chain(horizontal) {
             chart.draw_series(DashedLineSeries::new(ends, 5, 4, BLACK.mix(0.6).into()))?;

@@ -132,6 +132,23 @@ impl RotaryEncoding {
         )
     }
 
+    /// The angles that move vectors which are already rotated by `shifts` positions. `shifts` is
+    /// `[batch, seq]`.
+    pub(crate) fn shifts(&self, shifts: &[isize], seq: usize, length: usize) -> Angles {
+        let frequencies = self.frequencies(length);
+        Angles::new(
+            [shifts.len() / seq, seq, frequencies.len()],
+            self.config.pairing == Pairing::Interleaved,
+            |token, cos, sin| {
+                for (pair, frequency) in frequencies.iter().enumerate() {
+                    let angle = shifts[token] as f64 * frequency;
+                    cos[pair] = angle.cos() as f32;
+                    sin[pair] = angle.sin() as f32;
+                }
+            },
+        )
+    }
+
     pub(crate) fn angles(&self, positions: &Positions, batch: usize, seq: usize) -> Angles {
         let (rows, tokens) = positions.resolve(batch, seq);
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);

@@ -5,6 +5,7 @@ mod config;
 mod encoding;
 mod positions;
 mod scaling;
+mod self_extend;
 mod table;
 
 pub use config::{Pairing, RotaryEncodingConfig};
@@ -12,3 +13,5 @@ pub use encoding::{Axes, RotaryEncoding};
 pub use positions::Positions;
 pub(crate) use scaling::raised_base;
 pub use scaling::{Llama3, LongRope, RopeScaling, Yarn};
+pub(crate) use self_extend::SINKS;
+pub use self_extend::SelfExtend;

@@ -181,6 +181,11 @@ impl RopeScaling {
             .filter(|&length| self.regime(length + 1) != 0)
     }
 
+    /// Whether all sequences of `length` tokens or more have the same frequencies.
+    pub(crate) fn is_settled_past(&self, length: usize) -> bool {
+        self.regime(length) == self.regime(usize::MAX)
+    }
+
     pub(crate) fn factor(&self) -> f64 {
         match self {
             Self::None => 1.0,

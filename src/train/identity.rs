@@ -23,6 +23,10 @@ pub(super) fn identity(
     let config = model.decoder.config();
     let attention = &config.attention;
     let rope = config.attention.rope_config();
+    let mut scaling = rope.scaling.to_string();
+    if let Some(rule) = attention.self_extend {
+        scaling += &format!(", and self-extend with {}", json!(rule));
+    }
     // At a constant rate, the steps so far do not depend on how many follow, so a run can be made
     // longer.
     let open_ended = settings.schedule == Schedule::Constant && plan.epochs.is_none();
@@ -41,7 +45,7 @@ pub(super) fn identity(
         ("dtype", json!(setup.job.weight_type().to_string())),
         (COMPUTE, json!(setup.compute())),
         ("rope base", json!(rope.base)),
-        ("rope scaling", json!(rope.scaling.to_string())),
+        ("rope scaling", json!(scaling)),
         (
             "lora",
             json!(model.decoder.lora_config().map(LoraConfig::to_string)),

@@ -102,12 +102,12 @@ impl Metrics {
             .collect();
         let mut series = vec![Series {
             name: "training".into(),
-            colour: 0,
+            colour: Some(0),
             points: train,
         }];
         series.extend((!valid.is_empty()).then(|| Series {
             name: "validation".into(),
-            colour: 1,
+            colour: Some(1),
             points: valid,
         }));
         let chart = Chart {

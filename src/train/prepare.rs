@@ -70,7 +70,19 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
         .decoder
         .with_rope(config.attention.rope_config(), config.max_length)?
         .train();
-    model.check_savable()?;
+    model.check_config()?;
+    if let Some(rule) = config.attention.self_extend {
+        let length = rule.trained_length;
+        watcher.note(&format!(
+            "the result records self-extend, which transformers and GGUF cannot express: elsewhere it is the same \
+             model only up to {length} tokens"
+        ));
+        if longest <= length {
+            watcher.note(&format!(
+                "no example is longer than {length} tokens, so self-extend changes nothing in this training"
+            ));
+        }
+    }
 
     let plan = Plan::new(setup, data.train.len(), data.pace);
     ensure!(

@@ -189,7 +189,7 @@ pub(super) fn loaded_model(
         }
     }
     let stretched = matches!(options.rope, RopeOverride { scaling: Some(kind), .. } if kind != ScalingKind::None);
-    let reach = resolved.config.reach();
+    let reach = resolved.config.usual_length();
     let usual = if stretched || options.rope.max_length.is_some() {
         reach
     } else {

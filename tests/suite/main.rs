@@ -30,6 +30,7 @@ mod records;
 mod recovery;
 mod resume;
 mod rope;
+mod self_extend;
 mod support;
 mod targets;
 mod text;

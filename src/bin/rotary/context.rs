@@ -1,5 +1,6 @@
 //! `rotary context`
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use rotary_lm::eval::{Candidate, ContextConfig, ContextReport};
@@ -18,16 +19,19 @@ pub struct Flags {
     /// The length to reach. Each scaling's factor is this over the trained length.
     #[arg(long, value_name = "TOKENS")]
     seq_len: usize,
-    /// Any of none, linear, ntk, dynamic, yarn, llama3, restart, own, base=N, and base for a search
-    /// [default: none,restart,ntk,yarn,dynamic,linear,base].
+    /// Any of none, sliding-window, restart, self-extend, linear, ntk, dynamic, yarn, llama3, own,
+    /// base=N, and base for a search [default: all but llama3 and base=N].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     compare: Option<Vec<Candidate>>,
     /// How many bases the search may score. Each costs as much as a row.
     #[arg(long, value_name = "N", default_value_t = ContextConfig::new(0).search_budget)]
     search_budget: usize,
-    /// Average over up to this many windows of the text.
-    #[arg(long, value_name = "N", default_value_t = ContextConfig::new(0).windows)]
-    max_windows: usize,
+    /// Average over up to this many windows of the text [default: as many as are cheap, up to 32].
+    #[arg(long, value_name = "N")]
+    max_windows: Option<NonZeroUsize>,
+    /// Leave recall out, which halves the time.
+    #[arg(long)]
+    no_recall: bool,
     /// How many bands of positions to show.
     #[arg(long, value_name = "N", default_value_t = ContextConfig::new(0).bands)]
     bands: usize,
@@ -49,7 +53,8 @@ impl Flags {
         let config = ContextConfig::new(self.seq_len)
             .with_compare(self.compare)
             .with_search_budget(self.search_budget)
-            .with_windows(self.max_windows)
+            .with_windows(self.max_windows.map_or(0, NonZeroUsize::get))
+            .with_recall(Some(!self.no_recall))
             .with_bands(self.bands)
             .with_data_options(Some(self.reading.options()));
         let mut keep = |report: &ContextReport| {

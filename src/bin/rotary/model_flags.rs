@@ -53,12 +53,17 @@ pub struct RopeFlags {
     /// Replace the base.
     #[arg(long, alias = "rope-freq-base", value_name = "N")]
     rope_base: Option<f64>,
-    /// Replace the scaling: none, linear, ntk, dynamic, yarn or llama3.
+    /// self-extend, which reads any length and changes nothing inside the model's own; or none,
+    /// linear, ntk, dynamic, yarn or llama3, to replace the scaling.
     #[arg(long, value_name = "KIND")]
     rope_scaling: Option<ScalingKind>,
-    /// The scaling's factor: how many times the trained length to reach.
+    /// The scaling's factor: how many times the trained length to reach. self-extend takes none.
     #[arg(long, value_name = "F")]
     rope_scale: Option<f64>,
+    /// Under self-extend, how many of the nearest tokens keep their true distance [default: a
+    /// quarter of the model's length].
+    #[arg(long, value_name = "TOKENS")]
+    rope_window: Option<usize>,
     /// Replace the model's maximum length, which --rope-base alone leaves as it is.
     #[arg(long, value_name = "TOKENS")]
     max_length: Option<usize>,
@@ -91,6 +96,7 @@ impl RopeFlags {
         rope.base = self.rope_base;
         rope.scaling = self.rope_scaling;
         rope.scale = self.rope_scale;
+        rope.window = self.rope_window;
         rope.max_length = self.max_length;
         rope
     }

@@ -2,7 +2,7 @@
 
 use rotary_lm::Error;
 
-const FLAGS: [(&str, &str); 9] = [
+const FLAGS: [(&str, &str); 10] = [
     ("`encoding`", "--encoding"),
     ("`max_time`", "--max-time"),
     ("`model`", "--model"),
@@ -11,6 +11,7 @@ const FLAGS: [(&str, &str); 9] = [
     ("`rope.base`", "--rope-base"),
     ("`rope.scaling`", "--rope-scaling"),
     ("`rope.scale`", "--rope-scale"),
+    ("`rope.window`", "--rope-window"),
     ("`rope.max_length`", "--max-length"),
 ];
 

@@ -134,6 +134,7 @@ fn merge_spans<O: Float>(
     parts: &[f32],
     log_sums: &[f32],
     out: &mut [O],
+    merged_log_sums: &mut [f32],
     queries: usize,
     spans: usize,
     dim: usize,
@@ -156,6 +157,9 @@ fn merge_spans<O: Float>(
         sum += share;
     }
     out[ABSOLUTE_POS] = O::cast_from(mixed / sum);
+    if ABSOLUTE_POS == query * dim {
+        merged_log_sums[query] = top + sum.ln();
+    }
 }
 
 /// Attention for a few queries. It has no backward pass.
@@ -168,6 +172,18 @@ impl WholeAttention for Decode {
         visible: &Visible,
         _wants_gradients: bool,
     ) -> (Tensor<4>, Option<AttentionBackward>) {
+        let [out, _] = Self::run(inputs, visible);
+        (out, None)
+    }
+
+    fn attend_part(&self, inputs: [Tensor<4>; 3], visible: &Visible) -> Option<[Tensor<4>; 2]> {
+        Some(Self::run(inputs, visible))
+    }
+}
+
+impl Decode {
+    /// The result, and each query's log-sum-exp.
+    fn run(inputs: [Tensor<4>; 3], visible: &Visible) -> [Tensor<4>; 2] {
         let shape = inputs[0].dims();
         let [batch, seq, heads, dim] = shape;
         let [_, key_heads, capacity, _] = inputs[1].dims();
@@ -179,12 +195,15 @@ impl WholeAttention for Decode {
         let spans = longest.unwrap_or(1).div_ceil(SPAN);
 
         let out = queries.empty(shape, dtype);
-        let parts = if spans == 1 {
-            out.clone()
+        let merged_log_sums = out.empty([batch, seq, heads, 1], DType::F32);
+        let [parts, log_sums] = if spans == 1 {
+            [out.clone(), merged_log_sums.clone()]
         } else {
-            out.empty([count, spans, dim], DType::F32)
+            [
+                out.empty([count, spans, dim], DType::F32),
+                out.empty([count, spans], DType::F32),
+            ]
         };
-        let log_sums = out.empty([count, spans], DType::F32);
         attend_span::launch(
             out.client(),
             cubes(&out, count * spans),
@@ -207,12 +226,13 @@ impl WholeAttention for Decode {
                 parts.arg(),
                 log_sums.arg(),
                 out.arg(),
+                merged_log_sums.arg(),
                 count,
                 spans,
                 dim,
                 out.element(),
             );
         }
-        (out.into_tensor(), None)
+        [out, merged_log_sums].map(Buffer::into_tensor)
     }
 }

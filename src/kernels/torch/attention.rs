@@ -34,6 +34,28 @@ impl WholeAttention for Torch {
         });
         (cast(out, dtype), wants_gradients.then_some(backward))
     }
+
+    /// Only the CPU's kernel hands out its log-sum-exp under any mask.
+    fn attend_part(
+        &self,
+        [queries, keys, values]: [Tensor<4>; 3],
+        visible: &Visible,
+    ) -> Option<[Tensor<4>; 2]> {
+        if Operand::new(keys.clone()).device() != tch::Device::Cpu {
+            return None;
+        }
+        let [_, seq, heads, _] = queries.dims();
+        let key_heads = keys.dims()[1];
+        let inputs = [fold(cast(queries, keys.dtype()), key_heads), keys, values];
+        let mut outs = Vec::new();
+        let mut log_sums = Vec::new();
+        for block in visible.blocks(BLOCK_LEN) {
+            let [out, log_sum] = run_part(&inputs, &block, heads / key_heads);
+            outs.push(out);
+            log_sums.push(log_sum);
+        }
+        Some([outs, log_sums].map(|parts| unfold(join(parts, 2), seq)))
+    }
 }
 
 /// Elsewhere, libtorch may build and keep the scores of grouped heads. CUDA's kernel needs 16 bits
@@ -117,6 +139,26 @@ fn run_block(
             queries, keys, values, mask, 0.0, false, None, false,
         )
     })
+}
+
+/// A block's result and its log-sum-exp, on the CPU.
+fn run_part(inputs: &[Tensor<4>; 3], block: &QueryBlock, group: usize) -> [Tensor<4>; 2] {
+    let [queries, keys, values] = inputs;
+    let device = queries.device();
+    let mask = block.blocked(group, &device).map(|blocked| {
+        let zeros = Tensor::<4>::zeros(blocked.dims(), (&device, queries.dtype()));
+        Operand::new(zeros.mask_fill(blocked, f32::NEG_INFINITY))
+    });
+    let (out, log_sums) = tch::Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
+        &Operand::new(block.query_rows(queries, group)),
+        &Operand::new(block.key_rows(keys)),
+        &Operand::new(block.key_rows(values)),
+        0.0,
+        false,
+        mask.as_deref(),
+        None,
+    );
+    [wrap(out), wrap(log_sums.unsqueeze(3))]
 }
 
 /// A computation in libtorch's graph. That refers to the memory of the inputs and the output, so

@@ -6,7 +6,8 @@ use crate::device::scratch_limit;
 use crate::kernels::fused::{Attention, Fused};
 use crate::kernels::visible::Visible;
 use crate::ops::autodiff::{Link, record_tensors};
-use crate::ops::block_attention;
+use crate::ops::block_attention::{self, Plain};
+use crate::ops::partial::Partial;
 
 /// `inputs` are as for [`block_attention::attend`].
 pub(in crate::ops) fn attend(
@@ -32,4 +33,25 @@ pub(in crate::ops) fn attend(
             })
         }
     }
+}
+
+/// [`attend`] over a part of the keys.
+pub(in crate::ops) fn attend_part(
+    kernels: &dyn Fused,
+    inputs: [Tensor<4>; 3],
+    visible: &Visible,
+) -> Partial {
+    let seq = inputs[0].dims()[1];
+    let budget = scratch_limit(&inputs[0].device());
+    let in_graph = inputs.iter().any(Tensor::is_autodiff);
+    let steps = match kernels.attention(seq, in_graph) {
+        Attention::InBlocks(steps) => steps,
+        Attention::Whole(kernel) => {
+            if !in_graph && let Some(results) = kernel.attend_part(inputs.clone(), visible) {
+                return Partial::new(results);
+            }
+            &Plain
+        }
+    };
+    block_attention::attend_part(inputs, visible, steps, budget)
 }

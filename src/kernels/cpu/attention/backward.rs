@@ -17,6 +17,8 @@ pub(crate) struct Outcome<'a> {
     pub(crate) out: &'a [f32],
     pub(crate) log_sums: &'a [f32],
     pub(crate) grad: &'a [f32],
+    /// The gradient of `log_sums`, where they were used.
+    pub(crate) grad_log_sums: Option<&'a [f32]>,
 }
 
 impl Attention<'_> {
@@ -93,6 +95,9 @@ impl Attention<'_> {
                 let at = || row * dim..(row + 1) * dim;
                 log_sums[lane] = outcome.log_sums[row];
                 expected[lane] = simd!(s => dot(s, &outcome.grad[at()], &outcome.out[at()]));
+                if let Some(grad_log_sums) = outcome.grad_log_sums {
+                    expected[lane] -= grad_log_sums[row];
+                }
             }
             for keys in tile.blocks() {
                 let weights = &mut weights[..keys.len() * PANEL];

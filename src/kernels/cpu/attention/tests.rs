@@ -81,6 +81,7 @@ fn check([batch, seq, key_heads, group, dim]: [usize; 5], cached: usize, window:
                 out: &out,
                 log_sums: &log_sums,
                 grad: &grad,
+                grad_log_sums: None,
             };
             let grads = attention.backward(outcome);
             for (part, found) in [&out].into_iter().chain(&grads).enumerate() {

@@ -1,0 +1,235 @@
+//! Scoring one text under each way of reaching a longer context.
+
+mod config;
+mod page;
+mod recall;
+mod report;
+mod scorer;
+mod search;
+mod tables;
+
+use std::path::Path;
+
+pub use config::{Candidate, ContextConfig};
+pub use report::{ContextReport, ContextRow};
+
+use self::recall::Quiz;
+use self::report::Measured;
+use self::scorer::{Losses, Scorer};
+use crate::data::id;
+use crate::error::{Error, Result};
+use crate::model::{Decoder, RopeOverride, ScalingKind};
+use crate::pretrained::Pretrained;
+use crate::rope::{RopeScaling, SelfExtend};
+use crate::watcher::Watcher;
+
+impl Pretrained {
+    /// Scores the start of a text under several RoPE settings. `on_row` sees the report after each
+    /// row, so that it can be kept. If the watcher interrupts, the rows finished so far are
+    /// returned.
+    pub fn compare_scalings(
+        &self,
+        data: &Path,
+        config: &ContextConfig,
+        on_row: &mut dyn FnMut(&ContextReport) -> Result<()>,
+        watcher: &dyn Watcher,
+    ) -> Result<ContextReport> {
+        let model = self.decoder.config();
+        if let Some(note) = model.rope_layers_note() {
+            watcher.note(&note);
+        }
+        config.check(model.trained_length())?;
+        let own = model.attention.rope_config();
+        let candidates = config.candidates(&own.scaling);
+        for candidate in &candidates {
+            if let Candidate::Base(base) = candidate {
+                unscaled().with_base(*base).apply(model)?;
+            }
+        }
+        let windows = self.whole_windows(data, config, watcher)?;
+        let quizzes = self.quizzes(&windows, config, watcher)?;
+
+        let mut recall_depths = Vec::new();
+        if !quizzes.is_empty() {
+            recall_depths.extend(recall::DEPTHS);
+        }
+        let report = ContextReport {
+            model: self.name().to_owned(),
+            data: data.display().to_string(),
+            trained_length: model.trained_length(),
+            seq_len: config.seq_len,
+            windows: windows.len(),
+            recall_depths,
+            rows: Vec::new(),
+            recommendation: None,
+            complete: false,
+            unscaled: own.with_scaling(RopeScaling::None).init()?,
+        };
+        let mut comparison = Comparison {
+            model: &self.decoder,
+            config,
+            scorer: Scorer {
+                done: 0,
+                total: candidates.len() * (windows.len() + quizzes.len()) * config.seq_len,
+                windows,
+                quizzes,
+                watcher,
+            },
+            baseline: None,
+            report,
+        };
+        match comparison.run(candidates, on_row) {
+            Ok(()) | Err(Error::Interrupted) => Ok(comparison.report),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn whole_windows(
+        &self,
+        data: &Path,
+        config: &ContextConfig,
+        watcher: &dyn Watcher,
+    ) -> Result<Vec<Vec<u32>>> {
+        let seq_len = config.seq_len;
+        let limit = config.window_limit(self.decoder.config());
+        let options = config.data_options.as_ref();
+        let corpus = self.corpus_to_score(data, options, seq_len, limit, watcher)?;
+        let mut windows = Vec::new();
+        for &span in &corpus.spans {
+            if let Some(tokens) = corpus.tokens(span).get(..seq_len) {
+                windows.push(tokens.iter().copied().map(id).collect());
+            }
+        }
+        if windows.is_empty() {
+            let found = corpus.summary();
+            let message = format!("no text here has the {seq_len} tokens of one window ({found})");
+            return Err(Error::file(data, message));
+        }
+        Ok(windows)
+    }
+
+    /// One for each window, or none.
+    fn quizzes(
+        &self,
+        windows: &[Vec<u32>],
+        config: &ContextConfig,
+        watcher: &dyn Watcher,
+    ) -> Result<Vec<Quiz>> {
+        if config.recall == Some(false) {
+            return Ok(Vec::new());
+        }
+        let mut quizzes = Vec::new();
+        for (seed, window) in (0..).zip(windows) {
+            let Some(quiz) = Quiz::new(&self.tokenizer, window, seed)? else {
+                let seq_len = config.seq_len;
+                watcher.note(&format!(
+                    "recall is not measured: {seq_len} tokens are too few to hide three keys in"
+                ));
+                return Ok(Vec::new());
+            };
+            quizzes.push(quiz);
+        }
+        Ok(quizzes)
+    }
+}
+
+fn unscaled() -> RopeOverride {
+    RopeOverride::default().with_scaling(ScalingKind::None, 1.0)
+}
+
+struct Comparison<'a> {
+    model: &'a Decoder,
+    config: &'a ContextConfig,
+    scorer: Scorer<'a>,
+    /// The losses with no scaling, inside the trained length at least.
+    baseline: Option<Losses>,
+    report: ContextReport,
+}
+
+impl Comparison<'_> {
+    fn run(
+        &mut self,
+        candidates: Vec<Candidate>,
+        on_row: &mut dyn FnMut(&ContextReport) -> Result<()>,
+    ) -> Result<()> {
+        if !candidates.iter().any(|candidate| candidate.is_baseline()) {
+            let trained = self.report.trained_length;
+            self.scorer.total += self.report.windows * trained;
+            let model = self.changed(unscaled())?;
+            self.baseline = Some(self.scorer.losses(&model, "none", trained, trained)?);
+        }
+        for candidate in candidates {
+            if let Some((name, change)) = self.setting(candidate) {
+                self.add_row(candidate, &name, change)?;
+                on_row(&self.report)?;
+            }
+        }
+        self.report.complete = true;
+        on_row(&self.report)
+    }
+
+    /// A candidate's name and its change to RoPE. A search that has ended has none.
+    fn setting(&self, candidate: Candidate) -> Option<(String, RopeOverride)> {
+        let ratio = self.report.seq_len as f64 / self.report.trained_length as f64;
+        let factor = (ratio * 1e4).ceil() / 1e4;
+        let as_loaded = RopeOverride::default();
+        Some(match candidate {
+            Candidate::Own => ("own".into(), as_loaded),
+            Candidate::Scaling(kind @ ScalingKind::SelfExtend) => {
+                let loaded = self.model.config().attention.self_extend;
+                let window = loaded.map(|rule| rule.window);
+                (kind.to_string(), as_loaded.with_self_extend(window))
+            }
+            Candidate::Scaling(kind) => (kind.to_string(), as_loaded.with_scaling(kind, factor)),
+            Candidate::Restart => ("restart".into(), unscaled()),
+            Candidate::SlidingWindow => ("sliding-window".into(), unscaled()),
+            Candidate::Base(base) => ("base".into(), unscaled().with_base(base)),
+            Candidate::BaseSearch => {
+                let base = self.report.next_base(factor)?;
+                ("base".into(), unscaled().with_base(base))
+            }
+        })
+    }
+
+    fn changed(&self, change: RopeOverride) -> Result<Decoder> {
+        let mut model = self.model.clone();
+        model.override_rope(&change)?;
+        Ok(model)
+    }
+
+    fn add_row(&mut self, candidate: Candidate, name: &str, change: RopeOverride) -> Result<()> {
+        let seq_len = self.report.seq_len;
+        let trained = self.report.trained_length;
+        let mut model = self.changed(change)?;
+        if candidate == Candidate::SlidingWindow {
+            let window = trained - trained.div_ceil(8);
+            let rule = SelfExtend::new(trained, window, trained).with_far_keys(false);
+            model = model.with_self_extend(Some(rule))?;
+        }
+        let piece = match candidate {
+            Candidate::Restart => trained,
+            _ => seq_len,
+        };
+        let measured = Measured {
+            rope: model.config().attention.rope_config().init()?,
+            losses: self.scorer.losses(&model, name, seq_len, piece)?,
+            keys: self.scorer.recall(&model, name, piece)?,
+        };
+        let flags = self.flags(change);
+        let baseline = self.baseline.get_or_insert_with(|| measured.losses.clone());
+        self.report
+            .add(name, flags, measured, baseline, self.config.bands);
+        Ok(())
+    }
+
+    /// The flags for `change`, without one to remove a scaling that the model does not have.
+    fn flags(&self, mut change: RopeOverride) -> String {
+        let attention = &self.model.config().attention;
+        let is_plain =
+            attention.rope_config().scaling == RopeScaling::None && attention.self_extend.is_none();
+        if is_plain && change.scaling == Some(ScalingKind::None) {
+            change.scaling = None;
+        }
+        change.to_string()
+    }
+}

@@ -1,0 +1,219 @@
+//! Passkey retrieval: can the model repeat a number that is buried in filler?
+
+mod prompt;
+mod report;
+
+use burn::config::Config;
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+pub use report::{PasskeyReport, PasskeyRow};
+
+use self::report::holds_key;
+use crate::error::{Error, Result, ensure};
+use crate::generate::{FinishReason, GenerateConfig};
+use crate::pretrained::Pretrained;
+use crate::watcher::{Task, Watcher};
+
+/// The least filler in a prompt whose length we choose, in tokens.
+const LEAST_FILLER: usize = 8;
+
+/// Settings for [`Pretrained::passkey`].
+#[derive(Config, Debug)]
+#[non_exhaustive]
+pub struct PasskeyConfig {
+    /// Tokens in a prompt and its answer. The default is a quarter, half and all of the model's
+    /// length, up to 8192. Under self-extend that length counts twice.
+    pub lengths: Option<Vec<usize>>,
+    /// Where the key goes, from 0 at the start of the filler to 1 at its end.
+    #[config(default = "vec![0.1, 0.5, 0.9]")]
+    pub depths: Vec<f64>,
+    /// Keys to try for each length and depth.
+    #[config(default = 3)]
+    pub trials: usize,
+    /// Chooses the keys, which are the same for each length and depth.
+    #[config(default = 0)]
+    pub seed: u64,
+    /// Skips the chat template.
+    #[config(default = false)]
+    pub raw: bool,
+}
+
+impl PasskeyConfig {
+    /// `shortest` is the length of a trial with no filler.
+    fn check(&self, lengths: &[usize], shortest: usize) -> Result<()> {
+        ensure!(
+            (1..=10_000).contains(&self.trials),
+            "the number of trials must be from 1 to 10000"
+        );
+        ensure!(
+            !lengths.is_empty() && !self.depths.is_empty(),
+            "there must be at least one length and one depth"
+        );
+        for depth in &self.depths {
+            ensure!(
+                (0.0..=1.0).contains(depth),
+                "a depth is a fraction from 0 to 1, not {depth}"
+            );
+        }
+        for length in lengths {
+            ensure!(
+                (shortest..=1 << 22).contains(length),
+                "a length must be from {shortest} to 4194304 tokens, not {length}"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Pretrained {
+    /// Runs the trials. If the watcher interrupts, the rows finished so far are returned.
+    pub fn passkey(&self, config: &PasskeyConfig, watcher: &dyn Watcher) -> Result<PasskeyReport> {
+        let chat = !config.raw && self.tokenizer.template().is_some();
+        // A chat model answers in a sentence, and a base model only finishes ours.
+        let generate = GenerateConfig::new().with_max_tokens(if chat { 32 } else { 8 });
+        let shortest = self.passkey_prompt("10000", 0, 0.0, chat)?.len() + generate.max_tokens;
+        let lengths = config.lengths.clone().unwrap_or_else(|| {
+            let longest = self.usual_length().min(8192);
+            let lengths = [4, 2, 1].map(|part| (longest / part).max(shortest + LEAST_FILLER));
+            let mut lengths = lengths.to_vec();
+            lengths.dedup();
+            lengths
+        });
+        config.check(&lengths, shortest)?;
+        if config.lengths.is_some() {
+            self.warn_if_past(lengths.iter().copied().max().unwrap_or(0), watcher);
+        }
+
+        let mut generator = ChaCha8Rng::seed_from_u64(config.seed);
+        let mut keys = Vec::new();
+        for _ in 0..config.trials {
+            keys.push(generator.random_range(10_000..100_000).to_string());
+        }
+        let mut trials = Trials {
+            model: self,
+            chat,
+            generate,
+            shortest,
+            keys,
+            done: 0,
+            total: lengths.iter().sum::<usize>() * config.depths.len() * config.trials,
+            watcher,
+        };
+        let mut report = PasskeyReport {
+            model: self.name().to_owned(),
+            rows: Vec::new(),
+            complete: false,
+            caveat: None,
+            depths: config.depths.clone(),
+        };
+        match trials.fill(&mut report, &lengths) {
+            Ok(()) | Err(Error::Interrupted) => Ok(report),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+struct Trials<'a> {
+    model: &'a Pretrained,
+    chat: bool,
+    generate: GenerateConfig,
+    /// The length of a trial with no filler.
+    shortest: usize,
+    keys: Vec<String>,
+    /// The progress, in tokens.
+    done: usize,
+    total: usize,
+    watcher: &'a dyn Watcher,
+}
+
+impl Trials<'_> {
+    fn fill(&mut self, report: &mut PasskeyReport, lengths: &[usize]) -> Result<()> {
+        for &length in lengths {
+            for &depth in &report.depths {
+                report.rows.push(self.row(length, depth)?);
+            }
+        }
+        report.complete = true;
+        report.caveat = self.caveat(&report.rows)?;
+        if let Some(caveat) = &report.caveat {
+            self.watcher.note(caveat);
+        }
+        Ok(())
+    }
+
+    fn row(&mut self, length: usize, depth: f64) -> Result<PasskeyRow> {
+        let model = self.model;
+        let limit = length - self.generate.max_tokens;
+        let watcher = OnlyInterrupts(self.watcher);
+        let mut answers = Vec::new();
+        let mut prompt_tokens = 0;
+        let mut correct = 0;
+        for key in &self.keys {
+            let prompt = model.longest_passkey_prompt(key, limit, depth, self.chat)?;
+            prompt_tokens = prompt.len();
+            let mut completions =
+                model.generate(&[prompt], &self.generate, &mut |_, _| {}, &watcher)?;
+            let answer = completions.remove(0);
+            if answer.finish_reason == FinishReason::Interrupted {
+                return Err(Error::Interrupted);
+            }
+            correct += usize::from(holds_key(&answer.text, key));
+            answers.push(answer.text);
+            self.done += length;
+            let detail = format!("length {length}, depth {depth}");
+            self.watcher
+                .advance(Task::Score, self.done as u64, self.total as u64, &detail);
+        }
+        let trials = self.keys.len();
+        Ok(PasskeyRow {
+            length,
+            depth,
+            prompt_tokens,
+            trials,
+            correct,
+            accuracy: correct as f64 / trials as f64,
+            keys: self.keys.clone(),
+            answers,
+        })
+    }
+
+    /// Why the misses among `rows` say nothing about length, if that is so. Where no row is inside
+    /// the model's length, a short prompt is tried.
+    fn caveat(&mut self, rows: &[PasskeyRow]) -> Result<Option<String>> {
+        if rows.iter().all(|row| row.correct == row.trials) {
+            return Ok(None);
+        }
+        let own = self.model.decoder.config().trained_length();
+        let shortest = self.shortest;
+        if shortest > own {
+            return Ok(Some(format!(
+                "this model cannot do the task inside its length of {own} tokens: the shortest trial takes {shortest}"
+            )));
+        }
+        let mut inside = Vec::from_iter(rows.iter().filter(|row| row.length <= own).cloned());
+        if inside.is_empty() {
+            let length = own.min(shortest + LEAST_FILLER);
+            self.total += length * self.keys.len();
+            inside.push(self.row(length, 0.5)?);
+        }
+        let correct: usize = inside.iter().map(|row| row.correct).sum();
+        let trials: usize = inside.iter().map(|row| row.trials).sum();
+        Ok((2 * correct < trials).then(|| {
+            format!(
+                "this model cannot do the task even inside its length of {own} tokens, where it found {correct} of \
+                 {trials} keys; a miss beyond that length shows nothing"
+            )
+        }))
+    }
+}
+
+/// Keeps each trial from repeating the warning about length.
+struct OnlyInterrupts<'a>(&'a dyn Watcher);
+
+impl Watcher for OnlyInterrupts<'_> {
+    fn interrupted(&self) -> bool {
+        self.0.interrupted()
+    }
+}
+

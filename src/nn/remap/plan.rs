@@ -1,0 +1,273 @@
+//! What one pass attends to under self-extend. It is worked out once, and layers share it.
+
+use std::ops::Range;
+
+use burn::tensor::{Device, Tensor};
+
+use super::turned::{Grouped, KeyTurn, TurnedKeys};
+use crate::ops::{self, Angles, Visible};
+use crate::rope::{RotaryEncoding, SINKS, SelfExtend};
+
+pub(in crate::nn) struct Remap {
+    /// Turns keys back that are near again, as after a cache was truncated.
+    pub(super) restore: Option<KeyTurn>,
+    /// The keys that each query sees at their true distance.
+    pub(super) near: Visible,
+    /// All the queries, in order. There are none if no query has far keys.
+    pub(super) runs: Vec<Run>,
+    /// How the keys stand after the pass.
+    pub(in crate::nn) turned: TurnedKeys,
+}
+
+/// Neighbouring queries over which no row's `G` changes.
+pub(super) struct Run {
+    pub(super) queries: Range<usize>,
+    /// Nothing if all are inside the trained length.
+    pub(super) far: Option<Far>,
+}
+
+pub(super) struct Far {
+    pub(super) key_turn: Option<KeyTurn>,
+    /// Takes the queries to their far positions.
+    pub(super) query_turn: Angles,
+    pub(super) parts: Vec<FarPart>,
+}
+
+/// Far keys whose scores are lowered alike.
+pub(super) struct FarPart {
+    pub(super) visible: Visible,
+    /// `[batch, queries, 1, 1]`. It is minus infinity for a query that has no key in this part,
+    /// since attention takes no empty run of keys.
+    pub(super) offsets: Tensor<4>,
+}
+
+/// One query of one row.
+struct Query {
+    /// The keys that it sees. The last is its own.
+    seen: Range<usize>,
+    /// The first key of its segment.
+    origin: usize,
+    /// Its `G`, if it has far keys.
+    group: Option<usize>,
+}
+
+impl Query {
+    fn position(&self) -> usize {
+        self.seen.end - 1 - self.origin
+    }
+
+    /// The queries of a row that agree in this can share their far keys.
+    fn grouping(&self) -> Option<(usize, usize)> {
+        self.group.map(|group| (self.origin, group))
+    }
+}
+
+/// The queries of a pass, under one rule.
+struct Planner<'a> {
+    rule: SelfExtend,
+    rope: &'a RotaryEncoding,
+    device: &'a Device,
+    /// `[batch][seq]`.
+    rows: Vec<Vec<Query>>,
+    turned: TurnedKeys,
+}
+
+impl Remap {
+    /// `visible` is what the layer's queries see, and `segments` what they would with no window.
+    /// Nothing comes back if plain attention serves.
+    pub(in crate::nn) fn new(
+        rule: Option<SelfExtend>,
+        rope: &RotaryEncoding,
+        [visible, segments]: [&Visible; 2],
+        turned: &TurnedKeys,
+        device: &Device,
+    ) -> Option<Self> {
+        // A cache may come from a layer with a rule, and still need its keys turned back.
+        let rule = rule.unwrap_or(SelfExtend::for_length(usize::MAX));
+        let is_beyond = |seen: &Range<usize>| seen.len() > rule.trained_length;
+        let any_beyond = visible.ranges().iter().any(is_beyond);
+        if !any_beyond && turned.is_empty() {
+            return None;
+        }
+        let mut rows = Vec::new();
+        for (row, segments) in visible.rows().zip(segments.rows()) {
+            let queries = row.iter().zip(segments).map(|(seen, segment)| Query {
+                seen: seen.clone(),
+                origin: segment.start,
+                group: rule.group(segment.len() - 1).filter(|_| is_beyond(seen)),
+            });
+            rows.push(queries.collect());
+        }
+        let mut planner = Planner {
+            rule,
+            rope,
+            device,
+            rows,
+            turned: turned.clone(),
+        };
+        let restore = planner.restore();
+        let mut runs = Vec::new();
+        if any_beyond {
+            for queries in planner.runs() {
+                let far = planner.far(&queries);
+                runs.push(Run { queries, far });
+            }
+        }
+        Some(Self {
+            restore,
+            near: planner.near(),
+            runs,
+            turned: planner.turned,
+        })
+    }
+}
+
+impl Planner<'_> {
+    fn seq(&self) -> usize {
+        self.rows[0].len()
+    }
+
+    fn near_keys(&self, query: &Query) -> Range<usize> {
+        match query.group {
+            Some(_) => query.seen.end - self.rule.window..query.seen.end,
+            None => query.seen.clone(),
+        }
+    }
+
+    fn far_keys(&self, query: &Query) -> Range<usize> {
+        let mut end = self.near_keys(query).start;
+        if !self.rule.far_keys {
+            end = end.min(query.origin + SINKS);
+        }
+        query.seen.start.min(end)..end
+    }
+
+    fn near(&self) -> Visible {
+        let queries = self.rows.iter().flatten();
+        let ranges = queries.map(|query| self.near_keys(query));
+        self.visible(ranges.collect(), self.seq())
+    }
+
+    fn visible(&self, ranges: Vec<Range<usize>>, seq: usize) -> Visible {
+        let visible = Visible::new(ranges, seq);
+        ops::upload_mask(&visible, self.device);
+        visible
+    }
+
+    /// Cuts the queries wherever a row's far keys must move.
+    fn runs(&self) -> Vec<Range<usize>> {
+        let mut runs = Vec::new();
+        let mut first = 0;
+        for next in 1..=self.seq() {
+            let changes = |row: &Vec<Query>| row[next].grouping() != row[first].grouping();
+            if next == self.seq() || self.rows.iter().any(changes) {
+                runs.push(first..next);
+                first = next;
+            }
+        }
+        runs
+    }
+
+    fn restore(&mut self) -> Option<KeyTurn> {
+        let mut wanted = Vec::new();
+        for (row, queries) in self.rows.iter().enumerate() {
+            let mut grouped = self.turned.row(row);
+            let first_near = self.near_keys(&queries[0]).start;
+            grouped.keys.end = first_near.clamp(grouped.keys.start, grouped.keys.end);
+            wanted.push(grouped);
+        }
+        self.turn_keys(wanted)
+    }
+
+    fn turn_keys(&mut self, wanted: Vec<Grouped>) -> Option<KeyTurn> {
+        let turn = self.turned.move_to(wanted, self.rope, self.length())?;
+        turn.angles.upload(self.device);
+        Some(turn)
+    }
+
+    /// The length that chooses the frequencies. Any past the trained one gives the same.
+    fn length(&self) -> usize {
+        self.rule.trained_length.saturating_add(1)
+    }
+
+    fn far(&mut self, run: &Range<usize>) -> Option<Far> {
+        if self.rows.iter().all(|row| row[run.start].group.is_none()) {
+            return None;
+        }
+        let mut wanted = Vec::new();
+        for (row, queries) in self.rows.iter().enumerate() {
+            let last = &queries[run.end - 1];
+            wanted.push(match last.group {
+                Some(group) => Grouped {
+                    keys: last.origin..self.far_keys(last).end,
+                    group,
+                },
+                None => self.turned.row(row),
+            });
+        }
+        let key_turn = self.turn_keys(wanted);
+
+        let mut parts = vec![self.part(run, 0..SINKS, |_| 0.0)];
+        if self.rule.far_keys {
+            parts.push(self.part(run, SINKS..usize::MAX, |group| {
+                self.rule.score_offset(group)
+            }));
+        }
+        Some(Far {
+            key_turn,
+            query_turn: self.query_turn(run),
+            parts,
+        })
+    }
+
+    fn queries(&self, run: &Range<usize>) -> impl Iterator<Item = &Query> {
+        self.rows.iter().flat_map(|row| &row[run.clone()])
+    }
+
+    fn query_turn(&self, run: &Range<usize>) -> Angles {
+        let mut shifts = Vec::new();
+        for query in self.queries(run) {
+            let position = query.position();
+            let far_position = match query.group {
+                Some(group) => self.rule.query_position(position, group),
+                None => position,
+            };
+            shifts.push(far_position as isize - position as isize);
+        }
+        let angles = self.rope.shifts(&shifts, run.len(), self.length());
+        angles.upload(self.device);
+        angles
+    }
+
+    /// The far keys at `positions` of their segment. `offset` is given `G`.
+    fn part(
+        &self,
+        run: &Range<usize>,
+        positions: Range<usize>,
+        offset: impl Fn(usize) -> f32,
+    ) -> FarPart {
+        let mut ranges = Vec::new();
+        let mut offsets = Vec::new();
+        for query in self.queries(run) {
+            let Some(group) = query.group else {
+                ranges.push(0..1);
+                offsets.push(f32::NEG_INFINITY);
+                continue;
+            };
+            let far = self.far_keys(query);
+            let start = far.start.max(query.origin + positions.start);
+            let end = far.end.min(query.origin.saturating_add(positions.end));
+            ranges.push(start.min(end - 1)..end);
+            offsets.push(if start < end {
+                offset(group)
+            } else {
+                f32::NEG_INFINITY
+            });
+        }
+        let shape = [self.rows.len(), run.len(), 1, 1];
+        FarPart {
+            visible: self.visible(ranges, run.len()),
+            offsets: ops::upload(offsets, shape, self.device),
+        }
+    }
+}

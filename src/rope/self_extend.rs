@@ -1,0 +1,134 @@
+//! Self-Extend: far keys share positions, so that no distance is longer than a trained one.
+
+use burn::config::Config;
+
+use crate::error::{Result, ensure};
+
+/// How many keys at the start of a sequence are never lowered or hidden. Models park attention on
+/// them.
+pub(crate) const SINKS: usize = 4;
+
+/// Lets attention read past its trained length with no training, and changes nothing inside it.
+///
+/// Tokens are counted from the start of their row, or of their segment of an
+/// [`AttentionMask`](crate::AttentionMask). For a query at `i >= trained_length`, the nearest
+/// `window` keys keep their true distance. The other keys stand in groups of `G`: key `j` at
+/// `j / G`, and the query at `i / G + window - window / G`, in whole numbers.
+///
+/// ```
+/// use rotary_lm::{Backend, MultiHeadAttentionConfig, SelfExtend};
+///
+/// let rule = SelfExtend::for_length(8192);
+/// assert_eq!(rule.distance(8000, 0), 8000);
+/// assert_eq!(rule.distance(65_000, 64_900), 100);
+/// assert!(rule.distance(65_000, 0) < rule.max_distance);
+///
+/// let config = MultiHeadAttentionConfig::new(32, 4).with_self_extend(Some(rule));
+/// let attention = config.init(&Backend::Auto.open()?.device)?;
+/// # Ok::<(), rotary_lm::Error>(())
+/// ```
+#[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct SelfExtend {
+    /// Nothing changes for this many tokens.
+    pub trained_length: usize,
+    /// How many of the nearest keys keep their true distance, the query's own included.
+    pub window: usize,
+    /// `G` is the smallest whole number that keeps every distance below this.
+    pub max_distance: usize,
+    /// The scores of far keys, except the first four, are lowered by `damping * ln G`.
+    #[config(default = 0.5)]
+    pub damping: f64,
+    /// False hides the far keys, except the first four. That leaves a sliding window.
+    #[config(default = true)]
+    pub far_keys: bool,
+}
+
+impl SelfExtend {
+    /// The usual settings for a model that was trained to `trained_length`.
+    pub fn for_length(trained_length: usize) -> Self {
+        Self::for_window(trained_length, (trained_length / 4).max(1))
+    }
+
+    /// The same with another window, and a `max_distance` to suit it.
+    pub fn for_window(trained_length: usize, window: usize) -> Self {
+        let far_positions = (trained_length / 8 * 3).max(1);
+        let max_distance = window.saturating_add(far_positions).min(trained_length);
+        Self::new(trained_length, window, max_distance)
+    }
+
+    /// The distance at which the token at `query` sees the one at `key`.
+    ///
+    /// # Panics
+    /// If `key` is after `query`, or `max_distance` is not above `window`.
+    pub fn distance(&self, query: usize, key: usize) -> usize {
+        assert!(key <= query, "a query sees no later key");
+        match self.group(query) {
+            Some(group) if query - key >= self.window => {
+                self.query_position(query, group) - key / group
+            }
+            _ => query - key,
+        }
+    }
+
+    /// `G` for the token at `query`, or nothing inside the trained length. It never falls as
+    /// `query` rises.
+    pub(crate) fn group(&self, query: usize) -> Option<usize> {
+        if query < self.trained_length {
+            return None;
+        }
+        // No smaller group can fit, and rounding may call for a slightly larger one.
+        let mut group = (query - self.window) / (self.max_distance - self.window) + 1;
+        while self.query_position(query, group) >= self.max_distance {
+            group += 1;
+        }
+        Some(group)
+    }
+
+    /// Where a query stands for its far keys.
+    pub(crate) fn query_position(&self, query: usize, group: usize) -> usize {
+        query / group + self.window - self.window / group
+    }
+
+    /// What is added to the scores of far keys.
+    pub(crate) fn score_offset(&self, group: usize) -> f32 {
+        (-self.damping * (group as f64).ln()) as f32
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self {
+            trained_length,
+            window,
+            max_distance,
+            damping,
+            ..
+        } = *self;
+        ensure!(
+            (1..trained_length).contains(&window),
+            "self-extend's window must be at least 1 and below the trained length of {trained_length}, not {window}"
+        );
+        ensure!(
+            window < max_distance && max_distance <= trained_length,
+            "self-extend's largest distance must be above its window ({window}) and at most the trained length \
+             ({trained_length}), not {max_distance}"
+        );
+        ensure!(
+            (0.0..=100.0).contains(&damping),
+            "self-extend's damping must be from 0 to 100, not {damping}"
+        );
+        Ok(())
+    }
+
+    /// The settings in words.
+    pub(crate) fn describe(&self) -> String {
+        let Self {
+            trained_length,
+            window,
+            max_distance,
+            ..
+        } = *self;
+        format!(
+            "self-extend past {trained_length} tokens, with a window of {window} and distances below {max_distance}"
+        )
+    }
+}
