@@ -6,7 +6,9 @@ use super::family::Family;
 use crate::error::{Result, ensure, invalid};
 use crate::json::{Fields, required};
 use crate::model::DecoderConfig;
-use crate::rope::{Llama3, LongRope, RopeScaling, RotaryEncodingConfig, SelfExtend, Yarn, raised_base};
+use crate::rope::{
+    Llama3, LongRope, RopeScaling, RotaryEncodingConfig, SelfExtend, Yarn, raised_base,
+};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
 pub(super) const PARTIAL: &str = "partial_rotary_factor";

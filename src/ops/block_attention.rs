@@ -132,7 +132,12 @@ impl Blocks {
         (join(parts, 2), all_log_sums)
     }
 
-    fn backward(&self, log_sums: Vec<Tensor<4>>, grad: Tensor<4>, grad_log_sums: Option<Tensor<4>>) -> [Tensor<4>; 3] {
+    fn backward(
+        &self,
+        log_sums: Vec<Tensor<4>>,
+        grad: Tensor<4>,
+        grad_log_sums: Option<Tensor<4>>,
+    ) -> [Tensor<4>; 3] {
         let steps = self.steps;
         let dtype = grad.dtype();
         let zeros = || Tensor::zeros(self.inputs[1].dims(), (&grad.device(), DType::F32));

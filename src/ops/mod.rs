@@ -42,7 +42,7 @@ pub(crate) use keys::{KeyLayout, Keys, append, from_pairs, to_pairs};
 pub(crate) use linear::{LowRank, Projection};
 pub use mask::AttentionMask;
 pub(crate) use mask::Reach;
-pub(crate) use partial::merge;
+pub(crate) use partial::{Partial, merge};
 pub(crate) use project::{project, project_each};
 pub(crate) use rotate::{Angles, rotate, rotate_each};
 pub(crate) use token_matrix::{RowChanges, TokenMatrix};

@@ -30,15 +30,6 @@ impl Partial {
         }
     }
 
-    /// As if `offsets`, `[batch, seq, 1, 1]`, had been added to each query's scores. Minus infinity
-    /// hides the part from a query.
-    pub(crate) fn offset(self, offsets: Tensor<4>) -> Self {
-        Self {
-            out: self.out,
-            log_sums: self.log_sums + offsets,
-        }
-    }
-
     /// Makes both results functions of the queries, keys and values. `backward` goes from the
     /// results' gradients to theirs.
     pub(super) fn recorded(

@@ -13,7 +13,8 @@ pub(crate) const SINKS: usize = 4;
 /// Tokens are counted from the start of their row, or of their segment of an
 /// [`AttentionMask`](crate::AttentionMask). For a query at `i >= trained_length`, the nearest
 /// `window` keys keep their true distance. The other keys stand in groups of `G`: key `j` at
-/// `j / G`, and the query at `i / G + window - window / G`, in whole numbers.
+/// `j / G`, and the query at `i / G + window - window / G`, in whole numbers. Their scores, but
+/// for the first four keys', are then sharpened and lowered, and all keys share one softmax.
 ///
 /// ```
 /// use rotary_lm::{Backend, MultiHeadAttentionConfig, SelfExtend};
@@ -36,9 +37,14 @@ pub struct SelfExtend {
     pub window: usize,
     /// `G` is the smallest whole number that keeps every distance below this.
     pub max_distance: usize,
-    /// The scores of far keys, except the first four, are lowered by `damping * ln G`.
-    #[config(default = 0.5)]
+    /// Far scores are lowered by `damping * ln G`, since `G` keys share a position.
+    #[config(default = 0.25)]
     pub damping: f64,
+    /// Far scores are multiplied by this, and then shifted so that their log-sum-exp is divided by it
+    /// again. A key that stands out keeps its score, and a crowd of like keys loses weight. 1
+    /// changes nothing.
+    #[config(default = 1.25)]
+    pub sharpness: f64,
     /// False hides the far keys, except the first four. That leaves a sliding window.
     #[config(default = true)]
     pub far_keys: bool,
@@ -101,6 +107,7 @@ impl SelfExtend {
             window,
             max_distance,
             damping,
+            sharpness,
             ..
         } = *self;
         ensure!(
@@ -115,6 +122,10 @@ impl SelfExtend {
         ensure!(
             (0.0..=100.0).contains(&damping),
             "self-extend's damping must be from 0 to 100, not {damping}"
+        );
+        ensure!(
+            (1.0..=100.0).contains(&sharpness),
+            "self-extend's sharpness must be from 1 to 100, not {sharpness}"
         );
         Ok(())
     }

@@ -94,17 +94,26 @@ fn context_scores_each_row_as_perplexity_does_under_its_flags() {
     .unwrap();
     scratch.write("<i>.txt", prose(90));
     let report = scratch
-        .run("context -m <b>& --data <i>.txt --seq-len 48 --search-budget 2 --out out --json")
+        .run("context -m <b>& --data <i>.txt --seq-len 48 --search-budget 2 --max-windows 1 --out out --json")
         .json();
     let rows: Vec<serde_json::Value> = list(&report["rows"]);
     let names = Vec::from_iter(rows.iter().map(|row| text(&row["scaling"])));
     assert_eq!(
         names,
         [
-            "none", "restart", "ntk", "yarn", "dynamic", "linear", "base", "base"
+            "none",
+            "sliding-window",
+            "restart",
+            "self-extend",
+            "ntk",
+            "yarn",
+            "dynamic",
+            "linear",
+            "base",
+            "base"
         ]
     );
-    for row in &rows {
+    for row in rows.iter().filter(|row| row["scaling"] != "sliding-window") {
         let windows = if row["scaling"] == "restart" {
             "16 --max-windows 3"
         } else {
@@ -120,11 +129,9 @@ fn context_scores_each_row_as_perplexity_does_under_its_flags() {
             "{row}"
         );
     }
-    let rivals = rows.iter().filter(|row| row["scaling"] != "restart");
-    let best = rivals
-        .min_by(|a, b| a["loss"].as_f64().partial_cmp(&b["loss"].as_f64()).unwrap())
-        .unwrap();
-    assert_eq!(report["recommendation"], best["flags"]);
+    let recommended = |row: &&serde_json::Value| row["flags"] == report["recommendation"];
+    assert_eq!(rows.iter().find(recommended).unwrap()["tied"], true);
+    assert!(rows.iter().all(|row| row["recall"].is_null()));
     let page = fs::read_to_string(scratch.path("out/context.html")).unwrap();
     assert_says(&page, &["&lt;b&gt;&amp;", "&lt;i&gt;.txt"]);
     assert!(page.matches("<svg").count() == 5 && !page.contains("<b>") && !page.contains("<i>"));
@@ -133,8 +140,110 @@ fn context_scores_each_row_as_perplexity_does_under_its_flags() {
             .unwrap()
             .lines()
             .count(),
-        9
+        11
     );
+}
+
+#[test]
+fn context_gives_the_margins_of_a_paired_t_test_over_cheap_windows() {
+    let scratch = Scratch::new();
+    scratch.model_with("chat", &json!({"max_position_embeddings": 16}));
+    scratch.write("a.txt", prose(900));
+    let report = scratch
+        .run("context -m chat --data a.txt --seq-len 32 --compare none,linear --json")
+        .json();
+    assert_eq!(report["windows"], 32);
+    let rows: Vec<serde_json::Value> = list(&report["rows"]);
+    let by_window = |row: &serde_json::Value| {
+        let line =
+            "perplexity -m chat --data a.txt --seq-len 32 --max-windows 32 --per-token --json";
+        let scores = scratch
+            .run(&format!("{line} {}", text(&row["flags"])))
+            .json();
+        let log_probs: Vec<f64> = list(&scores["logprobs"]);
+        Vec::from_iter(
+            log_probs
+                .chunks(31)
+                .map(|all| -all.iter().sum::<f64>() / 31.0),
+        )
+    };
+    // Tables give t = 2.0395 for 31 degrees of freedom.
+    let margin = |samples: &[f64]| {
+        let mean = samples.iter().sum::<f64>() / 32.0;
+        let squares: f64 = samples.iter().map(|one| (one - mean).powi(2)).sum();
+        2.0395 * (squares / 31.0 / 32.0).sqrt()
+    };
+    let losses = [by_window(&rows[0]), by_window(&rows[1])];
+    let gaps = Vec::from_iter(losses[0].iter().zip(&losses[1]).map(|(a, b)| a - b));
+    let behind = rows.iter().find(|row| row["gap"] != 0.0).unwrap();
+    for (found, expected) in [
+        (&rows[0]["loss_margin"], margin(&losses[0])),
+        (&behind["gap_margin"], margin(&gaps)),
+    ] {
+        assert!((found.as_f64().unwrap() / expected - 1.0).abs() < 1e-3);
+    }
+    assert_eq!(
+        behind["tied"],
+        behind["gap"].as_f64() <= Some(margin(&gaps))
+    );
+}
+
+#[test]
+fn context_calls_a_tie_a_tie_and_then_changes_nothing() {
+    let scratch = Scratch::new();
+    let folder = scratch.model_with("chat", &json!({"max_position_embeddings": 16}));
+    // With no queries, every position scores alike, and so does every scaling.
+    edit_tensors(&folder.join("model.safetensors"), |tensors| {
+        for (name, (_, values)) in tensors.iter_mut() {
+            if name.contains("q_proj") {
+                values.fill(0.0);
+            }
+        }
+    });
+    scratch.write("a.txt", prose(90));
+    let said = scratch.run("context -m chat --data a.txt --seq-len 32 --compare yarn,none,linear");
+    assert_says(
+        &said.ok().stdout,
+        &["a tie between none, yarn x2, linear x2", "(no RoPE flags)"],
+    );
+}
+
+#[test]
+fn context_reports_recall_beside_loss() {
+    let scratch = Scratch::new();
+    scratch.model_with("chat", &json!({"max_position_embeddings": 256}));
+    scratch.write("a.txt", prose(400));
+    let line =
+        "context -m chat --data a.txt --seq-len 520 --max-windows 1 --compare restart --json";
+    let report = scratch.run(&format!("{line} --out out")).json();
+    assert_eq!(report["recall_depths"], json!([0.05, 0.3, 0.55]));
+    let row = &report["rows"][0];
+    let by_depth: Vec<f64> = list(&row["recall_by_depth"]);
+    assert!((by_depth.iter().sum::<f64>() / 3.0 - row["recall"].as_f64().unwrap()).abs() < 1e-9);
+    // A random model can only guess.
+    assert!(by_depth.iter().all(|&nats| nats > 11.0));
+    let page = fs::read_to_string(scratch.path("out/context.html")).unwrap();
+    assert_says(&page, &["key at 55%", "blind guess"]);
+
+    let without = scratch.run(&format!("{line} --no-recall")).json();
+    assert!(without["rows"][0]["recall"].is_null() && without["rows"][0]["loss"] == row["loss"]);
+}
+
+#[test]
+fn passkey_says_when_a_model_cannot_do_the_task_inside_its_length() {
+    let scratch = Scratch::new();
+    for (length, flags, words, warns) in [
+        (16, "", "the shortest trial takes", false),
+        (140, "", "where it found 0 of", false),
+        (140, "--lengths 150", "where it found 0 of 1 keys", true),
+    ] {
+        scratch.model_with("chat", &json!({"max_position_embeddings": length}));
+        let line = format!("passkey -m chat --raw --depths 0.5 --trials 1 --json {flags}");
+        let outcome = scratch.run(&line);
+        assert_says(&outcome.stderr, &["cannot do the task", words]);
+        assert_eq!(outcome.stderr.contains("going past"), warns);
+        assert_says(text(&outcome.json()["caveat"]), &[words]);
+    }
 }
 
 #[test]
@@ -289,7 +398,7 @@ fn going_past_the_length_warns_once_and_cuts_nothing() {
     for line in others.into_iter().chain([generate]) {
         let notes = scratch.run(line).ok().stderr;
         assert_eq!(
-            notes.matches("--rope-scaling yarn --rope-scale 2").count(),
+            notes.matches("--rope-scaling self-extend").count(),
             1,
             "{notes}"
         );

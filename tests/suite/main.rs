@@ -31,6 +31,7 @@ mod recovery;
 mod resume;
 mod rope;
 mod self_extend;
+mod self_extend_verbs;
 mod support;
 mod targets;
 mod text;

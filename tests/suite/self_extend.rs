@@ -53,6 +53,15 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
+enum Key {
+    Hidden,
+    /// Near, or one of the first four.
+    Plain,
+    Far {
+        group: usize,
+    },
+}
+
 /// The layer in f64, one score at a time.
 struct Reference {
     rule: SelfExtend,
@@ -70,29 +79,52 @@ impl Reference {
         }
     }
 
-    /// The distance from query `i` to key `j`, and what is added to their score.
-    fn place(&self, i: usize, j: usize) -> (usize, f64) {
+    /// The distance from query `i` to key `j`, and how the key counts.
+    fn place(&self, i: usize, j: usize) -> (usize, Key) {
         let rule = &self.rule;
         if i - j >= self.window {
-            return (0, f64::NEG_INFINITY);
+            return (0, Key::Hidden);
         }
         let fits = (i + 1).min(self.window) <= rule.trained_length;
         if fits || i - j < rule.window {
-            return (i - j, 0.0);
+            return (i - j, Key::Plain);
         }
         let query = |group: usize| i / group + rule.window - rule.window / group;
         let group = (1..=i + 1).find(|&group| query(group) < rule.max_distance);
         let group = group.unwrap();
-        let offset = match j {
-            0..4 => 0.0,
-            _ if rule.far_keys => -rule.damping * (group as f64).ln(),
-            _ => f64::NEG_INFINITY,
+        let key = match j {
+            0..4 => Key::Plain,
+            _ if rule.far_keys => Key::Far { group },
+            _ => Key::Hidden,
         };
-        (query(group) - j / group, offset)
+        (query(group) - j / group, key)
     }
 
-    fn score(&self, query: &[f64], key: &[f64], i: usize, j: usize) -> f64 {
-        let (distance, offset) = self.place(i, j);
+    /// The unnormalized weights of one head's keys for query `i`.
+    fn powers(&self, query: &[f64], keys: &[&[f64]], i: usize) -> Vec<f64> {
+        let sharpness = self.rule.sharpness;
+        let mut scores = Vec::new();
+        let mut far_sum = 0.0;
+        for (j, key) in keys[..=i].iter().enumerate() {
+            let (distance, kind) = self.place(i, j);
+            let score = Self::score(query, key, distance);
+            if let Key::Far { .. } = kind {
+                far_sum += (sharpness * score).exp();
+            }
+            scores.push((score, kind));
+        }
+        let power = |(score, kind): (f64, Key)| match kind {
+            Key::Hidden => 0.0,
+            Key::Plain => score.exp(),
+            Key::Far { group } => {
+                let share = (sharpness * score).exp() / far_sum;
+                share * far_sum.powf(1.0 / sharpness) / (group as f64).powf(self.rule.damping)
+            }
+        };
+        scores.into_iter().map(power).collect()
+    }
+
+    fn score(query: &[f64], key: &[f64], distance: usize) -> f64 {
         let mut sum = 0.0;
         for a in 0..DIM / 2 {
             let b = a + DIM / 2;
@@ -101,7 +133,7 @@ impl Reference {
             sum += (query[a] * cos - query[b] * sin) * key[a];
             sum += (query[a] * sin + query[b] * cos) * key[b];
         }
-        sum / (DIM as f64).sqrt() + offset
+        sum / (DIM as f64).sqrt()
     }
 
     /// One sequence, `[seq, WIDTH]`.
@@ -117,8 +149,8 @@ impl Reference {
             for head in 0..HEADS {
                 let own = head * DIM;
                 let shared = head / (HEADS / KEY_HEADS) * DIM;
-                let power = |j: usize| self.score(&query[own..], &keys[j][shared..], i, j).exp();
-                let powers = Vec::from_iter((0..=i).map(power));
+                let keys = Vec::from_iter(keys.iter().map(|key| &key[shared..]));
+                let powers = self.powers(&query[own..], &keys, i);
                 let total: f64 = powers.iter().sum();
                 for (power, value) in powers.iter().zip(&values) {
                     for at in 0..DIM {
@@ -209,13 +241,17 @@ proptest! {
     #[test]
     fn any_rule_through_any_split_equals_the_reference(
         (window, far_positions, spare) in (1..6_usize, 1..6_usize, 0..4_usize),
+        (damping, sharpness) in prop_oneof![Just((0.5, 1.0)), (0.0..1.0, 1.0..2.0)],
         far_keys in proptest::bool::weighted(0.8),
         layer_window in proptest::option::weighted(0.3, 4..25_usize),
         pieces in proptest::collection::vec((1..14_usize, 0..20_usize), 2..6),
         cut in 0..20_usize,
     ) {
         let max_distance = window + far_positions;
-        let rule = SelfExtend::new(max_distance + spare, window, max_distance).with_far_keys(far_keys);
+        let rule = SelfExtend::new(max_distance + spare, window, max_distance)
+            .with_damping(damping)
+            .with_sharpness(sharpness)
+            .with_far_keys(far_keys);
         let config = config(Some(rule)).with_window(layer_window);
         let layer = layer(&config, &device());
         let seq: usize = pieces.iter().map(|(len, _)| len).sum();
@@ -278,7 +314,7 @@ fn far_keys_are_scored_as_keys_at_their_remapped_distance_under_any_rope() {
         rope.clone().with_rotary_dim(Some(6)),
         rope.with_scaling(RopeScaling::Yarn(Yarn::new(2.0, 5))),
     ];
-    let rule = rule().with_damping(0.0);
+    let rule = rule().with_damping(0.0).with_sharpness(1.0);
     let x = noise([1, 30, WIDTH], 0, &device());
     let positions = (0..30).map(|key| 10 - rule.distance(29, key)).collect();
     let remapped = TokenLayout::default().with_positions(Positions::per_token(vec![positions]));
@@ -339,6 +375,7 @@ fn settings_that_cannot_work_are_refused() {
         (config(Some(SelfExtend::new(10, 8, 8))), "largest distance"),
         (config(Some(SelfExtend::new(10, 3, 11))), "largest distance"),
         (config(Some(rule().with_damping(f64::NAN))), "damping"),
+        (config(Some(rule().with_sharpness(0.5))), "sharpness"),
         (good.clone().with_causal(false), "causal"),
         (good.clone().with_rotary(false), "RoPE"),
         (good.with_rope(Some(dynamic)), "dynamic"),

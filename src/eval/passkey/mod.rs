@@ -216,4 +216,3 @@ impl Watcher for OnlyInterrupts<'_> {
         self.0.interrupted()
     }
 }
-

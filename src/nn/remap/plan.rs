@@ -33,9 +33,10 @@ pub(super) struct Far {
     pub(super) parts: Vec<FarPart>,
 }
 
-/// Far keys whose scores are lowered alike.
+/// Far keys whose scores are sharpened and lowered alike.
 pub(super) struct FarPart {
     pub(super) visible: Visible,
+    pub(super) sharpness: f32,
     /// `[batch, queries, 1, 1]`. It is minus infinity for a query that has no key in this part,
     /// since attention takes no empty run of keys.
     pub(super) offsets: Tensor<4>,
@@ -209,9 +210,11 @@ impl Planner<'_> {
 
         let mut parts = vec![self.part(run, 0..SINKS, |_| 0.0)];
         if self.rule.far_keys {
-            parts.push(self.part(run, SINKS..usize::MAX, |group| {
-                self.rule.score_offset(group)
-            }));
+            let offset = |group| self.rule.score_offset(group);
+            parts.push(FarPart {
+                sharpness: self.rule.sharpness as f32,
+                ..self.part(run, SINKS..usize::MAX, offset)
+            });
         }
         Some(Far {
             key_turn,
@@ -267,6 +270,7 @@ impl Planner<'_> {
         let shape = [self.rows.len(), run.len(), 1, 1];
         FarPart {
             visible: self.visible(ranges, run.len()),
+            sharpness: 1.0,
             offsets: ops::upload(offsets, shape, self.device),
         }
     }

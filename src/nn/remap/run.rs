@@ -2,10 +2,10 @@
 
 use burn::tensor::Tensor;
 
-use super::plan::{Far, Remap, Run};
+use super::plan::{Far, FarPart, Remap, Run};
 use super::turned::KeyTurn;
 use crate::kernels::fused::{cast, join};
-use crate::ops::{self, Arithmetic, Keys};
+use crate::ops::{self, Arithmetic, Keys, Partial};
 
 impl Remap {
     /// [`ops::attend`] under the rule.
@@ -32,9 +32,7 @@ impl Remap {
             let queries = far_queries(&queries, run, far);
             let mut parts = vec![near];
             for part in &far.parts {
-                let partial =
-                    ops::attend_part(queries.clone(), keys.clone(), &part.visible, arithmetic);
-                parts.push(partial.offset(part.offsets.clone()));
+                parts.push(part.attend(queries.clone(), keys.clone(), arithmetic));
             }
             outs.push(ops::merge(parts));
         }
@@ -60,15 +58,37 @@ impl Remap {
                 keys = turn(keys, &far.key_turn);
                 let queries = far_queries(&queries, run, far);
                 for part in &far.parts {
-                    let own =
-                        ops::attention_scores(queries.clone(), keys.clone(), count, &part.visible);
                     // A key's score is minus infinity in every part but its own.
-                    scores = scores.max_pair(own + part.offsets.clone().swap_dims(1, 2));
+                    scores = scores.max_pair(part.scores(queries.clone(), keys.clone(), count));
                 }
             }
             all.push(scores);
         }
         (join(all, 2), keys)
+    }
+}
+
+impl FarPart {
+    fn attend(&self, queries: Tensor<4>, keys: Keys, arithmetic: Arithmetic) -> Partial {
+        let queries = ops::scale(queries, self.sharpness);
+        let mut partial = ops::attend_part(queries, keys, &self.visible, arithmetic);
+        partial.log_sums = self.weight(partial.log_sums, self.offsets.clone());
+        partial
+    }
+
+    fn scores(&self, queries: Tensor<4>, keys: Keys, count: usize) -> Tensor<4> {
+        let queries = ops::scale(queries, self.sharpness);
+        let scores = ops::attention_scores(queries, keys, count, &self.visible);
+        let top = scores.clone().detach().max_dim(3);
+        let log_sums = (scores.clone() - top.clone()).exp().sum_dim(3).log() + top;
+        let weight = self.weight(log_sums.clone(), self.offsets.clone().swap_dims(1, 2));
+        scores - log_sums + weight
+    }
+
+    /// The log-sum-exp with which the part enters the one softmax, from that of its sharpened
+    /// scores.
+    fn weight(&self, log_sums: Tensor<4>, offsets: Tensor<4>) -> Tensor<4> {
+        ops::scale(log_sums, self.sharpness.recip()) + offsets
     }
 }
 

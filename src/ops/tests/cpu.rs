@@ -137,6 +137,17 @@ fn attention_across_every_block_edge() {
 }
 
 #[test]
+fn parts_of_attention_merge_into_the_whole() {
+    for arithmetic in [Arithmetic::F32, Arithmetic::Bf16] {
+        for seq in [1, 40] {
+            twins_agree_in(arithmetic, |with| {
+                with.attention_in_parts(seq, Inputs::tensor)
+            });
+        }
+    }
+}
+
+#[test]
 fn attention_over_a_cache_in_bf16() {
     for (seq, dim) in [(1, 16), (9, 16), (3, 6)] {
         twins_agree_in(Arithmetic::Bf16, |with| {

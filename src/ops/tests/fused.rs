@@ -4,7 +4,6 @@
 use burn::tensor::DType;
 
 use super::*;
-use crate::kernels::fused::cast;
 use crate::kernels::visible::{fold, unfold};
 use crate::ops::block_attention::{Blocks, Plain};
 use crate::ops::twin::fused_kernels;
@@ -285,6 +284,14 @@ fn attention_of_a_few_queries_over_a_cache() {
     for sizes in [[1, 0, 0], [5, 0, 2], [1, 30, 0], [3, 600, 0], [2, 600, 590]] {
         check_attention(sizes, CAUSAL, Inputs::plain);
     }
+}
+
+#[test]
+fn parts_of_attention_merge_into_the_whole() {
+    for seq in [1, 20] {
+        agree(|with| with.attention_in_parts(seq, Inputs::plain));
+    }
+    agree(|with| with.attention_in_parts(20, Inputs::tensor));
 }
 
 #[test]

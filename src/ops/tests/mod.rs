@@ -10,6 +10,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::*;
 use crate::Backend;
+use crate::kernels::fused::cast;
 use crate::quant::{FloatType, RawTensor, WeightType};
 
 const WEIGHT_TYPES: [Option<WeightType>; 6] = [
@@ -105,6 +106,32 @@ impl Inputs {
             deltas: self.tensor([2, width]),
         });
         TokenMatrix { weight, changes }
+    }
+
+    /// `seq` queries after 300 cached keys: in two parts, or whole in the portable twin.
+    fn attention_in_parts(
+        &mut self,
+        seq: usize,
+        make: fn(&mut Self, [usize; 4]) -> Tensor<4>,
+    ) -> Tensor<4> {
+        let dtype = product_type(self.arithmetic, &self.device);
+        let cache = [2, 2, 300 + seq, 16];
+        let [queries, keys, values] =
+            [[2, seq, 4, 16], cache, cache].map(|shape| cast(make(self, shape), dtype));
+        let keys = Keys {
+            keys,
+            values,
+            layout: KeyLayout::Cache,
+        };
+        let visible = |seen: fn(usize) -> std::ops::Range<usize>| {
+            Visible::new((0..2 * seq).map(|i| seen(300 + i % seq)).collect(), seq)
+        };
+        if !self.tuned {
+            return attend::portable(queries, keys, &visible(|own| 0..own + 1), 1 << 20);
+        }
+        let parts = [visible(|own| 0..own - 29), visible(|own| own - 29..own + 1)]
+            .map(|visible| attend_part(queries.clone(), keys.clone(), &visible, self.arithmetic));
+        merge(parts.into())
     }
 
     fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
