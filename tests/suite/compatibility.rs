@@ -6,7 +6,8 @@
 //! release computed from them. `decoder.json` came from Burn's `Config::save`. `runs` holds a full
 //! run and one from scratch, each stopped after step 3 of 6, and `records` holds Burn records. The
 //! programs in `fixtures/pin` had the release write those two, and `chats-v1` and `chats-v2`:
-//! half-finished runs of each version of the run format.
+//! half-finished runs of each version of the run format. `self-extend` has the two files that record
+//! that rule.
 
 use burn::config::Config;
 use burn::module::Module;
@@ -41,6 +42,35 @@ fn the_model_and_the_adapter_give_the_same_scores() {
             name,
         );
     }
+}
+
+#[test]
+fn an_adapter_and_a_model_under_self_extend_give_the_same_scores() {
+    let (scratch, _) = saved();
+    let expected = read_json(fixture("self-extend/expected.json"));
+    let check = |name: &str, flags: &str| {
+        let line =
+            "perplexity -m model --data data.txt --seq-len 48 --max-windows 1 --per-token --json";
+        let found = scratch.run(&format!("{line} {flags}")).json();
+        assert_close(
+            &list(&found["logprobs"]),
+            &list(&expected[name]),
+            PARITY,
+            name,
+        );
+    };
+    copy_folder(&fixture("self-extend/adapter"), &scratch.path("adapter"));
+    check("adapter", "--adapter adapter");
+    let config = scratch.path("model/config.json");
+    std::fs::copy(fixture("self-extend/config.json"), &config).unwrap();
+    check("model", "");
+
+    edit_json(
+        &config,
+        &serde_json::json!({"rotary_self_extend": {"version": 2}}),
+    );
+    let later = scratch.run("inspect -m model");
+    later.refused(&["config.json", "rotary_self_extend", "upgrade"]);
 }
 
 #[test]
