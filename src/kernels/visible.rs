@@ -124,6 +124,22 @@ impl QueryBlock {
         all.clone().narrow(2, self.keys.start, self.keys.len())
     }
 
+    /// The block over its first keys and over its last, where only some queries see a key.
+    #[cfg(feature = "tch")]
+    pub(crate) fn edges(&self) -> Vec<Self> {
+        let mut common = self.keys.clone();
+        for seen in self.visible.ranges_of(&self.queries) {
+            common = common.start.max(seen.start)..common.end.min(seen.end);
+        }
+        let first = self.keys.start..common.start;
+        let last = common.end.max(common.start)..self.keys.end;
+        let edges = [first, last].into_iter().filter(|keys| !keys.is_empty());
+        Vec::from_iter(edges.map(|keys| Self {
+            keys,
+            ..self.clone()
+        }))
+    }
+
     /// True where a query must not see a key, `[batch, 1, queries * group, keys]`. `None` if every
     /// query sees them all.
     pub(crate) fn blocked(&self, group: usize, device: &Device) -> Option<Tensor<4, Bool>> {

@@ -32,15 +32,17 @@ macro_rules! on_each_backend {
 on_each_backend! {
     "flex", flex, Flex;
     "ndarray", ndarray, NdArray;
-    "wgpu", wgpu, Wgpu, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling;
-    "tch", tch, Tch, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling;
-    "cuda", cuda, Cuda, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling;
-    "rocm", rocm, Rocm, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling;
+    "wgpu", wgpu, Wgpu, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling, self_extend_in_16_bits;
+    "tch", tch, Tch, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling, self_extend_in_16_bits;
+    "cuda", cuda, Cuda, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling, self_extend_in_16_bits;
+    "rocm", rocm, Rocm, scores_in_16_bits, training_in_16_bits, rounded_weights, loss_scaling, self_extend_in_16_bits;
 }
 
 use crate::decoder::{hidden_states, token_log_probs};
 #[cfg(any(feature = "cube", feature = "tch"))]
-use crate::devices::{loss_scaling, rounded_weights, scores_in_16_bits, training_in_16_bits};
+use crate::devices::{
+    loss_scaling, rounded_weights, scores_in_16_bits, self_extend_in_16_bits, training_in_16_bits,
+};
 use crate::generation::greedy_answers;
 use crate::layers::biased_layer;
 use crate::module::{burns_optimizer, records};

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use burn::module::Module;
 use burn::tensor::Device;
 use rotary_lm::{
-    Compute, Decoder, DecoderCache, FloatType, StepMetrics, TokenLayout, Watcher, WeightType,
+    Compute, Decoder, DecoderCache, FloatType, SelfExtend, StepMetrics, TokenLayout, Watcher,
+    WeightType,
 };
 
 use crate::conformance::picked;
@@ -50,6 +51,41 @@ pub fn scores_in_16_bits(device: &Device) {
                 format!("{name}, {compute}"),
             );
         }
+    }
+}
+
+/// Keys turn inside a cache of 16 bits, and gradients flow through parts in 16 bits.
+pub fn self_extend_in_16_bits(own_device: &Device) {
+    let load = |device: &Device| {
+        let model = checkpoint("llama").load_trainable(device).unwrap();
+        let rule = SelfExtend::for_length(24);
+        model.with_self_extend(Some(rule)).unwrap()
+    };
+    let gradient = |model: &Decoder| {
+        let model = model.clone().train();
+        let x = model.embed(&[tokens()]).unwrap().detach().require_grad();
+        let hidden = model.hidden_states(x.clone(), &TokenLayout::default(), None);
+        let hidden = hidden.unwrap();
+        let grads = (noise(hidden.dims(), 1, &hidden.device()) * hidden).backward();
+        values(x.grad(&grads).unwrap())
+    };
+    let exact = load(&device());
+    let expected = exact.log_probs(&tokens()).unwrap();
+    let expected_gradient = gradient(&exact);
+    let largest = expected_gradient
+        .iter()
+        .fold(0.0, |top, x| x.abs().max(top));
+    let mut model = load(own_device);
+    for (compute, tolerance) in half_types(own_device) {
+        model.set_compute(compute);
+        assert_close(&decoded(&model), &expected, tolerance, compute);
+        let found = gradient(&model);
+        assert_close(
+            &found,
+            &expected_gradient,
+            tolerance / 2.0 * largest,
+            compute,
+        );
     }
 }
 

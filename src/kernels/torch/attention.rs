@@ -8,7 +8,7 @@ use burn::tensor::{DType, Tensor};
 use tch::Kind;
 
 use super::Torch;
-use super::bridge::{Operand, wrap};
+use super::bridge::{Operand, kind, wrap};
 use crate::kernels::fused::{AttentionBackward, WholeAttention, cast, join};
 use crate::kernels::visible::{BLOCK_LEN, QueryBlock, Visible, fold, unfold};
 
@@ -144,21 +144,38 @@ fn run_block(
 /// A block's result and its log-sum-exp, on the CPU.
 fn run_part(inputs: &[Tensor<4>; 3], block: &QueryBlock, group: usize) -> [Tensor<4>; 2] {
     let [queries, keys, values] = inputs;
-    let device = queries.device();
-    let mask = block.blocked(group, &device).map(|blocked| {
-        let zeros = Tensor::<4>::zeros(blocked.dims(), (&device, queries.dtype()));
-        Operand::new(zeros.mask_fill(blocked, f32::NEG_INFINITY))
-    });
+    let queries = block.query_rows(queries, group);
+    let mask = added_mask(block, &queries, group);
     let (out, log_sums) = tch::Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
-        &Operand::new(block.query_rows(queries, group)),
+        &Operand::new(queries),
         &Operand::new(block.key_rows(keys)),
         &Operand::new(block.key_rows(values)),
         0.0,
         false,
-        mask.as_deref(),
+        mask,
         None,
     );
     [wrap(out), wrap(log_sums.unsqueeze(3))]
+}
+
+/// What is added to the scores of a block's `queries`, if anything: minus infinity for a blocked key.
+fn added_mask(block: &QueryBlock, queries: &Tensor<4>, group: usize) -> Option<tch::Tensor> {
+    let [batch, _, rows, _] = queries.dims();
+    let shape = [batch, 1, rows, block.keys.len()].map(|len| len as i64);
+    let zeros = || tch::Tensor::zeros(shape, (kind(queries.dtype()), tch::Device::Cpu));
+    let mut mask = None;
+    for edge in block.edges() {
+        let Some(blocked) = edge.blocked(group, &queries.device()) else {
+            continue;
+        };
+        let blocked = blocked.try_into_primitive::<LibTorch>();
+        let blocked = blocked.expect("a mask on libtorch").tensor;
+        let first = edge.keys.start - block.keys.start;
+        let mask = mask.get_or_insert_with(zeros);
+        let mut columns = mask.narrow(3, first as i64, edge.keys.len() as i64);
+        let _ = columns.masked_fill_(&blocked, f64::NEG_INFINITY);
+    }
+    mask
 }
 
 /// A computation in libtorch's graph. That refers to the memory of the inputs and the output, so

@@ -275,3 +275,32 @@ impl Planner<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Backend, RotaryEncodingConfig};
+
+    #[test]
+    fn decoding_turns_one_key_a_token_until_the_group_grows() {
+        let device = Backend::compiled()[0].open().unwrap().device;
+        let rope = RotaryEncodingConfig::new(2).init().unwrap();
+        let rule = SelfExtend::new(80, 20, 50);
+        let mut turned = TurnedKeys::default();
+        let mut whole_turns = Vec::new();
+        for query in 80..200 {
+            let visible = Visible::new(std::iter::once(0..query + 1).collect(), 1);
+            let plan = Remap::new(Some(rule), &rope, [&visible; 2], &turned, &device).unwrap();
+            assert!(plan.restore.is_none());
+            let far = plan.runs[0].far.as_ref().unwrap();
+            let keys = far.key_turn.as_ref().unwrap().keys.clone();
+            if keys != (query - 20..query - 19) {
+                assert_eq!(keys, 0..query - 19);
+                whole_turns.push(query);
+            }
+            turned = plan.turned;
+        }
+        // The first tokens at which `query / G + 20 - 20 / G` reaches 50, for G from 2 to 6.
+        assert_eq!(whole_turns, [80, 108, 140, 170, 198]);
+    }
+}
