@@ -121,13 +121,14 @@ pub(super) fn tuned_part(
     let links = [&queries, &keys.keys, &keys.values].map(Link::to);
     let inputs = Inputs::new(queries, keys, visible, arithmetic);
     let (out, log_sums) = inputs.attention().forward();
-    let out = Host::new(out, &shape, &device);
-    let log_sums = Host::new(log_sums, &[batch, seq, heads, 1], &device);
-    let partial = Partial::new([&out, &log_sums].map(|host| host.clone().into_tensor()));
-    partial.recorded(links, move |grads| {
+    let partial = Partial {
+        out: upload(out, shape, &device),
+        log_sums: upload(log_sums, [batch, seq, heads, 1], &device),
+    };
+    partial.recorded(links, move |results, grads| {
         let outcome = Outcome {
-            out: &out,
-            log_sums: &log_sums,
+            out: &Host::take(results.out),
+            log_sums: &Host::take(results.log_sums),
             grad: &Host::take(grads.out),
             grad_log_sums: Some(&Host::take(grads.log_sums)),
         };

@@ -91,7 +91,7 @@ impl Blocks {
         let (out, log_sums) = self.forward();
         let dtype = out.dtype();
         let partial = Partial::new([out, join(log_sums.clone(), 2)]);
-        partial.recorded(links, move |grads| {
+        partial.recorded(links, move |_, grads| {
             self.backward(log_sums, cast(grads.out, dtype), Some(grads.log_sums))
         })
     }

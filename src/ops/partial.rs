@@ -30,20 +30,20 @@ impl Partial {
         }
     }
 
-    /// Makes both results functions of the queries, keys and values. `backward` goes from the
-    /// results' gradients to theirs.
+    /// Makes both results functions of the queries, keys and values. `backward` is given the
+    /// results and their gradients, and returns those of the three.
     pub(super) fn recorded(
         self,
         inputs: [Link; 3],
-        backward: impl FnOnce(Self) -> [Tensor<4>; 3] + Send + 'static,
+        backward: impl FnOnce(Self, Self) -> [Tensor<4>; 3] + Send + 'static,
     ) -> Self {
         if !inputs.iter().any(Link::is_autodiff) {
             return self;
         }
         // A node of Burn's graph has one output.
         let joined = Tensor::cat(vec![self.out, self.log_sums], 3);
-        Self::split(record_tensors(inputs.into(), joined, |grad| {
-            let grads = backward(Self::split(grad));
+        Self::split(record_tensors(inputs.into(), joined.clone(), |grad| {
+            let grads = backward(Self::split(joined), Self::split(grad));
             grads.map(|grad| Some(grad.into_dispatch())).into()
         }))
     }

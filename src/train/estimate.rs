@@ -85,6 +85,7 @@ impl Workload {
         } else {
             kept
         };
+        let block = block + self.kept_by_self_extend();
         let blocks = if self.recompute {
             layers * width + 2.5 * block
         } else {
@@ -115,6 +116,21 @@ impl Workload {
             + backend
             + self.frozen_bytes as f64
             + 4.0 * (copies * self.trainable as f64 + tokens * blocks + head)) as u64
+    }
+
+    /// The further values that a block keeps per token: the results of attention's three parts, two
+    /// more forms of the queries, and the keys once for each `G`.
+    fn kept_by_self_extend(&self) -> f64 {
+        let attention = &self.config.attention;
+        let Some(rule) = attention.self_extend else {
+            return 0.0;
+        };
+        let groups = [rule.trained_length, self.seq.saturating_sub(1)].map(|at| rule.group(at));
+        let [Some(first), Some(last)] = groups else {
+            return 0.0;
+        };
+        let heads = 5 * attention.heads + (last - first + 1) * attention.key_head_count();
+        (heads * attention.head_size()) as f64
     }
 
     /// The bytes of one saved state.
