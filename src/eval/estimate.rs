@@ -73,6 +73,9 @@ fn student_t(degrees_of_freedom: usize) -> f64 {
 /// Takes a precision and a `+` flag.
 impl fmt::Display for Estimate {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.mean.is_nan() {
+            return f.write_str("-");
+        }
         fmt::Display::fmt(&self.mean, f)?;
         if self.margin.is_nan() {
             return Ok(());

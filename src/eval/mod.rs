@@ -12,6 +12,9 @@ pub use passkey::{PasskeyConfig, PasskeyReport, PasskeyRow};
 pub use perplexity::{Perplexity, PerplexityConfig};
 pub use summary::Summary;
 
+/// The numbers that are hidden in a text and asked for.
+const KEYS: std::ops::Range<u32> = 10_000..100_000;
+
 /// The mean of the values that are not NaN.
 fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let (sum, count) = values

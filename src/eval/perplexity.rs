@@ -14,7 +14,8 @@ use crate::watcher::{Task, Watcher};
 #[derive(Config, Debug)]
 #[non_exhaustive]
 pub struct PerplexityConfig {
-    /// Tokens per window. The default is 2048, or the model's length if that is less.
+    /// Tokens per window. The default is 2048, or the model's length if that is less. Self-extend
+    /// doubles that length.
     pub seq_len: Option<usize>,
     /// Stops after this many windows or records.
     pub max_windows: Option<usize>,

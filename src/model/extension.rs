@@ -81,8 +81,9 @@ pub struct RopeOverride {
     /// Replaces the maximum length, which a new base alone does not change.
     pub max_length: Option<usize>,
     /// Under self-extend, how many of the nearest tokens keep their true distance.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub window: Option<usize>,
+    /// Removes a model's or an adapter's own self-extend, and keeps its frequencies.
+    pub no_self_extend: bool,
 }
 
 impl RopeOverride {
@@ -99,6 +100,7 @@ impl RopeOverride {
         Self {
             scaling: Some(kind),
             scale: kind.takes_factor().then_some(scale),
+            window: None,
             ..self
         }
     }
@@ -115,12 +117,14 @@ impl RopeOverride {
     pub fn or(self, other: Self) -> Self {
         let wants_scale = self.scaling.is_none_or(ScalingKind::takes_factor);
         let wants_window = matches!(self.scaling, None | Some(ScalingKind::SelfExtend));
+        let other_may_remove = self.scaling.is_none() && self.window.is_none();
         Self {
             base: self.base.or(other.base),
             scaling: self.scaling.or(other.scaling),
             scale: self.scale.or(other.scale.filter(|_| wants_scale)),
             max_length: self.max_length.or(other.max_length),
             window: self.window.or(other.window.filter(|_| wants_window)),
+            no_self_extend: self.no_self_extend || (other.no_self_extend && other_may_remove),
         }
     }
 
@@ -205,8 +209,12 @@ impl RopeOverride {
         let own = config.attention.self_extend;
         let is_on = match self.scaling {
             Some(kind) => kind == ScalingKind::SelfExtend,
-            None => own.is_some(),
+            None => own.is_some() && !self.no_self_extend,
         };
+        ensure!(
+            !(is_on && self.no_self_extend),
+            "`rope.no_self_extend` contradicts a `rope.scaling` of self-extend"
+        );
         if !is_on {
             ensure!(
                 self.window.is_none(),
@@ -227,6 +235,14 @@ impl RopeOverride {
     }
 }
 
+impl SelfExtend {
+    /// The change that turns this rule's window on in a model of its length.
+    pub(crate) fn as_override(&self) -> RopeOverride {
+        let usual = Self::for_length(self.trained_length).window;
+        RopeOverride::default().with_self_extend(Some(self.window).filter(|&own| own != usual))
+    }
+}
+
 /// The flags that make these changes.
 impl fmt::Display for RopeOverride {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -235,6 +251,7 @@ impl fmt::Display for RopeOverride {
             self.scaling.map(|kind| format!("--rope-scaling {kind}")),
             self.scale.map(|scale| format!("--rope-scale {scale}")),
             self.window.map(|window| format!("--rope-window {window}")),
+            self.no_self_extend.then(|| "--no-self-extend".to_owned()),
             self.max_length
                 .map(|length| format!("--max-length {length}")),
         ];

@@ -90,6 +90,7 @@ impl Pretrained {
             own_tokenizer,
             own_end_tokens,
             reach: resolved.reach,
+            rope_changes: options.rope,
             stored_as: checkpoint.float_type(),
         };
         model.set_template(options.chat_template.clone(), &options.template_variables)?;

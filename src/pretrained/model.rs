@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use crate::error::{Result, ensure};
 use crate::formats::{GenerationFile, ModelFile};
-use crate::model::Decoder;
+use crate::model::{Decoder, RopeOverride};
 use crate::quant::FloatType;
 use crate::text::{ChatTemplate, Message, Role, Tokenizer};
 use crate::watcher::Watcher;
@@ -33,6 +33,8 @@ pub struct Pretrained {
     pub(super) own_end_tokens: Vec<u32>,
     /// The most tokens that draw no warning.
     pub(crate) reach: usize,
+    /// The changes to RoPE that it was loaded with.
+    pub(crate) rope_changes: RopeOverride,
     pub(super) stored_as: FloatType,
 }
 
@@ -79,6 +81,7 @@ impl Pretrained {
             file: None,
             own_tokenizer,
             own_end_tokens,
+            rope_changes: RopeOverride::default(),
             stored_as: FloatType::F32,
         })
     }
@@ -96,6 +99,7 @@ impl Pretrained {
         );
         if new.rope_settings() != old.rope_settings() {
             self.reach = new.reach();
+            self.rope_changes = RopeOverride::default();
         }
         self.file = self.file.filter(|file| file.describes(new));
         self.stored_as = FloatType::F32;

@@ -102,7 +102,12 @@ impl LoadOptions {
         let config = self.rope.apply(&config)?;
         let rule = config.attention.self_extend;
         if let Some(own) = rule_before.filter(|_| rule != rule_before) {
-            watcher.note(&format!("replacing the model's own {}", own.describe()));
+            let verb = if rule.is_some() {
+                "replacing"
+            } else {
+                "removing"
+            };
+            watcher.note(&format!("{verb} the model's own {}", own.describe()));
         }
         let after = config.attention.rope_config();
         if before.scaling != RopeScaling::None && before.scaling != after.scaling {

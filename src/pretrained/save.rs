@@ -37,10 +37,10 @@ impl Pretrained {
     pub fn check_savable(&self) -> Result<()> {
         if let Some(rule) = self.decoder.config().attention.self_extend {
             return Err(invalid!(
-                "transformers and GGUF cannot express self-extend. Set `rope.scaling` to none, which saves the same \
-                 model up to {} tokens, and ask for self-extend again wherever you load it; or choose yarn, which \
-                 they run",
-                rule.trained_length
+                "transformers and GGUF cannot express self-extend. Set `rope.no_self_extend` to save the same model up \
+                 to {} tokens, and pass `{}` wherever you load it here; or choose yarn, which they run",
+                rule.trained_length,
+                rule.as_override()
             ));
         }
         self.check_config()

@@ -68,8 +68,10 @@ impl Chart<'_> {
             .build_cartesian_2d(x_range.clone(), y_range.clone())?;
         let font = ("sans-serif", 17);
         let y_text = |y: &f64| match self.log_y {
-            true if y.fract().abs() > 1e-9 => String::new(),
-            true => short(10_f64.powf(*y)),
+            true if y.fract().abs() < 1e-9 => short(10_f64.powf(*y)),
+            // An axis of a decade or two would have too few labels otherwise.
+            true if y_range.end - y_range.start < 2.0 => format!("{:.1}", 10_f64.powf(*y)),
+            true => String::new(),
             false => short(*y),
         };
         chart

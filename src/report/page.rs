@@ -36,6 +36,11 @@ impl Page {
 
     pub(crate) fn chart(&mut self, title: &str, caption: &str, chart: &Chart) -> Result<()> {
         self.element("h2", title).element("p", caption).0 += &chart.svg()?;
+        let faint = chart.series.iter().filter(|line| line.colour.is_none());
+        let names = Vec::from_iter(faint.map(|line| line.name.as_str()));
+        if names.len() > 1 {
+            self.element("p", &format!("In grey: {}.", names.join(", ")));
+        }
         Ok(())
     }
 

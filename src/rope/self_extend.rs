@@ -22,7 +22,7 @@ pub(crate) const SINKS: usize = 4;
 /// let rule = SelfExtend::for_length(8192);
 /// assert_eq!(rule.distance(8000, 0), 8000);
 /// assert_eq!(rule.distance(65_000, 64_900), 100);
-/// assert!(rule.distance(65_000, 0) < rule.max_distance);
+/// assert!(rule.distance(65_000, 0) < rule.distance_limit);
 ///
 /// let config = MultiHeadAttentionConfig::new(32, 4).with_self_extend(Some(rule));
 /// let attention = config.init(&Backend::Auto.open()?.device)?;
@@ -36,7 +36,7 @@ pub struct SelfExtend {
     /// How many of the nearest keys keep their true distance, the query's own included.
     pub window: usize,
     /// `G` is the smallest whole number that keeps every distance below this.
-    pub max_distance: usize,
+    pub distance_limit: usize,
     /// Far scores are lowered by `damping * ln G`, since `G` keys share a position.
     #[config(default = 0.25)]
     pub damping: f64,
@@ -47,7 +47,7 @@ pub struct SelfExtend {
     pub sharpness: f64,
     /// False hides the far keys, except the first four. That leaves a sliding window.
     #[config(default = true)]
-    pub far_keys: bool,
+    pub sees_far_keys: bool,
 }
 
 impl SelfExtend {
@@ -56,17 +56,17 @@ impl SelfExtend {
         Self::for_window(trained_length, (trained_length / 4).max(1))
     }
 
-    /// The same with another window, and a `max_distance` to suit it.
+    /// The same with another window, and a `distance_limit` to suit it.
     pub fn for_window(trained_length: usize, window: usize) -> Self {
         let far_positions = (trained_length / 8 * 3).max(1);
-        let max_distance = window.saturating_add(far_positions).min(trained_length);
-        Self::new(trained_length, window, max_distance)
+        let distance_limit = window.saturating_add(far_positions).min(trained_length);
+        Self::new(trained_length, window, distance_limit)
     }
 
     /// The distance at which the token at `query` sees the one at `key`.
     ///
     /// # Panics
-    /// If `key` is after `query`, or `max_distance` is not above `window`.
+    /// If `key` is after `query`, or `distance_limit` is not above `window`.
     pub fn distance(&self, query: usize, key: usize) -> usize {
         assert!(key <= query, "a query sees no later key");
         match self.group(query) {
@@ -84,8 +84,8 @@ impl SelfExtend {
             return None;
         }
         // No smaller group can fit, and rounding may call for a slightly larger one.
-        let mut group = (query - self.window) / (self.max_distance - self.window) + 1;
-        while self.query_position(query, group) >= self.max_distance {
+        let mut group = (query - self.window) / (self.distance_limit - self.window) + 1;
+        while self.query_position(query, group) >= self.distance_limit {
             group += 1;
         }
         Some(group)
@@ -105,7 +105,7 @@ impl SelfExtend {
         let Self {
             trained_length,
             window,
-            max_distance,
+            distance_limit,
             damping,
             sharpness,
             ..
@@ -115,9 +115,9 @@ impl SelfExtend {
             "self-extend's window must be at least 1 and below the trained length of {trained_length}, not {window}"
         );
         ensure!(
-            window < max_distance && max_distance <= trained_length,
-            "self-extend's largest distance must be above its window ({window}) and at most the trained length \
-             ({trained_length}), not {max_distance}"
+            window < distance_limit && distance_limit <= trained_length,
+            "self-extend's distance limit must be above its window ({window}) and at most the trained length \
+             ({trained_length}), not {distance_limit}"
         );
         ensure!(
             (0.0..=100.0).contains(&damping),
@@ -135,11 +135,11 @@ impl SelfExtend {
         let Self {
             trained_length,
             window,
-            max_distance,
+            distance_limit,
             ..
         } = *self;
         format!(
-            "self-extend past {trained_length} tokens, with a window of {window} and distances below {max_distance}"
+            "self-extend past {trained_length} tokens, with a window of {window} and distances below {distance_limit}"
         )
     }
 }

@@ -25,7 +25,13 @@ pub(super) fn identity(
     let rope = config.attention.rope_config();
     let mut scaling = rope.scaling.to_string();
     if let Some(rule) = attention.self_extend {
-        scaling += &format!(", and self-extend with {}", json!(rule));
+        scaling += &format!(
+            ", and {} (damping {}, sharpness {}, far keys {})",
+            rule.describe(),
+            rule.damping,
+            rule.sharpness,
+            rule.sees_far_keys
+        );
     }
     // At a constant rate, the steps so far do not depend on how many follow, so a run can be made
     // longer.

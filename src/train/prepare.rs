@@ -79,7 +79,8 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
         ));
         if longest <= length {
             watcher.note(&format!(
-                "no example is longer than {length} tokens, so self-extend changes nothing in this training"
+                "no example is longer than {length} tokens, so self-extend changes nothing in this training; it \
+                 starts at --max-length"
             ));
         }
     }

@@ -189,11 +189,11 @@ pub(super) fn loaded_model(
         }
     }
     let stretched = matches!(options.rope, RopeOverride { scaling: Some(kind), .. } if kind != ScalingKind::None);
-    let reach = resolved.config.usual_length();
+    let length = resolved.config.usual_length();
     let usual = if stretched || options.rope.max_length.is_some() {
-        reach
+        length
     } else {
-        reach.min(SEQ_LEN)
+        length.min(SEQ_LEN)
     };
     Ok(Started {
         model,

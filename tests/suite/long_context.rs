@@ -189,6 +189,23 @@ fn context_gives_the_margins_of_a_paired_t_test_over_cheap_windows() {
 }
 
 #[test]
+fn the_flags_to_paste_keep_those_that_the_model_was_loaded_with() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    scratch.write("a.txt", prose(90));
+    let scoring = "-m chat --data a.txt --seq-len 48 --max-windows 1 --json";
+    let loaded = "--rope-base 300 --max-length 20 --rope-scaling self-extend --rope-window 7";
+    let report = scratch.run(&format!(
+        "context {scoring} {loaded} --compare none,self-extend,own,ntk"
+    ));
+    for row in list::<serde_json::Value>(&report.json()["rows"]) {
+        let again = scratch.run(&format!("perplexity {scoring} {}", text(&row["flags"])));
+        let [found, expected] = [&row, &again.json()].map(|one| one["loss"].as_f64().unwrap());
+        assert!((found - expected).abs() < 1e-6, "{row}");
+    }
+}
+
+#[test]
 fn context_calls_a_tie_a_tie_and_then_changes_nothing() {
     let scratch = Scratch::new();
     let folder = scratch.model_with("chat", &json!({"max_position_embeddings": 16}));
@@ -227,6 +244,14 @@ fn context_reports_recall_beside_loss() {
 
     let without = scratch.run(&format!("{line} --no-recall")).json();
     assert!(without["rows"][0]["recall"].is_null() && without["rows"][0]["loss"] == row["loss"]);
+
+    // Its last 64 tokens cannot hold the questions.
+    let short = scratch
+        .run(&format!("{line} --max-length 64 --out out"))
+        .json();
+    assert!(short["rows"][0]["recall"].is_null());
+    let page = fs::read_to_string(scratch.path("out/context.html")).unwrap();
+    assert!(!page.contains("NaN"));
 }
 
 #[test]

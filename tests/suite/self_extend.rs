@@ -90,11 +90,11 @@ impl Reference {
             return (i - j, Key::Plain);
         }
         let query = |group: usize| i / group + rule.window - rule.window / group;
-        let group = (1..=i + 1).find(|&group| query(group) < rule.max_distance);
+        let group = (1..=i + 1).find(|&group| query(group) < rule.distance_limit);
         let group = group.unwrap();
         let key = match j {
             0..4 => Key::Plain,
-            _ if rule.far_keys => Key::Far { group },
+            _ if rule.sees_far_keys => Key::Far { group },
             _ => Key::Hidden,
         };
         (query(group) - j / group, key)
@@ -247,11 +247,11 @@ proptest! {
         pieces in proptest::collection::vec((1..14_usize, 0..20_usize), 2..6),
         cut in 0..20_usize,
     ) {
-        let max_distance = window + far_positions;
-        let rule = SelfExtend::new(max_distance + spare, window, max_distance)
+        let distance_limit = window + far_positions;
+        let rule = SelfExtend::new(distance_limit + spare, window, distance_limit)
             .with_damping(damping)
             .with_sharpness(sharpness)
-            .with_far_keys(far_keys);
+            .with_sees_far_keys(far_keys);
         let config = config(Some(rule)).with_window(layer_window);
         let layer = layer(&config, &device());
         let seq: usize = pieces.iter().map(|(len, _)| len).sum();
@@ -372,8 +372,8 @@ fn settings_that_cannot_work_are_refused() {
     for (config, word) in [
         (config(Some(SelfExtend::new(10, 0, 8))), "window"),
         (config(Some(SelfExtend::new(10, 10, 10))), "window"),
-        (config(Some(SelfExtend::new(10, 8, 8))), "largest distance"),
-        (config(Some(SelfExtend::new(10, 3, 11))), "largest distance"),
+        (config(Some(SelfExtend::new(10, 8, 8))), "distance limit"),
+        (config(Some(SelfExtend::new(10, 3, 11))), "distance limit"),
         (config(Some(rule().with_damping(f64::NAN))), "damping"),
         (config(Some(rule().with_sharpness(0.5))), "sharpness"),
         (good.clone().with_causal(false), "causal"),

@@ -87,18 +87,25 @@ fn a_batch_answers_each_prompt_as_it_would_alone() {
 #[test]
 fn a_fine_tune_records_it_and_an_export_names_the_way_out() {
     let scratch = Scratch::new();
-    short_model(&scratch, "chat");
+    // The base has frequencies of its own, which the export must keep.
+    let scaling = json!({"rope_type": "linear", "factor": 2.0});
+    let changes = json!({"max_position_embeddings": 16, "rope_scaling": scaling});
+    scratch.model_with("chat", &changes);
+    scratch.write(
+        "rope.toml",
+        "version = 1\n[rope]\nscaling = 'self-extend'\nwindow = 5",
+    );
     scratch.write("data/train.txt", prose(90));
     scratch.write(
         "data/valid.txt",
         "the sea says no to salt, and then the user says yes",
     );
-    let run = format!("finetune -m chat --data data --steps 2 --lr 0.01 --json {FLAG}");
+    let run = "finetune -m chat --data data --steps 2 --lr 0.01 --json --config rope.toml";
     for (out, model) in [
         ("--out lora", "--adapter lora"),
         ("--out full --full --recompute", "-m full"),
     ] {
-        let trained = scratch.run(&format!("{run} --rope-window 5 {out}"));
+        let trained = scratch.run(&format!("{run} {out}"));
         assert_says(&trained.stderr, &["transformers and GGUF cannot express"]);
         let expected = trained.json()["valid_loss"].as_f64().unwrap();
         let loss = |flags: &str| {
@@ -106,20 +113,21 @@ fn a_fine_tune_records_it_and_an_export_names_the_way_out() {
             scratch.run(&line).json()["loss"].as_f64().unwrap()
         };
         assert!((loss("") - expected).abs() < 1e-4);
-        assert!((loss("--rope-scaling none") - expected).abs() > 1e-3);
+        assert!((loss("--no-self-extend") - expected).abs() > 1e-3);
         let summary = scratch.run(&format!("inspect {model} --json")).json();
         assert!(summary["self_extend"]["window"] == 5 && summary["max_length"] == 16);
-        let other_window = scratch.run(&format!("{run} {out} --resume"));
-        other_window.refused(&["self-extend", "window"]);
+        let other_window = scratch.run(&format!("{run} {out} --rope-window 6 --resume"));
+        other_window.refused(&["window of 5", "window of 6"]);
 
         let merge = format!("merge {model} --out merged");
         let refusal = scratch.run(&merge);
-        refusal.refused(&["transformers and GGUF", "--rope-scaling", "none", "yarn"]);
+        let again = "--rope-scaling self-extend --rope-window 5";
+        refusal.refused(&["transformers and GGUF", "--no-self-extend", again]);
         assert!(!scratch.path("merged").exists());
-        scratch.run(&format!("{merge} --rope-scaling none")).ok();
+        scratch.run(&format!("{merge} --no-self-extend")).ok();
         let config = read_json(scratch.path("merged/config.json")).to_string();
         assert!(!config.contains("self_extend"));
-        let line = format!("perplexity -m merged --data data --json {FLAG} --rope-window 5");
+        let line = format!("perplexity -m merged --data data --json {again}");
         let again = scratch.run(&line).json()["loss"].as_f64().unwrap();
         assert!((again - expected).abs() < 1e-4);
         std::fs::remove_dir_all(scratch.path("merged")).unwrap();
@@ -142,6 +150,10 @@ fn flags_that_do_not_fit_are_refused() {
         (
             format!("{FLAG} --rope-window 16"),
             ["16 tokens", "--rope-window"],
+        ),
+        (
+            format!("{FLAG} --no-self-extend"),
+            ["contradicts", "--no-self-extend"],
         ),
         ("--rope-window 4".into(), ["self-extend", "--rope-window"]),
     ] {

@@ -1,6 +1,5 @@
 //! `rotary context`
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use rotary_lm::eval::{Candidate, ContextConfig, ContextReport};
@@ -20,15 +19,16 @@ pub struct Flags {
     #[arg(long, value_name = "TOKENS")]
     seq_len: usize,
     /// Any of none, sliding-window, restart, self-extend, linear, ntk, dynamic, yarn, llama3, own,
-    /// base=N, and base for a search [default: all but llama3 and base=N].
+    /// base=N, and base for a search [default: all but llama3 and base=N, and own only for a
+    /// scaled model].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     compare: Option<Vec<Candidate>>,
     /// How many bases the search may score. Each costs as much as a row.
     #[arg(long, value_name = "N", default_value_t = ContextConfig::new(0).search_budget)]
     search_budget: usize,
     /// Average over up to this many windows of the text [default: as many as are cheap, up to 32].
-    #[arg(long, value_name = "N")]
-    max_windows: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_windows: Option<u32>,
     /// Leave recall out, which halves the time.
     #[arg(long)]
     no_recall: bool,
@@ -53,16 +53,13 @@ impl Flags {
         let config = ContextConfig::new(self.seq_len)
             .with_compare(self.compare)
             .with_search_budget(self.search_budget)
-            .with_windows(self.max_windows.map_or(0, NonZeroUsize::get))
+            .with_windows(self.max_windows.unwrap_or(0) as usize)
             .with_recall(Some(!self.no_recall))
             .with_bands(self.bands)
             .with_data_options(Some(self.reading.options()));
         let mut keep = |report: &ContextReport| {
             if let Some(row) = report.rows.last().filter(|_| !report.complete) {
-                terminal.note(&format!(
-                    "{}: loss {:.4}  {}",
-                    row.scaling, row.loss, row.flags
-                ));
+                terminal.note(&format!("{}: loss {:.4}", row.label(), row.loss));
             }
             self.out
                 .as_deref()

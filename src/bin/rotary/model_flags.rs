@@ -64,6 +64,9 @@ pub struct RopeFlags {
     /// quarter of the model's length].
     #[arg(long, value_name = "TOKENS")]
     rope_window: Option<usize>,
+    /// Remove a model's or an adapter's own self-extend, and keep its frequencies.
+    #[arg(long)]
+    no_self_extend: bool,
     /// Replace the model's maximum length, which --rope-base alone leaves as it is.
     #[arg(long, value_name = "TOKENS")]
     max_length: Option<usize>,
@@ -97,6 +100,7 @@ impl RopeFlags {
         rope.scaling = self.rope_scaling;
         rope.scale = self.rope_scale;
         rope.window = self.rope_window;
+        rope.no_self_extend = self.no_self_extend;
         rope.max_length = self.max_length;
         rope
     }

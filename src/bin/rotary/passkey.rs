@@ -11,8 +11,8 @@ use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// Lengths in tokens [default: a quarter, half and all of the model's length, up to 8192.
-    /// Under self-extend that length counts twice].
+    /// Lengths in tokens [default: a quarter, half and all of the model's length, or of twice that
+    /// under self-extend, up to 8192].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     lengths: Option<Vec<usize>>,
     /// Where the key goes, from 0 (first) to 1 (last).

@@ -14,7 +14,8 @@ pub struct Flags {
     /// A text file, a file of records, or a folder.
     #[arg(long, value_name = "PATH")]
     data: PathBuf,
-    /// Tokens per window [default: 2048, or the model's length if less].
+    /// Tokens per window [default: 2048, or the model's length if less; twice that length under
+    /// self-extend].
     #[arg(long, value_name = "TOKENS")]
     seq_len: Option<usize>,
     /// Stop after this many windows or records.

@@ -2,7 +2,7 @@
 
 use rotary_lm::Error;
 
-const FLAGS: [(&str, &str); 10] = [
+const FLAGS: [(&str, &str); 11] = [
     ("`encoding`", "--encoding"),
     ("`max_time`", "--max-time"),
     ("`model`", "--model"),
@@ -12,6 +12,7 @@ const FLAGS: [(&str, &str); 10] = [
     ("`rope.scaling`", "--rope-scaling"),
     ("`rope.scale`", "--rope-scale"),
     ("`rope.window`", "--rope-window"),
+    ("`rope.no_self_extend`", "--no-self-extend"),
     ("`rope.max_length`", "--max-length"),
 ];
 

@@ -45,7 +45,8 @@ pub struct TrainingFlags {
     /// Batches per step [default: 1].
     #[arg(long, value_name = "N")]
     grad_accum: Option<usize>,
-    /// Tokens per row [default: 512, or the new length under --rope-scaling].
+    /// Tokens per row [default: 512, or the new length under --rope-scaling, which for self-extend is
+    /// twice the model's].
     #[arg(long, value_name = "TOKENS")]
     seq_len: Option<usize>,
     /// The peak learning rate [default: 5e-4 for LoRA, 5e-5 for --full, 1e-3 from scratch].

@@ -87,7 +87,7 @@ pub struct ContextConfig {
     pub bands: usize,
     /// How to read the text, if not as UTF-8.
     pub data_options: Option<DataOptions>,
-    /// False leaves recall out, which halves the time.
+    /// Recall is measured unless this is false, which halves the time.
     pub recall: Option<bool>,
 }
 

@@ -67,6 +67,7 @@ impl Pretrained {
         };
         let mut comparison = Comparison {
             model: &self.decoder,
+            loaded_with: self.rope_changes,
             config,
             scorer: Scorer {
                 done: 0,
@@ -139,6 +140,7 @@ fn unscaled() -> RopeOverride {
 
 struct Comparison<'a> {
     model: &'a Decoder,
+    loaded_with: RopeOverride,
     config: &'a ContextConfig,
     scorer: Scorer<'a>,
     /// The losses with no scaling, inside the trained length at least.
@@ -177,8 +179,11 @@ impl Comparison<'_> {
             Candidate::Own => ("own".into(), as_loaded),
             Candidate::Scaling(kind @ ScalingKind::SelfExtend) => {
                 let loaded = self.model.config().attention.self_extend;
-                let window = loaded.map(|rule| rule.window);
-                (kind.to_string(), as_loaded.with_self_extend(window))
+                let usual = as_loaded.with_self_extend(None);
+                (
+                    kind.to_string(),
+                    loaded.map_or(usual, |rule| rule.as_override()),
+                )
             }
             Candidate::Scaling(kind) => (kind.to_string(), as_loaded.with_scaling(kind, factor)),
             Candidate::Restart => ("restart".into(), unscaled()),
@@ -203,7 +208,7 @@ impl Comparison<'_> {
         let mut model = self.changed(change)?;
         if candidate == Candidate::SlidingWindow {
             let window = trained - trained.div_ceil(8);
-            let rule = SelfExtend::new(trained, window, trained).with_far_keys(false);
+            let rule = SelfExtend::new(trained, window, trained).with_sees_far_keys(false);
             model = model.with_self_extend(Some(rule))?;
         }
         let piece = match candidate {
@@ -211,9 +216,10 @@ impl Comparison<'_> {
             _ => seq_len,
         };
         let measured = Measured {
+            candidate,
             rope: model.config().attention.rope_config().init()?,
             losses: self.scorer.losses(&model, name, seq_len, piece)?,
-            keys: self.scorer.recall(&model, name, piece)?,
+            key_losses: self.scorer.recall(&model, name, piece)?,
         };
         let flags = self.flags(change);
         let baseline = self.baseline.get_or_insert_with(|| measured.losses.clone());
@@ -222,12 +228,24 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    /// The flags for `change`, without one to remove a scaling that the model does not have.
+    /// The flags for `change`, with those that the model was loaded with and that it keeps. There is
+    /// none to remove a scaling that the model does not have.
     fn flags(&self, mut change: RopeOverride) -> String {
+        match change.scaling {
+            None => change = self.loaded_with,
+            Some(ScalingKind::SelfExtend | ScalingKind::None) => {
+                change.max_length = self.loaded_with.max_length;
+            }
+            Some(_) => {}
+        }
+        change.base = change.base.or(self.loaded_with.base);
         let attention = &self.model.config().attention;
         let is_plain =
             attention.rope_config().scaling == RopeScaling::None && attention.self_extend.is_none();
-        if is_plain && change.scaling == Some(ScalingKind::None) {
+        if is_plain
+            && self.loaded_with.scaling.is_none()
+            && change.scaling == Some(ScalingKind::None)
+        {
             change.scaling = None;
         }
         change.to_string()

@@ -9,6 +9,7 @@ use super::report::{ContextReport, ContextRow, bands};
 use crate::error::{At, Result};
 use crate::eval::mean;
 use crate::files;
+use crate::model::ScalingKind;
 use crate::report::{Chart, Page, Series};
 use crate::rope::RotaryEncoding;
 
@@ -38,17 +39,17 @@ impl ContextReport {
         row.measured.rope.config() != self.unscaled.config()
     }
 
-    /// The rows that are drawn in colour: self-extend, its rival, the best change of frequencies,
+    /// The rows that are drawn in colour: self-extend, the better rival, the best change of frequencies,
     /// the recommended row, and none. Each has the same place, and so colour, in every report.
     fn featured(&self) -> [Option<&ContextRow>; 5] {
-        let named = |name: &str| self.rows.iter().find(|row| row.scaling == name);
+        let of_kind = |kind| self.rows.iter().find(|row| row.is(kind));
         let scaled = self.rows.iter().filter(|row| self.changes_frequencies(row));
         [
-            named("self-extend"),
+            of_kind(ScalingKind::SelfExtend),
             self.rival(),
             scaled.min_by(|a, b| a.loss.total_cmp(&b.loss)),
-            self.recommended().filter(|row| row.scaling != "none"),
-            named("none"),
+            self.recommended().filter(|row| !row.is(ScalingKind::None)),
+            of_kind(ScalingKind::None),
         ]
     }
 
@@ -210,6 +211,7 @@ impl ContextReport {
         let chart = Chart {
             x_label: "pair",
             y_label: "times slower",
+            log_y: true,
             series: self.frequency_lines(slowing),
             ..Chart::default()
         };

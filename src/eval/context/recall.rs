@@ -6,12 +6,12 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use crate::error::Result;
+use crate::eval::KEYS;
 use crate::text::Tokenizer;
 
 /// Where the keys go, as shares of the window.
 pub(super) const DEPTHS: [f64; 3] = [0.05, 0.3, 0.55];
 const NAMES: [&str; 3] = ["red door", "iron chest", "garden gate"];
-const KEYS: Range<u32> = 10_000..100_000;
 /// A key waits for the end of a sentence for at most this many tokens.
 const WAIT: usize = 64;
 

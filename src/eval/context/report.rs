@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::recall::DEPTHS;
+use super::config::Candidate;
+use super::recall::{DEPTHS, blind_guess};
 use super::scorer::Losses;
 use crate::eval::estimate::Estimate;
-use crate::rope::RotaryEncoding;
+use crate::model::ScalingKind;
+use crate::rope::{RopeScaling, RotaryEncoding};
 
 /// From this many windows on, each window is one sample.
 const ENOUGH_WINDOWS: usize = 5;
@@ -16,7 +18,7 @@ const ENOUGH_WINDOWS: usize = 5;
 const SAMPLES: usize = 16;
 const STRETCHES_IN_A_SAMPLE: usize = 8;
 
-/// The figures under one [`Candidate`](super::Candidate), in nats. A *margin* is half of a 95%
+/// The figures under one [`Candidate`], in nats. A *margin* is half of a 95%
 /// confidence interval.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -27,7 +29,7 @@ pub struct ContextRow {
     pub base: f64,
     /// The scaling's factor, or 1.
     pub scale: f64,
-    /// The flags that select this row. No flag selects `restart` or `sliding-window`.
+    /// The flags that select this row. For `restart` and `sliding-window` they give its RoPE alone.
     pub flags: String,
     /// The mean over all positions.
     pub loss: f64,
@@ -64,10 +66,11 @@ pub struct ContextRow {
 /// What was scored under one candidate.
 #[derive(Clone, Debug)]
 pub(super) struct Measured {
+    pub(super) candidate: Candidate,
     pub(super) rope: RotaryEncoding,
     pub(super) losses: Losses,
     /// The nats of each key, window by window.
-    pub(super) keys: Vec<f64>,
+    pub(super) key_losses: Vec<f64>,
 }
 
 /// The rows that have been scored so far.
@@ -138,15 +141,31 @@ fn excess(losses: &Losses, other: &Losses, positions: Range<usize>) -> Estimate 
 impl ContextRow {
     /// Whether it cuts the text short, which no flag does.
     pub(super) fn is_rival(&self) -> bool {
-        ["restart", "sliding-window"].contains(&self.scaling.as_str())
+        matches!(
+            self.measured.candidate,
+            Candidate::Restart | Candidate::SlidingWindow
+        )
     }
 
-    pub(super) fn label(&self) -> String {
-        match self.scaling.as_str() {
-            "base" => format!("base {}", self.base),
-            name if self.scale == 1.0 || name == "self-extend" => name.to_owned(),
-            name => format!("{name} x{}", self.scale),
+    pub(super) fn is(&self, kind: ScalingKind) -> bool {
+        self.measured.candidate == Candidate::Scaling(kind)
+    }
+
+    /// Its name in the tables and charts, such as `yarn x4`.
+    pub fn label(&self) -> String {
+        let name = &self.scaling;
+        let is_scaled = self.measured.rope.config().scaling != RopeScaling::None;
+        match self.measured.candidate {
+            Candidate::Base(_) | Candidate::BaseSearch => format!("base {}", self.base),
+            _ if !is_scaled => name.clone(),
+            Candidate::Scaling(ScalingKind::SelfExtend) => format!("own + {name}"),
+            _ => format!("{name} x{}", self.scale),
         }
+    }
+
+    /// Whether its keys cost less than a blind guess.
+    pub(super) fn recalls(&self) -> bool {
+        self.recall.is_some_and(|nats| nats < blind_guess())
     }
 
     /// How much higher its loss is than `other`'s.
@@ -157,22 +176,28 @@ impl ContextRow {
 
     /// How much more its keys cost than `other`'s.
     fn recall_behind(&self, other: &Self) -> Estimate {
-        let pairs = self.measured.keys.iter().zip(&other.measured.keys);
+        let pairs = self
+            .measured
+            .key_losses
+            .iter()
+            .zip(&other.measured.key_losses);
         Estimate::of(pairs.map(|(own, other)| own - other))
     }
 
     /// The cost of the keys at the depth with this index.
     pub(super) fn recall_at(&self, depth: usize) -> Estimate {
-        let keys = self.measured.keys.iter().copied();
+        let keys = self.measured.key_losses.iter().copied();
         Estimate::of(keys.skip(depth).step_by(DEPTHS.len()))
     }
 
-    /// 0 for the model as it is, 1 where only its far positions change, and 2 otherwise.
-    fn change(&self) -> usize {
-        match self.scaling.as_str() {
-            _ if self.flags.is_empty() => 0,
-            "self-extend" => 1,
-            _ => 2,
+    /// Lower for a smaller change: none at all, then to far positions alone, then any other.
+    fn rank(&self) -> usize {
+        if self.flags.is_empty() || self.measured.candidate == Candidate::Own {
+            0
+        } else if self.is(ScalingKind::SelfExtend) {
+            1
+        } else {
+            2
         }
     }
 }
@@ -193,8 +218,8 @@ impl ContextReport {
         let beyond = mean_loss(losses, self.trained_length..self.seq_len);
         let by_band = bands(self.seq_len, band_count).map(|band| mean_loss(losses, band));
         let by_band = Vec::from_iter(by_band);
-        let has_keys = !measured.keys.is_empty();
-        let recall = has_keys.then(|| Estimate::of(measured.keys.iter().copied()));
+        let has_keys = !measured.key_losses.is_empty();
+        let recall = has_keys.then(|| Estimate::of(measured.key_losses.iter().copied()));
         let mut row = ContextRow {
             scaling: name.to_owned(),
             base: measured.rope.config().base,
@@ -252,11 +277,12 @@ impl ContextReport {
     pub(super) fn recommended(&self) -> Option<&ContextRow> {
         let leaders = self.leaders();
         let recalls_well = |row: &&ContextRow| {
-            let mut gaps = leaders.iter().map(|other| row.recall_behind(other));
+            let others = leaders.iter().filter(|other| other.recalls());
+            let mut gaps = others.map(|other| row.recall_behind(other));
             !gaps.any(Estimate::is_positive)
         };
         let contenders = leaders.iter().copied().filter(recalls_well);
-        contenders.min_by(|a, b| a.change().cmp(&b.change()).then(a.loss.total_cmp(&b.loss)))
+        contenders.min_by(|a, b| a.rank().cmp(&b.rank()).then(a.loss.total_cmp(&b.loss)))
     }
 
     /// The best of the rows that cut the text short.

@@ -40,6 +40,7 @@ impl Scorer<'_> {
     }
 
     /// The nats that each key of each quiz costs, for a model that reads the last `piece` tokens.
+    /// There are none if those cannot hold the questions.
     pub(super) fn recall(&mut self, model: &Decoder, name: &str, piece: usize) -> Result<Vec<f64>> {
         let mut nats = Vec::new();
         for quiz in &self.quizzes {
@@ -50,6 +51,9 @@ impl Scorer<'_> {
             for answer in &quiz.answers {
                 nats.push(losses[answer.clone()].iter().sum());
             }
+        }
+        if nats.iter().any(|nats: &f64| nats.is_nan()) {
+            nats.clear();
         }
         Ok(nats)
     }

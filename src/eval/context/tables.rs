@@ -14,6 +14,10 @@ fn figure(mean: f64, margin: f64) -> Estimate {
     Estimate { mean, margin }
 }
 
+fn or_nan(figure: Option<f64>) -> f64 {
+    figure.unwrap_or(f64::NAN)
+}
+
 impl ContextReport {
     fn band_names(&self) -> impl Iterator<Item = String> {
         let count = self.rows.first().map_or(0, |row| row.bands.len());
@@ -44,7 +48,7 @@ impl ContextReport {
     }
 
     fn summary_table(&self) -> (String, Table) {
-        let columns = ["all", "cost inside", "beyond", "against the lowest"];
+        let columns = ["all", "cost inside", "beyond", "against the leader"];
         let mut columns = columns.map(String::from).to_vec();
         if !self.recall_depths.is_empty() {
             columns.push("recall".into());
@@ -58,19 +62,21 @@ impl ContextReport {
                 format!("{:.3}", figure(row.beyond_loss, row.beyond_loss_margin)),
             ];
             cells.push(if lowest.is_some_and(|lowest| std::ptr::eq(lowest, row)) {
-                "lowest".into()
+                "leader".into()
             } else if row.tied {
                 format!("tie: {gap:+.3}")
             } else {
                 format!("{gap:+.3}")
             });
-            if let Some((recall, margin)) = row.recall.zip(row.recall_margin) {
+            if !self.recall_depths.is_empty() {
+                let [recall, margin] = [row.recall, row.recall_margin].map(or_nan);
                 cells.push(format!("{:.1}", figure(recall, margin)));
             }
             cells
         });
         let caption = format!(
-            "Mean loss in nats, with 95% margins. The model was trained to {} tokens.",
+            "Mean loss in nats, with 95% margins. The model was trained to {} tokens. The leader has the lowest loss \
+             of the rows that read the whole text.",
             self.trained_length
         );
         (caption, table)
@@ -111,14 +117,14 @@ impl ContextReport {
         for row in &self.rows {
             let mut numbers = vec![row.loss, row.inside_cost, row.beyond_loss];
             numbers.extend(&row.bands);
-            numbers.extend([row.gap, row.recall.unwrap_or(f64::NAN)]);
+            numbers.extend([row.gap, or_nan(row.recall)]);
             numbers.extend([
                 row.loss_margin,
                 row.inside_cost_margin,
                 row.beyond_loss_margin,
             ]);
             numbers.extend(&row.band_margins);
-            numbers.extend([row.gap_margin, row.recall_margin.unwrap_or(f64::NAN)]);
+            numbers.extend([row.gap_margin, or_nan(row.recall_margin)]);
             numbers.extend(&row.recall_by_depth);
             let mut line = vec![
                 row.scaling.clone(),
@@ -153,10 +159,10 @@ impl ContextReport {
         }
         let leaders = Vec::from_iter(self.leaders().into_iter().map(ContextRow::label));
         if leaders.len() > 1 {
-            lines.push(format!(
-                "The loss is a tie between {}. Clearly better recall breaks a tie, and then the least change.",
-                leaders.join(", ")
-            ));
+            lines.push(format!("The loss is a tie between {}.", leaders.join(", ")));
+        }
+        if !self.recall_depths.is_empty() && !self.rows.iter().any(ContextRow::recalls) {
+            lines.push("No setting recalls the keys better than a blind guess.".to_owned());
         }
         if let Some(rival) = self.rival() {
             lines.push(against_rival(best, rival));
@@ -193,6 +199,8 @@ impl fmt::Display for ContextReport {
         }
         if let Some((lines, flags)) = self.advice() {
             writeln!(f, "{}\n  {flags}", lines.join("\n"))?;
+        } else if self.complete {
+            writeln!(f, "No row reads the whole text, so none is recommended.")?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ pub use report::{PasskeyReport, PasskeyRow};
 
 use self::report::holds_key;
 use crate::error::{Error, Result, ensure};
+use crate::eval::KEYS;
 use crate::generate::{FinishReason, GenerateConfig};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
@@ -23,7 +24,7 @@ const LEAST_FILLER: usize = 8;
 #[non_exhaustive]
 pub struct PasskeyConfig {
     /// Tokens in a prompt and its answer. The default is a quarter, half and all of the model's
-    /// length, up to 8192. Under self-extend that length counts twice.
+    /// length, or of twice that under self-extend, up to 8192.
     pub lengths: Option<Vec<usize>>,
     /// Where the key goes, from 0 at the start of the filler to 1 at its end.
     #[config(default = "vec![0.1, 0.5, 0.9]")]
@@ -88,7 +89,7 @@ impl Pretrained {
         let mut generator = ChaCha8Rng::seed_from_u64(config.seed);
         let mut keys = Vec::new();
         for _ in 0..config.trials {
-            keys.push(generator.random_range(10_000..100_000).to_string());
+            keys.push(generator.random_range(KEYS).to_string());
         }
         let mut trials = Trials {
             model: self,
@@ -179,33 +180,40 @@ impl Trials<'_> {
     }
 
     /// Why the misses among `rows` say nothing about length, if that is so. Where no row is inside
-    /// the model's length, a short prompt is tried.
+    /// the trained length, a short prompt is tried.
     fn caveat(&mut self, rows: &[PasskeyRow]) -> Result<Option<String>> {
-        if rows.iter().all(|row| row.correct == row.trials) {
+        let (correct, trials) = tally(rows);
+        if 2 * correct >= trials {
             return Ok(None);
         }
-        let own = self.model.decoder.config().trained_length();
+        let trained = self.model.decoder.config().trained_length();
         let shortest = self.shortest;
-        if shortest > own {
+        if shortest > trained {
             return Ok(Some(format!(
-                "this model cannot do the task inside its length of {own} tokens: the shortest trial takes {shortest}"
+                "this model cannot do the task inside its trained length of {trained} tokens: the shortest trial \
+                 takes {shortest}"
             )));
         }
-        let mut inside = Vec::from_iter(rows.iter().filter(|row| row.length <= own).cloned());
+        let mut inside = Vec::from_iter(rows.iter().filter(|row| row.length <= trained).cloned());
         if inside.is_empty() {
-            let length = own.min(shortest + LEAST_FILLER);
+            let length = trained.min(shortest + LEAST_FILLER);
             self.total += length * self.keys.len();
             inside.push(self.row(length, 0.5)?);
         }
-        let correct: usize = inside.iter().map(|row| row.correct).sum();
-        let trials: usize = inside.iter().map(|row| row.trials).sum();
+        let (correct, trials) = tally(&inside);
         Ok((2 * correct < trials).then(|| {
             format!(
-                "this model cannot do the task even inside its length of {own} tokens, where it found {correct} of \
-                 {trials} keys; a miss beyond that length shows nothing"
+                "this model cannot do the task even inside its trained length of {trained} tokens, where it found \
+                 {correct} of {trials} keys; a miss beyond that length shows nothing"
             )
         }))
     }
+}
+
+/// How many keys were found, and how many tried.
+fn tally(rows: &[PasskeyRow]) -> (usize, usize) {
+    let correct = rows.iter().map(|row| row.correct).sum();
+    (correct, rows.iter().map(|row| row.trials).sum())
 }
 
 /// Keeps each trial from repeating the warning about length.

@@ -37,8 +37,7 @@ pub(super) struct Far {
 pub(super) struct FarPart {
     pub(super) visible: Visible,
     pub(super) sharpness: f32,
-    /// `[batch, queries, 1, 1]`. It is minus infinity for a query that has no key in this part,
-    /// since attention takes no empty run of keys.
+    /// What is added to the scores, `[batch, queries, 1, 1]`.
     pub(super) offsets: Tensor<4>,
 }
 
@@ -83,7 +82,8 @@ impl Remap {
         turned: &TurnedKeys,
         device: &Device,
     ) -> Option<Self> {
-        // A cache may come from a layer with a rule, and still need its keys turned back.
+        // A cache may come from a layer with a rule, and still need its keys turned back. Having no
+        // rule is having one that never starts.
         let rule = rule.unwrap_or(SelfExtend::for_length(usize::MAX));
         let is_beyond = |seen: &Range<usize>| seen.len() > rule.trained_length;
         let any_beyond = visible.ranges().iter().any(is_beyond);
@@ -137,7 +137,7 @@ impl Planner<'_> {
 
     fn far_keys(&self, query: &Query) -> Range<usize> {
         let mut end = self.near_keys(query).start;
-        if !self.rule.far_keys {
+        if !self.rule.sees_far_keys {
             end = end.min(query.origin + SINKS);
         }
         query.seen.start.min(end)..end
@@ -209,7 +209,7 @@ impl Planner<'_> {
         let key_turn = self.turn_keys(wanted);
 
         let mut parts = vec![self.part(run, 0..SINKS, |_| 0.0)];
-        if self.rule.far_keys {
+        if self.rule.sees_far_keys {
             let offset = |group| self.rule.score_offset(group);
             parts.push(FarPart {
                 sharpness: self.rule.sharpness as f32,
@@ -243,6 +243,9 @@ impl Planner<'_> {
     }
 
     /// The far keys at `positions` of their segment. `offset` is given `G`.
+    ///
+    /// Attention takes no empty run of keys. So a query that has none here is shown one key, with an
+    /// offset of minus infinity.
     fn part(
         &self,
         run: &Range<usize>,
