@@ -1,5 +1,5 @@
-//! A tiny model is trained at 64 tokens and breaks at 256. A raised base and a brief fine-tune mend
-//! it.
+//! A tiny model is trained at 64 tokens and breaks at 256. Self-extend mends it with no training,
+//! and so does a raised base with a brief fine-tune.
 
 use rotary_lm::eval::PerplexityConfig;
 use rotary_lm::{Backend, LoadOptions, Pretrained, RopeOverride, Start, TrainConfig, TrainJob};
@@ -41,6 +41,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     job.config.training.seq_len = Some(SHORT);
     job.run(&device, &())?;
     show("trained at 64", &LoadOptions::new(&short))?;
+
+    let remapped = RopeOverride::default().with_self_extend(None);
+    show("self-extend", &LoadOptions::new(&short).with_rope(remapped))?;
 
     let raised = LoadOptions::new(&short).with_rope(RopeOverride::default().with_base(200_000.0));
     show("base raised to 200,000", &raised)?;

@@ -116,7 +116,8 @@ impl RopeOverride {
     /// These changes, and those of `other` where these make none.
     pub fn or(self, other: Self) -> Self {
         let wants_scale = self.scaling.is_none_or(ScalingKind::takes_factor);
-        let wants_window = matches!(self.scaling, None | Some(ScalingKind::SelfExtend));
+        let wants_window =
+            matches!(self.scaling, None | Some(ScalingKind::SelfExtend)) && !self.no_self_extend;
         let other_may_remove = self.scaling.is_none() && self.window.is_none();
         Self {
             base: self.base.or(other.base),
@@ -227,9 +228,10 @@ impl RopeOverride {
             let kept = own.filter(|_| self.max_length.is_none());
             return Ok(kept.or(Some(SelfExtend::for_length(length))));
         };
+        let widest = SelfExtend::widest_window(length);
         ensure!(
-            (1..length).contains(&window),
-            "`rope.window` must be at least 1 and below the model's length of {length} tokens, not {window}"
+            (1..=widest).contains(&window),
+            "`rope.window` must be from 1 to {widest}, which is seven eighths of the model's {length} tokens, not {window}"
         );
         Ok(Some(SelfExtend::for_window(length, window)))
     }

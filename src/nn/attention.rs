@@ -194,24 +194,19 @@ impl MultiHeadAttention {
         wants_weights: bool,
     ) -> (Tensor<4>, Option<Tensor<4>>) {
         let remap = self.remap(context, cache.as_deref());
-        let visible = context.visible(self.reach());
         let (queries, mut keys) = self.project(x, context, cache.as_deref_mut());
         let mixed;
         let mut built = None;
         if wants_weights || self.needs_weights(context, queries.is_autodiff()) {
             let scores;
-            match &remap {
-                Some(remap) => (scores, keys) = remap.scores(queries, keys, context.keys),
-                None => {
-                    scores = ops::attention_scores(queries, keys.clone(), context.keys, &visible)
-                }
-            }
+            (scores, keys) = self.scores(queries, keys, context, remap.as_deref());
             let weights = ops::attention_weights(scores, context.terms);
             mixed = self.mix(weights.clone(), keys.clone());
             built = Some(weights);
         } else if let Some(remap) = &remap {
             (mixed, keys) = remap.attend(queries, keys, self.arithmetic());
         } else {
+            let visible = context.visible(self.reach());
             mixed = ops::attend(queries, keys.clone(), visible, self.arithmetic());
         }
         if let Some(cache) = cache {
@@ -296,6 +291,22 @@ impl MultiHeadAttention {
             causal: self.config.causal,
             window: self.config.window,
         }
+    }
+
+    /// All the scores, and the keys as they then stand.
+    fn scores(
+        &self,
+        queries: Tensor<4>,
+        keys: Keys,
+        context: &Context,
+        remap: Option<&Remap>,
+    ) -> (Tensor<4>, Keys) {
+        if let Some(remap) = remap {
+            return remap.scores(queries, keys, context.keys);
+        }
+        let visible = context.visible(self.reach());
+        let scores = ops::attention_scores(queries, keys.clone(), context.keys, &visible);
+        (scores, keys)
     }
 
     fn mix(&self, mut weights: Tensor<4>, keys: Keys) -> Tensor<4> {

@@ -35,7 +35,8 @@ pub struct SelfExtend {
     pub trained_length: usize,
     /// How many of the nearest keys keep their true distance, the query's own included.
     pub window: usize,
-    /// `G` is the smallest whole number that keeps every distance below this.
+    /// `G` is the smallest whole number that keeps every distance below this. All far keys turn
+    /// once in `distance_limit - window` tokens, so a small difference costs time and memory.
     pub distance_limit: usize,
     /// Far scores are lowered by `damping * ln G`, since `G` keys share a position.
     #[config(default = 0.25)]
@@ -61,6 +62,12 @@ impl SelfExtend {
         let far_positions = (trained_length / 8 * 3).max(1);
         let distance_limit = window.saturating_add(far_positions).min(trained_length);
         Self::new(trained_length, window, distance_limit)
+    }
+
+    /// Seven eighths of the length. A wider window leaves the far keys so few positions that `G`
+    /// would grow every few tokens.
+    pub(crate) fn widest_window(trained_length: usize) -> usize {
+        trained_length - trained_length.div_ceil(8)
     }
 
     /// The distance at which the token at `query` sees the one at `key`.

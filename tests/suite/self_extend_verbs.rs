@@ -145,10 +145,10 @@ fn flags_that_do_not_fit_are_refused() {
         ),
         (
             format!("{FLAG} --rope-window 0"),
-            ["at least 1", "--rope-window"],
+            ["from 1 to 14", "--rope-window"],
         ),
         (
-            format!("{FLAG} --rope-window 16"),
+            format!("{FLAG} --rope-window 15"),
             ["16 tokens", "--rope-window"],
         ),
         (

@@ -207,7 +207,7 @@ impl Comparison<'_> {
         let trained = self.report.trained_length;
         let mut model = self.changed(change)?;
         if candidate == Candidate::SlidingWindow {
-            let window = trained - trained.div_ceil(8);
+            let window = SelfExtend::widest_window(trained);
             let rule = SelfExtend::new(trained, window, trained).with_sees_far_keys(false);
             model = model.with_self_extend(Some(rule))?;
         }
