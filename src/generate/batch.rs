@@ -20,7 +20,7 @@ const ROOM: usize = 256;
 
 /// What a single sequence leaves for the next request that starts the same way.
 #[derive(Debug, Default)]
-pub(super) struct PrefixCache {
+pub(crate) struct PrefixCache {
     cache: DecoderCache,
     tokens: Vec<u32>,
     /// Which frequencies the cached keys were turned with.
@@ -53,7 +53,7 @@ impl Sequence<'_> {
     }
 }
 
-pub(super) fn run(
+pub(crate) fn run(
     model: &Pretrained,
     prompts: &[Vec<u32>],
     config: &GenerateConfig,

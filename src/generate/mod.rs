@@ -16,6 +16,8 @@ mod throughput;
 mod writer;
 
 #[cfg(feature = "text")]
+pub(crate) use batch::{PrefixCache, run as generate_after};
+#[cfg(feature = "text")]
 pub use chat::Chat;
 #[cfg(feature = "text")]
 pub use completion::{Completion, FinishReason};

@@ -12,7 +12,7 @@ pub use report::{PasskeyReport, PasskeyRow};
 use self::report::holds_key;
 use crate::error::{Error, Result, ensure};
 use crate::eval::KEYS;
-use crate::generate::{FinishReason, GenerateConfig};
+use crate::generate::{FinishReason, GenerateConfig, PrefixCache, generate_after};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
@@ -97,6 +97,7 @@ impl Pretrained {
             generate,
             shortest,
             keys,
+            prefix: PrefixCache::default(),
             done: 0,
             total: lengths.iter().sum::<usize>() * config.depths.len() * config.trials,
             watcher,
@@ -122,6 +123,8 @@ struct Trials<'a> {
     /// The length of a trial with no filler.
     shortest: usize,
     keys: Vec<String>,
+    /// Trials share the filler before their keys, which is read once.
+    prefix: PrefixCache,
     /// The progress, in tokens.
     done: usize,
     total: usize,
@@ -153,8 +156,14 @@ impl Trials<'_> {
         for key in &self.keys {
             let prompt = model.longest_passkey_prompt(key, limit, depth, self.chat)?;
             prompt_tokens = prompt.len();
-            let mut completions =
-                model.generate(&[prompt], &self.generate, &mut |_, _| {}, &watcher)?;
+            let mut completions = generate_after(
+                model,
+                &[prompt],
+                &self.generate,
+                &mut self.prefix,
+                &mut |_, _| {},
+                &watcher,
+            )?;
             let answer = completions.remove(0);
             if answer.finish_reason == FinishReason::Interrupted {
                 return Err(Error::Interrupted);
