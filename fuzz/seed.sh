@@ -10,6 +10,7 @@ for file in tests/fixtures/{models,adapters,tokenizers}/*/*config.json tests/fix
     seed "$(basename "$file")" < "$file"
 done
 for file in configs/*.toml; do seed a.toml < "$file"; done
+for file in tests/fixtures/gguf/*.gguf; do seed a.gguf < "$file"; done
 seed model.safetensors.index.json < tests/fixtures/models/qwen3/model.safetensors.index.json
 seed a.txt <<< $'Caf\xc3\xa9 one\r\ntwo  three'
 seed a.jsonl < tests/fixtures/chats.jsonl

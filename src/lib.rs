@@ -65,7 +65,7 @@ pub use burn;
 pub use device::{Backend, Opened, Placement, set_threads};
 pub use error::{Error, Result};
 pub use files::Encoding;
-pub use formats::{Checkpoint, Source, read_sharded_record};
+pub use formats::{Checkpoint, GgufType, Source, read_sharded_record};
 pub use generate::{GenerateConfig, Sample, Sampler};
 pub use model::{
     Adapter, Decoder, DecoderCache, DecoderConfig, Input, RopeOverride, ScalingKind, Targets,

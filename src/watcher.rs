@@ -63,6 +63,8 @@ pub enum Task {
     Train,
     /// Learning a BPE tokenizer. It is one unit, since how far it has come is not known.
     LearnTokenizer,
+    /// Tensors.
+    Export,
 }
 
 impl dyn Watcher + '_ {

@@ -100,7 +100,8 @@ class Bench:
         self.folder = Path(found["folder"])
 
     def rotary(self, verb: str, *flags: object) -> tuple[Any, float]:
-        common = ["-m", self.folder, "--threads", self.options.threads, "--json"]
+        model = [] if "-m" in flags else ["-m", self.folder]
+        common = [*model, "--threads", self.options.threads, "--json"]
         return run(self.options.rotary, verb, *common, *(["--simd", "avx2"] if self.options.avx2 else []), *flags)
 
     def generate(self, prompts: list[str], new: int, *flags: object) -> tuple[list[Any], float]:
@@ -134,12 +135,18 @@ class Bench:
             steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         return Reading(statistics.median(step["tokens_per_second"] for step in steps[2:]), memory)
 
-    def llama_once(self, job: str, kind: str, attention: str, tokens: int) -> Reading:
-        script = HERE / "llama_peer.py"
+    def gguf(self, kind: str) -> Path:
         path = (self.options.gguf or self.scratch) / f"{Path(self.options.model).name}-{kind}.gguf"
         if not path.exists():
             convert = [sys.executable, HERE / "to_gguf.py", self.folder, path, kind]
             subprocess.run(convert, check=True, stderr=subprocess.DEVNULL)
+        return path
+
+    def on_gguf(self, side: Callable[..., Reading], kind: str) -> Reading:
+        return side("-m", self.gguf(kind))
+
+    def llama_once(self, job: str, kind: str, attention: str, tokens: int) -> Reading:
+        script, path = HERE / "llama_peer.py", self.gguf(kind)
         value, memory = field("value", sys.executable, script, job, path, attention, tokens, self.options.threads)
         return Reading(1000 * value if job == "start" else value, memory)
 
@@ -186,8 +193,15 @@ class Bench:
             jobs[f"prefill-{tokens}-q4"] = Job(
                 {"": partial(ours, *Q4)}, self.llama("prefill", tokens, ("Q4_0",)) | torch
             )
-        for name, side in {"decode": self.decode, "lora": self.train}.items():
-            jobs[f"{name}-two-runs"] = Job({"": partial(twice_at_once, side)}, {"rotary, one run": side})
+        for kind in ("Q8_0", "Q4_K_M"):
+            for name, side, tokens in [
+                ("decode", partial(self.decode, tokens=128), 128),
+                ("prefill", partial(self.prefill, 512), 512),
+            ]:
+                ours = partial(self.on_gguf, side, kind)
+                jobs[f"{name}-{kind}"] = Job({"": ours}, self.llama(name, tokens, (kind,)), memory=True)
+        for name, alone in {"decode": self.decode, "lora": self.train}.items():
+            jobs[f"{name}-two-runs"] = Job({"": partial(twice_at_once, alone)}, {"rotary, one run": alone})
         for name in ("interleaved", "half_split"):
             peer: dict[str, Side] = {"candle-nn": partial(field, name, *candle)}
             jobs[f"rope-{name}".replace("_", "-")] = Job({"": partial(field, name, *rope)}, peer, "ms")

@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 checkpoint as GGUF for the llama.cpp peer: FOLDER OUT F16|BF16|Q8_0|Q4_0."""
+"""Writes a SmolLM2 checkpoint as GGUF for the llama.cpp peer: FOLDER OUT F16|BF16|Q8_0|Q4_0|Q4_K_M."""
 
 import ctypes
 import json

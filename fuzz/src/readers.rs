@@ -10,7 +10,8 @@ use std::sync::LazyLock;
 use rotary_lm::eval::PerplexityConfig;
 use rotary_lm::{Backend, Checkpoint, LoadOptions, Pretrained, Source, TrainConfig};
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 12] = [
+    "a.gguf",
     "a.txt",
     "a.jsonl",
     "a.csv",
@@ -67,6 +68,12 @@ fn read(name: &str, path: &Path) -> rotary_lm::Result<()> {
                 .map(drop)
         }
         INDEX => Checkpoint::open(&Source::new(&*SHARDED), &()).map(drop),
+        "a.gguf" => {
+            let device = Backend::Flex.open()?.device;
+            let model = Pretrained::load(&LoadOptions::new(path), &device, &())?;
+            model.decoder().log_probs(&[1, 2])?;
+            model.prompt("a", Some("b")).map(drop)
+        }
         "a.toml" => TrainConfig::open(path).map(drop),
         "config.json" | "rotary_adapter.json" => load()?.decoder().log_probs(&[1, 2]).map(drop),
         _ => load()?.prompt("a", Some("b")).map(drop),

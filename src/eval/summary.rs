@@ -5,9 +5,10 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::error::{Result, size};
+use crate::formats::gguf;
 use crate::ops::Compute;
 use crate::pretrained::{LoadOptions, Resolved};
-use crate::quant::{FloatType, Format};
+use crate::quant::FloatType;
 use crate::rope::{RopeScaling, SelfExtend};
 use crate::text::Tokenizer;
 use crate::watcher::Watcher;
@@ -66,8 +67,10 @@ pub struct Summary {
     pub chat_template: bool,
     /// The adapter's rank, if there is one.
     pub lora_rank: Option<usize>,
-    /// The type of the weights in the file.
+    /// The type of the weights in the file, or f32 where they are quantized.
     pub stored_dtype: FloatType,
+    /// The quantized types in a GGUF file, such as `Q4_K`.
+    pub stored_blocks: Vec<String>,
     /// The weights in memory, in the type asked for.
     pub weight_bytes: u64,
     /// What each token of context adds.
@@ -85,7 +88,7 @@ impl LoadOptions {
             config,
             ..
         } = self.resolve(watcher)?;
-        let tokenizer = Tokenizer::in_folder(&checkpoint.folder)
+        let tokenizer = Tokenizer::of(&checkpoint)
             .and_then(|own| match &adapter {
                 Some(adapter) => own.for_adapter(&adapter.folder),
                 None => Ok(own),
@@ -94,6 +97,11 @@ impl LoadOptions {
         let attention = &config.attention;
         let rope = config.attention.rope_config();
         let stored_dtype = checkpoint.float_type();
+        let formats = checkpoint.quantized_formats().into_iter();
+        let stored_blocks = formats
+            .map(|format| gguf::identify(format).1.to_owned())
+            .collect();
+        let weight_bytes = config.frozen_bytes(self.weight_type, &|spec| checkpoint.format(spec));
         let in_bf16 = self.compute.used_by_kernels() == Compute::Bf16;
         Ok(Summary {
             model_type: checkpoint.file.model_type().to_owned(),
@@ -122,7 +130,8 @@ impl LoadOptions {
                 || tokenizer.is_ok_and(|found| found.template().is_some()),
             lora_rank: adapter.map(|adapter| adapter.lora.rank),
             stored_dtype,
-            weight_bytes: config.frozen_bytes(self.weight_type, Format::Float(stored_dtype)),
+            stored_blocks,
+            weight_bytes,
             cache_bytes_per_token: config.cache_bytes_per_token() as u64
                 / if in_bf16 { 2 } else { 1 },
             full_training_bytes: 16 * config.parameters() as u64,
@@ -153,11 +162,12 @@ impl fmt::Display for Summary {
             "model       {model} ({model_type}){}",
             optional(self.lora_rank, "LoRA of rank")
         )?;
-        writeln!(
-            f,
-            "parameters  {parameters}, stored as {}",
-            self.stored_dtype
-        )?;
+        let stored = if self.stored_blocks.is_empty() {
+            self.stored_dtype.to_string()
+        } else {
+            self.stored_blocks.join(", ")
+        };
+        writeln!(f, "parameters  {parameters}, stored as {stored}")?;
         writeln!(
             f,
             "blocks      {layers} of width {width}, feed-forward {}",

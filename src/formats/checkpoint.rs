@@ -1,25 +1,28 @@
-//! A model folder: its config and its tensors.
+//! A model folder or a GGUF file: its config and its tensors.
 
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
 
 use super::config::ModelFile;
-use super::generation;
+use super::generation::{self, GenerationFile};
+use super::gguf::{self, GgufFile};
 use super::names::{self, EMBEDDING, HEAD, site_name, tensor_name};
 use super::peft::AdapterFolder;
-use super::safetensors::{self, INDEX, SINGLE, TensorFiles};
-use super::source::{Source, TOKENIZER_FILES};
+use super::safetensors::{self, INDEX, SINGLE};
+use super::source::{Found, Source, TOKENIZER_FILES};
+use super::tensors::{TensorFiles, lines};
 use crate::error::{Error, Result};
 use crate::hub::Repository;
-use crate::model::{Base, Decoder, DecoderConfig, SAMPLE};
-use crate::nn::Mode;
+use crate::json::Fields;
+use crate::model::{Base, Decoder, DecoderConfig, SAMPLE, Slot};
+use crate::nn::{Mode, Spec};
 use crate::ops::stores;
-use crate::quant::{FloatType, Format, RawTensor, WeightType};
+use crate::quant::{BlockFormat, FloatType, Format, RawTensor, WeightType};
 use crate::watcher::Watcher;
 
-/// A model folder whose config has been read and whose tensors have been mapped and checked against
-/// it.
+/// A model folder or a GGUF file, whose config has been read and whose tensors have been mapped and
+/// checked against it.
 ///
 /// ```no_run
 /// use rotary_lm::{Backend, Checkpoint, Source, WeightType};
@@ -33,6 +36,8 @@ pub struct Checkpoint {
     pub(crate) folder: PathBuf,
     pub(crate) file: ModelFile,
     pub(crate) base: Base,
+    /// A GGUF file's path and keys. The files beside it have nothing to do with it.
+    pub(crate) gguf: Option<(PathBuf, Fields)>,
     tensors: TensorFiles,
 }
 
@@ -41,7 +46,19 @@ impl Checkpoint {
     /// one error.
     pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
         let found = source.find(download, watcher)?;
-        let folder = found.folder;
+        let Some(path) = found.gguf.clone() else {
+            return Self::open_folder(found, watcher);
+        };
+        let opened = GgufFile::open(&path)?;
+        let (file, tensors) = gguf::open_model(&opened).map_err(|error| error.in_file(&path))?;
+        Ok(Self {
+            gguf: Some((path, opened.metadata)),
+            ..Self::new(found, file, tensors)
+        })
+    }
+
+    fn open_folder(found: Found, watcher: &dyn Watcher) -> Result<Self> {
+        let folder = found.folder.clone();
         safetensors::check_present(&folder)?;
         let mut file = ModelFile::read(&folder.join("config.json"))?;
         let mut tensors = TensorFiles::open_model(&folder)?;
@@ -63,18 +80,37 @@ impl Checkpoint {
                 unused.len()
             ));
         }
+        Ok(Self::new(found, file, tensors))
+    }
+
+    fn new(found: Found, file: ModelFile, tensors: TensorFiles) -> Self {
         let sampled = format!("{}.weight", site_name(file.decoder.sample_site()));
-        let sample = first_values(&tensors, &sampled);
-        Ok(Self {
-            folder,
+        let sample_bits = match tensors.format(&sampled) {
+            Format::Blocks(BlockFormat::Gguf(kind)) => Some(kind.layout().bits),
+            _ => None,
+        };
+        Self {
+            folder: found.folder,
             file,
             base: Base {
                 name: found.name,
                 revision: found.commit,
-                sample,
+                sample: first_values(&tensors, &sampled),
+                sample_bits,
             },
+            gguf: None,
             tensors,
-        })
+        }
+    }
+
+    /// The end tokens and the sampling defaults.
+    pub(crate) fn generation(&self) -> Result<GenerationFile> {
+        match &self.gguf {
+            Some((path, metadata)) => {
+                gguf::generation(metadata).map_err(|error| error.in_file(path))
+            }
+            None => GenerationFile::read(&self.folder, &self.file.fields),
+        }
     }
 
     /// Puts the modules that an adapter holds whole in place of the model's own. They may have a
@@ -108,7 +144,7 @@ impl Checkpoint {
                 "{name} is missing, though modules_to_save names it"
             ));
         }
-        let mut faults = safetensors::lines(&faults);
+        let mut faults = lines(&faults);
         faults.extend(self.tensors.check(&needed).err());
         if !faults.is_empty() {
             let message = format!("does not fit this model:{faults}");
@@ -122,7 +158,7 @@ impl Checkpoint {
         &self.file.decoder
     }
 
-    /// The model with frozen weights. On a CPU they are read in place from the mapped
+    /// The model with frozen weights. On a CPU, floats are read in place from the mapped
     /// file, which must not change while the model lives. Burn still sees every weight: one is
     /// widened to f32 when it is read, and stays so only if it is changed or unfrozen.
     pub fn load(&self, weight_type: WeightType, device: &Device) -> Result<Decoder> {
@@ -142,8 +178,8 @@ impl Checkpoint {
         device: &Device,
     ) -> Result<Decoder> {
         let own = self.config();
-        let stored = Format::Float(self.float_type());
-        let mut decoder = own.build(self.base.clone(), mode, stored, device, |spec| {
+        let stored = |spec: &Spec<Slot>| self.format(spec);
+        let mut decoder = own.build(self.base.clone(), mode, &stored, device, |spec| {
             self.tensors.get(&tensor_name(own, spec))
         })?;
         decoder.set_rope(&config.rope_settings())?;
@@ -158,13 +194,39 @@ impl Checkpoint {
             .map(|(name, _)| first_values(&self.tensors, &name))
     }
 
-    /// The type of the embedding in the file.
+    /// How the file holds one of the config's specs.
+    pub(crate) fn format(&self, spec: &Spec<Slot>) -> Format {
+        self.tensors.format(&tensor_name(self.config(), spec))
+    }
+
+    /// The type of the embedding in the file, or f32 if that is quantized.
     pub(crate) fn float_type(&self) -> FloatType {
-        self.tensors.float_type(EMBEDDING)
+        match self.tensors.format(EMBEDDING) {
+            Format::Float(float) => float,
+            Format::Blocks(_) => FloatType::F32,
+        }
+    }
+
+    /// The formats of the tensors that the file holds quantized, in the order that they appear.
+    pub(crate) fn quantized_formats(&self) -> Vec<Format> {
+        let mut formats = Vec::new();
+        for spec in self.config().specs() {
+            let format = self.format(&spec);
+            if matches!(format, Format::Blocks(_)) && !formats.contains(&format) {
+                formats.push(format);
+            }
+        }
+        formats
     }
 
     /// What to tell the user if this device cannot hold the weights as asked.
     pub(crate) fn conversion(&self, weight_type: WeightType, device: &Device) -> Option<String> {
+        let is_missing = |&format: &Format| !stores(device, format);
+        if weight_type == WeightType::Auto && self.quantized_formats().iter().any(is_missing) {
+            return Some(
+                "this backend has no quantized weights, so they are held as f32".to_owned(),
+            );
+        }
         let wanted = match weight_type {
             WeightType::Auto => self.float_type(),
             WeightType::Float(float) => float,
@@ -180,9 +242,11 @@ impl Checkpoint {
 /// Fetches the files of a model.
 fn download(repository: &mut dyn Repository) -> Result<()> {
     // An unsupported model is refused before its weights are downloaded.
-    ModelFile::read(&repository.required("config.json")?)?;
-    let hint = "GGUF and .bin weights are not supported";
-    let weights = repository.first_of(&[SINGLE, INDEX], hint)?;
+    let gguf = "name a GGUF file as OWNER/NAME/FILE.gguf";
+    let hint = format!("check the name and the revision, or {gguf}");
+    ModelFile::read(&repository.first_of(&["config.json"], &hint)?)?;
+    let hint = format!(".bin weights are not supported; {gguf}");
+    let weights = repository.first_of(&[SINGLE, INDEX], &hint)?;
     if weights.ends_with(INDEX) {
         for shard in safetensors::shard_names(&weights)? {
             repository.required(&shard)?;
@@ -193,7 +257,7 @@ fn download(repository: &mut dyn Repository) -> Result<()> {
 }
 
 fn first_values(tensors: &TensorFiles, name: &str) -> Vec<f32> {
-    let mut row = tensors.get(name).row(0);
+    let mut row = tensors.first_row(name);
     row.truncate(SAMPLE);
     row
 }

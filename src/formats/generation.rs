@@ -89,7 +89,7 @@ impl GenerationFile {
         Ok(Some(file))
     }
 
-    fn parse(fields: Fields) -> Result<Self> {
+    pub(super) fn parse(fields: Fields) -> Result<Self> {
         let sample = fields.flag("do_sample")?.unwrap_or(false);
         // vLLM's way to keep every token is -1.
         let keeps_all = fields.number("top_k")? == Some(-1.0);

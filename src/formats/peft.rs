@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::generation;
 use super::names::{site_name, target_name};
 use super::peft_config::{self, PeftConfig};
-use super::safetensors::{self, TensorFiles};
+use super::safetensors;
 use super::source::{Source, TOKENIZER_FILES};
+use super::tensors::{TensorFiles, lines};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::hub::{Repository, parse_hub_name};
@@ -120,6 +121,10 @@ pub(crate) struct AdapterFolder {
 
 impl AdapterFolder {
     pub(crate) fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
+        if source.is_gguf() {
+            let hint = "an adapter is a PEFT folder; a GGUF file can only be the `model`";
+            return Err(Error::file(&source.name, hint));
+        }
         let folder = source.find(download, watcher)?.folder;
         let path = folder.join(CONFIG);
         if let Some(missing) = [CONFIG, WEIGHTS]
@@ -245,7 +250,7 @@ impl AdapterFolder {
             // Some versions of PEFT save a tied head's rows a second time.
             .filter(|name| *name != ROWS[1] || !decoder.config().tied)
             .map(|name| format!("{name} is not LoRA on a projection of a block"));
-        let mut faults = safetensors::lines(&Vec::from_iter(unused));
+        let mut faults = lines(&Vec::from_iter(unused));
         faults.extend(self.tensors.check(&needed).err());
         if !faults.is_empty() || sites.is_empty() {
             let message = format!(

@@ -65,7 +65,7 @@ impl PeftConfig {
             base: Base {
                 name: name.to_owned(),
                 revision: fields.text("revision")?.map(str::to_owned),
-                sample: Vec::new(),
+                ..Base::default()
             },
             tokens,
             modules: modules.into_iter().map(str::to_owned).collect(),

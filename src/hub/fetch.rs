@@ -12,7 +12,7 @@ use crate::watcher::Watcher;
 /// Lets `download` ask for files, of which it must require one at least.
 pub(crate) fn fetch(
     request: &Request,
-    download: fn(&mut dyn Repository) -> Result<()>,
+    download: &dyn Fn(&mut dyn Repository) -> Result<()>,
     watcher: &dyn Watcher,
 ) -> Result<Snapshot> {
     let Request { repo, revision, .. } = *request;

@@ -19,13 +19,13 @@ mod retry;
 
 #[cfg(feature = "hub")]
 pub(crate) use fetch::fetch;
-pub(crate) use name::parse_hub_name;
+pub(crate) use name::{parse_gguf_name, parse_hub_name};
 pub(crate) use repository::{Repository, Request};
 
 #[cfg(not(feature = "hub"))]
 pub(crate) fn fetch(
     request: &Request,
-    _download: fn(&mut dyn Repository) -> crate::Result<()>,
+    _download: &dyn Fn(&mut dyn Repository) -> crate::Result<()>,
     _watcher: &dyn crate::Watcher,
 ) -> crate::Result<repository::Snapshot> {
     Err(crate::Error::Hub(format!(

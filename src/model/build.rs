@@ -10,6 +10,7 @@ use super::decoder::Decoder;
 use super::extension::RopeOverride;
 use super::origin::{Base, Origin};
 use super::slot::Slot;
+use super::storage::Stored;
 use super::token_rows::AdaptedRows;
 use crate::error::Result;
 use crate::nn::{Kind, Mode, Parts, Spec};
@@ -24,7 +25,7 @@ impl DecoderConfig {
         self.build(
             Base::default(),
             Mode::Trainable,
-            Format::F32,
+            &|_| Format::F32,
             device,
             |spec| {
                 let values = if spec.kind == Kind::Matrix {
@@ -41,12 +42,12 @@ impl DecoderConfig {
     }
 
     /// Builds a decoder from a source that supplies each of [`DecoderConfig::specs`], in their
-    /// order, and its matrices in the format `stored`.
+    /// order, and each matrix in the format that `stored` gives.
     pub(crate) fn build(
         &self,
         base: Base,
         mode: Mode,
-        stored: Format,
+        stored: Stored,
         device: &Device,
         mut source: impl FnMut(&Spec<Slot>) -> RawTensor,
     ) -> Result<Decoder> {

@@ -15,12 +15,22 @@ pub(crate) struct Base {
     pub(crate) revision: Option<String>,
     /// A few weights, which identify the model wherever it is kept and in whichever float type.
     pub(crate) sample: Vec<f32>,
+    /// The bits that a quantized file has rounded them to.
+    pub(crate) sample_bits: Option<usize>,
 }
 
 impl Base {
     pub(crate) fn has_the_weights_of(&self, other: &Self) -> bool {
-        // Rounding to bf16 moves a weight by less than 0.4%.
-        let near = |(a, b): (&f32, &f32)| (a - b).abs() <= 0.01 * a.abs() + 1e-7;
+        // Rounding to bf16 moves a weight by less than 0.4%. Quantizing moves it by half a step, or
+        // by more at the ends of the range.
+        let largest = self
+            .sample
+            .iter()
+            .fold(0.0, |top, value| value.abs().max(top));
+        let step = other
+            .sample_bits
+            .map_or(0.0, |bits| 2.0 * largest / (1 << bits) as f32);
+        let near = |(a, b): (&f32, &f32)| (a - b).abs() <= 0.01 * a.abs() + 1.5 * step + 1e-7;
         self.sample.len() == other.sample.len() && self.sample.iter().zip(&other.sample).all(near)
     }
 }

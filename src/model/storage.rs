@@ -6,12 +6,15 @@ use super::config::DecoderConfig;
 use super::slot::Slot;
 use crate::device::{free_memory, is_libtorch_cpu};
 use crate::error::{Error, Result, size};
-use crate::nn::{Kind, Mode, Part};
+use crate::nn::{Kind, Mode, Part, Spec};
 use crate::ops::{has_kernels, stores};
 use crate::quant::{Format, WeightType};
 
 /// With this share of its weights in q8, a q4 block is still under the 4.5 bits of GGUF's Q4_0.
 const SPARE_SHARE: f64 = 0.035;
+
+/// The format in which a file holds each tensor.
+pub(super) type Stored<'a> = &'a dyn Fn(&Spec<Slot>) -> Format;
 
 impl DecoderConfig {
     /// The type of the matrix at `place` in a model of `weight_type`. Under q4, the matrices where
@@ -46,12 +49,12 @@ impl DecoderConfig {
         values / all
     }
 
-    /// The memory of the weights, where their file holds them in `stored`.
-    pub(crate) fn frozen_bytes(&self, weight_type: WeightType, stored: Format) -> u64 {
+    /// The memory of the weights, where their file holds them as `stored`.
+    pub(crate) fn frozen_bytes(&self, weight_type: WeightType, stored: Stored) -> u64 {
         let mut bytes = 0_u64;
         for spec in self.specs() {
             let format = match spec.kind {
-                Kind::Matrix => self.held_as(spec.place, weight_type).format(stored),
+                Kind::Matrix => self.held_as(spec.place, weight_type).format(stored(&spec)),
                 _ => Format::F32,
             };
             bytes = bytes.saturating_add(format.bytes(&spec.shape) as u64);
@@ -59,14 +62,17 @@ impl DecoderConfig {
         bytes
     }
 
-    pub(super) fn check_memory(&self, mode: Mode, stored: Format, device: &Device) -> Result<()> {
-        let reads_in_place = has_kernels(device) || is_libtorch_cpu(device);
+    pub(super) fn check_memory(&self, mode: Mode, stored: Stored, device: &Device) -> Result<()> {
+        let formats = Vec::from_iter(self.specs().iter().map(stored));
+        let is_floats = formats
+            .iter()
+            .all(|format| matches!(format, Format::Float(_)));
+        let reads_in_place = is_floats && (has_kernels(device) || is_libtorch_cpu(device));
+        let is_stored = formats.iter().all(|&format| stores(device, format));
         let needed = match mode {
             // Mapped weights can be paged in and out.
             Mode::Frozen(WeightType::Auto) if reads_in_place => return Ok(()),
-            Mode::Frozen(weight_type) if stores(device, stored) => {
-                self.frozen_bytes(weight_type, stored)
-            }
+            Mode::Frozen(weight_type) if is_stored => self.frozen_bytes(weight_type, stored),
             _ => (self.parameters() as u64).saturating_mul(4),
         };
         if let Some(available) = free_memory(device).filter(|&free| needed > free) {
@@ -103,7 +109,8 @@ mod tests {
             assert_eq!(held(Part::Value), expected, "{width}");
             assert_eq!(held(Part::Key), WeightType::Q4, "{width}");
 
-            let bytes = |config: &DecoderConfig| config.frozen_bytes(WeightType::Q4, Format::F32);
+            let bytes =
+                |config: &DecoderConfig| config.frozen_bytes(WeightType::Q4, &|_| Format::F32);
             let block_bits = 8.0 * (bytes(&two) - bytes(&one)) as f64;
             let block_weights = (two.parameters() - one.parameters()) as f64;
             assert!(block_bits < 4.5 * block_weights, "{width}");

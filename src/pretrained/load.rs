@@ -41,7 +41,7 @@ impl Pretrained {
             watcher.note(&note);
         }
         let (tokenizer, decoder) = std::thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| Tokenizer::in_folder(&checkpoint.folder));
+            let tokenizer = scope.spawn(|| Tokenizer::of(checkpoint));
             let decoder = checkpoint.build(&resolved.config, mode, device);
             let tokenizer = tokenizer
                 .join()
@@ -54,7 +54,7 @@ impl Pretrained {
         if let Some(note) = options.compute.replacement_note(device) {
             watcher.note(&note);
         }
-        let mut generation = GenerationFile::read(&checkpoint.folder, &checkpoint.file.fields)?;
+        let mut generation = checkpoint.generation()?;
         tokenizer.default_end_token(generation.end_tokens.first().copied());
         generation.add_end_tokens(tokenizer.special_id("eos_token"));
 

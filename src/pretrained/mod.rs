@@ -1,5 +1,6 @@
 //! A decoder together with its tokenizer and settings: what a model folder holds, loaded.
 
+mod export;
 mod load;
 mod model;
 mod options;

@@ -53,7 +53,7 @@ impl Pretrained {
         Ok(())
     }
 
-    fn model_file(&self) -> Result<ModelFile> {
+    pub(super) fn model_file(&self) -> Result<ModelFile> {
         if let Some(file) = &self.file {
             return Ok(file.clone());
         }

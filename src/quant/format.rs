@@ -6,6 +6,7 @@ use std::str::FromStr;
 use bytemuck::cast_slice;
 
 use super::float::FloatType;
+use super::gguf::{self, GgufBlock};
 use super::strip::{Column, GROUP_LEN, STRIP_ROWS};
 use super::{q4, q8};
 use crate::error::{Error, Result, invalid};
@@ -48,6 +49,8 @@ impl Format {
 pub(crate) enum BlockFormat {
     Q8,
     Q4,
+    /// These come from files alone: nothing is quantized to them at load.
+    Gguf(GgufBlock),
 }
 
 impl BlockFormat {
@@ -56,13 +59,14 @@ impl BlockFormat {
         match self {
             Self::Q8 => cols.next_multiple_of(q8::BLOCK_LEN),
             Self::Q4 => cols.next_multiple_of(GROUP_LEN),
+            Self::Gguf(kind) => cols.next_multiple_of(kind.block_len()),
         }
     }
 
     /// A format has a scale for each padded column, or none.
     pub(crate) fn column_scale_count(self, cols: usize) -> usize {
         match self {
-            Self::Q8 => 0,
+            Self::Q8 | Self::Gguf(_) => 0,
             Self::Q4 => self.padded_cols(cols),
         }
     }
@@ -77,6 +81,7 @@ impl BlockFormat {
         match self {
             Self::Q8 => q8::strip_bytes(cols),
             Self::Q4 => q4::strip_bytes(cols),
+            Self::Gguf(kind) => kind.layout().strip_bytes(cols),
         }
     }
 
@@ -86,6 +91,7 @@ impl BlockFormat {
         match self {
             Self::Q8 => q8::quantize(columns, strip),
             Self::Q4 => q4::quantize(columns, strip),
+            Self::Gguf(_) => unreachable!("no weight type asks for it"),
         }
     }
 
@@ -97,6 +103,7 @@ impl BlockFormat {
         match self {
             Self::Q8 => q8::dequantize(strip, row % STRIP_ROWS, values),
             Self::Q4 => q4::dequantize(strip, row % STRIP_ROWS, values),
+            Self::Gguf(kind) => gguf::dequantize(kind.layout(), strip, row % STRIP_ROWS, values),
         }
         for (value, scale) in values.iter_mut().zip(column_scales.unwrap_or_default()) {
             *value *= scale;
@@ -110,7 +117,7 @@ impl BlockFormat {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WeightType {
-    /// As in the file, read in place.
+    /// As in the file. Floats are read in place.
     #[default]
     Auto,
     /// Converted at load, if the file has another type.
@@ -146,6 +153,8 @@ impl From<Format> for WeightType {
             Format::Float(float) => Self::Float(float),
             Format::Blocks(BlockFormat::Q8) => Self::Q8,
             Format::Blocks(BlockFormat::Q4) => Self::Q4,
+            // A matrix that is changed, as by new tokens, loses little more in 8 bits.
+            Format::Blocks(BlockFormat::Gguf(_)) => Self::Q8,
         }
     }
 }

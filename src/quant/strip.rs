@@ -3,7 +3,8 @@
 //!
 //! To the kernels every such format is the same: for each group of 32 columns, an 8-bit integer
 //! for each value and a scale for each row. A format only says how it stores those two.
-//! It may also have a scale for each column, which all strips share.
+//! It may also have a scale for each column, which all strips share. Some of GGUF's types have
+//! narrower integers, an offset for each row, or a scale for each half of a group.
 
 /// The rows of a strip. The last strip is filled up with zeros.
 pub(crate) const STRIP_ROWS: usize = 16;

@@ -151,6 +151,17 @@ impl RopeScaling {
         (0..dim / 2).map(scaled).collect()
     }
 
+    /// What each pair's frequency is divided by, in a short sequence.
+    pub(crate) fn divisors(&self, base: f64, dim: usize) -> Vec<f64> {
+        let plain = Self::None.frequencies(base, dim, 0);
+        let scaled = self.frequencies(base, dim, 0);
+        plain
+            .iter()
+            .zip(scaled)
+            .map(|(plain, scaled)| plain / scaled)
+            .collect()
+    }
+
     /// What cos and sin are multiplied by, at every length.
     pub(crate) fn magnitude(&self) -> f64 {
         match self {

@@ -2,9 +2,11 @@
 
 mod answer;
 mod build;
+mod gguf;
 mod jinja;
 mod markers;
 mod message;
+mod ollama;
 mod omissions;
 mod pieces;
 mod render;

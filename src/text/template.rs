@@ -88,6 +88,17 @@ impl ChatTemplate {
         !name.is_empty() && words.any(|word| word == name)
     }
 
+    pub(super) fn with_tool_template(self, for_tools: Option<Self>) -> Self {
+        Self {
+            for_tools: for_tools.map(Box::new),
+            ..self
+        }
+    }
+
+    pub(super) fn tool_template(&self) -> Option<&Self> {
+        self.for_tools.as_deref()
+    }
+
     /// The template that serves a conversation with or without tools.
     pub(super) fn choose(&self, has_tools: bool) -> &Self {
         match &self.for_tools {

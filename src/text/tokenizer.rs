@@ -14,7 +14,8 @@ use super::settings::{self, SETTINGS};
 use super::template::ChatTemplate;
 use crate::error::{At, Error, Result, ensure, invalid};
 use crate::files;
-use crate::formats::{Source, TOKENIZER_FILES};
+use crate::formats::gguf::GgufFile;
+use crate::formats::{Checkpoint, Source, TOKENIZER_FILES};
 use crate::hub::Repository;
 use crate::json::Fields;
 use crate::watcher::Watcher;
@@ -54,7 +55,12 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Reads the tokenizer of a model, without its weights.
     pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
-        let folder = source.find(download, watcher)?.folder;
+        let found = source.find(download, watcher)?;
+        if let Some(path) = &found.gguf {
+            let metadata = GgufFile::open(path)?.metadata;
+            return Self::from_gguf(&metadata).map_err(|error| error.in_file(path));
+        }
+        let folder = found.folder;
         // A tokenizer may be kept under any name, outside a model's folder.
         let own_name = source.name.is_file() && !folder.join(VOCABULARY).exists();
         Self::read(
@@ -67,7 +73,16 @@ impl Tokenizer {
         )
     }
 
-    pub(crate) fn in_folder(folder: &Path) -> Result<Self> {
+    pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Self> {
+        match &checkpoint.gguf {
+            Some((path, metadata)) => {
+                Self::from_gguf(metadata).map_err(|error| error.in_file(path))
+            }
+            None => Self::in_folder(&checkpoint.folder),
+        }
+    }
+
+    fn in_folder(folder: &Path) -> Result<Self> {
         Self::read(folder, &folder.join(VOCABULARY))
     }
 

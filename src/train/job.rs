@@ -116,6 +116,14 @@ impl TrainJob {
         }
     }
 
+    fn may_be_quantized(&self) -> bool {
+        let Start::Lora(options) = &self.start else {
+            return false;
+        };
+        let is_gguf = options.model.as_ref().is_some_and(|model| model.is_gguf());
+        is_gguf || options.weight_type.is_quantized()
+    }
+
     /// The number type that is asked for. It is auto only where that may mean integers.
     pub(super) fn compute(&self) -> Compute {
         let asked = match &self.start {
@@ -124,7 +132,7 @@ impl TrainJob {
             }
             _ => self.config.training.compute,
         };
-        if asked == Compute::Auto && !self.weight_type().is_quantized() {
+        if asked == Compute::Auto && !self.may_be_quantized() {
             return Compute::F32;
         }
         asked

@@ -16,7 +16,7 @@ macro_rules! on_each_backend {
         #[cfg(feature = $feature)]
         mod $module {
             on_each_backend!($backend: full_pass, cached_decode, padded_batch, bidirectional_layer, gradients);
-            on_each_backend!($backend: adapters, greedy_answers, training_steps, self_extend);
+            on_each_backend!($backend: adapters, greedy_answers, training_steps, self_extend, gguf_types);
             on_each_backend!($backend: biased_layer, hidden_states, token_log_probs, records, burns_optimizer);
             on_each_backend!($backend: $($more),*);
         }
@@ -44,6 +44,7 @@ use crate::devices::{
     loss_scaling, rounded_weights, scores_in_16_bits, self_extend_in_16_bits, training_in_16_bits,
 };
 use crate::generation::greedy_answers;
+use crate::gguf_read::gguf_types;
 use crate::layers::biased_layer;
 use crate::module::{burns_optimizer, records};
 use crate::self_extend::self_extend;

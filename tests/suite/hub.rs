@@ -212,6 +212,25 @@ fn passing_faults_are_retried_and_the_token_stays_with_the_hub() {
 }
 
 #[test]
+fn a_gguf_file_is_fetched_alone_by_its_name_or_its_address() {
+    let mock = Mock::new(&[]);
+    mock.scratch.run("export -m chat --out chat/f16.gguf").ok();
+    for name in [
+        "mock/chat/f16.gguf",
+        "https://huggingface.co/mock/chat/resolve/main/f16.gguf?download=true",
+    ] {
+        assert_answers(Outcome::of(mock.start(name)));
+    }
+    let requests = mock.requests("");
+    assert!(
+        requests.iter().all(|head| head.contains("/f16.gguf ")),
+        "{requests:?}"
+    );
+    assert_eq!(mock.requests("get").len(), 1);
+    Outcome::of(mock.start("mock/chat/q9.gguf")).refused(&["no q9.gguf"]);
+}
+
+#[test]
 fn a_partial_or_damaged_download_never_passes_for_a_whole_one() {
     let mock = Mock::new(&[
         Fault::Drop,

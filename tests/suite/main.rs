@@ -14,6 +14,8 @@ mod decoder;
 #[cfg(any(feature = "cube", feature = "tch"))]
 mod devices;
 mod generation;
+mod gguf_export;
+mod gguf_read;
 mod hub;
 mod layers;
 mod long_context;

@@ -3,6 +3,7 @@
 mod chat;
 mod context;
 mod data_flags;
+mod export;
 mod finetune;
 mod generate;
 mod input;
@@ -59,6 +60,11 @@ enum Verb {
         after_help = "Example:\n  rotary merge --adapter runs/mine --out models/mine --save-dtype bf16"
     )]
     Merge(merge::Flags),
+    /// Write a GGUF file for llama.cpp and Ollama, with any adapter merged in.
+    #[command(
+        after_help = "Example:\n  rotary export --adapter runs/mine --out mine.gguf --type q8_0"
+    )]
+    Export(export::Flags),
     /// Compare RoPE scalings on a long text, and recommend one.
     #[command(
         after_help = "Example:\n  rotary context -m HuggingFaceTB/SmolLM2-135M --data book.txt --seq-len 16384 --out report"
@@ -91,6 +97,7 @@ impl Verb {
             Self::Train(flags) => flags.run(terminal),
             Self::Finetune(flags) => flags.run(terminal),
             Self::Merge(flags) => flags.run(terminal),
+            Self::Export(flags) => flags.run(terminal),
             Self::Context(flags) => flags.run(terminal),
             Self::Passkey(flags) => flags.run(terminal),
             Self::Inspect(flags) => flags.run(terminal),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rotary_lm::{Error, FloatType, Pretrained, Ranks, Result, WeightType};
+use rotary_lm::{Error, FloatType, Result};
 
 use crate::model_flags::ModelFlags;
 use crate::process;
@@ -24,18 +24,15 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub fn run(mut self, terminal: &Terminal) -> Result<()> {
-        let dtype = self.model.dtype;
-        if dtype.is_quantized() {
-            return Err(Error::Invalid(format!(
-                "merge writes floats, so --dtype {dtype} would only lose precision; leave it out"
-            )));
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let ending = self.out.extension().unwrap_or_default();
+        if ending.eq_ignore_ascii_case("gguf") {
+            return Err(Error::Invalid(
+                "merge writes a safetensors folder; for a GGUF file, use `rotary export`"
+                    .to_owned(),
+            ));
         }
-        // The result is made from the file's own weights, however they might be held.
-        self.model.dtype = WeightType::Auto;
-        let options = self.model.options()?;
-        let device = self.model.machine.open(&Ranks::alone(), terminal)?;
-        let model = Pretrained::load(&options, &device, terminal)?;
+        let model = self.model.load_to_write("merge writes floats", terminal)?;
         process::gracefully(|| model.save(&self.out, self.save_dtype))?;
         let out = self.out.display().to_string();
         if self.json {

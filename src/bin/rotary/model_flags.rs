@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use rotary_lm::burn::tensor::Device;
 use rotary_lm::{
-    Backend, ChatTemplate, Compute, LoadOptions, Placement, Pretrained, Ranks, Result,
+    Backend, ChatTemplate, Compute, Error, LoadOptions, Placement, Pretrained, Ranks, Result,
     RopeOverride, ScalingKind, Source, Watcher, WeightType,
 };
 
@@ -15,8 +15,8 @@ use crate::terminal::Terminal;
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
-    /// A Hugging Face folder, hub name or address. With --adapter it defaults to the adapter's
-    /// base.
+    /// A Hugging Face folder, hub name or address, or a GGUF file (on the hub, OWNER/NAME/FILE.gguf).
+    /// With --adapter it defaults to the adapter's base.
     #[arg(short, long, required_unless_present = "adapter")]
     model: Option<PathBuf>,
     /// A PEFT LoRA adapter: a folder or a hub name.
@@ -173,6 +173,20 @@ impl ModelFlags {
         let model = Pretrained::load(&options, &device, terminal)?;
         suggest_bf16(options.compute, options.weight_type, &device, terminal);
         Ok(model)
+    }
+
+    /// The model with its file's own weights, however --dtype might hold them. `reason` says why
+    /// quantizing them first is of no use.
+    pub fn load_to_write(&self, reason: &str, terminal: &Terminal) -> Result<Pretrained> {
+        let dtype = self.dtype;
+        if dtype.is_quantized() {
+            return Err(Error::Invalid(format!(
+                "{reason}, so --dtype {dtype} would only lose precision; leave it out"
+            )));
+        }
+        let options = self.options()?.with_weight_type(WeightType::Auto);
+        let device = self.machine.open(&Ranks::alone(), terminal)?;
+        Pretrained::load(&options, &device, terminal)
     }
 }
 

@@ -153,6 +153,7 @@ impl Watcher for Terminal {
             Task::Tokenize => mebibytes("tokenizing"),
             Task::Train => format!("step {done}/{total}"),
             Task::LearnTokenizer => "learning the tokenizer".to_owned(),
+            Task::Export => format!("tensor {done}/{total}"),
             Task::Generate => format!("prompt {done}/{total}"),
             _ => format!("token {done}/{total}"),
         }];

@@ -9,7 +9,7 @@ use super::scratch::{large_zeros, with_scratch};
 use super::simd::{LANES, simd};
 use crate::error::Result;
 use crate::quant::strip::{Column, STRIP_ROWS, inverse};
-use crate::quant::{BlockFormat, Format, RawTensor, float};
+use crate::quant::{BlockFormat, Format, GgufBlock, RawTensor, float, gguf};
 
 pub(crate) fn to_f32(tensor: &RawTensor) -> Vec<f32> {
     Matrix::of(tensor).to_f32()
@@ -24,9 +24,7 @@ pub(crate) fn to_format(tensor: RawTensor, format: Format) -> Result<RawTensor> 
         return Ok(RawTensor::from_f32(to_f32(&tensor), tensor.shape));
     }
     let size = format.bytes(&tensor.shape);
-    let mut words = large_zeros(size.div_ceil(4) + LANES);
-    // The tensor starts at a cache line, so that no vector lies across two.
-    let first = words.as_ptr().align_offset(64).min(LANES);
+    let (mut words, first) = aligned_zeros(size);
     match format {
         Format::Float(float) => {
             let bytes = &mut cast_slice_mut(&mut words[first..])[..size];
@@ -35,6 +33,34 @@ pub(crate) fn to_format(tensor: RawTensor, format: Format) -> Result<RawTensor> 
         Format::Blocks(format) => quantize(Matrix::of(&tensor), format, &mut words[first..]),
     }
     Ok(RawTensor::within(words, first, format, tensor.shape))
+}
+
+/// A matrix of GGUF's blocks in strips. `file_row` gives each row as a file holds it.
+pub(crate) fn from_gguf_rows<'a>(
+    kind: GgufBlock,
+    [rows, cols]: [usize; 2],
+    file_row: impl Fn(usize) -> &'a [u8] + Sync,
+) -> RawTensor {
+    let format = Format::Blocks(BlockFormat::Gguf(kind));
+    let (mut words, first) = aligned_zeros(format.bytes(&[rows, cols]));
+    let strip_words = kind.layout().strip_bytes(cols) / size_of::<f32>();
+    let strips = Shared::new(&mut words[first..]);
+    pool::run(rows.div_ceil(STRIP_ROWS), |strip| {
+        // SAFETY: each task has its own strip.
+        let out = unsafe { strips.slice(strip * strip_words, strip_words) };
+        simd!(_s => for row in strip * STRIP_ROWS..rows.min((strip + 1) * STRIP_ROWS) {
+            gguf::repack(kind, file_row(row), row % STRIP_ROWS, cast_slice_mut(out));
+        });
+    });
+    RawTensor::within(words, first, format, vec![rows, cols])
+}
+
+/// Room for `size` bytes, and the word where they start. That is at a cache line, so that no vector
+/// lies across two.
+fn aligned_zeros(size: usize) -> (Vec<f32>, usize) {
+    let words = large_zeros(size.div_ceil(4) + LANES);
+    let first = words.as_ptr().align_offset(64).min(LANES);
+    (words, first)
 }
 
 fn quantize(matrix: Matrix, format: BlockFormat, words: &mut [f32]) {

@@ -12,6 +12,7 @@ use cubecl::prelude::*;
 use super::bridge::Buffer;
 use super::units::{cube_dim, units};
 use crate::kernels::fused::StoredRows;
+use crate::quant::gguf::{Layout, NIBBLE_PLANES};
 use crate::quant::strip::{BIAS, GROUP_LEN, STRIP_ROWS};
 use crate::quant::{BlockFormat, FloatType, Format, RawTensor, q4, q8};
 
@@ -21,7 +22,7 @@ pub(super) type Quad<F> = Vector<F, Const<4>>;
 const Q8_BLOCK_WORDS: usize = size_of::<q8::Block>() / 4;
 const Q8_BLOCK_QUADS: usize = q8::BLOCK_LEN / 4;
 const Q4_GROUP_WORDS: usize = size_of::<q4::Group>() / 4;
-const Q4_GROUP_QUADS: usize = GROUP_LEN / 4;
+const GROUP_QUADS: usize = GROUP_LEN / 4;
 
 /// Float rows are filled up to whole quads. Quantized ones lie as they do on the host, after their
 /// matrix's column scales.
@@ -80,6 +81,7 @@ pub(super) fn read_quad(
         Format::Blocks(blocks) => match blocks {
             BlockFormat::Q8 => q8_quad(words, row, quad, quads),
             BlockFormat::Q4 => q4_quad(words, row, quad, quads),
+            BlockFormat::Gguf(kind) => gguf_quad(words, row, quad, quads, comptime!(kind.layout())),
         },
     }
 }
@@ -134,15 +136,14 @@ fn q8_quad(words: &[u32], row: usize, quad: usize, quads: usize) -> Quad<f32> {
 /// See [`q4::Group`].
 #[cube]
 fn q4_quad(words: &[u32], row: usize, quad: usize, quads: usize) -> Quad<f32> {
-    let groups = quads.div_ceil(Q4_GROUP_QUADS);
+    let groups = quads.div_ceil(GROUP_QUADS);
     let lane = row % STRIP_ROWS;
     let column_scales = groups * GROUP_LEN;
     let strip_at = column_scales + row / STRIP_ROWS * (STRIP_ROWS + groups * Q4_GROUP_WORDS);
-    let codes_at = strip_at + STRIP_ROWS + quad / Q4_GROUP_QUADS * Q4_GROUP_WORDS;
-    let nibbles_at = codes_at + STRIP_ROWS / 4 + quad % Q4_GROUP_QUADS / 2 * STRIP_ROWS;
+    let codes_at = strip_at + STRIP_ROWS + quad / GROUP_QUADS * Q4_GROUP_WORDS;
+    let nibbles_at = codes_at + STRIP_ROWS / 4 + quad % GROUP_QUADS / 2 * STRIP_ROWS;
 
-    // Flipping the top bit turns a signed byte into a biased one.
-    let code = unbiased_byte(words[codes_at + lane / 4] ^ 0x8080_8080u32, lane as u32 % 4);
+    let code = i8_at(words, codes_at, lane);
     let scale = code * code * code * f32::reinterpret(words[strip_at + lane]);
     let nibbles = words[nibbles_at + lane] >> (4 * (quad as u32 % 2));
     let mut values = Quad::<f32>::empty();
@@ -152,6 +153,83 @@ fn q4_quad(words: &[u32], row: usize, quad: usize, quads: usize) -> Quad<f32> {
         values.insert(col, level * scale * f32::reinterpret(words[4 * quad + col]));
     }
     values
+}
+
+/// See [`Layout`].
+#[cube]
+fn gguf_quad(
+    words: &[u32],
+    row: usize,
+    quad: usize,
+    quads: usize,
+    #[comptime] layout: Layout,
+) -> Quad<f32> {
+    let block_quads = comptime!(layout.groups * GROUP_QUADS);
+    let block = row / STRIP_ROWS * (quads / block_quads) + quad / block_quads;
+    let block_at = block * comptime!(layout.block_bytes() / 4);
+    let group = quad % block_quads / GROUP_QUADS;
+    let group_at = block_at
+        + comptime!(layout.header_bytes() / 4)
+        + group * comptime!(layout.group_bytes() / 4);
+    let lane = row % STRIP_ROWS;
+    let in_group = quad % GROUP_QUADS;
+
+    let mut scale = f16_at(words, block_at, lane);
+    let mut offset = 0.0f32;
+    if comptime!(layout.has_offsets) {
+        offset = f16_at(words, block_at + STRIP_ROWS / 2, lane);
+    }
+    if comptime!(layout.has_multipliers()) {
+        let part = in_group * comptime!(layout.parts) / GROUP_QUADS;
+        scale *= i8_at(words, group_at, part * STRIP_ROWS + lane);
+        offset *= i8_at(words, group_at, STRIP_ROWS + lane);
+    }
+
+    let planes_at = group_at + comptime!(layout.multiplier_bytes() / 4) + lane;
+    let integers = gguf_integers(words, planes_at, in_group, layout);
+    let mut values = Quad::<f32>::empty();
+    #[unroll]
+    for col in 0..4usize {
+        let integer = (integers >> (8 * col as u32)) & 255;
+        let level = if comptime!(layout.has_levels) {
+            q4_level(integer)
+        } else {
+            f32::cast_from(integer) - comptime!(layout.zero as f32)
+        };
+        values.insert(col, level * scale + offset);
+    }
+    values
+}
+
+/// The integers of a quad of a group, a byte each. `planes_at` is the row's word of the first plane.
+#[cube]
+fn gguf_integers(words: &[u32], planes_at: usize, quad: usize, #[comptime] layout: Layout) -> u32 {
+    if comptime!(layout.bits == 8) {
+        words[planes_at + quad * STRIP_ROWS]
+    } else {
+        let nibbles = words[planes_at + quad / 2 * STRIP_ROWS] >> (4 * (quad as u32 % 2));
+        let mut integers = nibbles & 0x0f0f_0f0fu32;
+        if comptime!(layout.bits > 4) {
+            let bit = quad * comptime!(layout.bits - 4);
+            let high =
+                words[planes_at + (NIBBLE_PLANES + bit / 8) * STRIP_ROWS] >> (bit as u32 % 8);
+            integers |= (high & comptime!(u32::from_le_bytes([layout.high_mask(); 4]))) << 4;
+        }
+        integers
+    }
+}
+
+/// One of the f16 that start at the word `first`.
+#[cube]
+fn f16_at(words: &[u32], first: usize, index: usize) -> f32 {
+    widen_f16(words[first + index / 2] >> (16 * (index as u32 % 2)))
+}
+
+/// One of the i8 that start at the word `first`.
+#[cube]
+fn i8_at(words: &[u32], first: usize, index: usize) -> f32 {
+    // Flipping the top bit turns a signed byte into a biased one.
+    unbiased_byte(words[first + index / 4] ^ 0x8080_8080u32, index as u32 % 4)
 }
 
 #[cube]

@@ -13,7 +13,9 @@ use super::kernel::{Kernel, Operand, Output, Task};
 use super::tile::TILE_ROWS;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool;
-use crate::kernels::cpu::simd::{Int8Dot, Int8Set, LANES, Simd, simd, with_int8};
+use crate::kernels::cpu::simd::{
+    Int8Dot, Int8Set, LANES, Simd, Vector, narrow_run, simd, with_int8,
+};
 use crate::kernels::cpu::strips::{
     AHEAD_BYTES, QUADS, Strips, Unpack, each_quad, scaled_group, with_strips,
 };
@@ -28,6 +30,9 @@ struct Group {
     scale: f32,
     /// The i32 that takes the weights' bias out of a sum.
     correction: f32,
+    /// Of the rounded values, for weights that have an offset.
+    sum: f32,
+    first_half_sum: f32,
 }
 
 const GROUP_WORDS: usize = size_of::<Group>() / size_of::<f32>();
@@ -49,10 +54,24 @@ impl Group {
             *integer = nearest as i8;
             sum += nearest;
         }
+        let first_half = integers[..GROUP_LEN / 2].iter();
+        let first_half_sum: i32 = first_half.map(|&integer| i32::from(integer)).sum();
         Self {
             quads: cast(integers),
             scale,
             correction: cast(-BIAS * sum),
+            sum: sum as f32 * scale,
+            first_half_sum: first_half_sum as f32 * scale,
+        }
+    }
+
+    /// The sum over the whole group, or over one of two parts.
+    #[inline(always)]
+    fn sum_of(&self, part: usize, parts: usize) -> f32 {
+        match (part, parts) {
+            (_, 1) => self.sum,
+            (0, _) => self.first_half_sum,
+            _ => self.sum - self.first_half_sum,
         }
     }
 }
@@ -142,6 +161,14 @@ impl Kernel for Int8 {
     }
 }
 
+/// A group of a tile's first token and first strip.
+#[derive(Clone, Copy)]
+struct Place {
+    token: usize,
+    strip: usize,
+    group: usize,
+}
+
 /// Some columns of a product.
 struct Part<'a, U> {
     x: &'a [Group],
@@ -208,31 +235,15 @@ impl<U: Unpack> Part<'_, U> {
                 if W == 1 && token == 0 {
                     self.strips.prefetch(strip, group, AHEAD_BYTES);
                 }
-                let x = |t: usize| self.x.get_unchecked((token + t) * self.groups + group);
-                let mut sums = [[s.splat(0.0); W]; T];
-                if D::KEEPS_BIAS {
-                    for t in 0..T {
-                        sums[t] = [s.splat(x(t).correction); W];
-                    }
-                }
-                each_quad!(quad => {
-                    let mut weights = [d.prepare(s.splat(0.0)); W];
-                    for w in 0..W {
-                        weights[w] = d.prepare(self.strips.quad(s, strip + w, group, quad));
-                    }
-                    for t in 0..T {
-                        let activations = s.splat(x(t).quads[quad]);
-                        for w in 0..W {
-                            sums[t][w] = d.dot(sums[t][w], weights[w], activations);
-                        }
-                    }
-                });
-                for w in 0..W {
-                    let scales = self.strips.scales(s, strip + w, group);
-                    for t in 0..T {
-                        let scale = s.mul(scales, s.splat(x(t).scale));
-                        totals[t][w] = s.fma(s.to_float(sums[t][w]), scale, totals[t][w]);
-                    }
+                let at = Place {
+                    token,
+                    strip,
+                    group,
+                };
+                if const { U::BITS == 8 } {
+                    self.add_bytes(d, at, &mut totals);
+                } else {
+                    self.add_narrow(d, at, &mut totals);
                 }
             }
             for t in 0..T {
@@ -244,5 +255,113 @@ impl<U: Unpack> Part<'_, U> {
             }
         }
         W * LANES
+    }
+
+    #[inline(always)]
+    unsafe fn activations(&self, at: Place, t: usize) -> &Group {
+        // SAFETY: promised by the caller.
+        unsafe {
+            self.x
+                .get_unchecked((at.token + t) * self.groups + at.group)
+        }
+    }
+
+    /// Adds one group of weights that are biased bytes.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn add_bytes<D: Int8Dot, const T: usize, const W: usize>(
+        &self,
+        d: D,
+        at: Place,
+        totals: &mut [[Vector<D::S>; W]; T],
+    ) {
+        let s = d.simd();
+        let Place { strip, group, .. } = at;
+        let mut sums = [[s.splat(0.0); W]; T];
+        // SAFETY: promised by the caller.
+        unsafe {
+            if D::KEEPS_BIAS {
+                for t in 0..T {
+                    sums[t] = [s.splat(self.activations(at, t).correction); W];
+                }
+            }
+            each_quad!(quad => {
+                let mut weights = [d.prepare(s.splat(0.0)); W];
+                for w in 0..W {
+                    weights[w] = d.prepare(self.strips.quad(s, strip + w, group, quad));
+                }
+                for t in 0..T {
+                    let activations = s.splat(self.activations(at, t).quads[quad]);
+                    for w in 0..W {
+                        sums[t][w] = d.dot(sums[t][w], weights[w], activations);
+                    }
+                }
+            });
+            for w in 0..W {
+                let scales = self.strips.scales(s, strip + w, group, 0);
+                for t in 0..T {
+                    let scale = s.mul(scales, s.splat(self.activations(at, t).scale));
+                    totals[t][w] = s.fma(s.to_float(sums[t][w]), scale, totals[t][w]);
+                }
+            }
+        }
+    }
+
+    /// Adds one group of weights that have fewer bits. They are multiplied unsigned, which takes
+    /// AVX2 half the instructions, and their zero is taken off afterwards, as an offset.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn add_narrow<D: Int8Dot, const T: usize, const W: usize>(
+        &self,
+        d: D,
+        at: Place,
+        totals: &mut [[Vector<D::S>; W]; T],
+    ) {
+        let s = d.simd();
+        let Place { strip, group, .. } = at;
+        let part_quads = QUADS / U::PARTS;
+        let run = narrow_run(U::BITS).min(part_quads);
+        // SAFETY: promised by the caller.
+        unsafe {
+            for part in 0..U::PARTS {
+                let mut sums = [[s.splat(0.0); W]; T];
+                for index in 0..part_quads / run {
+                    let first = part * part_quads + index * run;
+                    let mut partial = [[s.splat(0.0); W]; T];
+                    for quad in first..first + run {
+                        let mut weights = [s.splat(0.0); W];
+                        for w in 0..W {
+                            weights[w] = self.strips.quad(s, strip + w, group, quad);
+                        }
+                        for t in 0..T {
+                            let activations = s.splat(self.activations(at, t).quads[quad]);
+                            for w in 0..W {
+                                partial[t][w] =
+                                    d.dot_narrow(partial[t][w], weights[w], activations);
+                            }
+                        }
+                    }
+                    for t in 0..T {
+                        for w in 0..W {
+                            sums[t][w] = s.add_integers(sums[t][w], d.finish_narrow(partial[t][w]));
+                        }
+                    }
+                }
+                for w in 0..W {
+                    let scales = self.strips.scales(s, strip + w, group, part);
+                    let offsets = if U::HAS_OFFSETS {
+                        self.strips.offsets(s, strip + w, group)
+                    } else {
+                        s.mul(scales, s.splat(-U::ZERO as f32))
+                    };
+                    for t in 0..T {
+                        let x = self.activations(at, t);
+                        let scale = s.mul(scales, s.splat(x.scale));
+                        let total = s.fma(s.to_float(sums[t][w]), scale, totals[t][w]);
+                        totals[t][w] = s.fma(offsets, s.splat(x.sum_of(part, U::PARTS)), total);
+                    }
+                }
+            }
+        }
     }
 }

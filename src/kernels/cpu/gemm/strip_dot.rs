@@ -61,23 +61,32 @@ unsafe fn dots<S: Simd, U: Unpack, const T: usize>(
         for t in 0..T {
             values[t] = scaled_group(&x[t * depth..][..depth], group, strips.column_scales);
         }
-        // Two sums a token, so that one token's additions do not all wait for each other.
-        let mut sums = [[s.splat(0.0); 2]; T];
-        for quad in 0..QUADS {
-            // SAFETY: promised by the caller.
-            let integers = unsafe { strips.quad(s, strip, group, quad) };
-            for byte in 0..4 {
-                let column = s.biased_byte(integers, byte);
-                for t in 0..T {
-                    let sum = &mut sums[t][byte % 2];
-                    *sum = s.fma(column, s.splat(values[t][4 * quad + byte]), *sum);
+        for part in 0..U::PARTS {
+            // Two sums a token, so that one token's additions do not all wait for each other.
+            let mut sums = [[s.splat(0.0); 2]; T];
+            for quad in part * QUADS / U::PARTS..(part + 1) * QUADS / U::PARTS {
+                // SAFETY: promised by the caller.
+                let integers = unsafe { strips.quad(s, strip, group, quad) };
+                for byte in 0..4 {
+                    let column = U::column(s, integers, byte);
+                    for t in 0..T {
+                        let sum = &mut sums[t][byte % 2];
+                        *sum = s.fma(column, s.splat(values[t][4 * quad + byte]), *sum);
+                    }
                 }
             }
+            // SAFETY: promised by the caller.
+            let scales = unsafe { strips.scales(s, strip, group, part) };
+            for t in 0..T {
+                totals[t] = s.fma(s.add(sums[t][0], sums[t][1]), scales, totals[t]);
+            }
         }
-        // SAFETY: promised by the caller.
-        let scales = unsafe { strips.scales(s, strip, group) };
-        for t in 0..T {
-            totals[t] = s.fma(s.add(sums[t][0], sums[t][1]), scales, totals[t]);
+        if U::HAS_OFFSETS {
+            // SAFETY: promised by the caller.
+            let offsets = unsafe { strips.offsets(s, strip, group) };
+            for t in 0..T {
+                totals[t] = s.fma(offsets, s.splat(values[t].iter().sum()), totals[t]);
+            }
         }
     }
     totals

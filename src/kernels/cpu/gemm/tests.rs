@@ -9,7 +9,7 @@ use super::*;
 use crate::kernels::cpu::convert;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::simd::Level;
-use crate::quant::{BlockFormat, FloatType, Format, RawTensor};
+use crate::quant::{BlockFormat, FloatType, Format, GgufBlock, RawTensor};
 
 const BF16: Format = Format::Float(FloatType::Bf16);
 const Q8: Format = Format::Blocks(BlockFormat::Q8);
@@ -37,6 +37,12 @@ impl Side {
         Self { raw, by_rows }
     }
 
+    fn gguf(kind: GgufBlock, shape: [usize; 2], by_rows: bool) -> Self {
+        let mut generator = ChaCha8Rng::seed_from_u64(3);
+        let raw = gguf_from_bytes(kind, shape, || generator.random());
+        Self { raw, by_rows }
+    }
+
     fn operand(&self, transposed: bool) -> Operand<'_> {
         let matrix = Matrix::of(&self.raw);
         Operand { matrix, transposed }
@@ -51,6 +57,29 @@ impl Side {
         lines.iter_mut().for_each(|line| round(line));
         lines
     }
+}
+
+/// A matrix whose blocks are these bytes, but for scales that keep its values under 2 or so.
+fn gguf_from_bytes(kind: GgufBlock, shape: [usize; 2], byte: impl FnMut() -> u8) -> RawTensor {
+    let layout = kind.layout();
+    let row_bytes = shape[1] / kind.block_len() * kind.block_bytes();
+    let mut bytes = Vec::from_iter(std::iter::repeat_with(byte).take(shape[0] * row_bytes));
+    let largest_multiplier = if layout.has_multipliers() { 64 } else { 1 };
+    let largest_integer = if layout.has_levels {
+        256
+    } else {
+        1 << layout.bits
+    };
+    let first = if kind == GgufBlock::Q6K { 208 } else { 0 };
+    let count = if layout.has_offsets { 2 } else { 1 };
+    for block in bytes.chunks_mut(kind.block_bytes()) {
+        for float in block[first..][..2 * count].chunks_mut(2) {
+            let share = 1.0 + f32::from(float[0]) / 512.0;
+            let scale = share / (largest_multiplier * largest_integer) as f32;
+            float.copy_from_slice(&half::f16::from_f32(scale).to_le_bytes());
+        }
+    }
+    convert::from_gguf_rows(kind, shape, |row| &bytes[row * row_bytes..][..row_bytes])
 }
 
 fn exact(_: &mut [f32]) {}
@@ -158,6 +187,40 @@ fn every_arithmetic_and_format_at_random_sizes() {
                 let weight = Side::random(case + 9, [width, depth], format, case < 4 || case == 7);
                 check(arithmetic, &x, &weight);
             }
+        }
+    }
+}
+
+#[test]
+fn every_arithmetic_on_each_of_ggufs_types() {
+    for kind in GgufBlock::ALL {
+        let cols = kind.block_len() * 2;
+        for (arithmetic, tokens) in [
+            (Arithmetic::Int8, 1),
+            (Arithmetic::Int8, 15),
+            (Arithmetic::F32, 3),
+            (Arithmetic::F32, 13),
+            (Arithmetic::Bf16, 13),
+        ] {
+            let x = Side::random(1, [tokens, cols], Format::F32, true);
+            check(arithmetic, &x, &Side::gguf(kind, [19, cols], true));
+        }
+        let x = Side::random(1, [2, 19], Format::F32, true);
+        check(Arithmetic::Int8, &x, &Side::gguf(kind, [19, cols], false));
+    }
+}
+
+#[test]
+fn narrow_integers_at_their_largest_do_not_overflow() {
+    for kind in GgufBlock::ALL {
+        let cols = kind.block_len();
+        let weight = Side {
+            raw: gguf_from_bytes(kind, [1, cols], || 0xff),
+            by_rows: true,
+        };
+        for sign in [1.0, -1.0] {
+            let raw = RawTensor::from_f32(vec![sign; cols], vec![1, cols]);
+            check(Arithmetic::Int8, &Side { raw, by_rows: true }, &weight);
         }
     }
 }

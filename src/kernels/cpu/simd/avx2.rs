@@ -92,6 +92,17 @@ impl Simd for Avx2 {
                 _mm256_castsi256_ps(_mm256_shuffle_epi8(table, _mm256_and_si256(halves, _mm256_set1_epi8(15))))
             })
         }
+        fn shift_and_mask(a: V, shift: i32, mask: u8) -> V {
+            let count = _mm_cvtsi32_si128(shift.abs());
+            halves!(h => {
+                let words = _mm256_castps_si256(a[h]);
+                let shifted = if shift < 0 { _mm256_srl_epi32(words, count) } else { _mm256_sll_epi32(words, count) };
+                _mm256_castsi256_ps(_mm256_and_si256(shifted, _mm256_set1_epi8(mask.cast_signed())))
+            })
+        }
+        fn add_integers(a: V, b: V) -> V {
+            halves!(h => _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a[h]), _mm256_castps_si256(b[h]))))
+        }
         fn sum(a: V) -> f32 {
             let eight = _mm256_add_ps(a[0], a[1]);
             let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
@@ -145,6 +156,15 @@ impl Int8Dot for Avx2 {
                 _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sums[h]), fours))
             })
         }
+        fn dot_narrow(partial: V, weights: V, x: V) -> V {
+            halves!(h => {
+                let twos = _mm256_maddubs_epi16(_mm256_castps_si256(weights[h]), _mm256_castps_si256(x[h]));
+                _mm256_castsi256_ps(_mm256_add_epi16(_mm256_castps_si256(partial[h]), twos))
+            })
+        }
+        fn finish_narrow(partial: V) -> V {
+            halves!(h => _mm256_castsi256_ps(_mm256_madd_epi16(_mm256_castps_si256(partial[h]), _mm256_set1_epi16(1))))
+        }
     }
 
     #[inline(always)]
@@ -178,6 +198,11 @@ impl Int8Dot for AvxVnni {
                 _mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(sums, weights[h], _mm256_castps_si256(x[h])))
             })
         }
+    }
+
+    #[inline(always)]
+    fn dot_narrow(self, partial: V, weights: V, x: V) -> V {
+        self.dot(partial, self.prepare(weights), x)
     }
 
     #[inline(always)]

@@ -64,6 +64,15 @@ impl Simd for Avx512 {
             let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
             _mm512_castsi512_ps(_mm512_shuffle_epi8(table, _mm512_and_si512(halves, _mm512_set1_epi8(15))))
         }
+        fn shift_and_mask(a: V, shift: i32, mask: u8) -> V {
+            let count = _mm_cvtsi32_si128(shift.abs());
+            let words = _mm512_castps_si512(a);
+            let shifted = if shift < 0 { _mm512_srl_epi32(words, count) } else { _mm512_sll_epi32(words, count) };
+            _mm512_castsi512_ps(_mm512_and_si512(shifted, _mm512_set1_epi8(mask.cast_signed())))
+        }
+        fn add_integers(a: V, b: V) -> V {
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
         fn sum(a: V) -> f32 { _mm512_reduce_add_ps(a) }
         fn transpose(rows: &mut [V; LANES]) -> () {
             // Interleaving row i with row i + 8 rotates the 8 bits of (row, lane) by one. Four
@@ -101,6 +110,13 @@ impl Int8Dot for Avx512 {
             let fours = _mm512_madd_epi16(twos, _mm512_set1_epi16(1));
             _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), fours))
         }
+        fn dot_narrow(partial: V, weights: V, x: V) -> V {
+            let twos = _mm512_maddubs_epi16(_mm512_castps_si512(weights), _mm512_castps_si512(x));
+            _mm512_castsi512_ps(_mm512_add_epi16(_mm512_castps_si512(partial), twos))
+        }
+        fn finish_narrow(partial: V) -> V {
+            _mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(partial), _mm512_set1_epi16(1)))
+        }
     }
 
     #[inline(always)]
@@ -131,6 +147,11 @@ impl Int8Dot for Avx512Vnni {
         fn dot(sums: V, weights: __m512i, x: V) -> V {
             _mm512_castsi512_ps(_mm512_dpbusd_epi32(_mm512_castps_si512(sums), weights, _mm512_castps_si512(x)))
         }
+    }
+
+    #[inline(always)]
+    fn dot_narrow(self, partial: V, weights: V, x: V) -> V {
+        self.dot(partial, self.prepare(weights), x)
     }
 
     #[inline(always)]

@@ -186,9 +186,10 @@ fn noise(seed: u32) -> [u32; LANES] {
     })
 }
 
-/// One product of arbitrary bytes, with the largest of each sign among them.
+/// A product of arbitrary bytes, with the largest of each sign among them, and one of their high
+/// seven bits.
 #[inline(always)]
-fn int8_sample<D: Int8Dot>(d: D, seed: u32) -> [i32; LANES] {
+fn int8_sample<D: Int8Dot>(d: D, seed: u32) -> [[i32; LANES]; 2] {
     let mut weights = noise(2 * seed).map(u32::to_le_bytes);
     let mut x =
         noise(2 * seed + 1).map(|word| word.to_le_bytes().map(|byte| byte.cast_signed().max(-127)));
@@ -205,7 +206,11 @@ fn int8_sample<D: Int8Dot>(d: D, seed: u32) -> [i32; LANES] {
             *sum -= BIAS * x.map(i32::from).iter().sum::<i32>();
         }
     }
-    sums
+
+    let narrow = s.shift_and_mask(s.load(&bytemuck::cast(weights)), -1, 127);
+    let partial = d.dot_narrow(s.splat(0.0), narrow, s.load(&bytemuck::cast(x)));
+    let narrow_sums = s.add_integers(start, d.finish_narrow(partial));
+    [sums, bytemuck::cast(s.lanes(narrow_sums))]
 }
 
 /// The bits of both roundings, and of a product of their results.

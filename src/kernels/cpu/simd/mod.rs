@@ -22,7 +22,7 @@ mod vector;
 pub(crate) use dots::{Bf16Set, Int8Set, with_bf16, with_int8};
 pub(crate) use level::Level;
 pub(crate) use prefetch::{prefetch, prefetch_near};
-pub(crate) use vector::{Bf16Dot, Int8Dot, LANES, Simd, Vector};
+pub(crate) use vector::{Bf16Dot, Int8Dot, LANES, Simd, Vector, narrow_run};
 
 /// Runs `body` with `s` bound to the current instruction set. Whatever it calls with `s` must be
 /// `#[inline(always)]`.

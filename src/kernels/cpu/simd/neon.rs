@@ -98,6 +98,15 @@ impl Simd for Neon {
                 vreinterpretq_f32_u8(vqtbl1q_u8(table, halves))
             })
         }
+        fn shift_and_mask(a: V, shift: i32, mask: u8) -> V {
+            quarters!(q => {
+                let shifted = vshlq_u32(vreinterpretq_u32_f32(a[q]), vdupq_n_s32(shift));
+                vreinterpretq_f32_u8(vandq_u8(vreinterpretq_u8_u32(shifted), vdupq_n_u8(mask)))
+            })
+        }
+        fn add_integers(a: V, b: V) -> V {
+            quarters!(q => vreinterpretq_f32_s32(vaddq_s32(vreinterpretq_s32_f32(a[q]), vreinterpretq_s32_f32(b[q]))))
+        }
         fn sum(a: V) -> f32 {
             let four = vaddq_f32(vaddq_f32(a[0], a[2]), vaddq_f32(a[1], a[3]));
             vaddv_f32(vadd_f32(vget_low_f32(four), vget_high_f32(four)))
@@ -161,6 +170,9 @@ impl Int8Dot for NeonDot {
             quarters!(q => veorq_s8(vreinterpretq_s8_f32(stored[q]), vdupq_n_s8(i8::MIN)))
         }
         fn dot(sums: V, weights: [int8x16_t; 4], x: V) -> V { quarters!(q => sdot(sums[q], weights[q], x[q])) }
+        fn dot_narrow(partial: V, weights: V, x: V) -> V {
+            quarters!(q => sdot(partial[q], vreinterpretq_s8_f32(weights[q]), x[q]))
+        }
     }
 
     #[inline(always)]

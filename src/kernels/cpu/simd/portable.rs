@@ -50,6 +50,12 @@ impl Simd for Portable {
             let half = |byte: u8| if high_half { byte / 16 } else { byte % 16 };
             f32::from_le_bytes(a[i].to_le_bytes().map(|byte| table[usize::from(half(byte))]))
         };
+        fn shift_and_mask(a: V, shift: i32, mask: u8) i => {
+            let word = a[i].to_bits();
+            let shifted = if shift < 0 { word >> -shift } else { word << shift };
+            f32::from_bits(shifted & u32::from_le_bytes([mask; 4]))
+        };
+        fn add_integers(a: V, b: V) i => f32::from_bits(a[i].to_bits().wrapping_add(b[i].to_bits()));
     }
 
     #[inline(always)]
@@ -90,6 +96,11 @@ impl Int8Dot for Portable {
             }
             f32::from_bits(sum.cast_unsigned())
         };
+    }
+
+    #[inline(always)]
+    fn dot_narrow(self, partial: V, weights: V, x: V) -> V {
+        Int8Dot::dot(self, partial, weights, x)
     }
 
     #[inline(always)]

@@ -46,6 +46,11 @@ pub(crate) trait Simd: Copy {
     fn biased_byte(self, a: Self::V, byte: usize) -> Self::V;
     /// Replaces every byte with the entry of `table` that its low or its high half names.
     fn look_up(self, a: Self::V, high_half: bool, table: &[u8; 16]) -> Self::V;
+    /// Shifts each lane left, or right if `shift` is negative, and keeps the bits of `mask` in each
+    /// of its bytes.
+    fn shift_and_mask(self, a: Self::V, shift: i32, mask: u8) -> Self::V;
+    /// Adds each lane's i32, wrapping.
+    fn add_integers(self, a: Self::V, b: Self::V) -> Self::V;
     fn sum(self, a: Self::V) -> f32;
     fn transpose(self, rows: &mut [Self::V; LANES]);
 
@@ -143,6 +148,26 @@ pub(crate) trait Int8Dot: Copy {
         weights: Self::Weights,
         x: Vector<Self::S>,
     ) -> Vector<Self::S>;
+
+    /// [`Int8Dot::dot`] for unsigned weights of `bits` bits, up to 7. A lane of `partial` may be
+    /// two sums of 16 bits, so it takes at most [`narrow_run`] calls.
+    fn dot_narrow(
+        self,
+        partial: Vector<Self::S>,
+        weights: Vector<Self::S>,
+        x: Vector<Self::S>,
+    ) -> Vector<Self::S>;
+
+    /// Each lane's i32, from what [`Int8Dot::dot_narrow`] made of zeros.
+    #[inline(always)]
+    fn finish_narrow(self, partial: Vector<Self::S>) -> Vector<Self::S> {
+        partial
+    }
+}
+
+/// How many pairs of products of an i8 and an unsigned integer of `bits` bits fit in an i16.
+pub(crate) const fn narrow_run(bits: usize) -> usize {
+    1 << (7 - bits)
 }
 
 /// An instruction set's product of bf16, two to a word with the first in the low half.

@@ -1,0 +1,67 @@
+//! `rotary export`
+
+use std::path::{Path, PathBuf};
+
+use rotary_lm::{GgufType, Result};
+
+use crate::model_flags::ModelFlags;
+use crate::process;
+use crate::terminal::Terminal;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The new file. A Modelfile for Ollama is written beside it.
+    #[arg(long, value_name = "FILE.gguf")]
+    out: PathBuf,
+    /// The type of the matrices: f16, bf16, q8_0 or q4_0.
+    #[arg(long = "type", value_name = "TYPE", default_value_t)]
+    kind: GgufType,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+impl Flags {
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let model = self.model.load_to_write("export takes --type", terminal)?;
+        let modelfile = process::gracefully(|| model.export_gguf(&self.out, self.kind, terminal))?;
+        terminal.clear_progress();
+        let out = self.out.display().to_string();
+        if self.json {
+            let modelfile = modelfile.display().to_string();
+            let kind = self.kind.to_string();
+            terminal
+                .print_json(&serde_json::json!({"out": out, "modelfile": modelfile, "type": kind}));
+            return Ok(());
+        }
+        let name = ollama_name(&self.out);
+        terminal.print_escaped(&format!(
+            "wrote {out} and {}. Run it with either of:\n  llama-cli -m {}\n  ollama create {name} -f {} && ollama run {name}\n",
+            modelfile.display(),
+            quoted(&self.out),
+            quoted(&modelfile)
+        ));
+        Ok(())
+    }
+}
+
+/// A path as one word for a shell.
+fn quoted(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let word = shlex::try_quote(&text).expect("a path that was written holds no NUL");
+    word.into_owned()
+}
+
+/// The file's stem, in the characters that Ollama allows.
+fn ollama_name(path: &Path) -> String {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let words = stem.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    let name = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
+    if name.is_empty() {
+        "model".to_owned()
+    } else {
+        name
+    }
+}

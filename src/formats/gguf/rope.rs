@@ -1,0 +1,223 @@
+//! RoPE in a file: a few keys, and tensors with a divisor for each pair.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::architecture::Architecture;
+use super::metadata::Metadata;
+use crate::error::{Result, ensure, invalid};
+use crate::formats::tensors::StoredTensor;
+use crate::json::{Fields, required};
+use crate::model::DecoderConfig;
+use crate::rope::{Llama3, RopeScaling, Yarn, raised_base};
+
+const BASE: &str = "rope.freq_base";
+const ROTARY_DIM: &str = "rope.dimension_count";
+const TYPE: &str = "rope.scaling.type";
+const FACTOR: &str = "rope.scaling.factor";
+const ORIGINAL: &str = "rope.scaling.original_context_length";
+/// Multiplies cos and sin, on top of what yarn does by itself.
+const MAGNITUDE: &str = "rope.scaling.attn_factor";
+const DIVISORS: &str = "rope_freqs.weight";
+const SHORT: &str = "rope_factors_short.weight";
+const LONG: &str = "rope_factors_long.weight";
+/// The trained length of every Llama 3.
+const LLAMA3_LENGTH: usize = 8192;
+
+/// Sets transformers' keys in `fields`, and takes RoPE's tensors.
+pub(super) fn read(
+    architecture: &Architecture,
+    metadata: &Fields,
+    tensors: &mut BTreeMap<String, StoredTensor>,
+    head_dim: usize,
+    fields: &mut Fields,
+) -> Result<()> {
+    let key = |setting: &str| architecture.key(setting);
+    let base = metadata.number(&key(BASE))?.unwrap_or(1e4);
+    let rotary_dim = metadata.count(&key(ROTARY_DIM))?.unwrap_or(head_dim);
+    let max_length = required("max_position_embeddings", |key| fields.count(key))?;
+    let original = metadata.count(&key(ORIGINAL))?.unwrap_or(max_length);
+    let magnitude = metadata.number(&key(MAGNITUDE))?.unwrap_or(1.0);
+    let mut take = |name: &str| take_divisors(tensors, name, rotary_dim / 2);
+
+    let mut scalings = Vec::from_iter(read_keys(architecture, metadata, original, magnitude)?);
+    if let Some(divisors) = take(DIVISORS)? {
+        scalings.push(from_divisors(divisors, base, max_length));
+    }
+    match (take(SHORT)?, take(LONG)?) {
+        (None, None) => {}
+        (Some(short), Some(long)) => scalings.push(json!({
+            "rope_type": "longrope", "short_factor": short, "long_factor": long,
+            "original_max_position_embeddings": original, "attention_factor": magnitude,
+        })),
+        _ => return Err(invalid!("it has only one of {SHORT} and {LONG}")),
+    }
+    ensure!(
+        scalings.len() <= 1,
+        "it has two RoPE scalings at once, which is not supported"
+    );
+    let scaling = scalings.pop().unwrap_or_default();
+    if magnitude != 1.0 && scaling["attention_factor"].is_null() {
+        let reason = "it is supported with yarn and longrope alone";
+        return Err(metadata.refuse(&key(MAGNITUDE), reason));
+    }
+    if architecture.name == "phi3" {
+        ensure!(
+            scaling.is_null() || scaling["rope_type"] == "longrope",
+            "a phi3 model with {} scaling is not supported",
+            scaling["rope_type"]
+        );
+        fields.set("original_max_position_embeddings", original);
+    }
+    if rotary_dim != head_dim {
+        // transformers rounds the product down, so this aims above it.
+        let share = rotary_dim as f64 / head_dim as f64;
+        let is_exact = (share * head_dim as f64) as usize == rotary_dim;
+        let share = if is_exact { share } else { share.next_up() };
+        fields.set("partial_rotary_factor", share);
+    }
+    fields.set("rope_theta", base);
+    fields.set("rope_scaling", scaling);
+    Ok(())
+}
+
+/// The scaling that the keys alone describe.
+fn read_keys(
+    architecture: &Architecture,
+    metadata: &Fields,
+    original: usize,
+    magnitude: f64,
+) -> Result<Option<Value>> {
+    let number = |setting: &str| metadata.number(&architecture.key(setting));
+    let factor = number(FACTOR)?.or(number("rope.scale_linear")?);
+    let factor = factor.filter(|&factor| factor != 0.0).unwrap_or(1.0);
+    let type_key = architecture.key(TYPE);
+    match metadata.text(&type_key)? {
+        Some("none") => Ok(None),
+        None | Some("linear" | "longrope") if factor == 1.0 => Ok(None),
+        None | Some("linear" | "longrope") => {
+            Ok(Some(json!({"rope_type": "linear", "factor": factor})))
+        }
+        Some("yarn") => {
+            let usual = RopeScaling::Yarn(Yarn::new(factor, original)).magnitude();
+            let own = number("rope.scaling.yarn_attn_factor")?;
+            let scaled = (magnitude != 1.0).then_some(usual * magnitude);
+            Ok(Some(json!({
+                "rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original,
+                "attention_factor": scaled.or(own),
+                "beta_fast": number("rope.scaling.yarn_beta_fast")?,
+                "beta_slow": number("rope.scaling.yarn_beta_slow")?,
+            })))
+        }
+        Some(_) => Err(metadata.refuse(&type_key, "expected none, linear, yarn or longrope")),
+    }
+}
+
+fn take_divisors(
+    tensors: &mut BTreeMap<String, StoredTensor>,
+    name: &str,
+    pairs: usize,
+) -> Result<Option<Vec<f64>>> {
+    let Some(tensor) = tensors.remove(name) else {
+        return Ok(None);
+    };
+    ensure!(
+        tensor.shape() == [pairs] && pairs <= 1 << 16,
+        "{name} is {:?}, expected a divisor for each of {pairs} pairs",
+        tensor.shape()
+    );
+    Ok(Some(
+        tensor.first_row().into_iter().map(f64::from).collect(),
+    ))
+}
+
+/// Llama 3's scaling where that gives these divisors, and otherwise the same list at every length.
+fn from_divisors(divisors: Vec<f64>, base: f64, max_length: usize) -> Value {
+    let factor = divisors.iter().copied().fold(1.0, f64::max);
+    for original in [LLAMA3_LENGTH, (max_length as f64 / factor).round() as usize] {
+        let llama = Llama3::new(factor, original);
+        let own = RopeScaling::Llama3(llama.clone()).divisors(base, 2 * divisors.len());
+        let near = |(own, found): (&f64, &f64)| (own / found - 1.0).abs() < 1e-5;
+        if own.iter().zip(&divisors).all(near) {
+            return json!({
+                "rope_type": "llama3", "factor": factor, "original_max_position_embeddings": original,
+                "low_freq_factor": llama.low_frequency_factor, "high_freq_factor": llama.high_frequency_factor,
+            });
+        }
+    }
+    json!({
+        "rope_type": "longrope", "short_factor": divisors, "long_factor": divisors,
+        "original_max_position_embeddings": max_length, "attention_factor": 1.0,
+    })
+}
+
+/// Adds RoPE's keys to `metadata`, and returns its tensors. It refuses a scaling that llama.cpp
+/// would run differently.
+pub(super) fn describe(
+    architecture: &Architecture,
+    config: &DecoderConfig,
+    metadata: &mut Metadata,
+) -> Result<Vec<(&'static str, Vec<f64>)>> {
+    let key = |setting: &str| architecture.key(setting);
+    let rope = config.attention.rope_config();
+    let rotary_dim = rope.rotary_size();
+    let scaling = &rope.scaling;
+    let mut base = rope.base;
+    let mut tensors = Vec::new();
+    match scaling {
+        RopeScaling::None => {}
+        RopeScaling::Ntk { factor } => base = raised_base(base, *factor, rotary_dim),
+        RopeScaling::Linear { factor } => {
+            metadata.text(key(TYPE), "linear");
+            metadata.number(key(FACTOR), *factor);
+        }
+        RopeScaling::Yarn(yarn) => {
+            let usual = RopeScaling::Yarn(Yarn::new(yarn.factor, yarn.original_length));
+            let magnitude = scaling.magnitude() / usual.magnitude();
+            check_yarn(yarn, magnitude, config)?;
+            metadata.text(key(TYPE), "yarn");
+            metadata.number(key(FACTOR), yarn.factor);
+            metadata.count(key(ORIGINAL), yarn.original_length);
+            if magnitude != 1.0 {
+                metadata.number(key(MAGNITUDE), magnitude);
+            }
+        }
+        RopeScaling::Llama3(_) if architecture.has_divisors => {
+            tensors.push((DIVISORS, scaling.divisors(base, rotary_dim)));
+        }
+        RopeScaling::LongRope(long) if architecture.has_long_rope => {
+            metadata.text(key(TYPE), "longrope");
+            metadata.count(key(ORIGINAL), long.original_length);
+            metadata.number(key(MAGNITUDE), scaling.magnitude());
+            tensors.push((SHORT, long.short_factors.clone()));
+            tensors.push((LONG, long.long_factors.clone()));
+        }
+        _ => {
+            return Err(invalid!(
+                "llama.cpp has no {} scaling for a {} model; set `rope.scaling` to none, linear, ntk or yarn",
+                scaling.name(),
+                architecture.name
+            ));
+        }
+    }
+    metadata.number(key(BASE), base);
+    metadata.count(key(ROTARY_DIM), rotary_dim);
+    Ok(tensors)
+}
+
+/// `magnitude` is a multiple of the usual one.
+fn check_yarn(yarn: &Yarn, magnitude: f64, config: &DecoderConfig) -> Result<()> {
+    let usual = Yarn::new(yarn.factor, yarn.original_length).with_magnitude(yarn.magnitude);
+    ensure!(
+        *yarn == usual && yarn.factor >= 1.0,
+        "llama.cpp runs yarn with beta_fast 32, beta_slow 1, truncation and a factor of 1 or more, which this \
+         model's yarn does not have; set `rope.scaling` and `rope.scale` to replace it"
+    );
+    ensure!(
+        magnitude == 1.0 || config.window_rope_base.is_none(),
+        "llama.cpp would apply yarn's attention_factor to the layers with a window too; set `rope.scaling` and \
+         `rope.scale` to replace it"
+    );
+    Ok(())
+}

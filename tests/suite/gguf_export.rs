@@ -1,0 +1,381 @@
+//! Writing GGUF files. `tests/gguf_interop.py` has llama.cpp on the other side.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rotary_lm::{
+    ChatTemplate, DecoderConfig, GgufType, LoadOptions, MultiHeadAttentionConfig, Pretrained,
+    RopeOverride, ScalingKind, Source, Tokenizer, Watcher, WeightType,
+};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn export(options: &LoadOptions, out: &Path, kind: GgufType) -> rotary_lm::Result<Pretrained> {
+    load(options).export_gguf(out, kind, &())?;
+    Ok(load(&LoadOptions::new(out)))
+}
+
+fn scores(model: &Pretrained) -> Vec<f32> {
+    model.decoder().log_probs(&tokens()).unwrap()
+}
+
+/// A fixture model with keys of its config set, and a tokenizer cut down to its 67 rows.
+fn small_model(scratch: &Scratch, name: &str, changes: &Value) -> PathBuf {
+    let folder = scratch.model_with(name, changes);
+    let path = folder.join("tokenizer.json");
+    let mut model = read_json(&path)["model"].take();
+    let vocab = model["vocab"].as_object_mut().unwrap();
+    vocab.retain(|_, id| id.as_u64() < Some(67));
+    model["merges"] = json!([]);
+    edit_json(&path, &json!({"model": model}));
+    folder
+}
+
+/// A model whose rows are whole blocks.
+fn wide_model() -> Pretrained {
+    let config = DecoderConfig::new(257, 1, 64, MultiHeadAttentionConfig::new(32, 2));
+    let decoder = config.with_init_std(0.2).init(3, &device()).unwrap();
+    Pretrained::new(decoder, Tokenizer::bytes().unwrap()).unwrap()
+}
+
+#[test]
+fn families_and_scalings_come_back_with_transformers_scores() {
+    let mut exported = Vec::new();
+    for case in cases("variants.jsonl") {
+        let scratch = Scratch::new();
+        let name = text(&case["model"]);
+        let options = LoadOptions::new(small_model(&scratch, name, &case["config"]));
+        match export(&options, &scratch.path("model.gguf"), GgufType::F16) {
+            Ok(again) => {
+                assert_close(
+                    &scores(&again),
+                    &list::<f32>(&case["logprobs"][2]),
+                    0.01,
+                    &case["config"],
+                );
+                exported.push(name.to_owned());
+            }
+            Err(error) => assert_says(&error.to_string(), &["llama.cpp"]),
+        }
+    }
+    for name in ["llama", "llama-bias", "mistral", "qwen3", "smollm3", "phi3"] {
+        assert!(exported.iter().any(|own| own == name), "{name}");
+    }
+}
+
+#[test]
+fn what_llama_cpp_would_run_differently_is_refused_by_name() {
+    let yarn = json!({"type": "yarn", "factor": 4.0, "beta_fast": 2});
+    let cases: [(&str, Value, &[&str]); 8] = [
+        (
+            "llama",
+            json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+            &["dynamic"],
+        ),
+        ("llama", json!({"rope_scaling": yarn}), &["beta_fast"]),
+        (
+            "mistral",
+            json!({}),
+            &["sliding window", "`rope.max_length` to 4"],
+        ),
+        ("qwen2", json!({}), &["fill its width"]),
+        (
+            "smollm3",
+            json!({"no_rope_layers": [1, 0, 1, 0]}),
+            &["no_rope_layers", "[1, 3]"],
+        ),
+        ("gemma3", json!({}), &["query_pre_attn_scalar", "21"]),
+        (
+            "gemma3",
+            json!({"query_pre_attn_scalar": 8}),
+            &["every sixth"],
+        ),
+        (
+            "llama",
+            json!({"eos_token_id": [2, 7, 8, 9]}),
+            &["3 end tokens"],
+        ),
+    ];
+    for (name, changes, words) in cases {
+        let scratch = Scratch::new();
+        let options = LoadOptions::new(small_model(&scratch, name, &changes));
+        assert_refused(
+            export(&options, &scratch.path("out/a.gguf"), GgufType::F16),
+            words,
+        );
+        assert!(!scratch.path("out").exists());
+    }
+
+    let scratch = Scratch::new();
+    let out = scratch.path("a.gguf");
+    let options = LoadOptions::new(small_model(&scratch, "qwen3", &json!({})));
+    for (rope, cause) in [
+        (
+            RopeOverride::default().with_scaling(ScalingKind::Llama3, 2.0),
+            "no llama3 scaling",
+        ),
+        (
+            RopeOverride::default().with_self_extend(None),
+            "self-extend",
+        ),
+    ] {
+        assert_refused(
+            export(&options.clone().with_rope(rope), &out, GgufType::F16),
+            &[cause],
+        );
+    }
+    let rounded = options.with_weight_type(WeightType::Float(rotary_lm::FloatType::F16));
+    assert_refused(export(&rounded, &out, GgufType::Bf16), &["rounded to f16"]);
+}
+
+#[test]
+fn tokenizers_come_back_with_transformers_tokens() {
+    for case in cases("encodings.jsonl") {
+        let scratch = Scratch::new();
+        let folder = scratch.model("chat");
+        copy_folder(
+            &fixture("tokenizers").join(text(&case["tokenizer"])),
+            &folder,
+        );
+        let again = export(
+            &LoadOptions::new(folder),
+            &scratch.path("a.gguf"),
+            GgufType::F16,
+        )
+        .unwrap();
+        let found = again.tokenizer().encode(text(&case["text"])).unwrap();
+        assert_eq!(found, list::<u32>(&case["ids"]), "{case}");
+    }
+}
+
+#[test]
+fn a_tokenizer_that_llama_cpp_would_run_differently_is_refused() {
+    let spaced = json!({"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true, "use_regex": true});
+    let stripping = json!({"added_tokens_decoder": {"4": {"content": "<|end|>", "special": true, "lstrip": true}}});
+    let cases: [(&str, &str, Value, &[&str]); 4] = [
+        (
+            "byte-level",
+            "tokenizer.json",
+            json!({"normalizer": {"type": "Lowercase"}}),
+            &["Lowercase"],
+        ),
+        (
+            "byte-level",
+            "tokenizer.json",
+            json!({"pre_tokenizer": spaced}),
+            &["pre_tokenizer"],
+        ),
+        (
+            "byte-level",
+            "tokenizer_config.json",
+            stripping,
+            &["<|end|>", "would find"],
+        ),
+        (
+            "byte-fallback",
+            "tokenizer_config.json",
+            json!({"tokenizer_class": "LlamaTokenizer"}),
+            &["would find"],
+        ),
+    ];
+    for (tokenizer, file, changes, words) in cases {
+        let scratch = Scratch::new();
+        let folder = scratch.model("chat");
+        copy_folder(&fixture("tokenizers").join(tokenizer), &folder);
+        edit_json(&folder.join(file), &changes);
+        let refusal = export(
+            &LoadOptions::new(folder),
+            &scratch.path("a.gguf"),
+            GgufType::F16,
+        );
+        assert_refused(
+            refusal,
+            &[&["run this tokenizer differently"], words].concat(),
+        );
+    }
+}
+
+#[test]
+fn each_type_is_within_its_rounding() {
+    let model = wide_model();
+    let exact = weights(model.decoder());
+    for (kind, half_step) in [
+        (GgufType::F16, 1.0 / 2048.0),
+        (GgufType::Bf16, 1.0 / 256.0),
+        (GgufType::Q8_0, 1.0 / 220.0),
+        (GgufType::Q4_0, 1.0 / 8.0),
+    ] {
+        let scratch = Scratch::new();
+        model
+            .export_gguf(scratch.path("a.gguf"), kind, &())
+            .unwrap();
+        let found = weights(load(&LoadOptions::new(scratch.path("a.gguf"))).decoder());
+        assert_ne!(found, exact);
+        for (name, (_, values)) in &exact {
+            for (found, block) in found[name].1.chunks(32).zip(values.chunks(32)) {
+                let largest = block.iter().fold(0.0, |top, value| value.abs().max(top));
+                assert_close(found, block, largest * half_step, format!("{kind}, {name}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn an_adapter_fits_a_quantized_copy_of_its_base_and_no_other_model() {
+    let scratch = Scratch::new();
+    wide_model().save(scratch.path("base"), None).unwrap();
+    let mut decoder = load(&LoadOptions::new(scratch.path("base"))).into_decoder();
+    decoder.attach_lora(&Default::default(), 0).unwrap();
+    decoder.save_lora(scratch.path("lora")).unwrap();
+    let with_adapter = |name: &str| {
+        let options = LoadOptions::new(scratch.path(name)).with_adapter(scratch.path("lora"));
+        Pretrained::load(&options, &device(), &())
+    };
+    wide_model()
+        .export_gguf(scratch.path("same.gguf"), GgufType::Q4_0, &())
+        .unwrap();
+    assert!(with_adapter("same.gguf").is_ok());
+
+    let other = decoder.config().init(4, &device()).unwrap();
+    let other = wide_model().with_decoder(other).unwrap();
+    other
+        .export_gguf(scratch.path("other.gguf"), GgufType::Q4_0, &())
+        .unwrap();
+    assert_refused(with_adapter("other.gguf"), &["another base"]);
+}
+
+#[test]
+fn the_program_exports_a_chat_model_with_its_adapter() {
+    let scratch = Scratch::new();
+    let folder = scratch.model("chat");
+    copy_folder(&fixture("adapters/chat-lora"), &scratch.path("lora"));
+    let sampling =
+        json!({"do_sample": true, "temperature": 0.5, "top_p": 0.9, "repetition_penalty": 1.2});
+    fs::write(folder.join("generation_config.json"), sampling.to_string()).unwrap();
+    let done = scratch
+        .run("export -m chat --adapter lora --out new/it's.gguf")
+        .ok();
+    assert_says(
+        &done.stdout,
+        &[
+            "llama-cli -m \"new/it's.gguf\"",
+            "ollama create it-s -f \"new/it's.Modelfile\"",
+        ],
+    );
+
+    let ask = |model: &str| {
+        let answer = scratch
+            .run(&format!(
+                "generate {model} -p yes --system no -n 12 --seed 3 --json"
+            ))
+            .json();
+        ["prompt_tokens", "tokens", "finish_reason"].map(|key| answer[key].clone())
+    };
+    assert_eq!(ask("-m new/it's.gguf"), ask("-m chat --adapter lora"));
+    assert_eq!(
+        fs::read_to_string(scratch.path("new/it's.Modelfile")).unwrap(),
+        r#"FROM "./it's.gguf"
+TEMPLATE """{{- if .System }}{{- "<|turn|>system\n" }}{{ .System }}{{- "<|end|>\n<|turn|>user\n" }}
+{{- else }}{{- "<|turn|>user\n" }}{{ end }}
+{{- range .Messages }}
+{{- if eq .Role "user" }}{{ .Content }}
+{{- else if eq .Role "assistant" }}{{- "<|end|>\n<|turn|>assistant\n" }}{{ .Content }}{{- "<|end|>\n<|turn|>user\n" }}
+{{- end }}
+{{- end }}
+{{- "<|end|>\n<|turn|>assistant\n" }}"""
+PARAMETER stop """</s>"""
+PARAMETER stop """<|end|>"""
+PARAMETER temperature 0.5
+PARAMETER repeat_penalty 1.2
+PARAMETER top_k 50
+PARAMETER top_p 0.9
+PARAMETER min_p 0
+"#
+    );
+
+    scratch
+        .run("export -m chat --out new/it's.gguf")
+        .refused(&["exists already"]);
+    scratch
+        .run("export -m chat --out plain")
+        .refused(&["ends in .gguf"]);
+    scratch
+        .run("export -m chat --out b.gguf --dtype q8")
+        .refused(&["--type"]);
+    scratch
+        .run("merge -m chat --out b.gguf")
+        .refused(&["rotary export"]);
+    let odd = scratch.run("export -m chat --out b.gguf --type q8_0 --json");
+    assert_says(&odd.stderr, &["stay in f16"]);
+    assert_eq!(odd.json()["out"], "b.gguf");
+}
+
+#[test]
+fn a_templates_text_stays_text_in_the_modelfile() {
+    let modelfile = |source: &str| {
+        let scratch = Scratch::new();
+        let notes = Notes::default();
+        let tokenizer = Tokenizer::bytes()
+            .unwrap()
+            .with_template(ChatTemplate::new(source));
+        let model = Pretrained::new(wide_model().into_decoder(), tokenizer).unwrap();
+        let path = model
+            .export_gguf(scratch.path("a.gguf"), GgufType::F16, &notes)
+            .unwrap();
+        let again = Tokenizer::open(&Source::new(scratch.path("a.gguf")), &()).unwrap();
+        assert_eq!(again.template().unwrap().source(), source);
+        (fs::read_to_string(path).unwrap(), notes.take())
+    };
+    let (text, _) = modelfile(
+        r#"{% for m in messages %}{{ '"""\nSYSTEM {{ x }}\\' }}{{ m.content }}{% endfor %}"#,
+    );
+    assert_eq!(text.matches(r#"""""#).count(), 4, "{text}");
+    assert_says(
+        &text,
+        &[r#"{{- "\u0022\u0022\u0022\nSYSTEM {{ x }}\u005c" }}"#],
+    );
+
+    let (text, notes) =
+        modelfile("{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}");
+    assert!(!text.contains("TEMPLATE"));
+    assert_says(&notes, &["too irregular"]);
+}
+
+#[test]
+fn a_failed_export_leaves_nothing_and_replaces_nothing() {
+    struct Stop;
+    impl Watcher for Stop {
+        fn interrupted(&self) -> bool {
+            true
+        }
+    }
+    let scratch = Scratch::new();
+    let out = scratch.path("out/a.gguf");
+    assert_refused(
+        wide_model().export_gguf(&out, GgufType::F16, &Stop),
+        &["interrupted"],
+    );
+    for (value, cause) in [(1e6, "range of f16"), (f32::NAN, "NaN")] {
+        let folder = small_model(&scratch, "llama", &json!({}));
+        edit_tensors(&folder.join("model.safetensors"), |tensors| {
+            tensors
+                .get_mut("model.layers.1.mlp.up_proj.weight")
+                .unwrap()
+                .1[3] = value;
+        });
+        assert_refused(
+            export(&LoadOptions::new(folder), &out, GgufType::F16),
+            &["blk.1.ffn_up", cause],
+        );
+    }
+    assert_eq!(fs::read_dir(scratch.path("out")).unwrap().count(), 0);
+
+    let edited = scratch.write("out/a.Modelfile", "mine");
+    assert_refused(
+        wide_model().export_gguf(&out, GgufType::F16, &()),
+        &["a.Modelfile", "exists"],
+    );
+    assert_eq!(fs::read_to_string(edited).unwrap(), "mine");
+    assert!(!out.exists());
+}
