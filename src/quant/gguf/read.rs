@@ -1,7 +1,5 @@
 //! Taking apart a block as a file holds it. Every type has its own order of bits.
 
-use std::array::from_fn;
-
 use half::f16;
 
 use super::GgufBlock;
@@ -38,7 +36,10 @@ pub(super) fn header(kind: GgufBlock, block: &[u8]) -> Header {
 #[inline(always)]
 pub(super) fn group(kind: GgufBlock, block: &[u8], index: usize) -> Group {
     let integers = match kind {
-        GgufBlock::Q8_0 => run(&block[2..]).map(|byte| byte ^ 0x80),
+        GgufBlock::Q8_0 => {
+            let signed = run(&block[2..]);
+            by_column(|col| signed[col] ^ 0x80)
+        }
         GgufBlock::Q4_0 | GgufBlock::Iq4Nl => nibbles(&block[2..]),
         GgufBlock::Q4_1 => nibbles(&block[4..]),
         GgufBlock::Q5_0 => five_bits(&block[2..]),
@@ -47,14 +48,14 @@ pub(super) fn group(kind: GgufBlock, block: &[u8], index: usize) -> Group {
         GgufBlock::Q5K => {
             let low = paired_nibbles(&block[48..], index);
             let high = run(&block[16..]);
-            from_fn(|col| low[col] | ((high[col] >> index) & 1) << 4)
+            by_column(|col| low[col] | ((high[col] >> index) & 1) << 4)
         }
         GgufBlock::Q6K => {
             let half = index / 4;
             let quarter = index % 4;
             let low = run(&block[64 * half + 32 * (quarter % 2)..]);
             let high = run(&block[128 + 32 * half..]);
-            from_fn(|col| {
+            by_column(|col| {
                 let low = (low[col] >> (4 * (quarter / 2))) & 15;
                 let high = (high[col] >> (2 * quarter)) & 3;
                 low | high << 4
@@ -70,6 +71,16 @@ pub(super) fn group(kind: GgufBlock, block: &[u8], index: usize) -> Group {
         multipliers: multipliers.map(u8::cast_signed),
         integers,
     }
+}
+
+/// `array::from_fn`, but always inlined, and so compiled for the caller's instruction set.
+#[inline(always)]
+fn by_column(integer: impl Fn(usize) -> u8) -> [u8; GROUP_LEN] {
+    let mut integers = [0; GROUP_LEN];
+    for (col, own) in integers.iter_mut().enumerate() {
+        *own = integer(col);
+    }
+    integers
 }
 
 #[inline(always)]
@@ -93,13 +104,14 @@ fn nibbles(bytes: &[u8]) -> [u8; GROUP_LEN] {
 fn five_bits(bytes: &[u8]) -> [u8; GROUP_LEN] {
     let high = u32::from_le_bytes(*bytes.first_chunk().expect("the block is whole"));
     let low = nibbles(&bytes[4..]);
-    from_fn(|col| low[col] | ((high >> col) as u8 & 1) << 4)
+    by_column(|col| low[col] | ((high >> col) as u8 & 1) << 4)
 }
 
 /// Two groups share 32 bytes, and the first has their low halves.
 #[inline(always)]
 fn paired_nibbles(bytes: &[u8], index: usize) -> [u8; GROUP_LEN] {
-    run(&bytes[32 * (index / 2)..]).map(|byte| (byte >> (4 * (index % 2))) & 15)
+    let shared = run(&bytes[32 * (index / 2)..]);
+    by_column(|col| (shared[col] >> (4 * (index % 2))) & 15)
 }
 
 /// One of eight pairs in 12 bytes. The first four pairs have the low six bits of the first eight

@@ -152,6 +152,19 @@ impl Layout {
 /// Puts a row as a file holds it into a strip.
 #[inline(always)]
 pub(crate) fn repack(kind: GgufBlock, blocks: &[u8], row: usize, strip: &mut [u8]) {
+    // With the type as a constant, its loops unroll and its places are known.
+    macro_rules! as_constant {
+        ($($kind:ident),*) => {
+            match kind {
+                $(GgufBlock::$kind => repack_as(GgufBlock::$kind, blocks, row, strip),)*
+            }
+        };
+    }
+    as_constant!(Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K, Iq4Nl)
+}
+
+#[inline(always)]
+fn repack_as(kind: GgufBlock, blocks: &[u8], row: usize, strip: &mut [u8]) {
     let layout = kind.layout();
     for (index, block) in blocks.chunks_exact(kind.block_bytes()).enumerate() {
         let first = index * layout.groups;

@@ -14,12 +14,12 @@ use super::tile::TILE_ROWS;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool;
 use crate::kernels::cpu::simd::{
-    Int8Dot, Int8Set, LANES, Simd, Vector, narrow_run, simd, with_int8,
+    Int8Dot, Int8Set, LANES, Level, Simd, Vector, narrow_run, simd, with_int8,
 };
 use crate::kernels::cpu::strips::{
     AHEAD_BYTES, QUADS, Strips, Unpack, each_quad, scaled_group, with_strips,
 };
-use crate::quant::strip::{BIAS, GROUP_LEN, inverse, nearest_integer};
+use crate::quant::strip::{BIAS, GROUP_LEN, STRIP_ROWS, inverse, nearest_integer};
 
 /// 32 activations of one token. Its integers are held as words, which is how vectors take them.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -146,17 +146,26 @@ impl Kernel for Int8 {
         });
     }
 
+    fn stream_rows() -> usize {
+        Level::current().memory_streams() * STRIP_ROWS
+    }
+
     unsafe fn stream(x: &Quantized, weight: Matrix, rows: Range<usize>, out: Output) {
-        // One strip after the other is one stream from memory.
-        for first in rows.clone().step_by(LANES) {
-            let strip = Task {
+        // Each strip of a task is one stream from memory.
+        let step = if x.tokens <= 4 {
+            Self::stream_rows()
+        } else {
+            STRIP_ROWS
+        };
+        for first in rows.clone().step_by(step) {
+            let strips = Task {
                 right: weight.t(),
                 out,
                 tokens: 0..x.tokens,
-                cols: first..rows.end.min(first + LANES),
+                cols: first..rows.end.min(first + step),
             };
             // SAFETY: promised by the caller.
-            unsafe { Self::panel(x, &strip) }
+            unsafe { Self::panel(x, &strips) }
         }
     }
 }
@@ -206,7 +215,10 @@ impl<U: Unpack> Part<'_, U> {
         while col < self.cols.end {
             // SAFETY: each branch takes no more strips than remain.
             col += unsafe {
-                if D::S::WIDE && T == TILE_ROWS && self.cols.end - col > LANES {
+                let left = self.cols.end - col;
+                if D::S::WIDE && T <= 2 && left > 3 * LANES {
+                    self.tile::<D, T, 4>(d, token, col)
+                } else if D::S::WIDE && left > LANES {
                     self.tile::<D, T, 2>(d, token, col)
                 } else {
                     self.tile::<D, T, 1>(d, token, col)
@@ -232,8 +244,8 @@ impl<U: Unpack> Part<'_, U> {
         unsafe {
             for group in 0..self.groups {
                 // Later tokens find the weights in cache.
-                if W == 1 && token == 0 {
-                    self.strips.prefetch(strip, group, AHEAD_BYTES);
+                if token == 0 && (W == 1 || T < TILE_ROWS) {
+                    self.prefetch::<W>(strip, group);
                 }
                 let at = Place {
                     token,
@@ -255,6 +267,17 @@ impl<U: Unpack> Part<'_, U> {
             }
         }
         W * LANES
+    }
+
+    /// Asks for what lies ahead in each of `W` strips. A strip's stream goes on `W` strips later.
+    #[inline(always)]
+    fn prefetch<const W: usize>(&self, strip: usize, group: usize) {
+        let ahead = AHEAD_BYTES / U::GROUP_BYTES;
+        let is_past_end = group + ahead >= self.groups;
+        let first = if is_past_end { strip + W - 1 } else { strip };
+        for strip in first..first + W {
+            self.strips.prefetch(strip, group + ahead, 0);
+        }
     }
 
     #[inline(always)]

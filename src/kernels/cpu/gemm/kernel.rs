@@ -5,6 +5,7 @@ use std::ops::Range;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::simd::Simd;
+use crate::quant::strip::STRIP_ROWS;
 
 /// The product `x * right`, where `x` is `[tokens, depth]`.
 pub(super) trait Kernel {
@@ -24,6 +25,11 @@ pub(super) trait Kernel {
     /// # Safety
     /// No other task may touch this one's outputs.
     unsafe fn panel(x: &Self::Packed<'_>, task: &Task);
+
+    /// The rows that [`Kernel::stream`] reads best at once.
+    fn stream_rows() -> usize {
+        STRIP_ROWS
+    }
 
     /// Multiplies a few tokens by some rows of a weight, in one pass over them as they are stored.
     /// The first row is a multiple of 16.

@@ -8,7 +8,6 @@ use super::kernel::{Kernel, Operand, Output, Task};
 use super::tile::{PANEL, TILE_ROWS};
 use crate::device::threads;
 use crate::kernels::cpu::pool::{self, read_ahead};
-use crate::quant::strip::STRIP_ROWS;
 
 /// Up to this many tokens, packing a panel costs more than it saves.
 const FEW_TOKENS: usize = 12;
@@ -50,7 +49,7 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
     let apart = Vec::from_iter(jobs.iter().map(|job| K::pack_apart(left, job.right)));
     let lefts = Vec::from_iter(apart.iter().map(|x| x.as_ref().unwrap_or_else(|| &shared)));
     if tokens <= FEW_TOKENS && jobs.iter().all(|job| job.right.transposed) {
-        let run_len = RUN.div_ceil(depth).next_multiple_of(STRIP_ROWS);
+        let run_len = RUN.div_ceil(depth).next_multiple_of(K::stream_rows());
         share_streams(jobs, run_len, threads, &|index, rows| {
             let job = jobs[index];
             // SAFETY: each row is in one run.

@@ -205,6 +205,9 @@ fn every_arithmetic_on_each_of_ggufs_types() {
             let x = Side::random(1, [tokens, cols], Format::F32, true);
             check(arithmetic, &x, &Side::gguf(kind, [19, cols], true));
         }
+        // Where memory is read in several streams: four strips, two, and a short one.
+        let x = Side::random(1, [1, cols], Format::F32, true);
+        check(Arithmetic::Int8, &x, &Side::gguf(kind, [99, cols], true));
         let x = Side::random(1, [2, 19], Format::F32, true);
         check(Arithmetic::Int8, &x, &Side::gguf(kind, [19, cols], false));
     }

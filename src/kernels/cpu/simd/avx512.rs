@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
+use std::sync::LazyLock;
 
 use half::{bf16, f16};
 
@@ -16,6 +17,16 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512bw");
         found.then_some(Self(()))
+    }
+
+    pub(super) fn is_amd(self) -> bool {
+        // In a virtual machine, asking takes microseconds.
+        static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
+            let vendor = __cpuid(0);
+            let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
+            name.as_flattened() == b"AuthenticAMD"
+        });
+        *IS_AMD
     }
 
     enable!("avx512f,avx512vl,avx512bw");
@@ -172,9 +183,7 @@ impl Avx512Bf16 {
     /// AMD's processors multiply bf16 at twice the rate of f32. Intel's have the same instruction,
     /// at the rate of f32 or half of it.
     pub(super) fn beats_f32(self) -> bool {
-        let vendor = __cpuid(0);
-        let name = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes);
-        name.as_flattened() == b"AuthenticAMD"
+        self.0.is_amd()
     }
 
     enable!("avx512f,avx512vl,avx512bw,avx512bf16");

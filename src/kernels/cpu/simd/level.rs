@@ -66,6 +66,16 @@ impl Level {
         }
     }
 
+    /// From how many places at once a core reads memory fastest. AMD's do best in one run.
+    pub(crate) fn memory_streams(self) -> usize {
+        static W: std::sync::LazyLock<usize> =
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(set) if !set.is_amd() => 4,
+            _ => 1,
+        }
+    }
+
     /// Runs `test` at each level. The level is the whole process's, so such tests take turns.
     #[cfg(test)]
     pub(crate) fn each(mut test: impl FnMut(Level)) {
