@@ -57,6 +57,8 @@ pub(crate) struct GenerationFile {
     pub(crate) repeat_penalty: Option<f64>,
     pub(crate) max_tokens: Option<usize>,
     pub(crate) stop: Vec<String>,
+    /// The settings of a GGUF file that are not applied.
+    pub(super) foreign: Vec<&'static str>,
 }
 
 impl GenerationFile {
@@ -114,13 +116,14 @@ impl GenerationFile {
             repeat_penalty: fields.number("repetition_penalty")?,
             max_tokens: fields.count("max_new_tokens")?,
             stop: stop.into_iter().map(str::to_owned).collect(),
+            foreign: Vec::new(),
             fields,
         })
     }
 
-    /// The settings that transformers would apply and we do not.
+    /// The settings that transformers or llama.cpp would apply and we do not.
     pub(crate) fn not_applied(&self) -> Vec<&'static str> {
-        let mut keys = Vec::new();
+        let mut keys = self.foreign.clone();
         for (key, neutral) in NOT_APPLIED {
             if self.fields.is_on(key) && self.fields.0[key].as_f64() != Some(neutral) {
                 keys.push(key);

@@ -75,7 +75,7 @@ impl Decoder {
     pub fn load_lora(&mut self, source: &Source, watcher: &dyn Watcher) -> Result<Option<Adapter>> {
         let folder = AdapterFolder::open(source, watcher)?;
         let base = self.base();
-        folder.check_base(&base)?;
+        folder.check_base(&base, watcher)?;
         let unties = self.config().tied && !folder.head_tokens().is_empty();
         ensure!(
             !folder.has_modules() && !unties,

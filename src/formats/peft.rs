@@ -181,7 +181,7 @@ impl AdapterFolder {
     }
 
     /// Refuses a model that is known not to be this adapter's base, though its shapes may fit.
-    pub(crate) fn check_base(&self, model: &Base) -> Result<()> {
+    pub(crate) fn check_base(&self, model: &Base, watcher: &dyn Watcher) -> Result<()> {
         let other = if self.base.sample.is_empty() {
             let on_hub = |name: &str| parse_hub_name(name).is_some() && !Path::new(name).exists();
             on_hub(&self.base.name)
@@ -191,6 +191,13 @@ impl AdapterFolder {
             !self.base.has_the_weights_of(model)
         };
         if !other {
+            if self.base.is_blurred_in(model) {
+                watcher.note(&format!(
+                    "warning: this adapter is for {}, and {} has too few bits to tell that model from its \
+                     relatives, such as a base from its instruct version",
+                    self.base.name, model.name
+                ));
+            }
             return Ok(());
         }
         let [ours, theirs] = [&self.base, model].map(|base| match base.name.as_str() {

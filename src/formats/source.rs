@@ -133,7 +133,7 @@ impl Source {
         let Some((repo, in_address)) = parse_hub_name(name) else {
             return Err(Error::file(
                 &self.name,
-                "no such folder, and not a hub name like HuggingFaceTB/SmolLM2-135M",
+                "no such folder, and not a hub name like HuggingFaceTB/SmolLM2-135M or OWNER/NAME/FILE.gguf",
             ));
         };
         let revision = self

@@ -111,7 +111,9 @@ impl Fetch<'_> {
         let revision = self.revision;
         Error::Hub(match (&self.client, &self.commit) {
             (None, _) => {
-                format!("{repo} is not a folder, its {file} is not cached, and offline mode is on")
+                format!(
+                    "there is no {repo}/{file} on disk; as a file on the hub it is not cached, and offline mode is on"
+                )
             }
             (_, None) => {
                 format!(

@@ -33,6 +33,12 @@ impl Base {
         let near = |(a, b): (&f32, &f32)| (a - b).abs() <= 0.01 * a.abs() + 1.5 * step + 1e-7;
         self.sample.len() == other.sample.len() && self.sample.iter().zip(&other.sample).all(near)
     }
+
+    /// Whether `other` is rounded so coarsely that a fine-tune of these weights could pass for them.
+    pub(crate) fn is_blurred_in(&self, other: &Self) -> bool {
+        let is_coarse = other.sample_bits.is_some_and(|bits| bits < 8);
+        is_coarse && !self.sample.is_empty() && self.sample != other.sample
+    }
 }
 
 /// The model as it was loaded or made.

@@ -8,6 +8,7 @@ use crate::error::{At, Error, Result, ensure, excerpt};
 use crate::files;
 use crate::formats::GgufType;
 use crate::formats::gguf::{END_TOKENS, Export, describe_generation};
+use crate::quant::{FloatType, WeightType};
 use crate::rope::RopeScaling;
 use crate::watcher::Watcher;
 
@@ -54,9 +55,18 @@ impl Pretrained {
         let path = path.as_ref();
         let file_name = new_file_name(path)?;
         self.check_savable()?;
+        if let Some(template) = self.tokenizer.template() {
+            template.compiled()?;
+        }
         if let Some(held) = self.decoder.rounded_to() {
+            // Our q8 and q4 are not GGUF's blocks.
+            let is_same_type = matches!(
+                (held, kind),
+                (WeightType::Float(FloatType::F16), GgufType::F16)
+                    | (WeightType::Float(FloatType::Bf16), GgufType::Bf16)
+            );
             ensure!(
-                held.to_string() == kind.to_string(),
+                is_same_type,
                 "the weights were rounded to {held} when they were loaded; load them as they are to export them as {kind}"
             );
         }
@@ -74,6 +84,17 @@ impl Pretrained {
                 export.unquantized
             ));
         }
+        let is_quantized = matches!(kind, GgufType::Q8_0 | GgufType::Q4_0);
+        if is_quantized && self.decoder.origin.base.sample_bits.is_some() {
+            watcher.note(
+                "warning: these weights are quantized already, and are rounded a second time",
+            );
+        }
+        if !self.generation.stop.is_empty() {
+            watcher.note(
+                "warning: llama.cpp reads no stop strings from a file; pass them with each request",
+            );
+        }
         if let RopeScaling::LongRope(long) = config.attention.rope_config().scaling
             && long.short_factors != long.long_factors
         {
@@ -87,7 +108,8 @@ impl Pretrained {
         let modelfile = path.with_extension("Modelfile");
         let content = self.modelfile(file_name, tokenizer.added_start.as_deref(), watcher);
         if modelfile.exists() && fs::read(&modelfile).at(&modelfile)? != content.as_bytes() {
-            return Err(Error::file(&modelfile, EXISTS));
+            let message = "this file exists already, and differs from the new one; remove it, or choose another name";
+            return Err(Error::file(&modelfile, message));
         }
         if let Some(folder) = path.parent() {
             fs::create_dir_all(folder).at(folder)?;
@@ -133,6 +155,11 @@ impl Pretrained {
         if self.tokenizer.template().is_none() {
             lines.push("TEMPLATE \"\"\"{{ .Prompt }}\"\"\"".to_owned());
         } else if let Some(template) = self.tokenizer.go_template(added_start) {
+            if !template.contains("{{ .System }}") {
+                watcher.note(
+                    "warning: the chat template takes no system turn, so Ollama will pass over any",
+                );
+            }
             lines.push(format!("TEMPLATE \"\"\"{template}\"\"\""));
         } else {
             watcher.note(
@@ -153,6 +180,9 @@ impl Pretrained {
             } else {
                 lines.push(format!("PARAMETER stop \"\"\"{stop}\"\"\""));
             }
+        }
+        if let Some(count) = self.generation.max_tokens {
+            lines.push(format!("PARAMETER num_predict {count}"));
         }
         // Ollama's own defaults would sample, and penalize repeats.
         lines.push(format!("PARAMETER temperature {}", settings.temperature));

@@ -92,7 +92,7 @@ impl LoadOptions {
         let mut config = checkpoint.config().clone();
         if let Some(adapter) = &adapter {
             if !self.any_base {
-                adapter.check_base(&checkpoint.base)?;
+                adapter.check_base(&checkpoint.base, watcher)?;
             }
             checkpoint.take_modules(adapter)?;
             config = adapter.adjust(checkpoint.config())?;

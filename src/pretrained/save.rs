@@ -37,8 +37,8 @@ impl Pretrained {
     pub fn check_savable(&self) -> Result<()> {
         if let Some(rule) = self.decoder.config().attention.self_extend {
             return Err(invalid!(
-                "transformers and GGUF cannot express self-extend. Set `rope.no_self_extend` to save the same model up \
-                 to {} tokens, and pass `{}` wherever you load it here; or choose yarn, which they run",
+                "transformers and GGUF cannot express self-extend. Choose yarn, which they run; or save the same model up \
+                 to {} tokens, and pass `{}` wherever you load it here: set `rope.no_self_extend`",
                 rule.trained_length,
                 rule.as_override()
             ));

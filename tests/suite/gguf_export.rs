@@ -228,14 +228,16 @@ fn an_adapter_fits_a_quantized_copy_of_its_base_and_no_other_model() {
     let mut decoder = load(&LoadOptions::new(scratch.path("base"))).into_decoder();
     decoder.attach_lora(&Default::default(), 0).unwrap();
     decoder.save_lora(scratch.path("lora")).unwrap();
+    let notes = Notes::default();
     let with_adapter = |name: &str| {
         let options = LoadOptions::new(scratch.path(name)).with_adapter(scratch.path("lora"));
-        Pretrained::load(&options, &device(), &())
+        Pretrained::load(&options, &device(), &notes)
     };
     wide_model()
         .export_gguf(scratch.path("same.gguf"), GgufType::Q4_0, &())
         .unwrap();
     assert!(with_adapter("same.gguf").is_ok());
+    assert_says(&notes.take(), &["too few bits"]);
 
     let other = decoder.config().init(4, &device()).unwrap();
     let other = wide_model().with_decoder(other).unwrap();
@@ -301,7 +303,7 @@ PARAMETER min_p 0
         .run("export -m chat --out plain")
         .refused(&["ends in .gguf"]);
     scratch
-        .run("export -m chat --out b.gguf --dtype q8")
+        .run("export -m chat --out b.gguf --dtype bf16")
         .refused(&["--type"]);
     scratch
         .run("merge -m chat --out b.gguf")
@@ -309,6 +311,28 @@ PARAMETER min_p 0
     let odd = scratch.run("export -m chat --out b.gguf --type q8_0 --json");
     assert_says(&odd.stderr, &["stay in f16"]);
     assert_eq!(odd.json()["out"], "b.gguf");
+}
+
+#[test]
+fn generation_settings_come_back_and_a_faulty_template_is_refused() {
+    let scratch = Scratch::new();
+    let options = LoadOptions::new(scratch.model("chat"));
+    let settings = json!({"stop_strings": ["a", "\nUser:"], "max_new_tokens": 7});
+    scratch.write("chat/generation_config.json", settings.to_string());
+    let again = export(&options, &scratch.path("a.gguf"), GgufType::F16).unwrap();
+    assert_eq!(
+        again.generation_defaults(),
+        load(&options).generation_defaults()
+    );
+    let modelfile = fs::read_to_string(scratch.path("a.Modelfile")).unwrap();
+    assert_says(&modelfile, &["num_predict 7", "temperature 0"]);
+
+    scratch.write(
+        "chat/chat_template.jinja",
+        "{% for m in messages %}{{ m.content",
+    );
+    let refusal = export(&options, &scratch.path("b.gguf"), GgufType::F16);
+    assert_refused(refusal, &["template is faulty"]);
 }
 
 #[test]

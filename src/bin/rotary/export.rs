@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rotary_lm::{GgufType, Result};
+use rotary_lm::{Error, GgufType, Result, WeightType};
 
 use crate::model_flags::ModelFlags;
 use crate::process;
@@ -25,7 +25,11 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        let model = self.model.load_to_write("export takes --type", terminal)?;
+        if self.model.dtype != WeightType::Auto {
+            let message = "export takes the file's type from --type; leave --dtype out";
+            return Err(Error::Invalid(message.to_owned()));
+        }
+        let model = self.model.load_to_write(terminal)?;
         let modelfile = process::gracefully(|| model.export_gguf(&self.out, self.kind, terminal))?;
         terminal.clear_progress();
         let out = self.out.display().to_string();

@@ -32,7 +32,13 @@ impl Flags {
                     .to_owned(),
             ));
         }
-        let model = self.model.load_to_write("merge writes floats", terminal)?;
+        let dtype = self.model.dtype;
+        if dtype.is_quantized() {
+            return Err(Error::Invalid(format!(
+                "merge writes floats, so --dtype {dtype} would only lose precision; leave it out"
+            )));
+        }
+        let model = self.model.load_to_write(terminal)?;
         process::gracefully(|| model.save(&self.out, self.save_dtype))?;
         let out = self.out.display().to_string();
         if self.json {

@@ -175,15 +175,8 @@ impl ModelFlags {
         Ok(model)
     }
 
-    /// The model with its file's own weights, however --dtype might hold them. `reason` says why
-    /// quantizing them first is of no use.
-    pub fn load_to_write(&self, reason: &str, terminal: &Terminal) -> Result<Pretrained> {
-        let dtype = self.dtype;
-        if dtype.is_quantized() {
-            return Err(Error::Invalid(format!(
-                "{reason}, so --dtype {dtype} would only lose precision; leave it out"
-            )));
-        }
+    /// The model with its file's own weights, however --dtype might hold them.
+    pub fn load_to_write(&self, terminal: &Terminal) -> Result<Pretrained> {
         let options = self.options()?.with_weight_type(WeightType::Auto);
         let device = self.machine.open(&Ranks::alone(), terminal)?;
         Pretrained::load(&options, &device, terminal)

@@ -1,4 +1,4 @@
-//! llama.cpp's architectures, each a row of data, and its names for tensors.
+//! llama.cpp's architectures and its names for tensors. Keys that only one has are in `config.rs`.
 
 use crate::error::Result;
 use crate::formats::tensors::Change;

@@ -243,14 +243,14 @@ fn check_layers(architecture: &Architecture, config: &DecoderConfig) -> Result<(
     let heads_width = attention.heads * attention.head_size();
     ensure!(
         !architecture.heads_fill_width || heads_width == attention.width,
-        "in llama.cpp the heads of a {name} model fill its width, but here they have {heads_width} of {}",
+        "in llama.cpp the heads of the architecture {name} fill its width, but here they have {heads_width} of {}",
         attention.width
     );
     for spec in config.specs() {
         if let (Slot::Block(_, part), Kind::Bias) = (spec.place, spec.kind) {
             ensure!(
                 architecture.biases.contains(&part),
-                "llama.cpp does not read the bias {} in a {name} model",
+                "llama.cpp does not read the bias {} in the architecture {name}",
                 architecture::tensor_name(&spec)
             );
         }
@@ -292,7 +292,7 @@ fn check_windows(architecture: &Architecture, config: &DecoderConfig) -> Result<
     }
     ensure!(
         window >= config.max_length,
-        "llama.cpp ignores the sliding window of a {} model, so past {window} tokens it would run this one \
+        "llama.cpp ignores the sliding window in its architecture {}, so past {window} tokens it would run this one \
          differently; set `rope.max_length` to {window}",
         architecture.name
     );

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use super::architecture::{self, Architecture};
 use super::metadata::{Entry, Metadata};
-use super::model::{END_TOKENS, MIN_P, REPEAT_PENALTY, TEMPERATURE, TOP_K, TOP_P};
+use super::model::{
+    END_TOKENS, MAX_TOKENS, MIN_P, REPEAT_PENALTY, STOP_STRINGS, TEMPERATURE, TOP_K, TOP_P,
+};
 use super::types::{GgufType, file_bytes};
 use super::write::{Listed, header, write_aligned};
 use super::{config, rope};
@@ -96,6 +98,7 @@ impl<'a> Export<'a> {
     pub(crate) fn write(&self, path: &Path, watcher: &dyn Watcher) -> Result<()> {
         let listing = self.tensors.iter().map(|(listed, _)| listed);
         let total = self.tensors.len() as u64;
+        // The writer's errors are the system's, so one of ours is kept aside while it unwinds.
         let mut failure = None;
         let written = files::write_with(path, |file| {
             write_aligned(file, &header(&self.metadata, listing))?;
@@ -166,6 +169,14 @@ pub(crate) fn describe_generation(
         metadata.set(TOP_K, Entry::I32(top_k.try_into().unwrap_or(i32::MAX)));
         metadata.number(TOP_P, generation.top_p.unwrap_or(1.0));
         metadata.number(MIN_P, generation.min_p.unwrap_or(0.0));
+    } else {
+        metadata.number(TEMPERATURE, 0.0);
+    }
+    if !generation.stop.is_empty() {
+        metadata.set(STOP_STRINGS, Entry::Texts(generation.stop.clone()));
+    }
+    if let Some(count) = generation.max_tokens {
+        metadata.count(MAX_TOKENS, count);
     }
     Ok(metadata)
 }

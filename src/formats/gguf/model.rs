@@ -19,6 +19,15 @@ pub(super) const TOP_K: &str = "general.sampling.top_k";
 pub(super) const TOP_P: &str = "general.sampling.top_p";
 pub(super) const MIN_P: &str = "general.sampling.min_p";
 pub(super) const REPEAT_PENALTY: &str = "general.sampling.penalty_repeat";
+/// GGUF has no keys for these two, and llama.cpp passes over ours.
+pub(super) const STOP_STRINGS: &str = "rotary.stop_strings";
+pub(super) const MAX_TOKENS: &str = "rotary.max_new_tokens";
+
+/// Samplers of llama.cpp that we lack.
+const NOT_APPLIED: [&str; 2] = [
+    "general.sampling.mirostat",
+    "general.sampling.xtc_probability",
+];
 
 /// Every missing, misshapen or unknown tensor is reported in one error.
 pub(in crate::formats) fn open_model(gguf: &GgufFile) -> Result<(ModelFile, TensorFiles)> {
@@ -66,8 +75,17 @@ pub(in crate::formats) fn generation(metadata: &Fields) -> Result<GenerationFile
         (REPEAT_PENALTY, "repetition_penalty"),
     ] {
         if let Some(number) = metadata.number(key)? {
+            if number < 0.0 {
+                return Err(metadata.refuse(key, "expected 0 or more"));
+            }
             fields.set(name, number);
         }
+    }
+    if let Some(stops) = metadata.texts(STOP_STRINGS)? {
+        fields.set("stop_strings", stops);
+    }
+    if let Some(count) = metadata.count(MAX_TOKENS)? {
+        fields.set("max_new_tokens", count);
     }
     if let Some(top_k) = metadata.number(TOP_K)? {
         fields.set("top_k", top_k.max(0.0) as u64);
@@ -80,6 +98,9 @@ pub(in crate::formats) fn generation(metadata: &Fields) -> Result<GenerationFile
     }
     let mut file = GenerationFile::parse(fields)
         .map_err(|error| invalid!("in its sampling settings: {error}"))?;
+    for key in NOT_APPLIED {
+        file.foreign.extend(metadata.is_on(key).then_some(key));
+    }
     for key in END_TOKENS {
         file.add_end_tokens(metadata.ids(key)?);
     }

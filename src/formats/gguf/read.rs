@@ -24,12 +24,12 @@ const MOST_TEXT_BYTES: usize = 1 << 27;
 pub(crate) struct GgufFile {
     pub(crate) metadata: Fields,
     map: Arc<Mmap>,
-    listed: Vec<Listed>,
+    listed: Vec<Claim>,
     header_bytes: usize,
 }
 
-/// A tensor as the header lists it.
-struct Listed {
+/// A tensor as the header lists it, before it is checked.
+struct Claim {
     name: String,
     shape: Vec<usize>,
     type_number: u32,
@@ -214,7 +214,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn listed(&mut self) -> Result<Listed> {
+    fn listed(&mut self) -> Result<Claim> {
         let name = self.text()?.to_owned();
         let axes = self.u32()?;
         ensure!(
@@ -228,7 +228,7 @@ impl<'a> Reader<'a> {
         }
         // A file lists the innermost axis first.
         shape.reverse();
-        Ok(Listed {
+        Ok(Claim {
             name,
             shape,
             type_number: self.u32()?,

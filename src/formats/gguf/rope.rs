@@ -36,6 +36,10 @@ pub(super) fn read(
     let key = |setting: &str| architecture.key(setting);
     let base = metadata.number(&key(BASE))?.unwrap_or(1e4);
     let rotary_dim = metadata.count(&key(ROTARY_DIM))?.unwrap_or(head_dim);
+    if !(1..=head_dim).contains(&rotary_dim) {
+        let reason = format!("expected 1 to {head_dim}, the size of a head");
+        return Err(metadata.refuse(&key(ROTARY_DIM), &reason));
+    }
     let max_length = required("max_position_embeddings", |key| fields.count(key))?;
     let original = metadata.count(&key(ORIGINAL))?.unwrap_or(max_length);
     let magnitude = metadata.number(&key(MAGNITUDE))?.unwrap_or(1.0);
@@ -195,7 +199,7 @@ pub(super) fn describe(
         }
         _ => {
             return Err(invalid!(
-                "llama.cpp has no {} scaling for a {} model; set `rope.scaling` to none, linear, ntk or yarn",
+                "llama.cpp has no {} scaling in its architecture {}; set `rope.scaling` to none, linear, ntk or yarn",
                 scaling.name(),
                 architecture.name
             ));

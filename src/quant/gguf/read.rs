@@ -37,7 +37,7 @@ pub(super) fn header(kind: GgufBlock, block: &[u8]) -> Header {
 pub(super) fn group(kind: GgufBlock, block: &[u8], index: usize) -> Group {
     let integers = match kind {
         GgufBlock::Q8_0 => {
-            let signed = run(&block[2..]);
+            let signed = first_32(&block[2..]);
             by_column(|col| signed[col] ^ 0x80)
         }
         GgufBlock::Q4_0 | GgufBlock::Iq4Nl => nibbles(&block[2..]),
@@ -47,14 +47,14 @@ pub(super) fn group(kind: GgufBlock, block: &[u8], index: usize) -> Group {
         GgufBlock::Q4K => paired_nibbles(&block[16..], index),
         GgufBlock::Q5K => {
             let low = paired_nibbles(&block[48..], index);
-            let high = run(&block[16..]);
+            let high = first_32(&block[16..]);
             by_column(|col| low[col] | ((high[col] >> index) & 1) << 4)
         }
         GgufBlock::Q6K => {
             let half = index / 4;
             let quarter = index % 4;
-            let low = run(&block[64 * half + 32 * (quarter % 2)..]);
-            let high = run(&block[128 + 32 * half..]);
+            let low = first_32(&block[64 * half + 32 * (quarter % 2)..]);
+            let high = first_32(&block[128 + 32 * half..]);
             by_column(|col| {
                 let low = (low[col] >> (4 * (quarter / 2))) & 15;
                 let high = (high[col] >> (2 * quarter)) & 3;
@@ -84,7 +84,7 @@ fn by_column(integer: impl Fn(usize) -> u8) -> [u8; GROUP_LEN] {
 }
 
 #[inline(always)]
-fn run(bytes: &[u8]) -> [u8; GROUP_LEN] {
+fn first_32(bytes: &[u8]) -> [u8; GROUP_LEN] {
     *bytes.first_chunk().expect("the block is whole")
 }
 
@@ -110,7 +110,7 @@ fn five_bits(bytes: &[u8]) -> [u8; GROUP_LEN] {
 /// Two groups share 32 bytes, and the first has their low halves.
 #[inline(always)]
 fn paired_nibbles(bytes: &[u8], index: usize) -> [u8; GROUP_LEN] {
-    let shared = run(&bytes[32 * (index / 2)..]);
+    let shared = first_32(&bytes[32 * (index / 2)..]);
     by_column(|col| (shared[col] >> (4 * (index % 2))) & 15)
 }
 

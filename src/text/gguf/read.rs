@@ -32,7 +32,7 @@ impl Tokenizer {
         let tokenizer = match metadata.text(WHOLE)? {
             Some(whole) => Self::from_json(whole, settings)?,
             None => {
-                let json = describe(metadata, &vocabulary)?.to_string();
+                let json = tokenizer_json(metadata, &vocabulary)?.to_string();
                 Self::from_json(&json, settings)?
             }
         };
@@ -44,11 +44,11 @@ impl Tokenizer {
     }
 }
 
-fn describe(metadata: &Fields, vocabulary: &Vocabulary) -> Result<Value> {
+fn tokenizer_json(metadata: &Fields, vocabulary: &Vocabulary) -> Result<Value> {
     let (mut description, adds_start) = match required(MODEL, |key| metadata.text(key))? {
         BYTE_LEVEL => {
             let split = Split::of_file(metadata)?;
-            (byte_level(metadata, split)?, split.ignores_merges)
+            (byte_level(metadata, split)?, split.adds_start())
         }
         SENTENCEPIECE => (sentencepiece(metadata, vocabulary)?, true),
         _ => {

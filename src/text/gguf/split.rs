@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::vocabulary::SPLIT;
 use crate::error::Result;
-use crate::json::Fields;
+use crate::json::{Fields, required};
 
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -24,8 +24,7 @@ pub(super) struct Split {
     /// llama.cpp's names for it. An export writes the first.
     pub(super) names: &'static [&'static str],
     words: Words,
-    /// Whether a word that is a token is taken whole. llama.cpp then also adds a start token, unless
-    /// the file says otherwise.
+    /// Whether a word that is a token is taken whole.
     pub(super) ignores_merges: bool,
 }
 
@@ -52,8 +51,13 @@ static SPLITS: [Split; 7] = [
 ];
 
 impl Split {
+    /// Whether llama.cpp adds a start token where a file does not say. It does for the same names.
+    pub(super) fn adds_start(&self) -> bool {
+        self.ignores_merges
+    }
+
     pub(super) fn of_file(metadata: &Fields) -> Result<&'static Self> {
-        let name = metadata.text(SPLIT)?.unwrap_or_default();
+        let name = required(SPLIT, |key| metadata.text(key))?;
         let found = SPLITS.iter().find(|split| split.names.contains(&name));
         found.ok_or_else(|| {
             let known = SPLITS

@@ -68,7 +68,6 @@ impl Level {
 
     /// From how many places at once a core reads memory fastest. AMD's do best in one run.
     pub(crate) fn memory_streams(self) -> usize {
-        static W: std::sync::LazyLock<usize> =
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(set) if !set.is_amd() => 4,
