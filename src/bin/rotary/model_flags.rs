@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use rotary_lm::burn::tensor::Device;
 use rotary_lm::{
-    Backend, ChatTemplate, Compute, Error, LoadOptions, Placement, Pretrained, Ranks, Result,
+    Backend, ChatTemplate, Compute, LoadOptions, Placement, Pretrained, Ranks, Result,
     RopeOverride, ScalingKind, Source, Watcher, WeightType,
 };
 
