@@ -40,7 +40,7 @@ def count(rotary: Path, *arguments: object) -> Counts:
 
 
 def decode(rotary: Path, model: Path, tokens: int) -> Counts:
-    flags = ["--raw", "-p", words(4), "--ignore-eos", "-n", 1 + tokens]
+    flags = ["--raw", "-p", words(4), "--ignore-eos", "--no-speculate", "-n", 1 + tokens]
     return count(rotary, "generate", "-m", model, "--backend", "wgpu", *flags)
 
 

@@ -17,7 +17,7 @@ SIDES = {"none": [], "self-extend": ["--rope-scaling", "self-extend"]}
 
 def costs(options: argparse.Namespace, prompts: Path, flags: list[str]) -> dict[str, float]:
     generate = ["generate", "-m", options.model, "--prompts", prompts, "--raw", "--ignore-eos", "-n", options.decode]
-    report, mebibytes = run(options.rotary, *generate, *flags, "--json")
+    report, mebibytes = run(options.rotary, *generate, "--no-speculate", *flags, "--json")
     answer = report["results"][0]
     return {
         "Prefill (s)": len(answer["prompt_tokens"]) / answer["prefill_tokens_per_second"],

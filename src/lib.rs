@@ -7,8 +7,9 @@
 //! do; [`Backend`] opens one for programs that let their user choose.
 //!
 //! With the `text` feature, which is on by default, `Pretrained` adds the tokenizer, generation and
-//! scoring, and `TrainJob` is a whole training run. The `hub` feature lets both take a model by its
-//! name on the hub.
+//! scoring, `Engine` answers many requests at once, and `TrainJob` is a whole training run. The
+//! `hub` feature lets a model be named as on the hub, `schema` makes answers fit a JSON schema, and
+//! `serve` adds a `Server` for OpenAI's clients.
 //!
 //! `docs/library.md` in the repository goes from the `[dependencies]` line to a training loop of
 //! your own.
@@ -52,6 +53,9 @@ mod data;
 
 mod generate;
 
+#[cfg(feature = "serve")]
+mod serve;
+
 #[cfg(feature = "text")]
 mod report;
 
@@ -67,6 +71,8 @@ pub use error::{Error, Result};
 pub use files::Encoding;
 pub use formats::{Checkpoint, GgufType, Source, read_sharded_record};
 pub use generate::{GenerateConfig, Sample, Sampler};
+#[cfg(feature = "schema")]
+pub use generate::{JsonSchema, SchemaCompiler};
 pub use model::{
     Adapter, Decoder, DecoderCache, DecoderConfig, Input, RopeOverride, ScalingKind, Targets,
 };
@@ -80,11 +86,16 @@ pub use rope::{
     Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig,
     SelfExtend, Yarn,
 };
+#[cfg(feature = "serve")]
+pub use serve::{Server, ServerConfig};
 pub use watcher::{StepMetrics, Task, Watcher};
 #[cfg(feature = "text")]
 pub use {
     data::{Batch, BatchConfig, DataOptions, Record},
-    generate::{Chat, Completion, FinishReason},
+    generate::{
+        Chat, Completion, Engine, EngineConfig, FinishReason, LogitsHook, ModelId, Request,
+        RequestId, TokenScore, Update,
+    },
     pretrained::{LoadOptions, Pretrained},
     text::{ChatTemplate, Conversation, Message, Role, TextStream, Tokenizer, ToolCall},
     train::{
@@ -98,4 +109,5 @@ pub use {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/rope.md")]
+#[cfg_attr(feature = "serve", doc = include_str!("../docs/engine.md"))]
 struct Manual;

@@ -108,7 +108,8 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             path = Path(folder) / "prompts.jsonl"
             path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
-            result, memory = self.rotary("generate", "--raw", "--ignore-eos", "--prompts", path, "-n", new, *flags)
+            plain = ["--raw", "--ignore-eos", "--no-speculate"]
+            result, memory = self.rotary("generate", *plain, "--prompts", path, "-n", new, *flags)
         return result["results"], memory
 
     def decode(self, *flags: object, rows: int = 1, tokens: int = 256) -> Reading:

@@ -36,7 +36,9 @@ def main() -> None:
         data = Path(scratch) / "text.txt"
         data.write_text(text)
         for path in files:
-            ours, _ = run(rotary, "perplexity", "-m", path, "--data", data, "--seq-len", WINDOW, "--per-token", "--json")
+            ours, _ = run(
+                rotary, "perplexity", "-m", path, "--data", data, "--seq-len", WINDOW, "--per-token", "--json"
+            )
             theirs, tokens = llama_perplexity(path, text)
             if len(ours["logprobs"]) != tokens:
                 sys.exit(f"{path}: {len(ours['logprobs'])} tokens here, and {tokens} in llama.cpp")

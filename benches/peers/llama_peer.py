@@ -8,6 +8,9 @@ from typing import Any
 
 import llama_cpp as api
 
+SEQUENCES = 8
+WARM_UP = 4
+
 
 def feed(context: Any, tokens: list[int]) -> None:
     for start in range(0, len(tokens), 2048):
@@ -18,14 +21,38 @@ def feed(context: Any, tokens: list[int]) -> None:
     api.llama_get_logits(context)
 
 
+def decode_batch(context: Any, steps: int) -> float:
+    """Tokens per second for SEQUENCES sequences together, with the logits of each."""
+    batch = api.llama_batch_init(SEQUENCES, 0, 1)
+    batch.n_tokens = SEQUENCES
+    began = 0.0
+    for step in range(-WARM_UP, steps):
+        if step == 0:
+            began = time.perf_counter()
+        for row in range(SEQUENCES):
+            batch.token[row] = 200 + step + row
+            batch.pos[row] = WARM_UP + step
+            batch.n_seq_id[row] = 1
+            batch.seq_id[row][0] = row
+            batch.logits[row] = True
+        if api.llama_decode(context, batch) != 0:
+            raise RuntimeError("llama_decode failed")
+        api.llama_get_logits(context)
+    return SEQUENCES * steps / (time.perf_counter() - began)
+
+
 def measure(job: str, path: str, flash: bool, tokens: int, threads: int) -> float:
-    """Tokens per second for `decode` and `prefill`, and seconds for `start`."""
+    """Tokens per second for `decode`, `batch` and `prefill`, and seconds for `start`."""
     began = time.perf_counter()
     api.llama_backend_init()
     model = api.llama_model_load_from_file(path.encode(), api.llama_model_default_params())
     settings = api.llama_context_default_params()
     settings.n_ctx, settings.n_threads, settings.n_threads_batch = tokens + 64, threads, threads
     settings.flash_attn_type = int(flash)
+    if job == "batch":
+        settings.n_seq_max = SEQUENCES
+        settings.n_ctx *= SEQUENCES
+        return decode_batch(api.llama_init_from_model(model, settings), tokens)
     context = api.llama_init_from_model(model, settings)
     feed(context, list(range(100, 104)))
     if job == "start":

@@ -31,3 +31,4 @@ pub(crate) use options::Rules;
 pub(crate) use pack::{PackedRow, hold_out, inputs, into_rows, last_inputs};
 pub(crate) use read::{Dataset, sample_texts};
 pub use record::Record;
+pub(crate) use turns::{read as read_turns, tool_calls as read_tool_calls, tools as read_tools};

@@ -105,7 +105,7 @@ fn list(fields: &Fields, key: &str, items: &str) -> Result<Vec<Value>> {
 }
 
 /// The turns under `key`.
-pub(super) fn read(fields: &Fields, key: &str) -> Result<Vec<Message>> {
+pub(crate) fn read(fields: &Fields, key: &str) -> Result<Vec<Message>> {
     let mut messages = Vec::new();
     for (index, value) in list(fields, key, "turns")?.into_iter().enumerate() {
         messages.push(turn(value).map_err(|error| invalid!("turn {}: {error}", index + 1))?);
@@ -128,7 +128,7 @@ pub(super) fn history(fields: &Fields) -> Result<Vec<Message>> {
 }
 
 /// The tools under `key`, in the form that templates expect.
-pub(super) fn tools(fields: &Fields, key: &str) -> Result<Vec<Value>> {
+pub(crate) fn tools(fields: &Fields, key: &str) -> Result<Vec<Value>> {
     let mut tools = Vec::new();
     for tool in list(fields, key, "tools")?.iter().map(parsed) {
         if tool["function"]["name"].is_string() {
@@ -225,7 +225,7 @@ fn role(name: &str) -> Result<Role> {
 }
 
 /// One call or a list of them.
-fn tool_calls(value: &Value) -> Result<Vec<ToolCall>> {
+pub(crate) fn tool_calls(value: &Value) -> Result<Vec<ToolCall>> {
     let list = match parsed(value) {
         Value::Array(list) => list,
         one => vec![one],

@@ -1,7 +1,11 @@
 //! A conversation that keeps its cache between turns.
 
-use super::batch::{self, PrefixCache};
-use super::{Completion, GenerateConfig};
+use super::completion::Completion;
+use super::config::GenerateConfig;
+use super::engine::{Engine, EngineConfig};
+use super::request::Request;
+#[cfg(feature = "schema")]
+use super::schema::JsonSchema;
 use crate::error::{Result, ensure};
 use crate::pretrained::Pretrained;
 use crate::text::{Message, Role};
@@ -10,25 +14,44 @@ use crate::watcher::Watcher;
 /// A conversation with a model. Each turn computes only the tokens that are new.
 #[derive(Debug)]
 pub struct Chat<'a> {
-    model: &'a Pretrained,
+    engine: Engine<'a>,
     messages: Vec<Message>,
-    prefix: PrefixCache,
+    #[cfg(feature = "schema")]
+    schema: Option<JsonSchema>,
 }
 
 impl<'a> Chat<'a> {
     /// Starts a conversation. Fails if the model has no chat template, or its template refuses
     /// `system`.
     pub fn new(model: &'a Pretrained, system: Option<&str>) -> Result<Self> {
+        Self::on(Engine::new(model, EngineConfig::for_batches(1))?, system)
+    }
+
+    /// [`Chat::new`] with the first model of an idle engine of your own, such as one with a draft.
+    pub fn on(engine: Engine<'a>, system: Option<&str>) -> Result<Self> {
         let messages = Vec::from_iter(system.map(|system| Message::new(Role::System, system)));
-        model.tokenizer.render_chat(
+        engine.model().tokenizer.render_chat(
             &[&messages[..], &[Message::new(Role::User, "Hello")]].concat(),
             true,
         )?;
         Ok(Self {
-            model,
+            engine,
             messages,
-            prefix: PrefixCache::default(),
+            #[cfg(feature = "schema")]
+            schema: None,
         })
+    }
+
+    /// Makes every answer JSON that fits `schema`.
+    #[cfg(feature = "schema")]
+    pub fn with_schema(mut self, schema: JsonSchema) -> Self {
+        self.schema = Some(schema);
+        self
+    }
+
+    /// Forgets all but the system turn.
+    pub fn reset(&mut self) {
+        self.messages.retain(|turn| turn.role == Role::System);
     }
 
     /// The turns that the model still sees.
@@ -48,13 +71,14 @@ impl<'a> Chat<'a> {
         ensure!(!text.is_empty(), "the message is empty");
         let mut messages = [&self.messages[..], &[Message::new(Role::User, text)]].concat();
         let first = usize::from(messages[0].role == Role::System);
-        let reach = self.model.reach;
+        let model = self.engine.model();
+        let reach = model.reach;
         let before = messages.len();
-        let mut prompt = self.model.tokenizer.encode_chat(&messages)?;
+        let mut prompt = model.tokenizer.encode_chat(&messages)?;
         while prompt.len() + config.max_tokens.min(reach / 2) > reach && messages.len() > first + 2
         {
             messages.drain(first..first + 2);
-            prompt = self.model.tokenizer.encode_chat(&messages)?;
+            prompt = model.tokenizer.encode_chat(&messages)?;
         }
         if messages.len() < before {
             let dropped = before - messages.len();
@@ -62,14 +86,14 @@ impl<'a> Chat<'a> {
                 "dropped the {dropped} oldest turns to stay within the model's {reach} tokens"
             ));
         }
-        let mut answers = batch::run(
-            self.model,
-            &[prompt],
-            config,
-            &mut self.prefix,
-            &mut |_, piece| on_text(piece),
-            watcher,
-        )?;
+        let request = Request::new(prompt, config.clone());
+        #[cfg(feature = "schema")]
+        let request = match &self.schema {
+            Some(schema) => request.with_schema(schema),
+            None => request,
+        };
+        let on_text = &mut |_, piece: &str| on_text(piece);
+        let mut answers = self.engine.complete(vec![request], on_text, watcher)?;
         let answer = answers.remove(0);
         messages.push(Message::new(Role::Assistant, &answer.text));
         self.messages = messages;

@@ -11,7 +11,7 @@ pub enum FinishReason {
     Stop,
     /// The limit on new tokens.
     Length,
-    /// The [`Watcher`](crate::Watcher) asked to stop.
+    /// The [`Watcher`](crate::Watcher) asked to stop, or the request was cancelled.
     Interrupted,
 }
 
@@ -29,8 +29,14 @@ pub struct Completion {
     pub logprobs: Vec<f32>,
     /// Why it ended.
     pub finish_reason: FinishReason,
-    /// Prompt tokens that were not yet cached, per second, over the whole batch.
+    /// How many of the prompt's tokens had been computed for an earlier request.
+    pub cached_tokens: usize,
+    /// How many tokens were guessed ahead, rightly or wrongly.
+    pub guessed_tokens: usize,
+    /// How many of those were right, and so saved a pass.
+    pub accepted_tokens: usize,
+    /// Prompt tokens that were not yet cached, per second, over all the requests that ran beside it.
     pub prefill_tokens_per_second: f64,
-    /// New tokens after the first, per second, over the whole batch.
+    /// New tokens after the first, per second, over the same requests.
     pub decode_tokens_per_second: f64,
 }

@@ -40,7 +40,7 @@ pub struct GenerateConfig {
 }
 
 impl GenerateConfig {
-    pub(super) fn check(&self) -> crate::Result<()> {
+    pub(crate) fn check(&self) -> crate::Result<()> {
         let Self {
             repeat_penalty,
             temperature,

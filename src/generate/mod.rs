@@ -1,25 +1,37 @@
-//! Writing text: the samplers, the stop rules, the generation loop and chat.
+//! Writing text: the samplers, the engine that runs many requests, constraints and chat.
 
 #[cfg(feature = "text")]
-mod batch;
+mod answer;
 #[cfg(feature = "text")]
 mod chat;
 #[cfg(feature = "text")]
 mod completion;
 mod config;
 #[cfg(feature = "text")]
+mod engine;
+#[cfg(feature = "text")]
 mod prompt;
+#[cfg(feature = "text")]
+mod request;
 mod sampler;
+#[cfg(feature = "schema")]
+mod schema;
+#[cfg(feature = "text")]
+mod score;
 #[cfg(feature = "text")]
 mod throughput;
 #[cfg(feature = "text")]
 mod writer;
 
-#[cfg(feature = "text")]
-pub(crate) use batch::{PrefixCache, run as generate_after};
-#[cfg(feature = "text")]
-pub use chat::Chat;
-#[cfg(feature = "text")]
-pub use completion::{Completion, FinishReason};
 pub use config::GenerateConfig;
 pub use sampler::{Sample, Sampler};
+#[cfg(feature = "schema")]
+pub use schema::{JsonSchema, SchemaCompiler};
+#[cfg(feature = "text")]
+pub use {
+    chat::Chat,
+    completion::{Completion, FinishReason},
+    engine::{Engine, EngineConfig},
+    request::{LogitsHook, ModelId, Request, RequestId, Update},
+    score::TokenScore,
+};

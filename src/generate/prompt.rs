@@ -1,8 +1,9 @@
 //! Prompting a [`Pretrained`] model.
 
-use super::batch;
 use super::completion::Completion;
 use super::config::GenerateConfig;
+use super::engine::{Engine, EngineConfig};
+use super::request::Request;
 use crate::error::ensure;
 use crate::pretrained::Pretrained;
 use crate::text::{Message, Role};
@@ -44,7 +45,7 @@ impl Pretrained {
     }
 
     /// Answers prompts of any lengths together. `on_text` is given a prompt's index and each new
-    /// piece of its answer.
+    /// piece of its answer. It is [`Engine::complete`] on an engine of its own.
     pub fn generate(
         &self,
         prompts: &[Vec<u32>],
@@ -52,13 +53,10 @@ impl Pretrained {
         on_text: &mut dyn FnMut(usize, &str),
         watcher: &dyn Watcher,
     ) -> crate::Result<Vec<Completion>> {
-        batch::run(
-            self,
-            prompts,
-            config,
-            &mut batch::PrefixCache::default(),
-            on_text,
-            watcher,
-        )
+        let settings = EngineConfig::for_batches(prompts.len().max(1));
+        let requests = prompts
+            .iter()
+            .map(|prompt| Request::new(prompt.clone(), config.clone()));
+        Engine::new(self, settings)?.complete(requests.collect(), on_text, watcher)
     }
 }

@@ -111,6 +111,16 @@ impl Sampler {
         })
     }
 
+    /// A sampler that will draw the same random numbers as this one.
+    pub(super) fn fork(&self) -> Self {
+        Self {
+            config: self.config.clone(),
+            generator: ChaCha8Rng::deserialize_state(&self.generator.serialize_state()),
+            seen: self.seen.clone(),
+            weights: Vec::new(),
+        }
+    }
+
     fn reset(&mut self, logits: &[f32]) -> &mut [f32] {
         self.weights.clear();
         self.weights.extend_from_slice(logits);

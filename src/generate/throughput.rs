@@ -1,43 +1,31 @@
 //! Tokens per second, for the prompts and for the answers.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+/// The work that an engine has done so far.
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Throughput {
-    /// When the current phase, prefill or decoding, began.
-    since: Instant,
-    prefill: Option<f64>,
-    decoded: usize,
+    pub(super) prefill: Meter,
+    pub(super) decode: Meter,
 }
 
-impl Throughput {
-    pub(super) fn start() -> Self {
-        Self {
-            since: Instant::now(),
-            prefill: None,
-            decoded: 0,
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Meter {
+    tokens: usize,
+    time: Duration,
+}
+
+impl Meter {
+    pub(super) fn record(&mut self, tokens: usize, began: Instant) {
+        if tokens > 0 {
+            self.tokens += tokens;
+            self.time += began.elapsed();
         }
     }
 
-    /// The first pass is the prefill of `fed` tokens. Each later one decodes a token for each of
-    /// `rows`.
-    pub(super) fn record_pass(&mut self, fed: usize, rows: usize) {
-        if self.prefill.is_some() {
-            self.decoded += rows;
-            return;
-        }
-        self.prefill = Some(self.per_second(fed));
-        self.since = Instant::now();
-    }
-
-    pub(super) fn prefill(&self) -> f64 {
-        self.prefill.unwrap_or(0.0)
-    }
-
-    pub(super) fn decode(&self) -> f64 {
-        self.per_second(self.decoded)
-    }
-
-    fn per_second(&self, tokens: usize) -> f64 {
-        tokens as f64 / self.since.elapsed().as_secs_f64().max(1e-9)
+    /// Tokens per second, since the meter stood at `earlier`.
+    pub(super) fn rate_since(&self, earlier: &Self) -> f64 {
+        let seconds = (self.time - earlier.time).as_secs_f64();
+        (self.tokens - earlier.tokens) as f64 / seconds.max(1e-9)
     }
 }

@@ -5,14 +5,14 @@ use crate::text::TextStream;
 
 pub(super) struct Writer<'a> {
     stream: Option<TextStream<'a>>,
-    stops: &'a [String],
+    stops: Vec<String>,
     pub(super) text: String,
     /// How much of `text` has been handed out. No stop text starts before it.
     shown: usize,
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn new(stream: TextStream<'a>, stops: &'a [String]) -> Self {
+    pub(super) fn new(stream: TextStream<'a>, stops: Vec<String>) -> Self {
         Self {
             stream: Some(stream),
             stops,
@@ -39,7 +39,8 @@ impl<'a> Writer<'a> {
         Ok(self.add(&rest))
     }
 
-    fn add(&mut self, piece: &str) -> bool {
+    /// Adds text. Returns whether that completed a stop text.
+    pub(super) fn add(&mut self, piece: &str) -> bool {
         self.text.push_str(piece);
         let found = self
             .stops

@@ -31,10 +31,12 @@ impl DecoderCache {
         self.reserved = total;
     }
 
-    /// Keeps the given rows of the batch, in that order.
-    pub(crate) fn keep_rows(&mut self, rows: &[usize]) {
-        for layer in &mut self.layers {
-            layer.keep_rows(rows);
+    /// The first `len` tokens in memory of their own, with room for `total`.
+    pub(crate) fn copy_start(&self, len: usize, total: usize) -> Self {
+        let layers = self.layers.iter().map(|layer| layer.copy_start(len, total));
+        Self {
+            layers: layers.collect(),
+            reserved: total,
         }
     }
 

@@ -38,6 +38,16 @@ impl Decoder {
         )
     }
 
+    /// What one token takes in a cache, in the type that the model computes in.
+    pub(crate) fn cache_bytes_per_token(&self) -> u64 {
+        let in_f32 = self.config.cache_bytes_per_token() as u64;
+        if self.computes_in_16_bits() {
+            in_f32 / 2
+        } else {
+            in_f32
+        }
+    }
+
     pub(crate) fn computes_in_f16(&self) -> bool {
         self.embedding.arithmetic() == Arithmetic::F16
     }
@@ -81,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cache_in_bf16_grows_loses_rows_and_turns_into_f32() {
+    fn a_cache_in_bf16_is_copied_grows_and_turns_into_f32() {
         let Some(device) = cpu() else { return };
         let layout = TokenLayout::default();
         let rows = rows();
@@ -89,11 +99,10 @@ mod tests {
         let rounded = model(Arithmetic::Bf16, &device);
         let expected = exact.forward(&rows[1..], &layout, None).unwrap();
         let mut cache = DecoderCache::default();
-        let prompts = rows.each_ref().map(|row| &row[..19]);
         rounded
-            .forward(&prompts, &layout, Some(&mut cache))
+            .forward(&[&rows[1][..25]], &layout, Some(&mut cache))
             .unwrap();
-        cache.keep_rows(&[1]);
+        let mut cache = cache.copy_start(19, 20);
         for (model, count) in [(&rounded, 1), (&rounded, 15), (&exact, 2), (&rounded, 3)] {
             let at = cache.len();
             let found = model.forward(&[&rows[1][at..at + count]], &layout, Some(&mut cache));

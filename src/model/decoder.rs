@@ -12,7 +12,7 @@ use super::origin::{Attached, Origin};
 use super::token_rows::{AdaptedRows, TokenRows};
 use crate::device::check_tensor_size;
 use crate::error::Result;
-use crate::nn::{Block, Context, RmsNorm, TokenLayout};
+use crate::nn::{Block, Context, KvCache, Member, RmsNorm, TokenLayout};
 use crate::ops::{self, TokenMatrix, Weight};
 
 /// A LLaMA-style language model: an embedding, [`Block`]s, a norm and a head.
@@ -106,10 +106,12 @@ impl Decoder {
         cache: Option<&mut DecoderCache>,
     ) -> Result<Tensor<2>> {
         let input = input.into();
-        let [batch, _] = input.shape()?;
+        let [batch, seq] = input.shape()?;
         let shape = [batch, self.config.vocab_size];
         check_tensor_size(&shape, &self.device(), "the logits", "pass fewer rows")?;
-        let x = self.run_blocks_for_last_tokens(input, layout, cache)?;
+        let (x, member) = self.begin_cached(input, layout, cache)?;
+        let last = Vec::from_iter((1..=batch).map(|row| row * seq - 1));
+        let x = self.run_members(x, vec![member], |_| {}, |all| select_rows(all, &last))?;
         Ok(self.head().project(self.head_input(x)))
     }
 
@@ -201,7 +203,7 @@ impl Decoder {
         Ok([batch, seq, self.config.attention.width])
     }
 
-    fn embed_rows(&self, input: Input) -> Result<Tensor<2>> {
+    pub(super) fn embed_rows(&self, input: Input) -> Result<Tensor<2>> {
         match input.0 {
             InputForm::Embeddings(x) => {
                 self.blocks[0].attention.check_input(&x)?;
@@ -229,6 +231,21 @@ impl Decoder {
         Ok((self.embed_rows(input)?, context))
     }
 
+    fn begin_cached<'a>(
+        &self,
+        input: Input,
+        layout: &'a TokenLayout,
+        cache: Option<&'a mut DecoderCache>,
+    ) -> Result<(Tensor<2>, PassMember<'a>)> {
+        let cached = cache.as_deref().map_or(0, DecoderCache::len);
+        let (x, context) = self.begin(input, layout, cached)?;
+        let caches = match cache {
+            Some(cache) => cache.layers(self.blocks.len())?,
+            None => &mut [],
+        };
+        Ok((x, PassMember { context, caches }))
+    }
+
     /// The output of the last block, `[tokens, width]`. `observe` is shown each block's input.
     pub(crate) fn run_blocks(
         &self,
@@ -237,44 +254,29 @@ impl Decoder {
         cache: Option<&mut DecoderCache>,
         observe: impl FnMut(&Tensor<2>),
     ) -> Result<Tensor<2>> {
-        self.run_blocks_and_keep(input, layout, cache, observe, |all| all)
+        let (x, member) = self.begin_cached(input, layout, cache)?;
+        self.run_members(x, vec![member], observe, |all| all)
     }
 
-    /// [`Decoder::run_blocks`] where only each row's last token is wanted, `[batch, width]`.
-    pub(crate) fn run_blocks_for_last_tokens(
+    /// The forward pass over `x`, which holds each member's tokens in turn. No token looks at
+    /// another after the last attention, so only those that `keep` picks go on from there.
+    pub(super) fn run_members(
         &self,
-        input: Input,
-        layout: &TokenLayout,
-        cache: Option<&mut DecoderCache>,
-    ) -> Result<Tensor<2>> {
-        let [batch, seq] = input.shape()?;
-        let last = Vec::from_iter((1..=batch).map(|row| row * seq - 1));
-        self.run_blocks_and_keep(input, layout, cache, |_| {}, |all| select_rows(all, &last))
-    }
-
-    /// No token looks at another after the last attention, so only those that `keep` picks go on
-    /// from there.
-    fn run_blocks_and_keep(
-        &self,
-        input: Input,
-        layout: &TokenLayout,
-        cache: Option<&mut DecoderCache>,
+        mut x: Tensor<2>,
+        mut members: Vec<PassMember>,
         mut observe: impl FnMut(&Tensor<2>),
         keep: impl Fn(Tensor<2>) -> Tensor<2>,
     ) -> Result<Tensor<2>> {
-        let cached = cache.as_deref().map_or(0, DecoderCache::len);
-        let (mut x, context) = self.begin(input, layout, cached)?;
-        let caches = match cache {
-            Some(cache) => cache.layers(self.blocks.len())?,
-            None => &mut [],
-        };
         // Every block is checked before the first one writes to its cache.
-        for (index, block) in self.blocks.iter().enumerate() {
-            block.attention.check(&context, caches.get(index))?;
+        for PassMember { context, caches } in &members {
+            for (index, block) in self.blocks.iter().enumerate() {
+                block.attention.check(context, caches.get(index))?;
+            }
         }
         for (index, block) in self.blocks.iter().enumerate() {
             observe(&x);
-            let attended = block.attend(x.clone(), &context, caches.get_mut(index));
+            let members = members.iter_mut().map(|member| member.in_block(index));
+            let attended = block.attend(x.clone(), members.collect());
             x = if index + 1 == self.blocks.len() {
                 block.finish(keep(x), keep(attended))
             } else {
@@ -305,10 +307,20 @@ impl Decoder {
         let scale = self.config.logit_scale.unwrap_or(1.0);
         ops::scale(self.norm.forward_rows(x), scale as f32)
     }
+}
 
-    /// The logits for the last block's output, on the host, where no limit for one tensor applies.
-    pub(crate) fn logits_on_host(&self, x: Tensor<2>) -> Vec<f32> {
-        ops::logits(self.head_input(x), &self.head())
+/// A [`Member`] with its caches for all the blocks, or none.
+pub(super) struct PassMember<'a> {
+    pub(super) context: Context<'a>,
+    pub(super) caches: &'a mut [KvCache],
+}
+
+impl PassMember<'_> {
+    fn in_block(&mut self, index: usize) -> Member<'_> {
+        Member {
+            context: &self.context,
+            cache: self.caches.get_mut(index),
+        }
     }
 }
 

@@ -50,6 +50,12 @@ pub struct MultiHeadAttention {
     pub(crate) config: MultiHeadAttentionConfig,
 }
 
+/// Tokens that attend to each other: a padded batch, or one of several sequences that share a pass.
+pub(crate) struct Member<'a> {
+    pub(crate) context: &'a Context<'a>,
+    pub(crate) cache: Option<&'a mut KvCache>,
+}
+
 impl MultiHeadAttention {
     /// Attends over `x`, and over the tokens already in `cache`, which then holds `x`'s too. The
     /// arithmetic is in f32, unless the layer is part of a decoder with another
@@ -80,7 +86,9 @@ impl MultiHeadAttention {
         cache: Option<&mut KvCache>,
     ) -> Result<Tensor<3>> {
         let context = self.context(&x, layout, cache.as_deref())?;
-        Ok(on_rows(x, |rows| self.forward_rows(rows, &context, cache)))
+        let context = &context;
+        let members = vec![Member { context, cache }];
+        Ok(on_rows(x, |rows| self.forward_rows(rows, members)))
     }
 
     /// [`MultiHeadAttention::forward`], and the softmax weights before any dropout. Memory is
@@ -101,9 +109,9 @@ impl MultiHeadAttention {
         let context = context.unwrap_or_else(|error| panic!("{error}"));
         let mut kept = None;
         let out = on_rows(x, |rows| {
-            let (mixed, weights) = self.attend(rows, &context, cache, true);
+            let (mixed, weights) = self.attend(self.project(rows), &context, cache, true);
             kept = weights;
-            self.project_output(mixed)
+            self.output.forward_rows(mixed)
         });
         (out, kept.expect("they were asked for"))
     }
@@ -174,27 +182,41 @@ impl MultiHeadAttention {
         Ok(())
     }
 
-    /// `[tokens, width]` to the same.
-    pub(super) fn forward_rows(
-        &self,
-        x: Tensor<2>,
-        context: &Context,
-        cache: Option<&mut KvCache>,
-    ) -> Tensor<2> {
-        let (mixed, _) = self.attend(x, context, cache, false);
-        self.project_output(mixed)
+    /// `[tokens, width]` to the same. The rows are those of each member in turn, and go through the
+    /// projections together.
+    pub(super) fn forward_rows(&self, x: Tensor<2>, members: Vec<Member>) -> Tensor<2> {
+        let counts = Vec::from_iter(members.iter().map(|member| member.context.tokens()));
+        let mut projected = self
+            .project(x)
+            .map(|all| ops::split_rows(all, &counts).into_iter());
+        let mut mixed = Vec::new();
+        for Member { context, cache } in members {
+            let own = projected
+                .each_mut()
+                .map(|parts| parts.next().expect("there is one for each member"));
+            let (values, _) = self.attend(own, context, cache, false);
+            mixed.push(values);
+        }
+        self.output.forward_rows(ops::join_rows(mixed))
     }
 
-    /// The mixed values, `[batch, seq, heads, dim]`, and the attention weights if they were built.
+    /// The queries, keys and values, each with a row for every token.
+    fn project(&self, x: Tensor<2>) -> [Tensor<2>; 3] {
+        let query_width = self.config.heads * self.config.head_size();
+        let key_width = self.config.key_head_count() * self.config.head_size();
+        project_all(&self.inputs, x, [query_width, key_width, key_width])
+    }
+
+    /// The mixed values, `[tokens, heads * dim]`, and the attention weights if they were built.
     fn attend(
         &self,
-        x: Tensor<2>,
+        projected: [Tensor<2>; 3],
         context: &Context,
         mut cache: Option<&mut KvCache>,
         wants_weights: bool,
-    ) -> (Tensor<4>, Option<Tensor<4>>) {
+    ) -> (Tensor<2>, Option<Tensor<4>>) {
         let remap = self.remap(context, cache.as_deref());
-        let (queries, mut keys) = self.project(x, context, cache.as_deref_mut());
+        let (queries, mut keys) = self.prepare(projected, context, cache.as_deref_mut());
         let mixed;
         let mut built = None;
         if wants_weights || self.needs_weights(context, queries.is_autodiff()) {
@@ -215,7 +237,8 @@ impl MultiHeadAttention {
                 cache.turned = remap.turned.clone();
             }
         }
-        (mixed, built)
+        let [batch, seq, heads, dim] = mixed.dims();
+        (mixed.reshape([batch * seq, heads * dim]), built)
     }
 
     /// How this pass attends under self-extend, unless plain attention serves.
@@ -238,11 +261,11 @@ impl MultiHeadAttention {
         (drops && autodiff) || !context.terms.is_empty()
     }
 
-    /// The queries, `[batch, seq, heads, dim]`, and the keys and values of the cached tokens and
-    /// the new ones.
-    fn project(
+    /// Norms and rotates. Returns the queries, `[batch, seq, heads, dim]`, and the keys and values
+    /// of the cached tokens and the new ones.
+    fn prepare(
         &self,
-        x: Tensor<2>,
+        [queries, keys, values]: [Tensor<2>; 3],
         context: &Context,
         cache: Option<&mut KvCache>,
     ) -> (Tensor<4>, Keys) {
@@ -250,8 +273,6 @@ impl MultiHeadAttention {
         let heads = self.config.heads;
         let key_heads = self.config.key_head_count();
         let dim = self.config.head_size();
-        let widths = [heads * dim, key_heads * dim, key_heads * dim];
-        let [queries, keys, values] = project_all(&self.inputs, x, widths);
 
         let into_heads = |mut x: Tensor<2>, heads: usize, norm: &Option<RmsNorm>| {
             if let Some(norm) = norm {
@@ -314,11 +335,5 @@ impl MultiHeadAttention {
             weights = dropout.forward(weights);
         }
         ops::mix_values(weights, keys)
-    }
-
-    fn project_output(&self, mixed: Tensor<4>) -> Tensor<2> {
-        let [batch, seq, heads, dim] = mixed.dims();
-        self.output
-            .forward_rows(mixed.reshape([batch * seq, heads * dim]))
     }
 }

@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::attention::MultiHeadAttention;
+use super::attention::{Member, MultiHeadAttention};
 use super::attention_config::MultiHeadAttentionConfig;
 use super::cache::KvCache;
 use super::checks::positive;
@@ -182,19 +182,14 @@ impl Block {
         context: &Context,
         cache: Option<&mut KvCache>,
     ) -> Tensor<2> {
-        let attended = self.attend(x.clone(), context, cache);
+        let attended = self.attend(x.clone(), vec![Member { context, cache }]);
         self.finish(x, attended)
     }
 
     /// The first half of [`Block::forward_rows`]: what attention adds to `x`.
-    pub(crate) fn attend(
-        &self,
-        x: Tensor<2>,
-        context: &Context,
-        cache: Option<&mut KvCache>,
-    ) -> Tensor<2> {
+    pub(crate) fn attend(&self, x: Tensor<2>, members: Vec<Member>) -> Tensor<2> {
         let input = normed(&self.attention_norm, x);
-        let output = self.attention.forward_rows(input, context, cache);
+        let output = self.attention.forward_rows(input, members);
         let output = normed(&self.attention_output_norm, output);
         ops::scale(output, self.residual_scale)
     }

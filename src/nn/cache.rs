@@ -48,14 +48,25 @@ impl KvCache {
         self.reserved = total;
     }
 
-    /// Keeps the given rows of the batch, in that order.
-    pub(crate) fn keep_rows(&mut self, rows: &[usize]) {
-        let keep = |all: Tensor<4>| {
-            let kept = rows.iter().map(|&row| all.clone().narrow(0, row, 1));
-            Tensor::cat(kept.collect(), 0)
+    /// The first `len` tokens in memory of their own, with room for `total`.
+    pub(crate) fn copy_start(&self, len: usize, total: usize) -> Self {
+        let mut copy = self.clone();
+        copy.truncate(len);
+        copy.reserve(total);
+        copy.move_to(total.max(len).next_multiple_of(32));
+        copy
+    }
+
+    /// Moves what is held into new tensors of `capacity` tokens.
+    fn move_to(&mut self, capacity: usize) {
+        let len = self.len;
+        let moved = |old: Tensor<4>| {
+            let [batch, heads, _, dim] = old.dims();
+            let device = old.device().without_autodiff();
+            let room = Tensor::zeros([batch, heads, capacity, dim], (&device, old.dtype()));
+            room.slice_assign(s![.., .., 0..len, ..], old.narrow(2, 0, len))
         };
-        self.stored = self.stored.take().map(|stored| stored.map(keep));
-        self.turned.keep_rows(rows);
+        self.stored = self.stored.take().map(|stored| stored.map(moved));
     }
 
     fn capacity(&self) -> usize {
@@ -124,16 +135,13 @@ impl KvCache {
         let [batch, seq, heads, dim] = keys.dims();
         let at = self.len;
         let needed = at + seq;
-        if needed > self.capacity() {
+        if self.stored.is_none() {
             let shape = [batch, heads, self.next_capacity(needed), dim];
             let device = keys.device().without_autodiff();
             let room = || Tensor::zeros(shape, (&device, dtype));
-            let moved =
-                |old: Tensor<4>| room().slice_assign(s![.., .., 0..at, ..], old.narrow(2, 0, at));
-            self.stored = Some(match self.stored.take() {
-                Some(stored) => stored.map(moved),
-                None => [room(), room()],
-            });
+            self.stored = Some([room(), room()]);
+        } else if needed > self.capacity() {
+            self.move_to(self.next_capacity(needed));
         }
         let stored = self.stored.take().expect("room was made");
         let [keys, values] = ops::append(stored, [keys, values], at);

@@ -63,6 +63,10 @@ impl<'a> Context<'a> {
         })
     }
 
+    pub(super) fn tokens(&self) -> usize {
+        self.batch * self.seq
+    }
+
     /// Refuses a bias or a tensor of blocked keys that does not fit a layer of `heads` on `device`.
     pub(super) fn check_terms(&self, heads: usize, device: &Device) -> Result<()> {
         let scores = [self.batch, heads, self.seq, self.keys];

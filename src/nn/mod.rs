@@ -57,6 +57,7 @@ mod remap;
 mod spec;
 
 pub use crate::ops::Activation;
+pub(crate) use attention::Member;
 pub use attention::MultiHeadAttention;
 pub use attention_config::{MultiHeadAttentionConfig, NormScope};
 pub use attention_init::AttentionTensors;

@@ -22,6 +22,7 @@ mod partial;
 mod project;
 mod rotate;
 mod saved;
+mod split;
 
 #[cfg(test)]
 mod tests;
@@ -45,12 +46,13 @@ pub(crate) use mask::Reach;
 pub(crate) use partial::{Partial, merge};
 pub(crate) use project::{project, project_each};
 pub(crate) use rotate::{Angles, rotate, rotate_each};
+pub(crate) use split::{join_rows, split_rows};
 pub(crate) use token_matrix::{RowChanges, TokenMatrix};
 pub(crate) use twin::{product_type, stores};
 pub(crate) use weight::{Weight, checksum, is_trainable, parameter};
 
 use crate::error::{Result, ensure};
-pub(crate) use crate::kernels::cpu::gemm::Arithmetic;
+pub(crate) use crate::kernels::cpu::gemm::{Arithmetic, FEW_TOKENS};
 use crate::kernels::cpu::simd::Level;
 pub(crate) use crate::kernels::fused::Norm;
 pub(crate) use crate::kernels::visible::{BLOCK_LEN, Visible};

@@ -5,7 +5,8 @@ use burn::tensor::Device;
 use super::model::Pretrained;
 use super::options::{LoadOptions, Resolved};
 use crate::error::Result;
-use crate::formats::GenerationFile;
+use crate::formats::{GenerationFile, Source};
+use crate::model::Decoder;
 use crate::nn::Mode;
 use crate::text::Tokenizer;
 use crate::watcher::Watcher;
@@ -24,6 +25,43 @@ impl Pretrained {
             ));
         }
         Ok(model)
+    }
+
+    /// The base model of `options`, and that base under each of `adapters`, all at once. They share
+    /// its weights, but for an adapter that replaces whole modules. `options.adapter` is not used,
+    /// and without `options.model` the base is the one that the first adapter records.
+    pub fn load_with_adapters(
+        options: &LoadOptions,
+        adapters: &[Source],
+        device: &Device,
+        watcher: &dyn Watcher,
+    ) -> Result<(Self, Vec<Self>)> {
+        let mut options = options.clone();
+        options.adapter = adapters.first().cloned();
+        options.model = Some(options.sources(watcher)?.0);
+        options.adapter = None;
+        let base = Self::load(&options, device, watcher)?;
+
+        let mode = Mode::Frozen(options.weight_type);
+        let mut adapted = Vec::new();
+        for adapter in adapters {
+            options.adapter = Some(adapter.clone());
+            let resolved = options.resolve(watcher)?;
+            let replaces_modules = resolved
+                .adapter
+                .as_ref()
+                .is_some_and(|own| own.has_modules());
+            let parts_head = resolved.config.tied != base.decoder.config().tied;
+            adapted.push(if replaces_modules || parts_head {
+                Self::assemble(&resolved, &options, mode, mode, device, watcher)?
+            } else {
+                let mut decoder = base.decoder.clone();
+                decoder.set_rope(&resolved.config.rope_settings())?;
+                let tokenizer = base.own_tokenizer.clone();
+                Self::around(decoder, tokenizer, &resolved, &options, mode, watcher)?
+            });
+        }
+        Ok((base, adapted))
     }
 
     pub(crate) fn assemble(
@@ -48,12 +86,25 @@ impl Pretrained {
                 .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             (tokenizer, decoder)
         });
-        let mut tokenizer = tokenizer?;
+        let tokenizer = tokenizer?;
         let mut decoder = decoder?;
         decoder.set_compute(options.compute);
         if let Some(note) = options.compute.replacement_note(device) {
             watcher.note(&note);
         }
+        Self::around(decoder, tokenizer, resolved, options, adapter_mode, watcher)
+    }
+
+    /// Adds the settings and any adapter to a checkpoint's own decoder and tokenizer.
+    fn around(
+        mut decoder: Decoder,
+        mut tokenizer: Tokenizer,
+        resolved: &Resolved,
+        options: &LoadOptions,
+        adapter_mode: Mode,
+        watcher: &dyn Watcher,
+    ) -> Result<Self> {
+        let checkpoint = &resolved.checkpoint;
         let mut generation = checkpoint.generation()?;
         tokenizer.default_end_token(generation.end_tokens.first().copied());
         generation.add_end_tokens(tokenizer.special_id("eos_token"));

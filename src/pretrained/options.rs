@@ -68,8 +68,8 @@ impl LoadOptions {
         Self { rope, ..self }
     }
 
-    /// Finds the files and works out the settings, without touching the weights.
-    pub(crate) fn resolve(&self, watcher: &dyn Watcher) -> Result<Resolved> {
+    /// The model, whether it is named or the adapter records it, and the adapter.
+    pub(super) fn sources(&self, watcher: &dyn Watcher) -> Result<(Source, Option<AdapterFolder>)> {
         let mut source = self.model.clone();
         let mut adapter = None;
         if let Some(adapter_source) = &self.adapter {
@@ -88,6 +88,12 @@ impl LoadOptions {
             adapter = Some(folder);
         }
         let source = source.ok_or_else(|| invalid!("no model is named; set `model`"))?;
+        Ok((source, adapter))
+    }
+
+    /// Finds the files and works out the settings, without touching the weights.
+    pub(crate) fn resolve(&self, watcher: &dyn Watcher) -> Result<Resolved> {
+        let (source, adapter) = self.sources(watcher)?;
         let mut checkpoint = Checkpoint::open(&source, watcher)?;
         let mut config = checkpoint.config().clone();
         if let Some(adapter) = &adapter {

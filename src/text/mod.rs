@@ -15,6 +15,7 @@ mod stream;
 mod template;
 mod tokenizer;
 mod transcript;
+mod untrusted;
 mod window;
 
 pub use message::{Conversation, Message, Role, ToolCall};

@@ -135,6 +135,20 @@ impl Tokenizer {
         self.json == other.json && self.settings == other.settings
     }
 
+    /// Whether each id that both have is the same token in both.
+    pub(crate) fn shares_ids_with(&self, other: &Self) -> bool {
+        let agrees = |(token, id): (String, u32)| {
+            let theirs = other.inner.id_to_token(id);
+            theirs.is_none_or(|theirs| theirs == token)
+        };
+        self.inner.get_vocab(false).into_iter().all(agrees)
+    }
+
+    /// What `tokenizer.json` would hold for this tokenizer as it is.
+    pub(crate) fn description(&self) -> Result<Value> {
+        serde_json::to_value(&*self.inner).map_err(|error| failed(error.into()))
+    }
+
     /// This tokenizer as `tokenizer.json` alone describes it.
     pub(crate) fn unadjusted(self) -> Result<Self> {
         if !self.adjusted {
@@ -220,6 +234,12 @@ impl Tokenizer {
             .into_values()
             .max()
             .map_or(0, |id| id as usize + 1)
+    }
+
+    /// No token stands for more bytes than this.
+    pub(crate) fn longest_token(&self) -> usize {
+        let tokens = self.inner.get_vocab(true).into_keys();
+        tokens.map(|token| token.len()).max().unwrap_or(0)
     }
 
     /// Makes each of `tokens` one token wherever it appears in a text, and returns their ids. One

@@ -17,6 +17,7 @@ macro_rules! on_each_backend {
         mod $module {
             on_each_backend!($backend: full_pass, cached_decode, padded_batch, bidirectional_layer, gradients);
             on_each_backend!($backend: adapters, greedy_answers, training_steps, self_extend, gguf_types);
+            on_each_backend!($backend: requests_among_others);
             on_each_backend!($backend: biased_layer, hidden_states, token_log_probs, records, burns_optimizer);
             on_each_backend!($backend: $($more),*);
         }
@@ -43,6 +44,7 @@ use crate::decoder::{hidden_states, token_log_probs};
 use crate::devices::{
     loss_scaling, rounded_weights, scores_in_16_bits, self_extend_in_16_bits, training_in_16_bits,
 };
+use crate::engine::requests_among_others;
 use crate::generation::greedy_answers;
 use crate::gguf_read::gguf_types;
 use crate::layers::biased_layer;

@@ -13,6 +13,7 @@ mod data;
 mod decoder;
 #[cfg(any(feature = "cube", feature = "tch"))]
 mod devices;
+mod engine;
 mod generation;
 mod gguf_export;
 mod gguf_read;
@@ -34,6 +35,7 @@ mod resume;
 mod rope;
 mod self_extend;
 mod self_extend_verbs;
+mod serve;
 mod support;
 mod targets;
 mod text;

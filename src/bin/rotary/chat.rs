@@ -1,13 +1,21 @@
 //! `rotary chat`
 
-use std::io::{self, IsTerminal, Write};
+use rotary_lm::{Chat, Result, Watcher};
 
-use rotary_lm::{Chat, Error, Result, Watcher};
-
+use crate::draft_flags::DraftFlags;
+use crate::line_editor::Turns;
 use crate::model_flags::ModelFlags;
 use crate::sampling_flags::SamplingFlags;
 use crate::terminal::Terminal;
 use crate::{generate, process};
+
+const HELP: &str = "\
+/help          show this
+/reset         start the conversation again
+/exit, Ctrl-D  leave
+Ctrl-C         stop an answer, or drop what is typed
+Up, Down       go through earlier turns; Ctrl-R searches them
+Ctrl-V Ctrl-J  start a new line. A pasted block is one turn, which Enter sends";
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -18,46 +26,45 @@ pub struct Flags {
     model: ModelFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    draft: DraftFlags,
 }
 
 impl Flags {
-    pub fn run(self, terminal: &Terminal) -> Result<()> {
+    pub fn run(mut self, terminal: &Terminal) -> Result<()> {
         let model = self.model.load(terminal)?;
+        let draft = self.draft.load(&self.model, &model, terminal)?;
+        let engine = self.draft.engine(&model, draft.as_ref(), 1)?;
         let mut config = self.sampling.config(&model);
-        let system = self.sampling.system.as_deref();
-        let mut chat = Chat::new(&model, system)?;
-        let interactive = io::stdin().is_terminal();
-        if interactive {
-            terminal
-                .note("Ctrl-C stops an answer, /reset starts again, and /exit or Ctrl-D leaves.");
+        let mut chat = Chat::on(engine, self.sampling.system.as_deref())?;
+        let schema = self.sampling.schema(&model)?;
+        let has_schema = schema.is_some();
+        if let Some(schema) = schema {
+            chat = chat.with_schema(schema);
         }
-        let mut lines = self
-            .prompt
-            .clone()
-            .map(Ok)
-            .into_iter()
-            .chain(io::stdin().lines());
+        let mut turns = Turns::open()?;
+        if turns.is_typed() {
+            terminal.note("Ctrl-C stops an answer, Ctrl-D leaves, and /help has the rest.");
+        }
         while !terminal.interrupted() {
-            if interactive {
-                let _ = write!(io::stderr(), "> ");
-            }
-            let line = lines
-                .next()
-                .transpose()
-                .map_err(|error| Error::Invalid(format!("cannot read stdin: {error}")))?;
-            let Some(line) = line else { break };
-            match line.trim() {
+            let turn = match self.prompt.take() {
+                Some(first) => Some(first),
+                None => turns.read()?,
+            };
+            let Some(turn) = turn else { break };
+            match turn.trim() {
                 "" => {}
                 "/exit" | "/quit" => break,
-                "/reset" => chat = Chat::new(&model, system)?,
+                "/help" => terminal.note(HELP),
+                "/reset" => chat.reset(),
                 _ => {
                     let answer = process::gracefully(|| {
-                        chat.send(&line, &config, &mut |piece| terminal.print(piece), terminal)
+                        chat.send(&turn, &config, &mut |piece| terminal.print(piece), terminal)
                     })?;
                     terminal.print("\n");
-                    terminal.note(&generate::speed(&answer));
+                    terminal.note(&generate::summary(&answer, has_schema));
                     config.seed = config.seed.wrapping_add(1);
-                    if interactive {
+                    if turns.is_typed() {
                         process::forget_interrupt();
                     }
                 }

@@ -1,12 +1,15 @@
 //! `rotary generate`
 
-use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use rotary_lm::{Completion, FinishReason, Result, Task, Watcher};
+use rotary_lm::{
+    Completion, Engine, FinishReason, GenerateConfig, JsonSchema, Request, Result, Task, Watcher,
+};
 use serde::Serialize;
 
 use crate::data_flags::DataFlags;
+use crate::draft_flags::DraftFlags;
 use crate::input::InputFlags;
 use crate::model_flags::ModelFlags;
 use crate::process;
@@ -35,6 +38,8 @@ pub struct Flags {
     model: ModelFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
+    #[command(flatten)]
+    draft: DraftFlags,
 }
 
 #[derive(Serialize)]
@@ -50,20 +55,51 @@ struct Answers {
     results: Vec<Answer>,
 }
 
+/// How every prompt is answered.
+struct Asking {
+    config: GenerateConfig,
+    schema: Option<JsonSchema>,
+}
+
+impl Asking {
+    fn request(&self, tokens: Vec<u32>) -> Request {
+        let request = Request::new(tokens, self.config.clone());
+        match &self.schema {
+            Some(schema) => request.with_schema(schema),
+            None => request,
+        }
+    }
+}
+
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let mut prompt = String::new();
+        if self.prompts.is_none() {
+            prompt = self.input.read(&self.reading.options(), terminal)?;
+        }
+        let model = self.model.load(terminal)?;
+        let draft = self.draft.load(&self.model, &model, terminal)?;
+        let engine = self
+            .draft
+            .engine(&model, draft.as_ref(), self.batch_size.into())?;
+        let asking = Asking {
+            config: self.sampling.config(&model),
+            schema: self.sampling.schema(&model)?,
+        };
         match &self.prompts {
-            Some(path) => self.answer_file(path, terminal),
-            None => self.answer(
-                self.input.read(&self.reading.options(), terminal)?,
-                terminal,
-            ),
+            Some(path) => self.answer_file(path, engine, &asking, terminal),
+            None => self.answer(prompt, engine, &asking, terminal),
         }
     }
 
-    fn answer(&self, prompt: String, terminal: &Terminal) -> Result<()> {
-        let model = self.model.load(terminal)?;
-        let config = self.sampling.config(&model);
+    fn answer(
+        &self,
+        prompt: String,
+        mut engine: Engine,
+        asking: &Asking,
+        terminal: &Terminal,
+    ) -> Result<()> {
+        let model = engine.model();
         let tokens = if self.raw {
             model.tokenizer().encode_prompt(&prompt)
         } else {
@@ -74,62 +110,37 @@ impl Flags {
                 terminal.print(piece);
             }
         };
+        let requests = vec![asking.request(tokens)];
         let completion =
-            process::gracefully(|| model.generate(&[tokens], &config, &mut show, terminal))?
-                .remove(0);
-        let speed = speed(&completion);
+            process::gracefully(|| engine.complete(requests, &mut show, terminal))?.remove(0);
+        let summary = summary(&completion, asking.schema.is_some());
         if self.json {
             terminal.print_json(&Answer {
                 prompt,
-                seed: config.seed,
+                seed: asking.config.seed,
                 completion,
             })
         } else {
             terminal.print("\n")
         }
-        terminal.note(&speed);
+        terminal.note(&summary);
         Ok(())
     }
 
-    fn answer_file(&self, path: &Path, terminal: &Terminal) -> Result<()> {
-        let model = self.model.load(terminal)?;
-        let config = self.sampling.config(&model);
-        let prompts = model.read_prompts_with(
+    fn answer_file(
+        &self,
+        path: &Path,
+        engine: Engine,
+        asking: &Asking,
+        terminal: &Terminal,
+    ) -> Result<()> {
+        let prompts = engine.model().read_prompts_with(
             path,
             self.sampling.system.as_deref(),
             self.raw,
             &self.reading.options(),
         )?;
-        let mut results = Vec::new();
-        let watcher = OneNote(terminal, Cell::new(false));
-        for batch in prompts
-            .chunks(self.batch_size.into())
-            .take_while(|_| !terminal.interrupted())
-        {
-            terminal.advance(
-                Task::Generate,
-                results.len() as u64,
-                prompts.len() as u64,
-                "",
-            );
-            let (texts, tokens): (Vec<String>, Vec<Vec<u32>>) = batch.iter().cloned().unzip();
-            let completions =
-                process::gracefully(|| model.generate(&tokens, &config, &mut |_, _| {}, &watcher))?;
-            for (prompt, completion) in texts.into_iter().zip(completions) {
-                if !self.json {
-                    terminal.print_escaped(&format!(
-                        "> {}\n{}\n\n",
-                        prompt.replace('\n', "\n> "),
-                        completion.text
-                    ));
-                }
-                results.push(Answer {
-                    prompt,
-                    seed: config.seed,
-                    completion,
-                });
-            }
-        }
+        let results = process::gracefully(|| self.answer_all(prompts, engine, asking, terminal))?;
         terminal.clear_progress();
         let cut = results
             .iter()
@@ -144,9 +155,67 @@ impl Flags {
         }
         Ok(())
     }
+
+    /// Starts a prompt whenever an answer ends, and shows the answers in the file's order.
+    fn answer_all(
+        &self,
+        prompts: Vec<(String, Vec<u32>)>,
+        mut engine: Engine,
+        asking: &Asking,
+        terminal: &Terminal,
+    ) -> Result<Vec<Answer>> {
+        let total = prompts.len() as u64;
+        let mut prompts = prompts.into_iter();
+        let mut running = BTreeMap::new();
+        let mut finished = BTreeMap::new();
+        let mut results = Vec::new();
+        loop {
+            while running.len() < self.batch_size.into()
+                && !terminal.interrupted()
+                && let Some((text, tokens)) = prompts.next()
+            {
+                running.insert(engine.add(asking.request(tokens))?, text);
+                terminal.advance(
+                    Task::Generate,
+                    (results.len() + finished.len()) as u64,
+                    total,
+                    "",
+                );
+            }
+            if running.is_empty() {
+                return Ok(results);
+            }
+            let updates = if terminal.interrupted() {
+                engine.cancel_all()
+            } else {
+                engine.step(terminal)
+            };
+            for update in updates {
+                if let Some(completion) = update.outcome.transpose()? {
+                    let answer = Answer {
+                        prompt: running.remove(&update.id).unwrap_or_default(),
+                        seed: asking.config.seed,
+                        completion,
+                    };
+                    finished.insert(update.id, answer);
+                }
+            }
+            while let Some(first) = finished.first_entry()
+                && running.keys().all(|id| id > first.key())
+            {
+                let answer = first.remove();
+                if !self.json {
+                    let quoted = answer.prompt.replace('\n', "\n> ");
+                    terminal.print_escaped(&format!("> {quoted}\n{}\n\n", answer.completion.text));
+                }
+                results.push(answer);
+            }
+        }
+    }
 }
 
-pub fn speed(completion: &Completion) -> String {
+/// A line on an answer's speed, and on how it ended if it was cut.
+pub fn summary(completion: &Completion, has_schema: bool) -> String {
     let Completion {
         prefill_tokens_per_second: prefill,
         decode_tokens_per_second: decode,
@@ -154,25 +223,18 @@ pub fn speed(completion: &Completion) -> String {
     } = completion;
     let read = completion.prompt_tokens.len();
     let written = completion.tokens.len();
-    let cut = if completion.finish_reason == FinishReason::Length {
-        "; stopped at --max-tokens"
-    } else {
-        ""
+    let guessed = match completion.accepted_tokens {
+        0 => String::new(),
+        count => format!(", {count} of them guessed"),
     };
-    format!("[{read} prompt tokens at {prefill:.0}/s, {written} new at {decode:.1}/s{cut}]")
-}
-
-/// Passes on the first warning about length, and not one for every batch.
-struct OneNote<'a>(&'a Terminal, Cell<bool>);
-
-impl Watcher for OneNote<'_> {
-    fn note(&self, message: &str) {
-        if !self.1.replace(true) {
-            self.0.note(message);
+    let cut = match completion.finish_reason {
+        FinishReason::Length if has_schema => {
+            "; stopped at --max-tokens, so the JSON may not be whole"
         }
-    }
-
-    fn interrupted(&self) -> bool {
-        self.0.interrupted()
-    }
+        FinishReason::Length => "; stopped at --max-tokens",
+        _ => "",
+    };
+    format!(
+        "[{read} prompt tokens at {prefill:.0}/s, {written} new at {decode:.1}/s{guessed}{cut}]"
+    )
 }

@@ -3,17 +3,20 @@
 mod chat;
 mod context;
 mod data_flags;
+mod draft_flags;
 mod export;
 mod finetune;
 mod generate;
 mod input;
 mod inspect;
+mod line_editor;
 mod merge;
 mod model_flags;
 mod passkey;
 mod perplexity;
 mod process;
 mod sampling_flags;
+mod serve;
 mod settings;
 mod template_flags;
 mod terminal;
@@ -35,11 +38,16 @@ enum Verb {
         after_help = "Example:\n  rotary generate -m HuggingFaceTB/SmolLM2-135M-Instruct -p \"Why is the sea salty?\""
     )]
     Generate(generate::Flags),
-    /// Talk with a model, a line at a time.
+    /// Talk with a model.
     #[command(
         after_help = "Example:\n  rotary chat -m HuggingFaceTB/SmolLM2-135M-Instruct --system \"Answer briefly.\""
     )]
     Chat(chat::Flags),
+    /// Answer OpenAI's clients over HTTP.
+    #[command(
+        after_help = "Example:\n  rotary serve -m HuggingFaceTB/SmolLM2-135M-Instruct --adapter captain=runs/captain"
+    )]
+    Serve(serve::Flags),
     /// Score a text or a set of records.
     #[command(
         after_help = "Example:\n  rotary perplexity -m HuggingFaceTB/SmolLM2-135M --data book.txt --seq-len 1024"
@@ -93,6 +101,7 @@ impl Verb {
         match self {
             Self::Generate(flags) => flags.run(terminal),
             Self::Chat(flags) => flags.run(terminal),
+            Self::Serve(flags) => flags.run(terminal),
             Self::Perplexity(flags) => flags.run(terminal),
             Self::Train(flags) => flags.run(terminal),
             Self::Finetune(flags) => flags.run(terminal),
@@ -112,7 +121,9 @@ impl Verb {
 }
 
 fn main() -> ExitCode {
-    let command = Verb::command().mut_subcommand("train", train::with_config_defaults);
+    let command = Verb::command()
+        .mut_subcommand("train", train::with_config_defaults)
+        .mut_subcommand("serve", serve::with_many_adapters);
     let verb = Verb::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     let terminal = Terminal::default();
     process::set_up();

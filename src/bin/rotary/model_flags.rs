@@ -1,8 +1,8 @@
 //! The flags that say which model to load, and on what.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use rotary_lm::burn::tensor::Device;
 use rotary_lm::{
     Backend, ChatTemplate, Compute, LoadOptions, Placement, Pretrained, Ranks, Result,
@@ -18,10 +18,11 @@ pub struct ModelFlags {
     /// A Hugging Face folder, hub name or address, or a GGUF file (on the hub, OWNER/NAME/FILE.gguf).
     /// With --adapter it defaults to the adapter's base.
     #[arg(short, long, required_unless_present = "adapter")]
-    model: Option<PathBuf>,
+    pub model: Option<PathBuf>,
     /// A PEFT LoRA adapter: a folder or a hub name.
-    #[arg(long, value_name = "DIR")]
-    adapter: Option<PathBuf>,
+    // Only `serve` lets it be given more than once.
+    #[arg(long, value_name = "DIR", action = ArgAction::Set)]
+    pub adapter: Vec<PathBuf>,
     /// Apply the adapter even if it was trained on other weights.
     #[arg(long, requires = "adapter")]
     any_base: bool,
@@ -143,17 +144,21 @@ impl MachineFlags {
 }
 
 impl ModelFlags {
+    /// A model or an adapter, to be found as the flags say.
+    pub fn source(&self, name: &Path) -> Source {
+        let mut source = Source::new(name);
+        source.offline = self.offline;
+        source.refresh = self.refresh;
+        source
+    }
+
     pub fn options(&self) -> Result<LoadOptions> {
-        let source = |name: &PathBuf, revision: &Option<String>| {
-            let mut source = Source::new(name);
-            source.revision = revision.clone();
-            source.offline = self.offline;
-            source.refresh = self.refresh;
-            source
-        };
         let mut options = LoadOptions::default().with_rope(self.rope.changes());
-        options.model = self.model.as_ref().map(|name| source(name, &self.revision));
-        options.adapter = self.adapter.as_ref().map(|name| source(name, &None));
+        options.model = self.model.as_ref().map(|name| self.source(name));
+        if let Some(model) = &mut options.model {
+            model.revision.clone_from(&self.revision);
+        }
+        options.adapter = self.adapter.first().map(|name| self.source(name));
         options.template_variables = self.template.variables();
         options.chat_template = self
             .template

@@ -18,6 +18,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 static SIGNAL: AtomicU8 = AtomicU8::new(0);
 static GRACEFUL: AtomicBool = AtomicBool::new(false);
 static FIRST_PANIC: Mutex<Option<String>> = Mutex::new(None);
+/// The terminal's settings from before a line editor first changed them.
+#[cfg(unix)]
+static TERMINAL: std::sync::OnceLock<libc::termios> = std::sync::OnceLock::new();
 
 pub fn set_up() {
     let mut signals = vec![SIGINT, SIGTERM];
@@ -34,10 +37,12 @@ pub fn set_up() {
         let react = move || {
             let again = SIGNAL.swap(number as u8, SeqCst) != 0;
             if !GRACEFUL.load(SeqCst) || (again && number == SIGINT) {
+                #[cfg(unix)]
+                restore_terminal();
                 low_level::exit(128 + number);
             }
         };
-        // SAFETY: the handler uses only atomics and `_exit`, which are safe in a signal.
+        // SAFETY: the handler uses only atomics and system calls that are safe in a signal.
         let _ = unsafe { low_level::register(number, react) };
     }
 
@@ -50,6 +55,34 @@ pub fn set_up() {
             });
         }
     }));
+}
+
+/// Has a signal that ends the process put the terminal on standard input back as it is now.
+pub fn remember_terminal() {
+    #[cfg(unix)]
+    // SAFETY: the settings are plain numbers, which the call fills in.
+    unsafe {
+        let mut settings = std::mem::zeroed();
+        if libc::tcgetattr(libc::STDIN_FILENO, &mut settings) == 0 {
+            let _ = TERMINAL.set(settings);
+        }
+    }
+}
+
+#[cfg(unix)]
+fn restore_terminal() {
+    const NO_BRACKETED_PASTE: &[u8] = b"\x1b[?2004l";
+    if let Some(settings) = TERMINAL.get() {
+        // SAFETY: both calls only read what they are given.
+        unsafe {
+            libc::tcsetattr(libc::STDIN_FILENO, libc::TCSANOW, settings);
+            libc::write(
+                libc::STDIN_FILENO,
+                NO_BRACKETED_PASTE.as_ptr().cast(),
+                NO_BRACKETED_PASTE.len(),
+            );
+        }
+    }
 }
 
 /// A training step frees what the next one takes again: all the gradients, and the head's logits.
@@ -77,6 +110,11 @@ pub fn signal() -> Option<u8> {
 /// Forgets a Ctrl-C that has been dealt with.
 pub fn forget_interrupt() {
     let _ = SIGNAL.compare_exchange(SIGINT as u8, 0, SeqCst, SeqCst);
+}
+
+/// Forgets a SIGTERM, where that is the usual way to end.
+pub fn forget_termination() {
+    let _ = SIGNAL.compare_exchange(SIGTERM as u8, 0, SeqCst, SeqCst);
 }
 
 /// Runs work that watches for signals and has something to keep. At any other time a signal ends

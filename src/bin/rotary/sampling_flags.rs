@@ -1,9 +1,10 @@
 //! The flags that `generate` and `chat` share.
 
 use std::hash::BuildHasher;
+use std::path::PathBuf;
 
 use clap::Args;
-use rotary_lm::{GenerateConfig, Pretrained};
+use rotary_lm::{GenerateConfig, JsonSchema, Pretrained, Result, SchemaCompiler};
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling (the defaults are the model's own, and otherwise greedy)")]
@@ -35,12 +36,22 @@ pub struct SamplingFlags {
     /// Go on past the model's end token.
     #[arg(long)]
     ignore_eos: bool,
+    /// Make each answer JSON that fits the schema in this file.
+    #[arg(long, value_name = "FILE", conflicts_with = "ignore_eos")]
+    json_schema: Option<PathBuf>,
     /// A system message for the chat template.
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub system: Option<String>,
 }
 
 impl SamplingFlags {
+    pub fn schema(&self, model: &Pretrained) -> Result<Option<JsonSchema>> {
+        match &self.json_schema {
+            Some(path) => SchemaCompiler::new(model)?.compile_file(path).map(Some),
+            None => Ok(None),
+        }
+    }
+
     pub fn config(&self, model: &Pretrained) -> GenerateConfig {
         let own = model.generation_defaults();
         let wants_sampling = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();

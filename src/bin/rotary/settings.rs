@@ -2,7 +2,9 @@
 
 use rotary_lm::Error;
 
-const FLAGS: [(&str, &str); 11] = [
+const FLAGS: [(&str, &str); 13] = [
+    ("`api_key`", "--api-key"),
+    ("`max_queue`", "--max-queue"),
     ("`encoding`", "--encoding"),
     ("`max_time`", "--max-time"),
     ("`model`", "--model"),

@@ -12,7 +12,7 @@ pub use report::{PasskeyReport, PasskeyRow};
 use self::report::holds_key;
 use crate::error::{Error, Result, ensure};
 use crate::eval::KEYS;
-use crate::generate::{FinishReason, GenerateConfig, PrefixCache, generate_after};
+use crate::generate::{Engine, EngineConfig, FinishReason, GenerateConfig, Request};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
@@ -97,7 +97,7 @@ impl Pretrained {
             generate,
             shortest,
             keys,
-            prefix: PrefixCache::default(),
+            engine: Engine::new(self, EngineConfig::for_batches(1))?,
             done: 0,
             total: lengths.iter().sum::<usize>() * config.depths.len() * config.trials,
             watcher,
@@ -123,8 +123,8 @@ struct Trials<'a> {
     /// The length of a trial with no filler.
     shortest: usize,
     keys: Vec<String>,
-    /// Trials share the filler before their keys, which is read once.
-    prefix: PrefixCache,
+    /// Trials share the filler before their keys, which it reads once.
+    engine: Engine<'a>,
     /// The progress, in tokens.
     done: usize,
     total: usize,
@@ -156,14 +156,10 @@ impl Trials<'_> {
         for key in &self.keys {
             let prompt = model.longest_passkey_prompt(key, limit, depth, self.chat)?;
             prompt_tokens = prompt.len();
-            let mut completions = generate_after(
-                model,
-                &[prompt],
-                &self.generate,
-                &mut self.prefix,
-                &mut |_, _| {},
-                &watcher,
-            )?;
+            let request = Request::new(prompt, self.generate.clone());
+            let mut completions = self
+                .engine
+                .complete(vec![request], &mut |_, _| {}, &watcher)?;
             let answer = completions.remove(0);
             if answer.finish_reason == FinishReason::Interrupted {
                 return Err(Error::Interrupted);

@@ -59,11 +59,6 @@ impl TurnedKeys {
         }
     }
 
-    /// Follows a cache that keeps these rows.
-    pub(in crate::nn) fn keep_rows(&mut self, rows: &[usize]) {
-        self.rows = Vec::from_iter(rows.iter().map(|&row| self.row(row)));
-    }
-
     pub(super) fn row(&self, row: usize) -> Grouped {
         self.rows.get(row).cloned().unwrap_or_default()
     }

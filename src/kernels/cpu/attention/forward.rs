@@ -2,7 +2,7 @@
 
 use super::inputs::{Attention, ByKey};
 use super::tile::{KEY_BLOCK, Tile};
-use crate::kernels::cpu::gemm::{PANEL, Word};
+use crate::kernels::cpu::gemm::{FEW_TOKENS, PANEL, Word};
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::scratch::with_scratch;
 use crate::kernels::cpu::simd::{LANES, Simd, simd};
@@ -13,7 +13,7 @@ impl Attention<'_> {
         let [batch, seq, heads, dim] = self.shape;
         let mut out = pool::zeros(self.queries.len());
         let mut log_sums = vec![0.0; batch * seq * heads];
-        if seq * self.group() <= LANES && dim.is_multiple_of(LANES) {
+        if seq <= FEW_TOKENS && dim.is_multiple_of(LANES) {
             self.decode(&mut out, &mut log_sums);
             return (out, log_sums);
         }

@@ -31,5 +31,6 @@ pub(crate) use kernel::Write;
 pub(crate) use matmul::Arithmetic;
 pub(super) use pack::pack_transposed;
 pub(crate) use pack::transpose;
+pub(crate) use schedule::FEW_TOKENS;
 pub(super) use tile::{Left, PANEL, Product};
 pub(crate) use word::Word;

@@ -9,8 +9,9 @@ use super::tile::{PANEL, TILE_ROWS};
 use crate::device::threads;
 use crate::kernels::cpu::pool::{self, read_ahead};
 
-/// Up to this many tokens, packing a panel costs more than it saves.
-const FEW_TOKENS: usize = 12;
+/// Up to this many tokens, packing a panel costs more than it saves. Attention changes its kernel at
+/// the same count. On either side of it, a token's result does not depend on how many others there are.
+pub(crate) const FEW_TOKENS: usize = 12;
 /// The most tokens that pass over one packed panel: 1,024, in whole tiles.
 const TOKENS: usize = 1024_usize.next_multiple_of(TILE_ROWS);
 /// Multiply-adds that are not worth a second thread.

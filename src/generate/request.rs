@@ -1,0 +1,112 @@
+//! What goes into an [`Engine`](crate::Engine), and what comes out.
+
+use super::completion::Completion;
+use super::config::GenerateConfig;
+use super::score::TokenScore;
+use crate::error::Result;
+
+/// A prompt, and how to answer it.
+pub struct Request {
+    pub(super) prompt: Vec<u32>,
+    pub(super) config: GenerateConfig,
+    pub(super) model: ModelId,
+    pub(super) hooks: Vec<Box<dyn LogitsHook>>,
+    pub(super) likeliest: usize,
+    pub(super) scores_prompt: bool,
+    /// Special tokens that the answer's text shows.
+    pub(super) spelled: Vec<u32>,
+}
+
+impl Request {
+    /// A request to the engine's first model.
+    pub fn new(prompt: Vec<u32>, config: GenerateConfig) -> Self {
+        Self {
+            prompt,
+            config,
+            model: ModelId::default(),
+            hooks: Vec::new(),
+            likeliest: 0,
+            scores_prompt: false,
+            spelled: Vec::new(),
+        }
+    }
+
+    /// Asks another of the engine's [models](crate::Engine::add_model).
+    pub fn with_model(self, model: ModelId) -> Self {
+        Self { model, ..self }
+    }
+
+    /// Adds a hook. Hooks run in the order in which they were added, and then the sampler.
+    pub fn with_hook(mut self, hook: impl LogitsHook + 'static) -> Self {
+        self.hooks.push(Box::new(hook));
+        self
+    }
+
+    /// Lists the `count` likeliest tokens in each [`TokenScore`].
+    pub fn with_likeliest(mut self, count: usize) -> Self {
+        self.likeliest = count;
+        self
+    }
+
+    /// Fills [`Update::prompt_scores`]. The whole prompt is then computed, even if it was seen
+    /// before.
+    pub fn with_prompt_scores(mut self) -> Self {
+        self.scores_prompt = true;
+        self
+    }
+
+    /// Writes these special tokens into the answer's text, which leaves out all others.
+    pub fn with_spelled_tokens(self, spelled: Vec<u32>) -> Self {
+        Self { spelled, ..self }
+    }
+}
+
+impl std::fmt::Debug for Request {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Request")
+            .field("prompt", &self.prompt)
+            .field("config", &self.config)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Changes the logits before a token is chosen from them. A closure with the arguments of
+/// [`apply`](LogitsHook::apply) is one.
+///
+/// It is called once for each token of the answer, in order, and never for a wrong guess.
+pub trait LogitsHook: Send + Sync {
+    /// `answer` is the new tokens so far. Minus infinity rules a token out. An error ends this
+    /// request, and no other.
+    fn apply(&mut self, answer: &[u32], logits: &mut [f32]) -> Result<()>;
+}
+
+impl<F: FnMut(&[u32], &mut [f32]) -> Result<()> + Send + Sync> LogitsHook for F {
+    fn apply(&mut self, answer: &[u32], logits: &mut [f32]) -> Result<()> {
+        self(answer, logits)
+    }
+}
+
+/// Names a request in its engine. Later requests have larger ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(super) u64);
+
+/// Names a model in its engine. The default is the first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ModelId(pub(super) usize);
+
+/// What one step added to one request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Update {
+    /// The request.
+    pub id: RequestId,
+    /// The text that has become certain. The pieces join to [`Completion::text`].
+    pub text: String,
+    /// The new tokens. Their text may come later, if it could be the start of a stop text.
+    pub tokens: Vec<TokenScore>,
+    /// The next tokens of the prompt, from its second on, if their scores
+    /// [were asked for](Request::with_prompt_scores).
+    pub prompt_scores: Vec<TokenScore>,
+    /// The whole answer or the failure, in a request's last update.
+    pub outcome: Option<Result<Completion>>,
+}

@@ -1,0 +1,123 @@
+//! The requests of `/v1/completions`.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::config::MOST_CHOICES;
+use super::error::ApiResult;
+use super::logprobs::characters;
+use super::model::ServedModel;
+use super::options::Options;
+use super::reply::{Choice, Endpoint, Order, Reply};
+use crate::error::{Result, ensure, invalid};
+use crate::json::Fields;
+
+const FIELDS: [&str; 3] = ["prompt", "echo", "best_of"];
+/// OpenAI's default for `max_tokens` here.
+const USUAL_TOKENS: usize = 16;
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+pub(super) fn order(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Order> {
+    let mut options = Options::read(fields, &FIELDS, model)?;
+    if fields.get("logprobs").is_some_and(|value| *value != false) {
+        options.ask_logprobs(fields, "logprobs")?;
+    }
+    if fields
+        .count("best_of")?
+        .is_some_and(|count| count > options.n)
+    {
+        return Err(fields
+            .refuse("best_of", "answers are not ranked; use \"n\"")
+            .into());
+    }
+    let echo = fields.flag("echo")?.unwrap_or(false);
+    let scores_prompt = echo && options.logprobs.is_some();
+
+    let mut requests = Vec::new();
+    let mut choices = Vec::new();
+    let mut listed = 0;
+    for prompt in prompts(fields, options.n)? {
+        let tokens = tokens(&prompt, model)?;
+        let max_tokens =
+            model.answer_length(tokens.len(), fields.count("max_tokens")?, USUAL_TOKENS)?;
+        listed += max_tokens + if echo { tokens.len() } else { 0 };
+        options.check_logprobs(listed)?;
+        for mut request in options.requests(model, &tokens, max_tokens) {
+            if scores_prompt {
+                request = request.with_prompt_scores();
+            }
+            requests.push(request);
+            choices.push(if echo {
+                echoing(&prompt, &tokens, model, scores_prompt)?
+            } else {
+                Choice::default()
+            });
+        }
+    }
+    let reply = Reply::new(Endpoint::Text, model, &options, choices)?;
+    Ok(Order { requests, reply })
+}
+
+fn prompts(fields: &Fields, n: usize) -> Result<Vec<Prompt>> {
+    let value = fields.get("prompt").unwrap_or(&Value::Null);
+    let prompts = match Prompt::deserialize(value) {
+        Ok(only) => Ok(vec![only]),
+        Err(_) => Vec::deserialize(value),
+    };
+    let expected = "expected a text, a list of token ids, or a list of either";
+    let prompts = prompts.map_err(|_| fields.refuse("prompt", expected))?;
+    ensure!(
+        prompts.len() * n <= MOST_CHOICES,
+        "{} answers are asked for, and the limit for one request is {MOST_CHOICES}",
+        prompts.len() * n
+    );
+    Ok(prompts)
+}
+
+fn tokens(prompt: &Prompt, model: &ServedModel) -> ApiResult<Vec<u32>> {
+    let tokens = match prompt {
+        Prompt::Tokens(tokens) => tokens.clone(),
+        Prompt::Text(text) => {
+            model.check_bytes(text.len())?;
+            model.pretrained.tokenizer.encode_prompt(text)?
+        }
+    };
+    let size = model.pretrained.decoder.config().vocab_size;
+    if let Some(id) = tokens.iter().find(|&&id| id as usize >= size) {
+        return Err(invalid!("token id {id} is outside the model's vocabulary of {size}").into());
+    }
+    if tokens.is_empty() {
+        return Err(invalid!("the prompt is empty").into());
+    }
+    Ok(tokens)
+}
+
+fn echoing(
+    prompt: &Prompt,
+    tokens: &[u32],
+    model: &ServedModel,
+    is_listed: bool,
+) -> ApiResult<Choice> {
+    let tokenizer = &model.pretrained.tokenizer;
+    let text = match prompt {
+        Prompt::Text(text) => text.clone(),
+        Prompt::Tokens(tokens) => tokenizer.decode_all(tokens)?,
+    };
+    // A start token that the tokenizer added is no part of the text.
+    let is_added = tokenizer
+        .marker(tokens[0])
+        .is_some_and(|marker| !text.starts_with(marker));
+    let mut width = 0;
+    if is_listed && !is_added {
+        width = characters(model.compiler()?.token_bytes(tokens[0]));
+    }
+    Ok(Choice::echoing(text, tokens[0], width))
+}

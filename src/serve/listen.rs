@@ -1,0 +1,71 @@
+//! Taking connections, with a limit on their number and on each one's patience.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutStream;
+
+use super::config::{MOST_CONNECTIONS, PATIENCE};
+
+/// How long clients have to take the ends of their replies, once the engine has stopped.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// The two stages of stopping. Each begins when its sender is dropped.
+pub(super) struct Stop {
+    pub(super) accepting: oneshot::Receiver<()>,
+    pub(super) engine: oneshot::Receiver<()>,
+}
+
+pub(super) async fn listen(listener: TcpListener, routes: Router, mut stop: Stop) {
+    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    let connections = GracefulShutdown::new();
+    loop {
+        let (stream, place) = tokio::select! {
+            accepted = accept(&listener, &places) => accepted,
+            _ = &mut stop.accepting => break,
+        };
+        // Each token is sent at once.
+        let _ = stream.set_nodelay(true);
+        let mut stream = TimeoutStream::new(stream);
+        stream.set_write_timeout(Some(PATIENCE));
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(PATIENCE)
+            .serve_connection(
+                TokioIo::new(Box::pin(stream)),
+                TowerToHyperService::new(routes.clone()),
+            );
+        let connection = connections.watch(connection);
+        tokio::spawn(async move {
+            // A connection fails when its client goes, and nobody is left to tell.
+            let _ = connection.await;
+            drop(place);
+        });
+    }
+    drop(listener);
+    let closing = tokio::spawn(connections.shutdown());
+    let _ = stop.engine.await;
+    let _ = timeout(LAST_WORDS, closing).await;
+}
+
+async fn accept(
+    listener: &TcpListener,
+    places: &Arc<Semaphore>,
+) -> (TcpStream, OwnedSemaphorePermit) {
+    loop {
+        let place = places.clone().acquire_owned().await;
+        match (listener.accept().await, place) {
+            (Ok((stream, _)), Ok(place)) => return (stream, place),
+            // The process may be out of file handles until a connection closes.
+            _ => sleep(Duration::from_millis(20)).await,
+        }
+    }
+}

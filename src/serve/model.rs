@@ -1,0 +1,75 @@
+//! A model as the server offers it.
+
+use std::sync::{Arc, OnceLock};
+
+use super::error::{ApiError, ApiResult};
+use crate::generate::{ModelId, SchemaCompiler};
+use crate::pretrained::Pretrained;
+
+pub(super) struct ServedModel {
+    pub(super) name: String,
+    pub(super) id: ModelId,
+    pub(super) pretrained: Arc<Pretrained>,
+    /// The most tokens in a prompt and its answer together.
+    pub(super) max_length: usize,
+    longest_token: usize,
+    compiler: OnceLock<ApiResult<SchemaCompiler>>,
+}
+
+impl ServedModel {
+    pub(super) fn new(
+        name: String,
+        id: ModelId,
+        pretrained: Arc<Pretrained>,
+        max_length: Option<usize>,
+    ) -> Self {
+        Self {
+            name,
+            id,
+            max_length: max_length.unwrap_or(pretrained.usual_length()),
+            longest_token: pretrained.tokenizer.longest_token(),
+            pretrained,
+            compiler: OnceLock::new(),
+        }
+    }
+
+    /// It is made for the first request that needs it.
+    pub(super) fn compiler(&self) -> ApiResult<&SchemaCompiler> {
+        let make = || Ok(SchemaCompiler::new(&self.pretrained)?);
+        self.compiler
+            .get_or_init(make)
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+
+    /// Refuses a text that cannot fit however it is tokenized, before time is spent on that.
+    pub(super) fn check_bytes(&self, bytes: usize) -> ApiResult<()> {
+        if bytes > self.max_length.saturating_mul(self.longest_token) {
+            return Err(ApiError::too_long(format!(
+                "this model's maximum context length is {} tokens, but the prompt has {bytes} bytes",
+                self.max_length
+            )));
+        }
+        Ok(())
+    }
+
+    /// How many tokens may follow a prompt of `len`: those `asked` for, or else as many of `usual` as
+    /// fit.
+    pub(super) fn answer_length(
+        &self,
+        len: usize,
+        asked: Option<usize>,
+        usual: usize,
+    ) -> ApiResult<usize> {
+        let left = self.max_length.saturating_sub(len);
+        let wanted = asked.unwrap_or(usual.min(left).max(1));
+        if len > self.max_length || wanted > left {
+            return Err(ApiError::too_long(format!(
+                "this model's maximum context length is {} tokens, but the prompt has {len} and the answer may \
+                 have {wanted}",
+                self.max_length
+            )));
+        }
+        Ok(wanted)
+    }
+}
