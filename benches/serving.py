@@ -151,12 +151,12 @@ def schema(bench: Bench, rounds: int, flags: list[str]) -> None:
         show(take_turns(sides, 4 * rounds), "with a schema", "without")
 
 
-def guessing(prompt: str, own: list[str], tokens: int, bench: Bench, rounds: int, flags: list[str]) -> None:
+def guessing(prompt: str, own: list[str], bench: Bench, rounds: int, flags: list[str]) -> None:
     """Decoding speed with guesses and without. The answers must be the same."""
     answers = []
 
     def speed(*more: str) -> float:
-        answer, _ = bench.rotary("generate", "-p", prompt, "--no-stdin", "-n", tokens, "--seed", 1, *flags, *more)
+        answer, _ = bench.rotary("generate", "-p", prompt, "--no-stdin", "-n", 100, "--seed", 1, *flags, *more)
         answers.append(answer)
         return float(answer["decode_tokens_per_second"])
 
@@ -166,6 +166,11 @@ def guessing(prompt: str, own: list[str], tokens: int, bench: Bench, rounds: int
     first = answers[0]
     print(f"{len(first['tokens'])} tokens; {first['accepted_tokens']} of {first['guessed_tokens']} guesses were right")
     show(readings, *sides)
+
+
+def wrong_guesses(bench: Bench, rounds: int, flags: list[str]) -> None:
+    """A few words in random order suggest a guess at every token. A small cost shows only over many rounds."""
+    guessing(words(100), [], bench, 10 * rounds, ["--raw", "--ignore-eos", "--temperature", "1", *flags])
 
 
 def soak(bench: Bench, _rounds: int, flags: list[str]) -> None:
@@ -205,9 +210,9 @@ JOBS: dict[str, tuple[str, Callable[[Bench, int, list[str]], None]]] = {
     "clients": (SMALL, clients),
     "prefix": (SMALL, prefix),
     "schema": (SMALL, schema),
-    "quoting": (LARGE, partial(guessing, QUOTING, [], 100)),
-    "free-text": (LARGE, partial(guessing, FREE, [], 100)),
-    "draft": (LARGE, partial(guessing, FREE, ["--draft", SMALL], 100)),
+    "quoting": (LARGE, partial(guessing, QUOTING, [])),
+    "wrong-guesses": (SMALL, wrong_guesses),
+    "draft": (LARGE, partial(guessing, FREE, ["--draft", SMALL])),
     "soak": (SMALL, soak),
 }
 

@@ -52,6 +52,12 @@ def main() -> None:
         press("dropped" + CTRL_C)
         check("q\x16\nz", "q\nz")
         check(pasted("the sea " * 600), "the sea " * 600)
+        press("/rest\r/typed\r")
+        chat.expect_exact("no command /rest")
+        chat.expect_exact("no command /typed")
+        chat.expect_exact(READING)
+        os.write(chat.child_fd, b"a\xff")
+        chat.expect_exact("not UTF-8")
         press("/help\r")
         chat.expect_exact("/reset")
 

@@ -106,7 +106,8 @@ def check_completions(client: openai.OpenAI) -> None:
 
     ask = {"model": "small", "prompt": "the sea é", "max_tokens": 9}
     text = client.completions.create(**ask).choices[0].text
-    assert client.completions.create(**ask, echo=True).choices[0].text == ask["prompt"] + text
+    echoed = client.completions.create(**ask, echo=True, logprobs=0).choices[0]
+    assert echoed.text == ask["prompt"] + text and echoed.logprobs.text_offset[-9] == len(ask["prompt"])
     assert "".join(chunk.choices[0].text for chunk in client.completions.create(**ask, stream=True)) == text
 
 

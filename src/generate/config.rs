@@ -62,7 +62,7 @@ impl GenerateConfig {
         );
         ensure!(
             (1e-6..=1e6).contains(&repeat_penalty),
-            "the repeat penalty must be above 0, not {repeat_penalty}"
+            "the repeat penalty must be above 0 (from 1e-6 to 1e6), not {repeat_penalty:?}"
         );
         ensure!(
             !self.stop.iter().any(String::is_empty),

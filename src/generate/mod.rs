@@ -26,6 +26,8 @@ mod writer;
 pub use config::GenerateConfig;
 pub use sampler::{Sample, Sampler};
 #[cfg(feature = "schema")]
+pub(crate) use schema::Vocabulary;
+#[cfg(feature = "schema")]
 pub use schema::{JsonSchema, SchemaCompiler};
 #[cfg(feature = "text")]
 pub use {

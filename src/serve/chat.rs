@@ -6,7 +6,7 @@ use super::calls::{CLOSE, CallReader};
 use super::error::ApiResult;
 use super::model::ServedModel;
 use super::options::Options;
-use super::reply::{Choice, Endpoint, Order, Reply};
+use super::reply::{Choice, Endpoint, Prepared, Reply};
 use super::tools::{self, Tools};
 use crate::data::read_turns;
 use crate::error::{Result, ensure, excerpt};
@@ -22,8 +22,10 @@ const FIELDS: [&str; 7] = [
     "parallel_tool_calls",
     "chat_template_kwargs",
 ];
+/// The variables of a template that other fields fill.
+const OUR_VARIABLES: [&str; 4] = ["messages", "tools", "xml_tools", "add_generation_prompt"];
 
-pub(super) fn order(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Order> {
+pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Prepared> {
     let tokenizer = &model.pretrained.tokenizer;
     let mut options = Options::read(fields, &FIELDS, model)?;
     if fields.flag("logprobs")? == Some(true) {
@@ -42,7 +44,7 @@ pub(super) fn order(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Orde
             let reason = "it would rule out every tool call; leave it out, or set \"tool_choice\" to \"none\"";
             return Err(fields.refuse("response_format", reason).into());
         }
-        options.schema = tools.constraint(model)?;
+        options.constrain(tools.constraint(model)?)?;
         spelled = tools::special_tags(tokenizer);
         if !tools.may_call_several && options.schema.is_none() {
             options.config.stop.push(CLOSE.to_owned());
@@ -54,8 +56,7 @@ pub(super) fn order(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Orde
     model.check_bytes(turns.iter().map(|turn| turn.content.len()).sum())?;
     check_nothing_is_lost(conversation.clone(), tokenizer)?;
     let prompt = tokenizer.encode_untrusted(&conversation)?;
-    let asked = fields.count("max_completion_tokens")?;
-    let asked = asked.or(fields.count("max_tokens")?);
+    let asked = max_tokens(fields)?;
     let usual = model.pretrained.generation.max_tokens.unwrap_or(usize::MAX);
     let max_tokens = model.answer_length(prompt.len(), asked, usual)?;
     options.check_logprobs(max_tokens)?;
@@ -68,7 +69,18 @@ pub(super) fn order(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Orde
         choices.push(Choice::reading(reader));
     }
     let reply = Reply::new(Endpoint::Chat, model, &options, choices)?;
-    Ok(Order { requests, reply })
+    Ok(Prepared { requests, reply })
+}
+
+/// It has an old name and a new one.
+fn max_tokens(fields: &Fields) -> Result<Option<usize>> {
+    let old = fields.count("max_tokens")?;
+    let new = fields.count("max_completion_tokens")?;
+    ensure!(
+        old.is_none() || new.is_none() || old == new,
+        "\"max_tokens\" and \"max_completion_tokens\" differ; give one"
+    );
+    Ok(old.or(new))
 }
 
 fn conversation(fields: &Fields, tools: &Tools, tokenizer: &Tokenizer) -> Result<Conversation> {
@@ -88,8 +100,8 @@ fn conversation(fields: &Fields, tools: &Tools, tokenizer: &Tokenizer) -> Result
     }
     for name in conversation.variables.keys() {
         ensure!(
-            mentions(name),
-            "the chat template has no variable {:?}",
+            mentions(name) && !OUR_VARIABLES.contains(&name.as_str()),
+            "the chat template has no variable {:?} that a request can set",
             excerpt(name)
         );
     }

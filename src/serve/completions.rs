@@ -7,10 +7,9 @@ use serde_json::Value;
 
 use super::config::MOST_CHOICES;
 use super::error::ApiResult;
-use super::logprobs::characters;
 use super::model::ServedModel;
 use super::options::Options;
-use super::reply::{Choice, Endpoint, Order, Reply};
+use super::reply::{Choice, Endpoint, Prepared, Reply};
 use crate::error::{Result, ensure, invalid};
 use crate::json::Fields;
 
@@ -25,7 +24,7 @@ enum Prompt {
     Tokens(Vec<u32>),
 }
 
-pub(super) fn order(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Order> {
+pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Prepared> {
     let mut options = Options::read(fields, &FIELDS, model)?;
     if fields.get("logprobs").is_some_and(|value| *value != false) {
         options.ask_logprobs(fields, "logprobs")?;
@@ -63,7 +62,7 @@ pub(super) fn order(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Orde
         }
     }
     let reply = Reply::new(Endpoint::Text, model, &options, choices)?;
-    Ok(Order { requests, reply })
+    Ok(Prepared { requests, reply })
 }
 
 fn prompts(fields: &Fields, n: usize) -> Result<Vec<Prompt>> {
@@ -111,13 +110,15 @@ fn echoing(
         Prompt::Text(text) => text.clone(),
         Prompt::Tokens(tokens) => tokenizer.decode_all(tokens)?,
     };
-    // A start token that the tokenizer added is no part of the text.
-    let is_added = tokenizer
-        .marker(tokens[0])
-        .is_some_and(|marker| !text.starts_with(marker));
-    let mut width = 0;
-    if is_listed && !is_added {
-        width = characters(model.compiler()?.token_bytes(tokens[0]));
+    let mut offset = 0;
+    if is_listed {
+        // Counting from the end passes over a start token or a space that the tokenizer added.
+        let vocabulary = model.vocabulary()?;
+        let later: usize = tokens[1..]
+            .iter()
+            .map(|&id| vocabulary.characters(id))
+            .sum();
+        offset = text.chars().count().cast_signed() - later.cast_signed();
     }
-    Ok(Choice::echoing(text, tokens[0], width))
+    Ok(Choice::echoing(text, tokens[0], offset))
 }

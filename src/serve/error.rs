@@ -52,8 +52,6 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         match error {
             Error::Invalid(message) => Self::new(StatusCode::BAD_REQUEST, "invalid_value", message),
-            // The engine says this of a sequence that does not fit in memory even alone.
-            Error::Device(message) => Self::too_long(message),
             other => Self::internal(other),
         }
     }

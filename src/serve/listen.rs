@@ -25,11 +25,11 @@ pub(super) struct Stop {
 }
 
 pub(super) async fn listen(listener: TcpListener, routes: Router, mut stop: Stop) {
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    let permits = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     let connections = GracefulShutdown::new();
     loop {
-        let (stream, place) = tokio::select! {
-            accepted = accept(&listener, &places) => accepted,
+        let (stream, permit) = tokio::select! {
+            accepted = accept(&listener, &permits) => accepted,
             _ = &mut stop.accepting => break,
         };
         // Each token is sent at once.
@@ -47,7 +47,7 @@ pub(super) async fn listen(listener: TcpListener, routes: Router, mut stop: Stop
         tokio::spawn(async move {
             // A connection fails when its client goes, and nobody is left to tell.
             let _ = connection.await;
-            drop(place);
+            drop(permit);
         });
     }
     drop(listener);
@@ -58,12 +58,12 @@ pub(super) async fn listen(listener: TcpListener, routes: Router, mut stop: Stop
 
 async fn accept(
     listener: &TcpListener,
-    places: &Arc<Semaphore>,
+    permits: &Arc<Semaphore>,
 ) -> (TcpStream, OwnedSemaphorePermit) {
     loop {
-        let place = places.clone().acquire_owned().await;
-        match (listener.accept().await, place) {
-            (Ok((stream, _)), Ok(place)) => return (stream, place),
+        let permit = permits.clone().acquire_owned().await;
+        match (listener.accept().await, permit) {
+            (Ok((stream, _)), Ok(permit)) => return (stream, permit),
             // The process may be out of file handles until a connection closes.
             _ => sleep(Duration::from_millis(20)).await,
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::generate::{SchemaCompiler, TokenScore};
+use crate::generate::{TokenScore, Vocabulary};
 
 /// A token of a reply. Nothing predicts a prompt's first token, so that has no score.
 pub(super) struct Listed {
@@ -13,9 +13,9 @@ pub(super) struct Listed {
 }
 
 /// For `/v1/chat/completions`.
-pub(super) fn for_chat(tokens: &[Listed], vocabulary: &SchemaCompiler) -> Value {
+pub(super) fn for_chat(tokens: &[Listed], vocabulary: &Vocabulary) -> Value {
     let entry = |token: u32, log_prob: f32| {
-        let bytes = vocabulary.token_bytes(token);
+        let bytes = vocabulary.bytes(token);
         json!({"token": spelling(bytes), "logprob": log_prob, "bytes": bytes})
     };
     let mut content = Vec::new();
@@ -31,8 +31,8 @@ pub(super) fn for_chat(tokens: &[Listed], vocabulary: &SchemaCompiler) -> Value 
 }
 
 /// For `/v1/completions`, where a token is always listed beside its rivals.
-pub(super) fn for_text(tokens: &[Listed], vocabulary: &SchemaCompiler) -> Value {
-    let spelled = |token: u32| spelling(vocabulary.token_bytes(token));
+pub(super) fn for_text(tokens: &[Listed], vocabulary: &Vocabulary) -> Value {
+    let spelled = |token: u32| spelling(vocabulary.bytes(token));
     let top = |score: &TokenScore| {
         // Two tokens may have one spelling, and the likelier keeps it.
         let mut all = Map::new();
@@ -59,10 +59,4 @@ fn spelling(bytes: &[u8]) -> String {
         Ok(text) => text.to_owned(),
         Err(_) => format!("bytes:{}", bytes.escape_ascii()),
     }
-}
-
-/// How many characters start in `bytes`.
-pub(super) fn characters(bytes: &[u8]) -> usize {
-    let is_continuation = |byte: u8| byte & 0xc0 == 0x80;
-    bytes.iter().filter(|&&byte| !is_continuation(byte)).count()
 }

@@ -1,7 +1,7 @@
 //! OpenAI's interface over HTTP: requests to the engine, and back.
 //!
 //! The engine runs on the caller's thread (`worker`), and HTTP on another (`listen`). A request
-//! passes `guard`, becomes an `Order` in `chat` or `completions`, and its updates become JSON in
+//! passes `guard`, is `Prepared` in `chat` or `completions`, and its updates become JSON in
 //! `reply`. `routes` joins these steps.
 
 mod calls;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::error::{ApiError, ApiResult};
-use crate::generate::{ModelId, SchemaCompiler};
+use crate::generate::{ModelId, SchemaCompiler, Vocabulary};
 use crate::pretrained::Pretrained;
 
 pub(super) struct ServedModel {
@@ -13,7 +13,9 @@ pub(super) struct ServedModel {
     /// The most tokens in a prompt and its answer together.
     pub(super) max_length: usize,
     longest_token: usize,
+    /// These two are made for the first request that needs them.
     compiler: OnceLock<ApiResult<SchemaCompiler>>,
+    vocabulary: OnceLock<ApiResult<Vocabulary>>,
 }
 
 impl ServedModel {
@@ -21,19 +23,27 @@ impl ServedModel {
         name: String,
         id: ModelId,
         pretrained: Arc<Pretrained>,
-        max_length: Option<usize>,
+        max_length: usize,
     ) -> Self {
         Self {
             name,
             id,
-            max_length: max_length.unwrap_or(pretrained.usual_length()),
+            max_length,
             longest_token: pretrained.tokenizer.longest_token(),
             pretrained,
             compiler: OnceLock::new(),
+            vocabulary: OnceLock::new(),
         }
     }
 
-    /// It is made for the first request that needs it.
+    pub(super) fn vocabulary(&self) -> ApiResult<&Vocabulary> {
+        let make = || Ok(Vocabulary::new(&self.pretrained)?);
+        self.vocabulary
+            .get_or_init(make)
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+
     pub(super) fn compiler(&self) -> ApiResult<&SchemaCompiler> {
         let make = || Ok(SchemaCompiler::new(&self.pretrained)?);
         self.compiler

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::config::{MOST_CHOICES, MOST_LOGPROBS, MOST_STOP_BYTES, MOST_STOPS, MOST_TOP_LOGPROBS};
 use super::error::ApiResult;
 use super::model::ServedModel;
-use crate::error::{Result, ensure, excerpt, invalid};
+use crate::error::{Result, ensure, excerpt};
 use crate::generate::{GenerateConfig, JsonSchema, LogitsHook, Request};
 use crate::json::Fields;
 
@@ -57,37 +57,33 @@ pub(super) struct Options {
 impl Options {
     /// `own` are the endpoint's other fields. Any field beyond those is refused.
     pub(super) fn read(fields: &Fields, own: &[&str], model: &ServedModel) -> ApiResult<Self> {
-        for (key, value) in &fields.0 {
-            let is_known = [&SHARED[..], &LABELS, own]
-                .iter()
-                .any(|keys| keys.contains(&key.as_str()));
-            if !is_known && !value.is_null() {
-                return Err(invalid!("the field {:?} is not supported", excerpt(key)).into());
-            }
-        }
+        check_keys(fields, &[&SHARED[..], &LABELS, own].concat())?;
         let n = fields.count("n")?.unwrap_or(1);
         if !(1..=MOST_CHOICES).contains(&n) {
             return Err(fields
                 .refuse("n", &format!("expected 1 to {MOST_CHOICES}"))
                 .into());
         }
-        let stream_options = fields.get("stream_options").cloned().map(Fields::from_json);
-        let stream_options = stream_options.transpose()?.unwrap_or_default();
-        let options = Self {
+        let mut options = Self {
             config: sampling(fields, model.pretrained.generation_defaults())?,
             n,
-            schema: response_format(fields, model)?,
+            schema: None,
             logprobs: None,
             stream: fields.flag("stream")?.unwrap_or(false),
-            stream_usage: stream_options.flag("include_usage")?.unwrap_or(false),
+            stream_usage: stream_usage(fields)?,
             biases: Biases::read(fields, model.pretrained.decoder.config().vocab_size)?,
         };
-        if options.schema.is_some() && options.config.ignore_eos {
-            return Err(fields
-                .refuse("ignore_eos", "JSON must end where it is whole")
-                .into());
-        }
+        options.constrain(response_format(fields, model)?)?;
         Ok(options)
+    }
+
+    pub(super) fn constrain(&mut self, schema: Option<JsonSchema>) -> Result<()> {
+        ensure!(
+            schema.is_none() || !self.config.ignore_eos,
+            "\"ignore_eos\" cannot hold beside a schema or an enforced tool call, which end the answer"
+        );
+        self.schema = schema;
+        Ok(())
     }
 
     /// Asks for log-probabilities, with as many rivals as `key` says.
@@ -118,15 +114,17 @@ impl Options {
         prompt: &[u32],
         max_tokens: usize,
     ) -> Vec<Request> {
+        let mut config = self.config.clone().with_max_tokens(max_tokens);
+        // The model's own stop texts would cut JSON short, and a client cannot turn them off.
+        if self.schema.is_none() {
+            config
+                .stop
+                .extend_from_slice(&model.pretrained.generation.stop);
+        }
         let mut requests = Vec::new();
         for index in 0..self.n {
             let seed = self.config.seed.wrapping_add(index as u64);
-            let config = self
-                .config
-                .clone()
-                .with_seed(seed)
-                .with_max_tokens(max_tokens);
-            let mut request = Request::new(prompt.to_vec(), config)
+            let mut request = Request::new(prompt.to_vec(), config.clone().with_seed(seed))
                 .with_model(model.id)
                 .with_likeliest(self.logprobs.unwrap_or(0));
             if self.biases != Biases::default() {
@@ -139,6 +137,27 @@ impl Options {
         }
         requests
     }
+}
+
+fn check_keys(fields: &Fields, known: &[&str]) -> Result<()> {
+    for (key, value) in &fields.0 {
+        ensure!(
+            known.contains(&key.as_str()) || value.is_null(),
+            "the field {:?} is not supported",
+            excerpt(key)
+        );
+    }
+    Ok(())
+}
+
+fn stream_usage(fields: &Fields) -> Result<bool> {
+    let Some(options) = fields.get("stream_options") else {
+        return Ok(false);
+    };
+    let options = Fields::from_json(options.clone());
+    let options = options.map_err(|_| fields.refuse("stream_options", "expected an object"))?;
+    check_keys(&options, &["include_usage"])?;
+    Ok(options.flag("include_usage")?.unwrap_or(false))
 }
 
 pub(super) fn random() -> u64 {
@@ -154,7 +173,10 @@ fn sampling(fields: &Fields, own: GenerateConfig) -> Result<GenerateConfig> {
     };
     let top_p = fields.number("top_p")?;
     let min_p = fields.number("min_p")?;
-    let wants_sampling = top_k.is_some() || top_p.is_some() || min_p.is_some();
+    // Many clients always send these, with the values that do nothing.
+    let wants_sampling = top_k.is_some_and(|k| k > 0)
+        || top_p.is_some_and(|p| p < 1.0)
+        || min_p.is_some_and(|p| p > 0.0);
     let usual_temperature = if wants_sampling && own.temperature == 0.0 {
         1.0
     } else {
@@ -176,7 +198,7 @@ fn sampling(fields: &Fields, own: GenerateConfig) -> Result<GenerateConfig> {
         .with_top_p(top_p.unwrap_or(own.top_p))
         .with_min_p(min_p.unwrap_or(own.min_p))
         .with_seed(seed)
-        .with_stop([own.stop, stops(fields)?].concat())
+        .with_stop(stops(fields)?)
         .with_ignore_eos(fields.flag("ignore_eos")?.unwrap_or(false));
     config.check()?;
     Ok(config)
@@ -198,12 +220,13 @@ fn response_format(fields: &Fields, model: &ServedModel) -> ApiResult<Option<Jso
     let Some(format) = fields.get("response_format") else {
         return Ok(None);
     };
+    let nested = format.pointer("/json_schema/schema");
     let any_object = serde_json::json!({"type": "object"});
     let schema = match format["type"].as_str() {
         Some("text") => return Ok(None),
         // llama.cpp's clients put a schema here.
-        Some("json_object") => Some(format.get("schema").unwrap_or(&any_object)),
-        Some("json_schema") => format.pointer("/json_schema/schema"),
+        Some("json_object") => nested.or(format.get("schema")).or(Some(&any_object)),
+        Some("json_schema") => nested,
         _ => None,
     };
     let expected = r#"expected the type "text" or "json_object", or {"type": "json_schema", "json_schema": {"schema": ...}}"#;

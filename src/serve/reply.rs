@@ -20,7 +20,7 @@ pub(super) enum Endpoint {
 }
 
 /// A client's request, ready for the engine. Each of the requests is one choice of the reply.
-pub(super) struct Order {
+pub(super) struct Prepared {
     pub(super) requests: Vec<Request>,
     pub(super) reply: Reply,
 }
@@ -33,8 +33,8 @@ pub(super) struct Choice {
     tokens: Vec<Listed>,
     finish_reason: Option<&'static str>,
     reader: Option<CallReader>,
-    /// The characters of all tokens so far.
-    offset: usize,
+    /// Where the next token starts in the text.
+    offset: isize,
     has_begun: bool,
 }
 
@@ -47,9 +47,9 @@ impl Choice {
         }
     }
 
-    /// An answer that starts with its prompt's text. `first_width` is how many characters of that
-    /// the first token stands for.
-    pub(super) fn echoing(text: String, first_token: u32, first_width: usize) -> Self {
+    /// An answer that starts with its prompt's text. The prompt's second token starts at
+    /// `offset`, which is negative if the tokenizer put something before the text.
+    pub(super) fn echoing(text: String, first_token: u32, offset: isize) -> Self {
         let first = Listed {
             token: first_token,
             score: None,
@@ -58,7 +58,7 @@ impl Choice {
         Self {
             text,
             tokens: vec![first],
-            offset: first_width,
+            offset,
             ..Self::default()
         }
     }
@@ -102,7 +102,7 @@ impl Reply {
     ) -> ApiResult<Self> {
         if options.logprobs.is_some() {
             // It spells the tokens, and is made now so that the HTTP thread never waits for it.
-            model.compiler()?;
+            model.vocabulary()?;
         }
         let kind = match endpoint {
             Endpoint::Chat => "chatcmpl",
@@ -138,7 +138,7 @@ impl Reply {
             None => update.text,
         };
         if self.lists_logprobs {
-            let vocabulary = self.model.compiler()?;
+            let vocabulary = self.model.vocabulary()?;
             let end_tokens = &self.model.pretrained.generation.end_tokens;
             if self.endpoint == Endpoint::Chat {
                 update
@@ -150,9 +150,9 @@ impl Reply {
                 choice.tokens.push(Listed {
                     token,
                     score: Some(score),
-                    offset: choice.offset,
+                    offset: choice.offset.max(0).cast_unsigned(),
                 });
-                choice.offset += logprobs::characters(vocabulary.token_bytes(token));
+                choice.offset += vocabulary.characters(token).cast_signed();
             }
         }
         if let Some(completion) = completion {
@@ -199,8 +199,8 @@ impl Reply {
         let tokens = take(&mut choice.tokens);
         let logprobs = match self.endpoint {
             _ if !self.lists_logprobs => Value::Null,
-            Endpoint::Chat => logprobs::for_chat(&tokens, self.model.compiler()?),
-            Endpoint::Text => logprobs::for_text(&tokens, self.model.compiler()?),
+            Endpoint::Chat => logprobs::for_chat(&tokens, self.model.vocabulary()?),
+            Endpoint::Text => logprobs::for_text(&tokens, self.model.vocabulary()?),
         };
         let (key, content) = match self.endpoint {
             Endpoint::Text => ("text", take(&mut choice.text).into()),

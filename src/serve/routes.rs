@@ -21,8 +21,8 @@ use super::config::{MOST_BODY_BYTES, PATIENCE};
 use super::error::{ApiError, ApiResult};
 use super::guard::Guard;
 use super::model::ServedModel;
-use super::reply::{Endpoint, Order, Reply};
-use super::worker::{Client, Delivery, Job};
+use super::reply::{Endpoint, Prepared, Reply};
+use super::worker::{Delivery, Job};
 use super::{chat, completions};
 use crate::error::{excerpt, invalid, size};
 use crate::json::Fields;
@@ -91,27 +91,24 @@ async fn answer(
     endpoint: Endpoint,
 ) -> ApiResult<Response> {
     let body = read_body(request).await?;
-    let place = service.take_places(1)?;
+    let permit = service.take_permits(1)?;
     let (updates, deliveries) = unbounded_channel();
-    let (verdict, judged) = oneshot::channel();
+    let (accepted, acceptance) = oneshot::channel();
     // Parsing, tokenizing and compiling a schema can take a while, and must not stop other replies.
     let prepare = move || {
-        let Order { requests, reply } = service.order(&body, endpoint)?;
-        let client = Client {
-            updates,
-            _places: service.widen(place, requests.len())?,
-        };
+        let Prepared { requests, reply } = service.prepare(&body, endpoint)?;
         let job = Job {
+            permits: service.widen(permit, requests.len())?,
             requests,
-            verdict,
-            client,
+            accepted,
+            updates,
         };
         service.jobs.send(job).map_err(|_| ApiError::stopping())?;
         ApiResult::Ok(reply)
     };
     let prepared = tokio::task::spawn_blocking(prepare).await;
     let reply = prepared.map_err(ApiError::internal)??;
-    judged.await.map_err(|_| ApiError::stopping())??;
+    acceptance.await.map_err(|_| ApiError::stopping())??;
 
     let mut answering = Answering { reply, deliveries };
     if answering.reply.is_stream {
@@ -157,7 +154,7 @@ async fn read_body(request: Request) -> ApiResult<Vec<u8>> {
 }
 
 impl Service {
-    fn order(&self, body: &[u8], endpoint: Endpoint) -> ApiResult<Order> {
+    fn prepare(&self, body: &[u8], endpoint: Endpoint) -> ApiResult<Prepared> {
         let value = serde_json::from_slice(body);
         let fields =
             Fields::from_json(value.map_err(|error| invalid!("the body is not JSON: {error}"))?)?;
@@ -166,8 +163,8 @@ impl Service {
             Some(name) => self.model(name)?,
         };
         match endpoint {
-            Endpoint::Chat => chat::order(&fields, model),
-            Endpoint::Text => completions::order(&fields, model),
+            Endpoint::Chat => chat::prepare(&fields, model),
+            Endpoint::Text => completions::prepare(&fields, model),
         }
     }
 
@@ -194,9 +191,9 @@ impl Service {
         })
     }
 
-    fn take_places(&self, count: usize) -> ApiResult<OwnedSemaphorePermit> {
-        let places = self.queue.clone().try_acquire_many_owned(count as u32);
-        places.map_err(|_| {
+    fn take_permits(&self, count: usize) -> ApiResult<OwnedSemaphorePermit> {
+        let permits = self.queue.clone().try_acquire_many_owned(count as u32);
+        permits.map_err(|_| {
             let message = format!(
                 "the queue of {} answers is full; try again soon",
                 self.max_queue
@@ -205,10 +202,10 @@ impl Service {
         })
     }
 
-    /// Makes one place into `count`.
+    /// Makes one permit into `count`.
     fn widen(
         &self,
-        mut place: OwnedSemaphorePermit,
+        mut permit: OwnedSemaphorePermit,
         count: usize,
     ) -> ApiResult<OwnedSemaphorePermit> {
         if count > self.max_queue {
@@ -218,8 +215,8 @@ impl Service {
             )
             .into());
         }
-        place.merge(self.take_places(count - 1)?);
-        Ok(place)
+        permit.merge(self.take_permits(count - 1)?);
+        Ok(permit)
     }
 }
 

@@ -13,15 +13,15 @@ use super::model::ServedModel;
 use super::routes::{Service, router};
 use super::worker::{Job, Worker};
 use crate::device::free_memory;
-use crate::error::{Error, Result, ensure, invalid};
+use crate::error::{Error, Result, ensure, invalid, size};
 use crate::generate::{Engine, ModelId};
 use crate::pretrained::Pretrained;
 use crate::watcher::Watcher;
 
 /// The threads that parse, tokenize and compile schemas.
 const PREPARING_THREADS: usize = 4;
-/// Compiling a deeply nested schema takes a deep stack.
-const STACK_BYTES: usize = 16 << 20;
+/// Templates and deeply nested JSON take more stack than a thread has by default.
+const STACK_BYTES: usize = 8 << 20;
 
 /// Serves models to OpenAI's clients. `docs/serving.md` in the repository has the fields and limits.
 ///
@@ -114,7 +114,7 @@ impl Server {
         }
         let (engine, ids) = setup.engine()?;
         let (job_sender, jobs) = mpsc::channel();
-        let routes = router(setup.service(ids, job_sender));
+        let routes = router(setup.service(ids, job_sender, watcher));
         let (runtime, listener) = runtime(listener)
             .map_err(|error| Error::Device(format!("the server cannot start: {error}")))?;
         setup.announce(watcher);
@@ -153,11 +153,17 @@ impl Setup {
         Ok((engine, ids))
     }
 
-    fn service(&self, ids: Vec<ModelId>, jobs: mpsc::Sender<Job>) -> Service {
+    fn service(
+        &self,
+        ids: Vec<ModelId>,
+        jobs: mpsc::Sender<Job>,
+        watcher: &dyn Watcher,
+    ) -> Service {
         let config = &self.config;
         let mut models = Vec::new();
         for ((name, model), id) in self.models.iter().cloned().zip(ids) {
-            let served = ServedModel::new(name, id, model, config.max_request_tokens);
+            let max_length = self.max_length(&name, &model, watcher);
+            let served = ServedModel::new(name, id, model, max_length);
             models.push(Arc::new(served));
         }
         Service {
@@ -172,6 +178,27 @@ impl Setup {
             max_queue: config.max_queue,
             started: jiff::Timestamp::now().as_second(),
         }
+    }
+
+    /// The longest request, which must fit in the caches' memory when it is alone.
+    fn max_length(&self, name: &str, model: &Pretrained, watcher: &dyn Watcher) -> usize {
+        let wanted = self
+            .config
+            .max_request_tokens
+            .unwrap_or(model.usual_length());
+        let models = self.draft.iter().chain([model]);
+        let per_token: u64 = models
+            .map(|model| model.decoder.cache_bytes_per_token())
+            .sum();
+        let bytes = self.config.engine.cache_bytes.unwrap_or(u64::MAX);
+        let fitting = wanted.min((bytes / per_token) as usize);
+        if fitting < wanted {
+            watcher.note(&format!(
+                "{name} takes requests of up to {fitting} tokens, which is what {} of cache holds",
+                size(bytes)
+            ));
+        }
+        fitting
     }
 
     fn announce(&self, watcher: &dyn Watcher) {

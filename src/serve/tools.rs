@@ -1,5 +1,7 @@
 //! The tools that a request offers, and the grammar that holds a model's calls to them.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use super::calls::{CLOSE, OPEN};
@@ -7,7 +9,7 @@ use super::config::MOST_TOOLS;
 use super::error::ApiResult;
 use super::model::ServedModel;
 use crate::data::read_tools;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, excerpt};
 use crate::generate::{JsonSchema, SchemaCompiler};
 use crate::json::Fields;
 use crate::text::Tokenizer;
@@ -39,6 +41,19 @@ impl Tools {
             "there are {} tools, and the limit is {MOST_TOOLS}",
             offered.len()
         );
+        let mut names = HashSet::new();
+        for function in offered.iter().map(|tool| &tool["function"]) {
+            let name = excerpt(&function["name"]);
+            ensure!(
+                names.insert(&function["name"]),
+                "two tools are named {name}"
+            );
+            let is_clear = function["strict"].is_null() || function["strict"].is_boolean();
+            ensure!(
+                is_clear,
+                "\"strict\" of the tool {name} must be true or false"
+            );
+        }
         let choice = fields.get("tool_choice").cloned().unwrap_or("auto".into());
         let mut callable = offered.clone();
         match choice.as_str() {

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::rc::Rc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -22,21 +21,24 @@ pub(super) type Delivery = ApiResult<(usize, Update)>;
 
 pub(super) struct Job {
     pub(super) requests: Vec<Request>,
+    /// One place in the queue for each request.
+    pub(super) permits: OwnedSemaphorePermit,
     /// Told whether the engine took them all.
-    pub(super) verdict: oneshot::Sender<ApiResult<()>>,
-    pub(super) client: Client,
-}
-
-pub(super) struct Client {
+    pub(super) accepted: oneshot::Sender<ApiResult<()>>,
     /// It has no limit, so that a slow reader holds up nobody. The answers' own limits bound it.
     pub(super) updates: UnboundedSender<Delivery>,
-    /// The job's places in the queue, which are free again when it is dropped.
-    pub(super) _places: OwnedSemaphorePermit,
+}
+
+/// Who waits for one request.
+struct Client {
+    index: usize,
+    updates: UnboundedSender<Delivery>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 pub(super) struct Worker<'a> {
     engine: Engine<'a>,
-    clients: HashMap<RequestId, (usize, Rc<Client>)>,
+    clients: HashMap<RequestId, Client>,
     watcher: &'a dyn Watcher,
 }
 
@@ -72,53 +74,62 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn take(&mut self, job: Job) {
-        let client = Rc::new(job.client);
-        let mut verdict = Ok(());
+    fn take(&mut self, mut job: Job) {
         for (index, request) in job.requests.into_iter().enumerate() {
-            match self.engine.add(request) {
-                Ok(id) => _ = self.clients.insert(id, (index, client.clone())),
+            let id = match self.engine.add(request) {
+                Ok(id) => id,
                 Err(error) => {
                     // The client then leaves, which cancels those that were added.
-                    verdict = Err(error.into());
-                    break;
+                    let _ = job.accepted.send(Err(error.into()));
+                    return;
                 }
-            }
+            };
+            let client = Client {
+                index,
+                updates: job.updates.clone(),
+                _permit: job.permits.split(1),
+            };
+            self.clients.insert(id, client);
         }
-        let _ = job.verdict.send(verdict);
+        let _ = job.accepted.send(Ok(()));
     }
 
     fn step(&mut self) {
         for (id, _) in self
             .clients
-            .extract_if(|_, (_, client)| client.updates.is_closed())
+            .extract_if(|_, client| client.updates.is_closed())
         {
             self.engine.cancel(id);
         }
         // Burn's backends report a full or lost device by panicking.
-        let Ok(updates) = catch_unwind(AssertUnwindSafe(|| self.engine.step(self.watcher))) else {
-            return self.restart();
+        let updates = match catch_unwind(AssertUnwindSafe(|| self.engine.step(self.watcher))) {
+            Ok(updates) => updates,
+            Err(panic) => return self.restart(panic.downcast_ref::<String>()),
         };
         for update in updates {
-            let id = update.id;
-            let Some((index, client)) = self.clients.get(&id) else {
+            let Some(client) = self.clients.get(&update.id) else {
                 continue;
             };
-            let (index, updates) = (*index, client.updates.clone());
-            // The place is free before the client hears, so that its next request finds it.
+            let index = client.index;
+            let updates = client.updates.clone();
+            // The permit is free before the client hears, so that its next request finds it.
             if update.outcome.is_some() {
-                self.clients.remove(&id);
+                self.clients.remove(&update.id);
             }
             let _ = updates.send(Ok((index, update)));
         }
     }
 
     /// After a panic no cache can be trusted, so everything in the engine fails.
-    fn restart(&mut self) {
-        let message = "the device failed in a step, perhaps for lack of memory";
-        self.watcher.note(&format!("warning: {message}"));
-        for (_, (_, client)) in self.clients.drain() {
-            let _ = client.updates.send(Err(ApiError::internal(message)));
+    fn restart(&mut self, cause: Option<&String>) {
+        let cause = cause.map_or("its cause is not known", String::as_str);
+        self.watcher.note(&format!(
+            "warning: a step failed, and with it every request: {cause}"
+        ));
+        for (_, client) in self.clients.drain() {
+            let _ = client
+                .updates
+                .send(Err(ApiError::internal("a step of the engine failed")));
         }
         self.engine.clear();
     }

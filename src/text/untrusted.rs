@@ -74,7 +74,9 @@ impl<'a> Guard<'a> {
             variables,
         } = conversation;
         let all = serde_json::json!([messages, tools, variables]).to_string();
-        let mark = GUARDS.into_iter().find(|&mark| !all.contains(mark));
+        let mark = GUARDS
+            .into_iter()
+            .find(|&mark| !all.contains(mark) && !all.contains(&escaped(mark)));
         Ok(Self {
             mark: mark.ok_or_else(|| invalid!("the text holds all of U+FDD0 to U+FDEF"))?,
             first_characters: spellings
@@ -140,6 +142,7 @@ impl<'a> Guard<'a> {
 
     /// `rendered` without its guards, and cut wherever one stood inside a control token.
     fn parts(&self, rendered: &str) -> Result<Vec<String>> {
+        let rendered = rendered.replace(&escaped(self.mark), &self.mark.to_string());
         let plain = rendered.replace(self.mark, "");
         let mut parts = Vec::new();
         let mut start = 0;
@@ -159,4 +162,9 @@ impl<'a> Guard<'a> {
         parts.push(plain[start..].to_owned());
         Ok(parts)
     }
+}
+
+/// A guard as a template writes it in JSON that is kept to ASCII.
+fn escaped(mark: char) -> String {
+    format!("\\u{:04x}", u32::from(mark))
 }

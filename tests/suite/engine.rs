@@ -229,7 +229,7 @@ fn requests_take_turns_in_a_small_memory_and_one_that_cannot_fit_fails_alone() {
     let mut engine = Engine::new(&model, budget(40)).unwrap();
     assert_refused(
         engine.add(Request::new(prompt(1, 50), greedy(1))),
-        &["50 tokens", "cache"],
+        &["51 tokens", "hold 40"],
     );
     let [greedy_for_memory, modest] = [100, 10].map(|new| {
         engine
@@ -456,7 +456,43 @@ fn a_schema_that_cannot_be_enforced_is_refused() {
         (json!({"$ref": "file:///schema.json"}), "cannot be enforced"),
         (json!({"name": "Ada", "age": 36}), "not a JSON schema"),
         (json!([1]), "JSON object"),
+        (json!({"not": {"type": "null"}}), "not"),
+        (json!({"items": {"maxLenght": 3}}), "maxLength"),
+        (json!({"pattern": "(?=a)"}), "look-around"),
+        (
+            json!({"enum": [9_007_199_254_740_993_u64]}),
+            "make it a string",
+        ),
+        (
+            json!({"type": "integer", "minimum": 1e19}),
+            "make it a string",
+        ),
+        (
+            json!({"type": "object", "minProperties": 2}),
+            "minProperties",
+        ),
+        (chain(2600), "5000 objects"),
     ] {
         assert_refused(compiler.compile(&schema), &[word]);
     }
+    for schema in [
+        json!({"description": "anything"}),
+        json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX}),
+        json!({"type": "array", "uniqueItems": false, "default": {"maxLenght": 1e300}}),
+        json!({"properties": {"formats": {"type": "string"}, "enum": {"maximum": 3e38}}}),
+        chain(2490),
+    ] {
+        compiler.compile(&schema).unwrap();
+    }
+}
+
+/// Lists of lists, `depth` references deep.
+fn chain(depth: usize) -> Value {
+    let mut schema = json!({"$ref": "#/$defs/0"});
+    for level in 0..depth {
+        let next = json!({"$ref": format!("#/$defs/{}", level + 1)});
+        schema["$defs"][level.to_string()] = json!({"type": "array", "items": next});
+    }
+    schema["$defs"][depth.to_string()] = json!({"type": "null"});
+    schema
 }

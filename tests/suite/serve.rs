@@ -114,6 +114,31 @@ fn bad_requests_are_refused_by_name_and_the_next_is_answered() {
         ("response_format", unique, 400, "uniqueItems"),
         ("tools", tools, 400, "leaves out"),
         ("tool_choice", json!("required"), 400, "tool_choice"),
+        (
+            "tools",
+            json!([{"name": "a"}, {"name": "a"}]),
+            400,
+            "two tools",
+        ),
+        (
+            "tools",
+            json!([{"name": "a", "strict": "yes"}]),
+            400,
+            "true or false",
+        ),
+        ("max_completion_tokens", json!(5), 400, "differ"),
+        (
+            "stream_options",
+            json!({"usage": true}),
+            400,
+            "not supported",
+        ),
+        (
+            "chat_template_kwargs",
+            json!({"messages": []}),
+            400,
+            "can set",
+        ),
     ] {
         let mut body = say("yes");
         body[key] = value;
@@ -140,6 +165,17 @@ fn bad_requests_are_refused_by_name_and_the_next_is_answered() {
     assert_eq!(
         answer["choices"][0]["message"]["content"],
         cases("answers.jsonl")[0]["text"]
+    );
+}
+
+#[test]
+fn a_request_that_the_caches_cannot_hold_is_refused_before_it_runs() {
+    let server = Served::start("--cache-memory 1 --max-request-tokens 3000");
+    assert_says(&server.notes, &["up to 2048 tokens"]);
+    let (status, answer) = server.ask(TEXT, &json!({"prompt": [5], "max_tokens": 2048}));
+    assert_eq!(
+        (status, text(&answer["error"]["code"])),
+        (400, "context_length_exceeded")
     );
 }
 
@@ -226,7 +262,7 @@ fn sigterm_ends_the_streams_and_then_the_server() {
 #[test]
 fn no_part_of_a_clients_conversation_becomes_a_control_token() {
     let scratch = Scratch::new();
-    let source = "<|turn|>{{ tools | tojson }}{{ note }}{{ messages | tojson | replace('/think', '') }}<|end|>";
+    let source = "<|turn|>{{ tools | tojson }}{{ note | tojson(ensure_ascii=true) }}{{ messages | tojson | replace('/think', '') }}<|end|>";
     for name in ["byte-level", "byte-fallback"] {
         let folder = scratch.model("chat");
         copy_folder(&fixture("tokenizers").join(name), &folder);

@@ -49,7 +49,7 @@ impl Flags {
         while !terminal.interrupted() {
             let turn = match self.prompt.take() {
                 Some(first) => Some(first),
-                None => turns.read()?,
+                None => turns.read(terminal)?,
             };
             let Some(turn) = turn else { break };
             match turn.trim() {
@@ -57,6 +57,9 @@ impl Flags {
                 "/exit" | "/quit" => break,
                 "/help" => terminal.note(HELP),
                 "/reset" => chat.reset(),
+                word if turns.is_typed() && is_like_a_command(word) => {
+                    terminal.note(&format!("there is no command {word}; /help lists them"));
+                }
                 _ => {
                     let answer = process::gracefully(|| {
                         chat.send(&turn, &config, &mut |piece| terminal.print(piece), terminal)
@@ -72,4 +75,9 @@ impl Flags {
         }
         Ok(())
     }
+}
+
+fn is_like_a_command(turn: &str) -> bool {
+    let name = turn.strip_prefix('/');
+    name.is_some_and(|name| name.bytes().all(|byte| byte.is_ascii_alphabetic()))
 }

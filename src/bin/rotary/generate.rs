@@ -56,12 +56,12 @@ struct Answers {
 }
 
 /// How every prompt is answered.
-struct Asking {
+struct RequestSettings {
     config: GenerateConfig,
     schema: Option<JsonSchema>,
 }
 
-impl Asking {
+impl RequestSettings {
     fn request(&self, tokens: Vec<u32>) -> Request {
         let request = Request::new(tokens, self.config.clone());
         match &self.schema {
@@ -82,13 +82,13 @@ impl Flags {
         let engine = self
             .draft
             .engine(&model, draft.as_ref(), self.batch_size.into())?;
-        let asking = Asking {
+        let settings = RequestSettings {
             config: self.sampling.config(&model),
             schema: self.sampling.schema(&model)?,
         };
         match &self.prompts {
-            Some(path) => self.answer_file(path, engine, &asking, terminal),
-            None => self.answer(prompt, engine, &asking, terminal),
+            Some(path) => self.answer_file(path, engine, &settings, terminal),
+            None => self.answer(prompt, engine, &settings, terminal),
         }
     }
 
@@ -96,7 +96,7 @@ impl Flags {
         &self,
         prompt: String,
         mut engine: Engine,
-        asking: &Asking,
+        settings: &RequestSettings,
         terminal: &Terminal,
     ) -> Result<()> {
         let model = engine.model();
@@ -110,14 +110,14 @@ impl Flags {
                 terminal.print(piece);
             }
         };
-        let requests = vec![asking.request(tokens)];
+        let requests = vec![settings.request(tokens)];
         let completion =
             process::gracefully(|| engine.complete(requests, &mut show, terminal))?.remove(0);
-        let summary = summary(&completion, asking.schema.is_some());
+        let summary = summary(&completion, settings.schema.is_some());
         if self.json {
             terminal.print_json(&Answer {
                 prompt,
-                seed: asking.config.seed,
+                seed: settings.config.seed,
                 completion,
             })
         } else {
@@ -131,7 +131,7 @@ impl Flags {
         &self,
         path: &Path,
         engine: Engine,
-        asking: &Asking,
+        settings: &RequestSettings,
         terminal: &Terminal,
     ) -> Result<()> {
         let prompts = engine.model().read_prompts_with(
@@ -140,7 +140,7 @@ impl Flags {
             self.raw,
             &self.reading.options(),
         )?;
-        let results = process::gracefully(|| self.answer_all(prompts, engine, asking, terminal))?;
+        let results = process::gracefully(|| self.answer_all(prompts, engine, settings, terminal))?;
         terminal.clear_progress();
         let cut = results
             .iter()
@@ -161,7 +161,7 @@ impl Flags {
         &self,
         prompts: Vec<(String, Vec<u32>)>,
         mut engine: Engine,
-        asking: &Asking,
+        settings: &RequestSettings,
         terminal: &Terminal,
     ) -> Result<Vec<Answer>> {
         let total = prompts.len() as u64;
@@ -174,7 +174,7 @@ impl Flags {
                 && !terminal.interrupted()
                 && let Some((text, tokens)) = prompts.next()
             {
-                running.insert(engine.add(asking.request(tokens))?, text);
+                running.insert(engine.add(settings.request(tokens))?, text);
                 terminal.advance(
                     Task::Generate,
                     (results.len() + finished.len()) as u64,
@@ -194,7 +194,7 @@ impl Flags {
                 if let Some(completion) = update.outcome.transpose()? {
                     let answer = Answer {
                         prompt: running.remove(&update.id).unwrap_or_default(),
-                        seed: asking.config.seed,
+                        seed: settings.config.seed,
                         completion,
                     };
                     finished.insert(update.id, answer);

@@ -2,11 +2,12 @@
 
 use std::io::{self, IsTerminal};
 
-use rotary_lm::{Error, Result};
+use rotary_lm::{Error, Result, Watcher};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
 use crate::process;
+use crate::terminal::Terminal;
 
 pub enum Turns {
     Typed(Box<DefaultEditor>),
@@ -33,7 +34,7 @@ impl Turns {
     }
 
     /// The next turn, or nothing at the end of the input.
-    pub fn read(&mut self) -> Result<Option<String>> {
+    pub fn read(&mut self, terminal: &Terminal) -> Result<Option<String>> {
         let Self::Typed(editor) = self else {
             return io::stdin().lines().next().transpose().map_err(unreadable);
         };
@@ -42,6 +43,12 @@ impl Turns {
             Err(ReadlineError::Eof) => Ok(None),
             // Ctrl-C drops what was typed.
             Err(ReadlineError::Interrupted) => Ok(Some(String::new())),
+            Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                terminal.note(
+                    "\nthat turn was not UTF-8, and is dropped; check the terminal's encoding",
+                );
+                Ok(Some(String::new()))
+            }
             Err(error) => Err(unreadable(error)),
         }
     }

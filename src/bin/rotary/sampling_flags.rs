@@ -53,7 +53,11 @@ impl SamplingFlags {
     }
 
     pub fn config(&self, model: &Pretrained) -> GenerateConfig {
-        let own = model.generation_defaults();
+        let mut own = model.generation_defaults();
+        if self.json_schema.is_some() {
+            // The model's own stop texts would cut the JSON short.
+            own.stop.clear();
+        }
         let wants_sampling = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         // 32 bits survive a trip through any JSON reader.
         let random_seed = || std::hash::RandomState::new().hash_one(0) >> 32;

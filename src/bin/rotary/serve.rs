@@ -41,7 +41,7 @@ pub struct Flags {
     /// Memory for all caches of keys and values, in MiB [default: half of what is free].
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
     cache_memory: Option<u32>,
-    /// How much of that may hold finished requests, for later ones that start the same way.
+    /// How much of that may hold finished requests, for later ones that start the same way. The latest is always kept until the next.
     #[arg(long, value_name = "MIB", default_value_t = (EngineConfig::new().prefix_bytes >> 20) as u32)]
     prefix_memory: u32,
     #[command(flatten)]

@@ -23,7 +23,7 @@ pub struct EngineConfig {
     /// runs out, prefixes go first, and then the newest requests wait.
     pub cache_bytes: Option<u64>,
     /// The most memory for the caches of finished requests, which serve later ones that start the
-    /// same way. The latest is kept whatever its size.
+    /// same way. The latest is kept whatever its size, until another request needs memory.
     #[config(default = "1 << 30")]
     pub prefix_bytes: u64,
     /// Guesses tokens ahead and checks them in one pass. That changes no answer.

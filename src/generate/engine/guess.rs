@@ -15,10 +15,12 @@ const SURE_MATCH: usize = 6;
 const DRAFT_CONFIDENCE: f32 = 0.4;
 
 // Guesses are paid for in credit, which is counted in passes. A right one earns a pass, and there
-// is no guessing in debt. So where guesses fail, they waste no more than the allowance.
-const FIRST_CREDIT: f32 = 1.0;
+// is no guessing in debt. So where guesses fail, they waste no more than the allowance that
+// each token brings.
+const FIRST_CREDIT: f32 = 0.7;
 const MOST_CREDIT: f32 = 6.0;
-const ALLOWANCE: f32 = 0.02;
+const ALLOWANCE: f32 = 0.01;
+const DRAFT_ALLOWANCE: f32 = 0.04;
 /// Of one more token in a pass. It is less on most processors.
 const TOKEN_COST: f32 = 0.2;
 
@@ -57,21 +59,32 @@ impl Guesser {
         most: usize,
         draft: Option<Draft>,
         sampler: &Sampler,
-    ) -> Result<Vec<u32>> {
+    ) -> Vec<u32> {
         let found = longest_match(tokens);
         let is_sure = found.len >= SURE_MATCH;
-        self.credit += if is_sure { TOKEN_COST } else { ALLOWANCE };
+        self.credit += match draft {
+            _ if is_sure => TOKEN_COST,
+            Some(_) => DRAFT_ALLOWANCE,
+            None => ALLOWANCE,
+        };
         if self.credit <= 0.0 || most == 0 {
-            return Ok(Vec::new());
+            return Vec::new();
         }
         let guesses = match draft {
-            Some(draft) if !is_sure => self.ask(draft, tokens, most, sampler.fork())?,
+            Some(draft) if !is_sure => {
+                let asked = self.ask(draft, tokens, most, sampler.fork());
+                // A draft that fails costs its help, and not the answer.
+                asked.unwrap_or_else(|_| {
+                    self.credit = f32::NEG_INFINITY;
+                    Vec::new()
+                })
+            }
             _ if found.len >= SHORTEST_MATCH => quote(tokens, found.end, most.min(found.len)),
             _ => Vec::new(),
         };
         self.credit -= TOKEN_COST * guesses.len() as f32;
         self.guessed += guesses.len();
-        Ok(guesses)
+        guesses
     }
 
     /// Learns that `accepted` guesses were right, and that the sequence's first `checked` tokens
@@ -128,7 +141,7 @@ struct Match {
     len: usize,
 }
 
-/// Of equally long matches, the latest. None is followed further back than guesses reach ahead.
+/// Of equally long matches, the latest. A limit on their length keeps the search linear.
 fn longest_match(tokens: &[u32]) -> Match {
     const LONGEST: usize = 16;
     let mut best = Match::default();
@@ -162,7 +175,7 @@ mod tests {
 
     fn guess(guesser: &mut Guesser, tokens: &[u32]) -> Vec<u32> {
         let sampler = Sampler::new(&GenerateConfig::new(), &[]).unwrap();
-        guesser.guess(tokens, 7, None, &sampler).unwrap()
+        guesser.guess(tokens, 7, None, &sampler)
     }
 
     #[test]
@@ -180,7 +193,7 @@ mod tests {
             guess(&mut guesser, &[1, 2, 3, 4, 1, 2]);
             guesser.settle(0, 6);
         }
-        assert!((100..110).contains(&guesser.guessed), "{}", guesser.guessed);
+        assert!((50..60).contains(&guesser.guessed), "{}", guesser.guessed);
         let quoting = [1, 2, 3, 4, 5, 6, 7, 1, 2, 3, 4, 5, 6];
         assert!((0..3).any(|_| guess(&mut guesser, &quoting).len() == 6));
     }

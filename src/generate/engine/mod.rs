@@ -1,4 +1,4 @@
-//! Many requests at once. `step` is the loop, and each of its decisions has a file: `room` says who
+//! Many requests at once. `step` is the loop, and each of its decisions has a file: `scheduler` says who
 //! runs, `prefixes` what need not be computed again, `guess` which tokens to try ahead, and `plan`
 //! which tokens share a pass.
 
@@ -6,7 +6,7 @@ mod config;
 mod guess;
 mod plan;
 mod prefixes;
-mod room;
+mod scheduler;
 mod sequence;
 mod step;
 

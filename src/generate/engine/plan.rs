@@ -10,8 +10,8 @@ use crate::ops::FEW_TOKENS;
 
 /// The tokens that one sequence puts into a pass.
 pub(super) struct Feed {
-    /// The sequence's place among the running ones.
-    pub(super) place: usize,
+    /// The sequence's index among the running ones.
+    pub(super) index: usize,
     pub(super) model: ModelId,
     pub(super) tokens: Vec<u32>,
     /// For how many of the last tokens the logits are wanted.

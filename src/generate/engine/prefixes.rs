@@ -16,14 +16,14 @@ pub(super) struct Memory {
 
 /// What must be equal for one sequence's keys to serve another.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Maker {
+pub(super) struct KeySource {
     pub(super) model: ModelId,
     /// Which of RoPE's frequencies the keys were turned with.
     pub(super) regime: usize,
 }
 
 pub(super) struct Prefix {
-    pub(super) maker: Maker,
+    pub(super) source: KeySource,
     pub(super) tokens: Vec<u32>,
     pub(super) memory: Memory,
     pub(super) bytes: u64,
@@ -41,7 +41,7 @@ impl Prefixes {
     /// Keeps `new`, and as many of the others as fit beside it in `budget`.
     pub(super) fn keep(&mut self, new: Prefix, budget: u64) {
         let is_covered =
-            |old: &Prefix| old.maker == new.maker && new.tokens.starts_with(&old.tokens);
+            |old: &Prefix| old.source == new.source && new.tokens.starts_with(&old.tokens);
         self.0.retain(|old| !is_covered(old));
         self.0.push(new);
         while self.0.len() > MOST || (self.0.len() > 1 && self.bytes() > budget) {
@@ -49,8 +49,12 @@ impl Prefixes {
         }
     }
 
+    pub(super) fn trim(&mut self, budget: u64) {
+        while self.bytes() > budget && self.drop_oldest() {}
+    }
+
     /// Returns whether there was one.
-    pub(super) fn drop_oldest(&mut self) -> bool {
+    fn drop_oldest(&mut self) -> bool {
         if self.0.is_empty() {
             return false;
         }
@@ -58,27 +62,31 @@ impl Prefixes {
         true
     }
 
-    /// The place of the prefix that shares the most with `tokens`, and how much that is.
-    pub(super) fn best(&self, maker: Maker, tokens: &[u32]) -> Option<(usize, usize)> {
-        let places = self.0.iter().enumerate();
-        places
-            .filter(|(_, prefix)| prefix.maker == maker)
-            .map(|(place, prefix)| (place, shared_len(&prefix.tokens, tokens)))
+    /// The index of the prefix that shares the most with `tokens`, and how much that is.
+    pub(super) fn best(&self, source: KeySource, tokens: &[u32]) -> Option<(usize, usize)> {
+        let indexed = self.0.iter().enumerate();
+        indexed
+            .filter(|(_, prefix)| prefix.source == source)
+            .map(|(index, prefix)| (index, shared_len(&prefix.tokens, tokens)))
             .max_by_key(|&(_, shared)| shared)
     }
 
-    /// The first `len` tokens of a prefix, with room for at least `room`. The prefix itself is given
-    /// up if little of it is lost that way, or if `budget` would not keep it. Otherwise it is copied.
-    pub(super) fn reuse(&mut self, place: usize, len: usize, room: usize, budget: u64) -> Memory {
+    /// The first `len` tokens of a prefix, with room for at least `room`. The prefix stays, unless
+    /// little of it would be lost or `budget` would not keep it. Then its own memory serves, if that
+    /// is not far too large.
+    pub(super) fn reuse(&mut self, index: usize, len: usize, room: usize, budget: u64) -> Memory {
         const LITTLE: usize = 64;
-        let mut prefix = self.0.remove(place);
-        if prefix.tokens.len() <= len + LITTLE || prefix.bytes > budget {
+        let mut prefix = self.0.remove(index);
+        let stays = prefix.tokens.len() > len + LITTLE && prefix.bytes <= budget;
+        if !stays && prefix.memory.room <= 2 * room {
             prefix.memory.cache.truncate(len);
             prefix.memory.room = prefix.memory.room.max(room);
             return prefix.memory;
         }
         let cache = prefix.memory.cache.copy_start(len, room);
-        self.0.push(prefix);
+        if stays {
+            self.0.push(prefix);
+        }
         Memory { cache, room }
     }
 }

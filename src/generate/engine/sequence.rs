@@ -3,7 +3,7 @@
 use std::mem::take;
 
 use super::guess::{Draft, Guesser};
-use super::prefixes::{Maker, Memory, Prefix};
+use super::prefixes::{KeySource, Memory, Prefix};
 use crate::error::Result;
 use crate::generate::answer::Answer;
 use crate::generate::completion::{Completion, FinishReason};
@@ -21,7 +21,7 @@ pub(super) const GUESSING_TOKENS: usize = 8;
 pub(super) struct Sequence<'a> {
     pub(super) id: RequestId,
     pub(super) model: &'a Pretrained,
-    pub(super) maker: Maker,
+    pub(super) source: KeySource,
     scaling: RopeScaling,
     /// The prompt, then the answer so far.
     pub(super) tokens: Vec<u32>,
@@ -51,7 +51,7 @@ impl<'a> Sequence<'a> {
         let mut sequence = Self {
             id,
             model,
-            maker: Maker {
+            source: KeySource {
                 model: request.model,
                 regime: 0,
             },
@@ -72,7 +72,7 @@ impl<'a> Sequence<'a> {
     }
 
     pub(super) fn model_id(&self) -> ModelId {
-        self.maker.model
+        self.source.model
     }
 
     /// The tokens that the cache lacks.
@@ -114,14 +114,14 @@ impl<'a> Sequence<'a> {
     /// Empties the cache if its keys were turned with other frequencies than now hold.
     pub(super) fn follow_frequencies(&mut self) {
         let regime = self.scaling.regime(self.rope_length());
-        if regime != self.maker.regime {
-            self.maker.regime = regime;
+        if regime != self.source.regime {
+            self.source.regime = regime;
             self.memory.cache.truncate(0);
         }
     }
 
     /// Up to `most` tokens that may come next.
-    pub(super) fn guess(&mut self, most: usize, draft: Option<Draft>) -> Result<Vec<u32>> {
+    pub(super) fn guess(&mut self, most: usize, draft: Option<Draft>) -> Vec<u32> {
         let most = most.min(self.most_guesses());
         self.guesser.draft_cache.reserve(self.memory.room);
         self.guesser
@@ -160,7 +160,7 @@ impl<'a> Sequence<'a> {
         let memory = take(&mut self.memory);
         self.guesser.draft_cache.truncate(0);
         (!tokens.is_empty()).then(|| Prefix {
-            maker: self.maker,
+            source: self.source,
             tokens,
             bytes: memory.room as u64 * self.model.decoder.cache_bytes_per_token(),
             memory,
@@ -184,10 +184,10 @@ impl<'a> Sequence<'a> {
         let rows = logits.chunks_exact(self.model.decoder.config().vocab_size);
         let end = self.memory.cache.len();
         let first_fed = end - fed.len();
-        // Each row predicts the token at `place`.
-        for (place, row) in (end + 1 - rows.len()..).zip(rows) {
-            if place < self.tokens.len() {
-                self.score(place, row)?;
+        // Each row predicts the token at `position`.
+        for (position, row) in (end + 1 - rows.len()..).zip(rows) {
+            if position < self.tokens.len() {
+                self.score(position, row)?;
                 continue;
             }
             if self.answer.max_tokens == 0 {
@@ -197,7 +197,7 @@ impl<'a> Sequence<'a> {
             let (token, ending) = self.answer.advance(row)?;
             self.tokens.push(token);
             self.ending = ending.map(Ok);
-            let was_guessed = fed.get(place - first_fed) == Some(&token);
+            let was_guessed = fed.get(position - first_fed) == Some(&token);
             if ending.is_some() || !was_guessed {
                 break;
             }
@@ -205,9 +205,9 @@ impl<'a> Sequence<'a> {
         Ok(())
     }
 
-    fn score(&mut self, place: usize, logits: &[f32]) -> Result<()> {
-        if self.is_scoring() && place == self.next_to_score {
-            let score = TokenScore::new(self.tokens[place], logits, self.answer.likeliest)?;
+    fn score(&mut self, position: usize, logits: &[f32]) -> Result<()> {
+        if self.is_scoring() && position == self.next_to_score {
+            let score = TokenScore::new(self.tokens[position], logits, self.answer.likeliest)?;
             self.prompt_scores.push(score);
             self.next_to_score += 1;
         }

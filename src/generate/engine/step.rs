@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::config::EngineConfig;
 use super::guess::Draft;
 use super::plan::{self, Feed};
-use super::room::Room;
+use super::scheduler::Scheduler;
 use super::sequence::{GUESSING_TOKENS, Sequence};
 use crate::error::{Result, ensure, invalid};
 use crate::generate::completion::{Completion, FinishReason};
@@ -46,7 +46,7 @@ const SCORED_CHUNK: usize = 128;
 pub struct Engine<'a> {
     models: Vec<Model<'a>>,
     draft: Option<Model<'a>>,
-    room: Room<'a>,
+    scheduler: Scheduler<'a>,
     throughput: Throughput,
     requests_added: u64,
     has_warned: bool,
@@ -76,7 +76,7 @@ impl<'a> Engine<'a> {
         Ok(Self {
             models: vec![Model::new(model)],
             draft: None,
-            room: Room::new(config),
+            scheduler: Scheduler::new(config),
             throughput: Throughput::default(),
             requests_added: 0,
             has_warned: false,
@@ -92,7 +92,7 @@ impl<'a> Engine<'a> {
         for model in &self.models {
             check_draft(model.pretrained, draft)?;
         }
-        self.room.draft_bytes = draft.decoder.cache_bytes_per_token();
+        self.scheduler.draft_bytes = draft.decoder.cache_bytes_per_token();
         self.draft = Some(Model::new(draft));
         Ok(self)
     }
@@ -122,7 +122,7 @@ impl<'a> Engine<'a> {
         let id = RequestId(self.requests_added);
         let chat_ending = model.chat_ending.as_deref();
         let sequence = Sequence::new(id, model.pretrained, request, chat_ending)?;
-        self.room.add(sequence)?;
+        self.scheduler.add(sequence)?;
         self.requests_added += 1;
         Ok(id)
     }
@@ -131,29 +131,29 @@ impl<'a> Engine<'a> {
     /// none if it has had that already.
     pub fn cancel(&mut self, id: RequestId) -> Option<Update> {
         let is_it = |sequence: &Sequence| sequence.id == id;
-        let mut sequence = match self.room.running.iter().position(is_it) {
-            Some(place) => self.room.running.remove(place),
+        let mut sequence = match self.scheduler.running.iter().position(is_it) {
+            Some(index) => self.scheduler.running.remove(index),
             None => {
-                let place = self.room.waiting.iter().position(is_it)?;
-                self.room.waiting.remove(place)?
+                let index = self.scheduler.waiting.iter().position(is_it)?;
+                self.scheduler.waiting.remove(index)?
             }
         };
         sequence.ending.get_or_insert(Ok(FinishReason::Interrupted));
         let update = sequence.take_update(&self.throughput);
-        self.room.retire(sequence);
+        self.scheduler.retire(sequence);
         update
     }
 
     /// Whether every request has had its last update.
     pub fn is_idle(&self) -> bool {
-        self.room.running.is_empty() && self.room.waiting.is_empty()
+        self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty()
     }
 
     /// Adds at least one token to each answer that is under way, and reads a chunk of the prompts.
     /// `watcher` is told once if a request goes past its model's length.
     pub fn step(&mut self, watcher: &dyn Watcher) -> Vec<Update> {
-        self.room.prepare();
-        for sequence in &mut self.room.running {
+        self.scheduler.prepare();
+        for sequence in &mut self.scheduler.running {
             sequence.started.get_or_insert(self.throughput);
             if !self.has_warned && sequence.ending.is_none() {
                 self.has_warned = sequence.model.warn_if_past(sequence.tokens.len(), watcher);
@@ -163,13 +163,13 @@ impl<'a> Engine<'a> {
         self.read_prompts();
 
         let mut updates = Vec::new();
-        for mut sequence in std::mem::take(&mut self.room.running) {
+        for mut sequence in std::mem::take(&mut self.scheduler.running) {
             let has_ended = sequence.ending.is_some();
             updates.extend(sequence.take_update(&self.throughput));
             if has_ended {
-                self.room.retire(sequence);
+                self.scheduler.retire(sequence);
             } else {
-                self.room.running.push(sequence);
+                self.scheduler.running.push(sequence);
             }
         }
         updates
@@ -220,25 +220,25 @@ impl<'a> Engine<'a> {
 
     /// [`Engine::cancel`] for every request.
     pub fn cancel_all(&mut self) -> Vec<Update> {
-        let sequences = self.room.running.iter().chain(&self.room.waiting);
+        let sequences = self.scheduler.running.iter().chain(&self.scheduler.waiting);
         let ids = Vec::from_iter(sequences.map(|sequence| sequence.id));
         ids.into_iter().filter_map(|id| self.cancel(id)).collect()
     }
 
     /// Forgets every request and every cache. No more updates come for them.
     pub fn clear(&mut self) {
-        self.room.clear();
+        self.scheduler.clear();
     }
 
     /// Feeds each answer's last token, and any guesses at the next ones.
     fn decode(&mut self) {
         let began = Instant::now();
         let written = self.tokens_written();
-        let config = &self.room.config;
-        let running = &mut self.room.running;
+        let config = &self.scheduler.config;
+        let running = &mut self.scheduler.running;
         let count = running.iter().filter(|own| own.is_decoding()).count();
         let mut feeds = Vec::new();
-        for (place, sequence) in running.iter_mut().enumerate() {
+        for (index, sequence) in running.iter_mut().enumerate() {
             if !sequence.is_decoding() {
                 continue;
             }
@@ -251,16 +251,10 @@ impl<'a> Engine<'a> {
                     target: &sequence.model.decoder,
                     chunk_tokens: config.chunk_tokens,
                 });
-                match sequence.guess(most, draft) {
-                    Ok(guesses) => tokens.extend(guesses),
-                    Err(error) => {
-                        sequence.ending = Some(Err(error));
-                        continue;
-                    }
-                }
+                tokens.extend(sequence.guess(most, draft));
             }
             feeds.push(Feed {
-                place,
+                index,
                 model: sequence.model_id(),
                 wanted: tokens.len(),
                 tokens,
@@ -272,20 +266,20 @@ impl<'a> Engine<'a> {
     }
 
     fn tokens_written(&self) -> usize {
-        let running = self.room.running.iter();
+        let running = self.scheduler.running.iter();
         running.map(|sequence| sequence.answer.tokens.len()).sum()
     }
 
     /// Feeds the next chunks of the prompts. One that is read to its end gets its first token.
     fn read_prompts(&mut self) {
         let began = Instant::now();
-        self.room.share_prefixes();
-        let running = self.room.running.iter().enumerate();
+        self.scheduler.share_prefixes();
+        let running = self.scheduler.running.iter().enumerate();
         let readers = Vec::from_iter(running.filter(|(_, sequence)| sequence.is_reading()));
         let unread = Vec::from_iter(readers.iter().map(|(_, own)| own.unread().len()));
-        let chunks = plan::chunks(&unread, self.room.config.chunk_tokens);
+        let chunks = plan::chunks(&unread, self.scheduler.config.chunk_tokens);
         let mut feeds = Vec::new();
-        for ((place, sequence), mut count) in readers.into_iter().zip(chunks) {
+        for ((index, sequence), mut count) in readers.into_iter().zip(chunks) {
             if count == 0 {
                 continue;
             }
@@ -295,7 +289,7 @@ impl<'a> Engine<'a> {
                 wanted = count;
             }
             feeds.push(Feed {
-                place,
+                index,
                 model: sequence.model_id(),
                 tokens: sequence.unread()[..count].to_vec(),
                 wanted,
@@ -314,9 +308,9 @@ impl<'a> Engine<'a> {
             }
             // A refused pass has changed nothing, so each sequence can show whose fault it was.
             for feed in pass {
-                let place = feed.place;
+                let index = feed.index;
                 if let Err(error) = self.run_pass(&[feed]) {
-                    self.room.running[place].ending = Some(Err(error));
+                    self.scheduler.running[index].ending = Some(Err(error));
                 }
             }
         }
@@ -326,8 +320,8 @@ impl<'a> Engine<'a> {
     fn run_pass(&mut self, feeds: &[Feed]) -> Result<()> {
         let decoder = &self.models[feeds[0].model.0].decoder;
         let mut pieces = Vec::new();
-        for (place, sequence) in self.room.running.iter_mut().enumerate() {
-            if let Some(feed) = feeds.iter().find(|feed| feed.place == place) {
+        for (index, sequence) in self.scheduler.running.iter_mut().enumerate() {
+            if let Some(feed) = feeds.iter().find(|feed| feed.index == index) {
                 sequence.memory.cache.reserve(sequence.memory.room);
                 pieces.push(Piece {
                     tokens: &feed.tokens,
@@ -342,7 +336,7 @@ impl<'a> Engine<'a> {
         for feed in feeds {
             let own;
             (own, rest) = rest.split_at(feed.wanted * decoder.config().vocab_size);
-            self.room.running[feed.place].absorb(&feed.tokens, own);
+            self.scheduler.running[feed.index].absorb(&feed.tokens, own);
         }
         Ok(())
     }
@@ -359,9 +353,9 @@ fn check_draft(model: &Pretrained, draft: &Pretrained) -> Result<()> {
 impl std::fmt::Debug for Engine<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_struct("Engine")
-            .field("config", &self.room.config)
-            .field("running", &self.room.running.len())
-            .field("waiting", &self.room.waiting.len())
+            .field("config", &self.scheduler.config)
+            .field("running", &self.scheduler.running.len())
+            .field("waiting", &self.scheduler.waiting.len())
             .finish_non_exhaustive()
     }
 }

@@ -1,5 +1,4 @@
-//! Answers that fit a JSON schema. llguidance says which tokens may come next, and a hook rules out
-//! the rest.
+//! From a schema to the hook that enforces it.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -7,28 +6,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::request::{LogitsHook, Request};
-use crate::error::{Result, ensure, excerpt, invalid};
+use super::tighten::tightened;
+use super::vocabulary::Vocabulary;
+use crate::error::{Error, Result, ensure, invalid};
 use crate::files;
+use crate::generate::request::{LogitsHook, Request};
 use crate::pretrained::Pretrained;
 
-/// Between two parts of the JSON: a space, or a new line and its indent. With no limit, a small
-/// model may write white space until it runs out of tokens.
-const WHITESPACE: &str = r" |\n[ \t]{0,24}";
-/// A schema that says anything about its value has one of these.
-const KEYWORDS: [&str; 9] = [
-    "type",
-    "properties",
-    "items",
-    "enum",
-    "const",
-    "anyOf",
-    "oneOf",
-    "allOf",
-    "$ref",
-];
+/// llguidance follows references by recursion. This holds the longest chain that a schema may have.
+const STACK_BYTES: usize = 128 << 20;
 
 /// Compiles JSON schemas for one model's vocabulary. Making it takes a moment, so keep it.
 pub struct SchemaCompiler {
@@ -51,12 +39,7 @@ impl SchemaCompiler {
             !end_tokens.is_empty(),
             "a schema cannot be enforced, since this model has no end token"
         );
-        let description = model.tokenizer.description()?;
-        let mut spellings =
-            llguidance::token_bytes_from_tokenizer_json(&description).map_err(|error| {
-                invalid!("a schema cannot be enforced with this tokenizer: {error}")
-            })?;
-        spellings.resize(size, Vec::new());
+        let Vocabulary(mut spellings) = Vocabulary::new(model)?;
         for &id in &end_tokens {
             // An end token must not pass for text, whatever the tokenizer calls it.
             let spelling = &mut spellings[id as usize];
@@ -67,9 +50,7 @@ impl SchemaCompiler {
         let trie = TokTrie::from(&TokRxInfo::new(size as u32, end_tokens[0]), &spellings);
         // This environment lets the model spell fixed text, such as a key, with any tokens.
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&end_tokens)));
-        let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| {
-            invalid!("a schema cannot be enforced with this tokenizer: {error}")
-        })?;
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(refusal)?;
         factory.quiet();
         factory.limits_mut().verbose_errors = false;
         Ok(Self { factory })
@@ -78,7 +59,7 @@ impl SchemaCompiler {
     /// Refuses a schema that cannot be enforced in full, such as one with `uniqueItems`, `not` or a
     /// `$ref` to another document.
     pub fn compile(&self, schema: &Value) -> Result<JsonSchema> {
-        self.compile_grammar(TopLevelGrammar::from_json_schema(prepared(schema)?))
+        self.compile_grammar(TopLevelGrammar::from_json_schema(tightened(schema)?))
     }
 
     /// [`SchemaCompiler::compile`] for the schema in a file.
@@ -95,57 +76,40 @@ impl SchemaCompiler {
 
     /// The right side of a Lark rule for the values that fit `schema`.
     pub(crate) fn rule(schema: &Value) -> Result<String> {
-        Ok(format!("%json {}", prepared(schema)?))
-    }
-
-    /// The bytes that a token stands for, which need not be whole characters.
-    pub(crate) fn token_bytes(&self, id: u32) -> &[u8] {
-        match self.factory.tok_env().tok_trie().token(id) {
-            [TokTrie::SPECIAL_TOKEN_MARKER, spelling @ ..] if !spelling.is_empty() => spelling,
-            bytes => bytes,
-        }
+        Ok(format!("%json {}", tightened(schema)?))
     }
 
     fn compile_grammar(&self, grammar: TopLevelGrammar) -> Result<JsonSchema> {
-        let refuse = |cause: &dyn ToString| {
-            let cause = cause.to_string();
-            let cause = cause.lines().next().unwrap_or_default();
-            invalid!("the schema cannot be enforced: {cause}")
-        };
-        let mut start = Matcher::new(self.factory.create_parser(grammar));
+        let compile = || Matcher::new(self.factory.create_parser(grammar));
+        let mut start = std::thread::scope(|scope| {
+            let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
+            let thread = builder.spawn_scoped(scope, compile).map_err(refusal)?;
+            thread.join().map_err(|_| refusal("its compiler failed"))
+        })?;
         // A warning means that a part of the schema was left out.
         if let Some(warning) = start.grammar_warnings().first() {
-            return Err(refuse(warning));
+            return Err(refusal(warning));
         }
-        start
-            .compute_mask_or_eos()
-            .map_err(|error| refuse(&error))?;
+        start.compute_mask_or_eos().map_err(refusal)?;
         Ok(JsonSchema {
             start: Arc::new(Mutex::new(start)),
         })
     }
 }
 
-/// `schema` with our options for llguidance, in place of any that would loosen it.
-fn prepared(schema: &Value) -> Result<Value> {
-    let mut object = match schema {
-        Value::Bool(true) => Default::default(),
-        Value::Object(object) => object.clone(),
-        other => {
-            return Err(invalid!(
-                "a schema is a JSON object, not {}",
-                excerpt(other)
-            ));
-        }
-    };
-    ensure!(
-        object.is_empty() || KEYWORDS.iter().any(|key| object.contains_key(*key)),
-        "this is not a JSON schema, such as {{\"type\": \"object\", \"properties\": ...}}: {}",
-        excerpt(schema)
+/// llguidance's reason on one line, without its advice on options that only it has.
+fn refusal(cause: impl ToString) -> Error {
+    let cause = cause.to_string().replace("<non-verbose/>", "");
+    let cause = cause.replace(
+        "NoExtensionBias",
+        "it leads to a place where no token can follow",
     );
-    let options = json!({"whitespace_pattern": WHITESPACE});
-    object.insert("x-guidance".to_owned(), options);
-    Ok(Value::Object(object))
+    let cause = match cause.split_once("coerce_one_of") {
+        Some(_) => "the cases of a \"oneOf\" may overlap; use \"anyOf\"",
+        None => &cause,
+    };
+    let words = Vec::from_iter(cause.split_whitespace().take(60));
+    invalid!("the schema cannot be enforced: {}", words.join(" "))
 }
 
 impl Request {
@@ -164,12 +128,11 @@ struct Constraint(Mutex<Matcher>);
 
 impl LogitsHook for Constraint {
     fn apply(&mut self, answer: &[u32], logits: &mut [f32]) -> Result<()> {
-        let failed = |error| invalid!("the answer could not be held to the schema: {error}");
         let matcher = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
         if let Some(&last) = answer.last() {
-            matcher.consume_token(last).map_err(failed)?;
+            matcher.consume_token(last).map_err(refusal)?;
         }
-        let allowed = matcher.compute_mask_or_eos().map_err(failed)?;
+        let allowed = matcher.compute_mask_or_eos().map_err(refusal)?;
         ensure!(
             allowed.len() == logits.len(),
             "the schema was compiled for another model"

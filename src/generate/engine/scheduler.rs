@@ -15,7 +15,7 @@ const SURELY_FREE: u64 = 1 << 28;
 const SHORTEST_REUSE: usize = 16;
 
 /// All of an engine's sequences and caches.
-pub(super) struct Room<'a> {
+pub(super) struct Scheduler<'a> {
     pub(super) config: EngineConfig,
     /// Both lists have the oldest first.
     pub(super) running: Vec<Sequence<'a>>,
@@ -34,7 +34,7 @@ enum Donor {
     Running(usize),
 }
 
-impl<'a> Room<'a> {
+impl<'a> Scheduler<'a> {
     pub(super) fn new(config: EngineConfig) -> Self {
         Self {
             budget: config.cache_bytes,
@@ -72,26 +72,26 @@ impl<'a> Room<'a> {
 
     /// Makes room for every running sequence's next step, and starts those that then fit.
     pub(super) fn prepare(&mut self) {
-        let mut place = 0;
-        while place < self.running.len() {
-            let mut sequence = self.running.remove(place);
+        let mut index = 0;
+        while index < self.running.len() {
+            let mut sequence = self.running.remove(index);
             sequence.follow_frequencies();
             let mut fits = sequence.ending.is_some() || self.grow(&mut sequence);
             // The newest sequences make way, and read their tokens again later.
-            while !fits && self.running.len() > place {
+            while !fits && self.running.len() > index {
                 let newest = self.running.remove(self.running.len() - 1);
                 self.pause(newest);
                 fits = self.grow(&mut sequence);
             }
-            if !fits && place > 0 {
+            if !fits && index > 0 {
                 self.pause(sequence);
                 return;
             }
             if let Err(error) = self.check_alone(&sequence) {
                 sequence.ending.get_or_insert(Err(error));
             }
-            self.running.insert(place, sequence);
-            place += 1;
+            self.running.insert(index, sequence);
+            index += 1;
         }
         self.start_waiting();
     }
@@ -158,7 +158,8 @@ impl<'a> Room<'a> {
     fn drop_prefixes_for(&mut self, sequence: &Sequence) {
         let needed = self.running_bytes() + self.bytes(sequence, sequence.memory.room);
         let budget = self.budget_for(needed + self.prefixes.bytes(), sequence);
-        while needed + self.prefixes.bytes() > budget && self.prefixes.drop_oldest() {}
+        let spare = budget.saturating_sub(needed);
+        self.prefixes.trim(spare.min(self.config.prefix_bytes));
     }
 
     fn check_alone(&mut self, sequence: &Sequence) -> Result<()> {
@@ -168,10 +169,10 @@ impl<'a> Room<'a> {
             return Ok(());
         }
         Err(Error::Device(format!(
-            "{} tokens need a cache of {}, but {} is free for caches",
-            sequence.tokens.len(),
-            size(needed),
-            size(budget)
+            "a sequence of {} tokens does not fit: the {} for caches hold {}",
+            sequence.least_room(),
+            size(budget),
+            budget / self.bytes(sequence, 1)
         )))
     }
 
@@ -195,11 +196,11 @@ impl<'a> Room<'a> {
 
     /// Lets each sequence that is reading skip what another has computed by now.
     pub(super) fn share_prefixes(&mut self) {
-        for place in 0..self.running.len() {
-            if self.running[place].is_reading() {
-                let mut sequence = self.running.remove(place);
+        for index in 0..self.running.len() {
+            if self.running[index].is_reading() {
+                let mut sequence = self.running.remove(index);
                 self.reuse(&mut sequence);
-                self.running.insert(place, sequence);
+                self.running.insert(index, sequence);
             }
         }
     }
@@ -219,12 +220,12 @@ impl<'a> Room<'a> {
         }
         let room = sequence.memory.room;
         sequence.memory = match donor {
-            Donor::Prefix(place) => {
+            Donor::Prefix(index) => {
                 let budget = self.config.prefix_bytes;
-                self.prefixes.reuse(place, len, room, budget)
+                self.prefixes.reuse(index, len, room, budget)
             }
-            Donor::Running(place) => Memory {
-                cache: self.running[place].memory.cache.copy_start(len, room),
+            Donor::Running(index) => Memory {
+                cache: self.running[index].memory.cache.copy_start(len, room),
                 room,
             },
         };
@@ -233,14 +234,14 @@ impl<'a> Room<'a> {
     /// The cache that shares the most tokens with `sequence`, and how many.
     fn best_donor(&self, sequence: &Sequence) -> Option<(Donor, usize)> {
         let mut donors = Vec::new();
-        for (place, other) in self.running.iter().enumerate() {
-            if other.maker == sequence.maker {
+        for (index, other) in self.running.iter().enumerate() {
+            if other.source == sequence.source {
                 let shared = shared_len(other.read(), &sequence.tokens);
-                donors.push((Donor::Running(place), shared));
+                donors.push((Donor::Running(index), shared));
             }
         }
-        if let Some((place, shared)) = self.prefixes.best(sequence.maker, &sequence.tokens) {
-            donors.push((Donor::Prefix(place), shared));
+        if let Some((index, shared)) = self.prefixes.best(sequence.source, &sequence.tokens) {
+            donors.push((Donor::Prefix(index), shared));
         }
         donors.into_iter().max_by_key(|&(_, shared)| shared)
     }

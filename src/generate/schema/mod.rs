@@ -1,0 +1,9 @@
+//! Answers that fit a JSON schema. llguidance says which tokens may come next, and a hook rules out
+//! the rest.
+
+mod compile;
+mod tighten;
+mod vocabulary;
+
+pub use compile::{JsonSchema, SchemaCompiler};
+pub(crate) use vocabulary::Vocabulary;
