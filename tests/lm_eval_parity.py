@@ -24,7 +24,7 @@ MESSAGES = Path(__file__).parent.parent / "examples/data/messages.tsv"
 
 def write_tasks(folder: Path) -> None:
     with MESSAGES.open(newline="") as file:
-        rows = list(csv.reader(file, delimiter="\t"))[::4]
+        rows = list(csv.reader(file, delimiter="\t"))[::3]
     labels = sorted({label for label, _ in rows})
     data = folder / "data.jsonl"
     data.write_text("".join(json.dumps({"text": text, "label": labels.index(label)}) + "\n" for label, text in rows))
