@@ -100,6 +100,14 @@ impl Fields {
         })
     }
 
+    /// One string or a list of them.
+    pub(crate) fn one_or_more_texts(&self, key: &str) -> Result<Vec<&str>> {
+        match self.get(key) {
+            Some(Value::String(only)) => Ok(vec![only]),
+            _ => Ok(self.texts(key)?.unwrap_or_default()),
+        }
+    }
+
     /// One token id or a list of them.
     pub(crate) fn ids(&self, key: &str) -> Result<Vec<u32>> {
         let id = |value: &Value| u32::try_from(whole(value)?).ok();

@@ -2,8 +2,6 @@
 
 use std::path::Path;
 
-use serde_json::Value;
-
 use crate::error::Result;
 use crate::files;
 use crate::json::Fields;
@@ -102,10 +100,7 @@ impl GenerationFile {
         } else {
             sample.then_some(TOP_K)
         };
-        let stop = match fields.get("stop_strings") {
-            Some(Value::String(only)) => vec![only.as_str()],
-            _ => fields.texts("stop_strings")?.unwrap_or_default(),
-        };
+        let stop = fields.one_or_more_texts("stop_strings")?;
         Ok(Self {
             end_tokens: fields.ids("eos_token_id")?,
             sample,

@@ -76,8 +76,7 @@ impl Sampler {
             (last as usize) < count,
             "the sequence holds token id {last}, but there are only {count} logits"
         );
-        let top = largest(logits);
-        let normalizer = top + exponentiate(self.reset(logits), top, 1.0).ln();
+        let normalizer = log_sum_exp(self.reset(logits));
         if !normalizer.is_finite() {
             return Err(Error::NonFinite(
                 "the logits are not finite: they rule out every token, or the model's weights are damaged, or it computes in f16 and its values are too large for that".into(),
@@ -136,6 +135,12 @@ impl Sampler {
         });
         found.or(kept.last()).map_or(0, |&(_, id)| id)
     }
+}
+
+/// What turns logits into log-probabilities. It leaves nothing of use in `logits`.
+pub(super) fn log_sum_exp(logits: &mut [f32]) -> f32 {
+    let top = largest(logits);
+    top + exponentiate(logits, top, 1.0).ln()
 }
 
 fn mass(tokens: &[(f32, u32)]) -> f64 {

@@ -1,8 +1,7 @@
 //! What the model thought of a token, and of its rivals.
 
-use super::sampler::Sample;
+use super::sampler::{Sample, log_sum_exp};
 use crate::error::{Error, Result};
-use crate::kernels::cpu::softmax::{exponentiate, largest};
 
 /// A token under the model's own distribution, before hooks and sampling change that.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,8 +18,7 @@ pub struct TokenScore {
 
 impl TokenScore {
     pub(super) fn new(token: u32, logits: &[f32], likeliest: usize) -> Result<Self> {
-        let top = largest(logits);
-        let normalizer = top + exponentiate(&mut logits.to_vec(), top, 1.0).ln();
+        let normalizer = log_sum_exp(&mut logits.to_vec());
         if !normalizer.is_finite() {
             return Err(Error::NonFinite("the model's logits are not finite".into()));
         }

@@ -61,7 +61,7 @@ impl Ids {
 }
 
 /// Refuses an id outside a vocabulary of `size`.
-pub(super) fn checked_id(id: i64, size: usize) -> Result<u32> {
+pub(crate) fn checked_id(id: i64, size: usize) -> Result<u32> {
     let inside = u32::try_from(id).ok().filter(|&id| (id as usize) < size);
     inside.ok_or_else(|| invalid!("token id {id} is outside the model's vocabulary of {size}"))
 }

@@ -22,6 +22,7 @@ pub use config::DecoderConfig;
 pub(crate) use config::RopeSettings;
 pub use decoder::Decoder;
 pub use extension::{RopeOverride, ScalingKind};
+pub(crate) use input::checked_id;
 pub use input::{Input, Targets};
 pub(crate) use origin::{Base, SAMPLE};
 pub(crate) use pieces::Piece;

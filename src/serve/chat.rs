@@ -87,8 +87,7 @@ fn conversation(fields: &Fields, tools: &Tools, tokenizer: &Tokenizer) -> Result
     let mut conversation = Conversation::new(read_turns(fields, "messages")?);
     ensure!(!conversation.messages.is_empty(), "\"messages\" is empty");
     conversation.tools.clone_from(&tools.offered);
-    let template = tokenizer.template();
-    let template = template.map(|template| template.choose(!tools.offered.is_empty()));
+    let template = tokenizer.template_for(!tools.offered.is_empty());
     let mentions = |name: &str| template.is_some_and(|template| template.mentions(name));
     if mentions("reasoning_content") {
         conversation.messages.iter_mut().for_each(part_reasoning);

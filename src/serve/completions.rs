@@ -12,6 +12,7 @@ use super::options::Options;
 use super::reply::{Choice, Endpoint, Prepared, Reply};
 use crate::error::{Result, ensure, invalid};
 use crate::json::Fields;
+use crate::model::checked_id;
 
 const FIELDS: [&str; 3] = ["prompt", "echo", "best_of"];
 /// OpenAI's default for `max_tokens` here.
@@ -90,8 +91,8 @@ fn tokens(prompt: &Prompt, model: &ServedModel) -> ApiResult<Vec<u32>> {
         }
     };
     let size = model.pretrained.decoder.config().vocab_size;
-    if let Some(id) = tokens.iter().find(|&&id| id as usize >= size) {
-        return Err(invalid!("token id {id} is outside the model's vocabulary of {size}").into());
+    for &id in &tokens {
+        checked_id(id.into(), size)?;
     }
     if tokens.is_empty() {
         return Err(invalid!("the prompt is empty").into());

@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
-use serde_json::Value;
-
 use super::config::{MOST_CHOICES, MOST_LOGPROBS, MOST_STOP_BYTES, MOST_STOPS, MOST_TOP_LOGPROBS};
 use super::error::ApiResult;
 use super::model::ServedModel;
@@ -205,10 +203,7 @@ fn sampling(fields: &Fields, own: GenerateConfig) -> Result<GenerateConfig> {
 }
 
 fn stops(fields: &Fields) -> Result<Vec<String>> {
-    let stops = match fields.get("stop") {
-        Some(Value::String(only)) => vec![only.as_str()],
-        _ => fields.texts("stop")?.unwrap_or_default(),
-    };
+    let stops = fields.one_or_more_texts("stop")?;
     if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > MOST_STOP_BYTES) {
         let limit = format!("expected at most {MOST_STOPS} texts of {MOST_STOP_BYTES} bytes");
         return Err(fields.refuse("stop", &limit));

@@ -90,7 +90,7 @@ impl Tools {
 
     /// In Lark, with calls written as the model's template writes them.
     fn grammar(&self, tokenizer: &Tokenizer) -> Result<String> {
-        let template = tokenizer.template().map(|template| template.choose(true));
+        let template = tokenizer.template_for(true);
         let source = template.map_or("", |template| template.source());
         if !source.contains(OPEN) {
             let is_llama = source.contains(r#""parameters": "#);

@@ -66,11 +66,10 @@ impl Renderer {
         let Conversation {
             messages, tools, ..
         } = conversation;
-        let template = tokenizer.template().ok_or_else(|| {
+        let template = tokenizer.template_for(!tools.is_empty()).ok_or_else(|| {
             let hint = "use its instruct version, or give one with --chat-template plain, chatml or FILE.jinja";
             invalid!("this model has no chat template; {hint}")
         })?;
-        let template = template.choose(!tools.is_empty());
         let bytes = messages.iter().map(|turn| turn.content.len() as u64).sum();
         ensure!(
             bytes <= CHAT_LIMIT,

@@ -100,7 +100,7 @@ impl ChatTemplate {
     }
 
     /// The template that serves a conversation with or without tools.
-    pub(crate) fn choose(&self, has_tools: bool) -> &Self {
+    pub(super) fn choose(&self, has_tools: bool) -> &Self {
         match &self.for_tools {
             Some(template) if has_tools => template,
             _ => self,

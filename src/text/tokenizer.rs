@@ -291,6 +291,11 @@ impl Tokenizer {
         self.template.as_ref()
     }
 
+    /// The template that serves a conversation with or without tools.
+    pub(crate) fn template_for(&self, has_tools: bool) -> Option<&ChatTemplate> {
+        Some(self.template()?.choose(has_tools))
+    }
+
     /// The same tokenizer with another chat template.
     pub fn with_template(self, template: ChatTemplate) -> Self {
         Self {

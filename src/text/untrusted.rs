@@ -44,7 +44,7 @@ impl Tokenizer {
 
     fn control_spellings(&self, conversation: &Conversation) -> Vec<&str> {
         let has_tools = !conversation.tools.is_empty();
-        let template = self.template().map(|template| template.choose(has_tools));
+        let template = self.template_for(has_tools);
         let source = template.map_or("", |template| template.source());
         let named = Vec::from_iter(self.special_tokens().map(|(_, text)| text));
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();

@@ -28,8 +28,10 @@ const TOKEN_COST: f32 = 0.2;
 #[derive(Clone, Copy)]
 pub(super) struct Draft<'a> {
     pub(super) decoder: &'a Decoder,
-    /// The sequence's own model.
-    pub(super) target: &'a Decoder,
+    /// Of one of its passes, in passes of the sequence's own model.
+    pub(super) cost: f32,
+    /// How many logits that model has.
+    pub(super) vocab_size: usize,
     /// The most tokens that it reads in one step.
     pub(super) chunk_tokens: usize,
 }
@@ -60,6 +62,9 @@ impl Guesser {
         draft: Option<Draft>,
         sampler: &Sampler,
     ) -> Vec<u32> {
+        if most == 0 {
+            return Vec::new();
+        }
         let found = longest_match(tokens);
         let is_sure = found.len >= SURE_MATCH;
         self.credit += match draft {
@@ -67,7 +72,7 @@ impl Guesser {
             Some(_) => DRAFT_ALLOWANCE,
             None => ALLOWANCE,
         };
-        if self.credit <= 0.0 || most == 0 {
+        if self.credit <= 0.0 {
             return Vec::new();
         }
         let guesses = match draft {
@@ -105,7 +110,6 @@ impl Guesser {
         mut sampler: Sampler,
     ) -> Result<Vec<u32>> {
         let own = draft.decoder.config();
-        let target = draft.target.config();
         let unread = &tokens[self.draft_cache.len()..];
         let mut feed = unread[..unread.len().min(draft.chunk_tokens)].to_vec();
         let is_behind = feed.len() < unread.len();
@@ -121,8 +125,8 @@ impl Guesser {
             if is_behind {
                 break;
             }
-            self.credit -= own.parameters() as f32 / target.parameters() as f32;
-            logits.resize(target.vocab_size, f32::NEG_INFINITY);
+            self.credit -= draft.cost;
+            logits.resize(draft.vocab_size, f32::NEG_INFINITY);
             let sample = sampler.sample(&logits)?;
             guesses.push(sample.token);
             if sample.log_prob.exp() < DRAFT_CONFIDENCE {

@@ -45,21 +45,14 @@ impl Prefixes {
         self.0.retain(|old| !is_covered(old));
         self.0.push(new);
         while self.0.len() > MOST || (self.0.len() > 1 && self.bytes() > budget) {
-            self.drop_oldest();
+            self.0.remove(0);
         }
     }
 
     pub(super) fn trim(&mut self, budget: u64) {
-        while self.bytes() > budget && self.drop_oldest() {}
-    }
-
-    /// Returns whether there was one.
-    fn drop_oldest(&mut self) -> bool {
-        if self.0.is_empty() {
-            return false;
+        while self.bytes() > budget {
+            self.0.remove(0);
         }
-        self.0.remove(0);
-        true
     }
 
     /// The index of the prefix that shares the most with `tokens`, and how much that is.

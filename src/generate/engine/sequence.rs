@@ -48,7 +48,7 @@ impl<'a> Sequence<'a> {
         let prompt_len = request.prompt.len();
         let scores_prompt = request.scores_prompt;
         let has_work = scores_prompt || request.config.max_tokens > 0;
-        let mut sequence = Self {
+        Ok(Self {
             id,
             model,
             source: KeySource {
@@ -66,9 +66,7 @@ impl<'a> Sequence<'a> {
             cached_tokens: 0,
             started: None,
             ending: (!has_work).then_some(Ok(FinishReason::Length)),
-        };
-        sequence.follow_frequencies();
-        Ok(sequence)
+        })
     }
 
     pub(super) fn model_id(&self) -> ModelId {

@@ -57,6 +57,7 @@ struct Model<'a> {
     /// With autodiff off.
     decoder: Cow<'a, Decoder>,
     chat_ending: Option<Vec<u32>>,
+    parameters: f32,
 }
 
 impl<'a> Model<'a> {
@@ -65,6 +66,7 @@ impl<'a> Model<'a> {
             pretrained,
             decoder: pretrained.decoder.for_inference(),
             chat_ending: pretrained.tokenizer.prompt_ending(),
+            parameters: pretrained.decoder.config().parameters() as f32,
         }
     }
 }
@@ -248,7 +250,8 @@ impl<'a> Engine<'a> {
                 let most = (GUESSING_TOKENS / count).saturating_sub(1);
                 let draft = self.draft.as_ref().map(|draft| Draft {
                     decoder: &draft.decoder,
-                    target: &sequence.model.decoder,
+                    cost: draft.parameters / self.models[sequence.model_id().0].parameters,
+                    vocab_size: sequence.model.decoder.config().vocab_size,
                     chunk_tokens: config.chunk_tokens,
                 });
                 tokens.extend(sequence.guess(most, draft));

@@ -104,9 +104,10 @@ fn refusal(cause: impl ToString) -> Error {
         "NoExtensionBias",
         "it leads to a place where no token can follow",
     );
-    let cause = match cause.split_once("coerce_one_of") {
-        Some(_) => "the cases of a \"oneOf\" may overlap; use \"anyOf\"",
-        None => &cause,
+    let cause = if cause.contains("coerce_one_of") {
+        "the cases of a \"oneOf\" may overlap; use \"anyOf\""
+    } else {
+        &cause
     };
     let words = Vec::from_iter(cause.split_whitespace().take(60));
     invalid!("the schema cannot be enforced: {}", words.join(" "))
