@@ -15,8 +15,6 @@
 //! `docs/library.md` in the repository goes from the `[dependencies]` line to a training loop of
 //! your own.
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
-// A build of the layers alone leaves unused the crate's own helpers for files and training.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 // The order is the order of imports: a module uses only those above it.
 mod error;
@@ -68,14 +66,17 @@ mod train;
 
 pub use burn;
 pub use device::{Backend, Opened, Placement, set_threads};
-pub use error::{Error, Result};
+pub use error::{Diagnostic, Error, Result, Setting};
 pub use files::Encoding;
-pub use formats::{Checkpoint, GgufType, Source, read_sharded_record};
+pub use formats::{
+    Checkpoint, GgufType, Source, load_safetensors, read_sharded_record, save_safetensors,
+};
 pub use generate::{GenerateConfig, Sample, Sampler};
 #[cfg(feature = "schema")]
 pub use generate::{JsonSchema, SchemaCompiler};
 pub use model::{
-    Adapter, Decoder, DecoderCache, DecoderConfig, Input, RopeOverride, ScalingKind, Targets,
+    Adapter, Decoder, DecoderCache, DecoderConfig, DecoderParts, Embedding, Input, RopeOverride,
+    ScalingKind, Targets,
 };
 pub use nn::{
     AttentionTensors, KvCache, LoraConfig, MultiHeadAttention, MultiHeadAttentionConfig,
@@ -84,22 +85,23 @@ pub use nn::{
 pub use ops::{AttentionMask, Compute, instruction_set, set_instruction_set};
 pub use quant::{FloatType, WeightType};
 pub use rope::{
-    Axes, Llama3, LongRope, Pairing, Positions, RopeScaling, RotaryEncoding, RotaryEncodingConfig,
-    SelfExtend, Yarn,
+    Axes, Llama3, LongRope, MultiAxis, Pairing, Positions, RopeScaling, RotaryEncoding,
+    RotaryEncodingConfig, SelfExtend, Yarn,
 };
 #[cfg(feature = "serve")]
 pub use serve::{Server, ServerConfig};
-pub use watcher::{StepMetrics, Task, Watcher};
+pub use watcher::{NamedMetrics, StepMetrics, Task, Watcher};
 #[cfg(feature = "text")]
 pub use {
     data::{Batch, BatchConfig, DataOptions, Prompt, Record},
     generate::{
         Chat, Completion, Engine, EngineConfig, FinishReason, LogitsHook, ModelId, Request,
-        RequestId, TokenScore, Update,
+        RequestId, SamplingOptions, TokenScore, Update,
     },
-    pretrained::{LoadOptions, Pretrained},
+    pretrained::{ExportOptions, LoadOptions, Pretrained},
     text::{
-        ChatTemplate, Conversation, Message, RecordFormat, Role, TextStream, Tokenizer, ToolCall,
+        ChatTemplate, Conversation, Message, ParsedText, ReasoningParser, RecordFormat, Role,
+        TextStream, Tokenizer, ToolCall,
     },
     train::{
         DryRun, Ending, Example, Export, Loss, ModelShape, Objective, ObjectiveKind, Prediction,
@@ -111,7 +113,10 @@ pub use {
 /// The manual's Rust examples run as tests.
 #[cfg(all(doctest, feature = "text"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/architecture.md")]
+#[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/models.md")]
 #[doc = include_str!("../docs/rope.md")]
 #[cfg_attr(feature = "serve", doc = include_str!("../docs/engine.md"))]
 struct Manual;

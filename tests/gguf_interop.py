@@ -253,6 +253,16 @@ def check_quantized_exports(folder: Path, model: Path) -> None:
             check_tokens(ask, folder, [["-m", out]])
 
 
+def check_remembered_format(folder: Path, model: Path) -> None:
+    """llama.cpp adds the system turn and the prompt's format that the model was trained with."""
+    remembered = {"version": 1, "system": 'Say "aye".', "prompt": "Sea: {Bearing}\nAnswer:"}
+    (model / "rotary_data.json").write_text(json.dumps(remembered))
+    out = folder / "formatted.gguf"
+    rotary("export", "-m", model, "--out", out)
+    with llama_server(out) as ask:
+        check_chat(ask, ["-m", model], is_trained=False)
+
+
 def check_trained_models(folder: Path) -> None:
     (folder / "harbour.txt").write_text(HARBOUR)
     (folder / "small.toml").write_text("[model]\nlayers = 2\nwidth = 32\nheads = 4\ninit_std = 0.1\n")
@@ -282,6 +292,7 @@ def main() -> None:
                 worst = check_export(folder, ["-m", model, *flags.split()])
                 print(f"{worst:.1e}  {family}, {tokenizer} {flags}", flush=True)
         check_quantized_exports(folder, folder / "qwen3-qwen2")
+        check_remembered_format(folder, folder / "llama-llama-bpe")
         check_trained_models(folder)
 
 

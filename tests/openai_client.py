@@ -70,7 +70,8 @@ def check_chat(client: openai.OpenAI) -> None:
     chunks = list(client.chat.completions.create(**ASK, stream=True, stream_options={"include_usage": True}))
     for chunk in chunks:
         type(chunk).model_validate(chunk.model_dump())
-    *pieces, last = chunks
+    opening, *pieces, last = chunks
+    assert (opening.choices[0].delta.role, opening.choices[0].delta.content) == ("assistant", None)
     assert "".join(chunk.choices[0].delta.content for chunk in pieces) == CASE["text"]
     assert [chunk.choices[0].finish_reason for chunk in pieces] == [None] * (len(pieces) - 1) + ["length"]
     assert last.choices == [] and last.usage.total_tokens == reply.usage.total_tokens
@@ -137,6 +138,25 @@ def check_tools(client: openai.OpenAI) -> None:
     assert later.choices[0].message.tool_calls is None and later.usage.completion_tokens > 0
 
 
+def check_streamed_tool_loop(client: openai.OpenAI) -> None:
+    """The helper's own message goes back as the next request's turn."""
+    ask = ASK | {"max_tokens": 400, "tools": [openai.pydantic_function_tool(Tide)], "tool_choice": "required"}
+    ask["stream_options"] = {"include_usage": True}
+    lengths = []
+    for _ in range(2):
+        with client.chat.completions.stream(**ask, n=3, logprobs=True) as stream:
+            reply = stream.get_final_completion()
+        assert [choice.finish_reason for choice in reply.choices] == ["tool_calls"] * 3
+        # No token is listed twice, and the end tokens are not listed.
+        assert sum(len(choice.logprobs.content) + 1 for choice in reply.choices) == reply.usage.completion_tokens
+        message = reply.choices[0].message
+        [call] = message.tool_calls
+        assert isinstance(call.function.parsed_arguments, Tide)
+        ask["messages"] = [*ask["messages"], message, {"role": "tool", "tool_call_id": call.id, "content": "06:40"}]
+        lengths.append(reply.usage.prompt_tokens)
+    assert lengths[1] > lengths[0]
+
+
 def check_free_choice(client: openai.OpenAI, opening: int) -> None:
     """A bias on the token that opens a call stands in for a model that wants to make one."""
     ask = ASK | {"tools": [openai.pydantic_function_tool(Tide)], "parallel_tool_calls": False}
@@ -187,6 +207,7 @@ def main() -> None:
         # One template for each way of writing a call: tags that are spelled out, bare JSON, and tags that are tokens.
         with serving(*model, "--chat-template", "chatml") as client:
             check_tools(client)
+            check_streamed_tool_loop(client)
         tokenizer = json.loads((folder / "tokenizer.json").read_text())
         (folder / "bare.jinja").write_text('Write {"name": .., "parameters": ..} {{ [tools, messages] | tojson }}')
         with serving(*model, "--chat-template", folder / "bare.jinja") as client:

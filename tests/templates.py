@@ -127,6 +127,14 @@ def check(folder: Path, tokenizer: Any, record: Json) -> str:
     except Exception:
         assert done.returncode == 1, "transformers refuses it, and rotary does not"
         return "refused by both"
+    if "leaves out this answer's reasoning" in done.stderr:
+        prompt, finished = texts[0]
+        assert "It scatters." not in finished or prompt.rstrip().endswith("</think>"), done.stderr
+        return "refused, as the template drops reasoning"
+    if "leaves out the text of a turn" in done.stderr:
+        said = [message["content"].rpartition("</think>")[2].strip() for message in record["messages"]]
+        assert not all(part in texts[-1][0] + texts[-1][1] for part in said), done.stderr
+        return "refused, as the template drops a turn"
     if "leaves out" in done.stderr and done.returncode == 1:
         assert not all(part in texts[-1][1] for part in ("High <water>", "Saint-Malo", "06:40")), done.stderr
         return "refused, as the template drops tools"
@@ -142,7 +150,7 @@ def check(folder: Path, tokenizer: Any, record: Json) -> str:
         written = tokenizer.decode(targets)
         message = record["messages"][at]
         wanted = ["Saint-Malo"] if "tool_calls" in message else [message["content"].rpartition("\n")[2]]
-        if "reasoning" not in done.stderr and "It scatters." in str(message):
+        if "It scatters." in str(message):
             wanted.append("It scatters.")
         assert all(part in written for part in wanted), f"{written!r} lacks some of {wanted}"
         assert written.endswith(tuple(ends)), f"{written!r} does not stop"

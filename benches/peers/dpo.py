@@ -39,6 +39,15 @@ def as_texts(record: Json, tokenizer: Any) -> Json:
     return {"prompt": prompt, "chosen": record["chosen"]["value"], "rejected": record["rejected"]["value"]}
 
 
+def shorten(record: Json, tokenizer: Any) -> bool:
+    """Shortens both answers so that each side fits with its end token, and returns whether the prompt leaves room."""
+    # A character that is cut in two may come back as several tokens.
+    room = SEQ_LEN - len(tokenizer.encode(as_texts(record, tokenizer)["prompt"])) - 4
+    for side in (record["chosen"], record["rejected"]):
+        side["value"] = tokenizer.decode(tokenizer.encode(side["value"], add_special_tokens=False)[: max(room, 0)])
+    return room > 0 and record["chosen"]["value"] != record["rejected"]["value"]
+
+
 def with_rotary(program: str, model: str, train: list[Json], valid: list[Json], seed: int) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -97,7 +106,7 @@ def with_trl(name: str, train: list[Json], valid: list[Json], **settings: Any) -
     return Outcome(figures["eval_loss"], margin, figures["eval_rewards/accuracies"], seconds)
 
 
-def search(program: str, name: str, train: list[Json], seed: int) -> None:
+def search(program: str, name: str, train: list[Json], valid: list[Json], seed: int) -> None:
     choices: list[Json] = []
     for ahead in [True, False]:
         for pairs in [1, PAIRS_PER_STEP]:
@@ -105,10 +114,10 @@ def search(program: str, name: str, train: list[Json], seed: int) -> None:
     # Without instructions for it, bf16 is several times slower.
     if "bf16" in Path("/proc/cpuinfo").read_text():
         choices.append({"bf16": True})
-    ours = with_rotary(program, name, train, train[:1], seed).seconds
+    ours = with_rotary(program, name, train, valid, seed).seconds
     print(f"rotary: {ours:.1f} s", flush=True)
     for settings in choices:
-        theirs = with_trl(name, train, train[:1], seed=seed, **settings).seconds
+        theirs = with_trl(name, train, valid, seed=seed, **settings).seconds
         print(f"TRL with {settings}: {theirs:.1f} s, speed {theirs / ours:.2f}x", flush=True)
 
 
@@ -123,12 +132,11 @@ def main() -> None:
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     records = json.loads(options.data.read_text())
-    # Neither side trains on a prompt that leaves no room for an answer.
-    records = [one for one in records if len(tokenizer.encode(as_texts(one, tokenizer)["prompt"])) < SEQ_LEN]
+    records = [record for record in records if shorten(record, tokenizer)]
     random.Random(0).shuffle(records)
     valid, train = records[: options.valid], records[options.valid :]
     if options.search:
-        search(options.rotary, options.model, train[: options.search * PAIRS_PER_STEP], options.seed)
+        search(options.rotary, options.model, train[: options.search * PAIRS_PER_STEP], valid[:1], options.seed)
         return
     ours = with_rotary(options.rotary, options.model, train, valid, options.seed)
     print(f"{len(train)} pairs, and {len(valid)} held out\nrotary: {ours}", flush=True)

@@ -103,7 +103,7 @@ fn read(name: &str, path: &Path) -> rotary_lm::Result<()> {
                 format.with_completion(r#"{"a": {note}, "b": "{price.0}"}"#),
             );
             let _ = records(path, RecordFormat::default());
-            let _ = MODEL.read_prompts(path, None, false);
+            let _ = MODEL.read_prompts(path, false, &DataOptions::default(), &());
             MODEL
                 .perplexity(
                     path,

@@ -1,43 +1,30 @@
-//! From data files to batches: find, read, tokenize, store, split and pack.
+//! From data files to batches, in four stages. `find` says which files a path stands for, `read`
+//! takes their rows, `records` gives a row its meaning, and `tokens` tokenizes, splits and packs
+//! the records.
+//!
+//! A run resumes only on the very tokens that it began with. So each stage has a `legacy.rs`, which
+//! does its work as runs of format versions 1 and 2 did, and which must never change.
 
-mod batch;
-mod batches;
-mod column_rule;
-mod columns;
-mod corpus;
-mod counts;
-mod discover;
-mod example;
-mod header;
-mod hub_layout;
-mod hub_set;
-mod json;
-mod keys;
-mod lines;
+mod find;
 mod options;
-mod pack;
-#[cfg(feature = "parquet")]
-mod parquet;
-mod preference;
 mod prompts;
-mod quotes;
 mod read;
-mod record;
-mod splits;
-mod table;
-mod turns;
-mod version1;
-mod visit;
+mod records;
+mod tokens;
 
-pub use batch::Batch;
-pub use batches::BatchConfig;
-pub(crate) use corpus::{Corpus, Cutting, Span};
-pub(crate) use discover::{DataFiles, Purpose, fingerprint};
-pub(crate) use example::{TARGET, id};
+pub(crate) use find::{DataFiles, Purpose, fingerprint};
 pub use options::DataOptions;
 pub(crate) use options::Rules;
-pub(crate) use pack::{PackedRow, hold_out, inputs, into_rows, last_inputs};
 pub use prompts::Prompt;
+pub(crate) use prompts::{Reading, all_trained_on};
 pub(crate) use read::{Dataset, sample_texts};
-pub use record::Record;
-pub(crate) use turns::{read as read_turns, tool_calls as read_tool_calls, tools as read_tools};
+pub use records::Record;
+#[cfg(feature = "serve")]
+pub(crate) use records::turns::{
+    read as read_turns, tool_calls as read_tool_calls, tools as read_tools,
+};
+pub use tokens::{Batch, BatchConfig};
+pub(crate) use tokens::{
+    Corpus, CorpusConfig, MAX_SEQ_LEN, PackedSequence, Span, TARGET, TooLong, hold_out, id, inputs,
+    into_sequences, last_inputs,
+};

@@ -16,10 +16,15 @@ pub struct DataOptions {
     pub encoding: Encoding,
     /// How rows become records. What it leaves open is as the model remembers it.
     pub format: RecordFormat,
+    /// Reads a quoted CSV cell as one cell even if its lines look like rows, as those between two
+    /// stray quotes do.
+    pub trust_quotes: bool,
     /// Takes a data set of the hub from the cache alone.
     pub offline: bool,
     /// Asks the hub for a newer commit of a data set than the cached one.
     pub refresh: bool,
+    #[serde(skip)]
+    pub(crate) rules: Rules,
 }
 
 impl DataOptions {
@@ -36,16 +41,17 @@ impl DataOptions {
     }
 
     /// All of `source` as a plain text file is read, with `\n` line ends.
+    #[doc(hidden)] // For the program's standard input.
     pub fn read_text(&self, source: impl Read) -> io::Result<String> {
         io::read_to_string(TextReader::new(source, self.encoding))
     }
 }
 
-/// Which release's reading of data applies.
+/// Which release's reading of data applies. Only a resumed run has any but the current one.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Rules {
-    /// For resuming a run of format version 1, which must get the tokens that it began with.
     Version1,
+    Version2,
     #[default]
     Current,
 }

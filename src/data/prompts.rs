@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::columns::Columns;
-use super::counts::{UNFORMATTED, add_once, unused_warning};
-use super::discover::{DataFiles, Format, Purpose};
-use super::example::{Encoder, check_variables};
-use super::keys::Answer;
-use super::options::{DataOptions, Rules};
+use super::find::file_kind::Format;
+use super::find::{DataFiles, Purpose};
+use super::options::DataOptions;
 use super::read::DataFile;
-use super::record::{Content, Record};
-use crate::error::{Error, Result, ensure, invalid};
+use super::records::keys::Answer;
+use super::records::{Columns, Content, Record};
+use super::tokens::counts::{add_once, unused_warning};
+use super::tokens::example::{Encoder, check_variables};
+use crate::error::{Error, Result, Setting, diagnostic, ensure, invalid};
+use crate::json;
+use crate::model::RecordSet;
 use crate::pretrained::Pretrained;
 use crate::text::Role;
 use crate::watcher::Watcher;
@@ -24,36 +26,26 @@ use crate::watcher::Watcher;
 pub struct Prompt {
     /// Its last turn.
     pub text: String,
-    /// What the model is given.
+    /// What the model is given. A row whose prompt is blank has none, and needs no answer.
     pub tokens: Vec<u32>,
-    /// Every field of its record, under the file's own names.
+    /// Every field of its record, under the file's own names. An integer of over 64 bits is a
+    /// string of its digits.
     pub fields: Map<String, Value>,
     /// The record's own answer, where that was asked for.
     pub(crate) expected: String,
+    /// The tokens of that answer and of its reasoning.
+    pub(crate) expected_tokens: usize,
+    /// The record's number in the data, from 1.
+    pub(crate) number: usize,
 }
 
 impl Pretrained {
-    /// The prompts of a file, each as its last user text and its tokens.
+    /// The prompts of a file, each with its tokens and its record's other fields.
     ///
     /// Any file of training records will do: the answers are left out. A plain text file has one
-    /// prompt on each line. `raw` skips the chat template.
+    /// prompt on each line. Of a folder or of `hf:OWNER/NAME`, the test split is read. `raw` skips
+    /// the chat template.
     pub fn read_prompts(
-        &self,
-        path: &Path,
-        system: Option<&str>,
-        raw: bool,
-    ) -> Result<Vec<(String, Vec<u32>)>> {
-        let mut options = DataOptions::default();
-        options.format.system = system.map(str::to_owned);
-        let prompts = self
-            .read_prompts_with(path, raw, &options, &())?
-            .into_iter();
-        Ok(prompts.map(|prompt| (prompt.text, prompt.tokens)).collect())
-    }
-
-    /// [`Pretrained::read_prompts`] for data with its own columns or encoding, with each record's
-    /// other fields. Of a folder or of `hf:OWNER/NAME`, the test split is read.
-    pub fn read_prompts_with(
         &self,
         path: &Path,
         raw: bool,
@@ -61,44 +53,29 @@ impl Pretrained {
         watcher: &dyn Watcher,
     ) -> Result<Vec<Prompt>> {
         let files = DataFiles::find_split(path, Purpose::Test, options, watcher)?;
-        let reading = Reading {
-            answer: Answer::Optional,
-            raw,
-            limit: usize::MAX,
-        };
-        self.prompts_in(&files, reading, options, watcher)
+        self.prompts_in(&files, Reading::Prompts { raw }, options, watcher)
     }
 
-    /// The first `limit` prompts, each of which has its `expected` answer.
-    pub(crate) fn read_questions(
+    pub(crate) fn prompts_in(
         &self,
         files: &[PathBuf],
-        limit: usize,
+        reading: Reading,
         options: &DataOptions,
         watcher: &dyn Watcher,
     ) -> Result<Vec<Prompt>> {
-        let reading = Reading {
-            answer: Answer::Required,
-            raw: false,
-            limit,
+        let (answer, raw, limit, trained) = match reading {
+            Reading::Prompts { raw } => (Answer::Optional, raw, usize::MAX, RecordSet::default()),
+            Reading::Questions { limit, trained } => (Answer::Required, false, limit, trained),
         };
-        self.prompts_in(files, reading, options, watcher)
-    }
-
-    fn prompts_in(
-        &self,
-        files: &[PathBuf],
-        Reading { answer, raw, limit }: Reading,
-        options: &DataOptions,
-        watcher: &dyn Watcher,
-    ) -> Result<Vec<Prompt>> {
-        let mut columns = Columns::new(&options.format, &self.record_format)?;
+        let mut columns = Columns::new(options, &self.record_format)?;
+        columns.is_scored = true;
         if raw {
-            columns = columns.without_defaults();
+            columns.forget_defaults();
         }
         let mut prompts = Vec::new();
         let mut unused = Vec::new();
-        let mut unformatted = 0;
+        let mut left_out = 0;
+        let system = options.format.over(&self.record_format).system;
         for path in files {
             let file = DataFile::open(path, options, &columns)?;
             let is_lines = file.format == Format::Text;
@@ -106,7 +83,7 @@ impl Pretrained {
                 let message = "plain text has no answers; expected CSV, JSON or Parquet records";
                 return Err(Error::file(path, message));
             }
-            file.read_rows(Rules::Current, watcher, &mut |row, _| {
+            file.read_rows(answer, &mut |row, _| {
                 if prompts.len() == limit {
                     return Ok(ControlFlow::Break(()));
                 }
@@ -115,32 +92,48 @@ impl Pretrained {
                 } else {
                     columns.record(&row.fields, answer)?
                 };
-                unformatted += usize::from(columns.leaves_unformatted(&record));
+                if !trained.is_empty()
+                    && let Some(&(_, hash)) = record.turn_hashes(system.as_deref()).last()
+                    && trained.contains(hash)
+                {
+                    left_out += 1;
+                    return Ok(ControlFlow::Continue(()));
+                }
+                columns.check_formatted(&record)?;
                 for key in &record.unused {
                     add_once(&mut unused, key);
                 }
-                let expected = match answer {
+                let (expected, expected_tokens) = match answer {
                     Answer::Required => self.answer_of(&record)?,
-                    Answer::Optional => String::new(),
+                    Answer::Optional => (String::new(), 0),
                 };
                 let (text, tokens) = self.prompt_of(record, answer, raw)?;
+                let mut fields = row.as_written;
+                for value in fields.values_mut() {
+                    json::replace_long_integers(value, |digits| digits.into());
+                }
                 prompts.push(Prompt {
                     text,
                     tokens,
-                    fields: row.as_written,
+                    fields,
                     expected,
+                    expected_tokens,
+                    number: left_out + prompts.len() + 1,
                 });
                 watcher.check()?;
                 Ok(ControlFlow::Continue(()))
             })?;
         }
-        if prompts.is_empty() {
-            return Err(Error::file(&files[0], "there are no prompts in it"));
-        }
-        if unformatted > 0 {
+        if left_out > 0 {
+            if prompts.is_empty() {
+                return Err(all_trained_on(&files[0]));
+            }
             watcher.note(&format!(
-                "warning: in {unformatted} of the records {UNFORMATTED}"
+                "leaving out {left_out} records that the model was trained on"
             ));
+        }
+        if prompts.iter().all(|prompt| prompt.tokens.is_empty()) {
+            return Err(Error::file(&files[0], "there are no prompts in it"));
         }
         // Without answers, a record's other fields go on with its prompt.
         if answer == Answer::Required && !unused.is_empty() {
@@ -149,27 +142,34 @@ impl Pretrained {
         Ok(prompts)
     }
 
-    /// The last turn, as the model should write it.
-    fn answer_of(&self, record: &Record) -> Result<String> {
+    /// The last turn, as the model should write it, and how many tokens that takes with its reasoning.
+    fn answer_of(&self, record: &Record) -> Result<(String, usize)> {
         let last = record.messages().last();
         let Some(turn) = last.filter(|turn| turn.role == Role::Assistant) else {
             return Err(invalid!(
-                "this record does not end with an answer to compare with; name its columns with `format.columns`"
+                "this record does not end with an answer to compare with; name its columns with {}"; Setting::Columns
             ));
         };
         let encoder = Encoder::new(self, usize::MAX);
         if turn.tool_calls.is_empty() {
-            return Ok(encoder.transcriber.without_stop(&turn.content).to_owned());
+            let text = encoder.transcriber.without_stop(&turn.content);
+            let reasoning = turn.reasoning.as_deref().unwrap_or_default();
+            let tokens = self.tokenizer.encode(&format!("{reasoning}{text}"))?;
+            return Ok((text.to_owned(), tokens.len()));
         }
         let encoded = encoder.encode(&record.content)?;
         let written = encoded.all.last().and_then(|transcript| {
             let answer = transcript.answers.last()?;
             transcript.ids.get(answer.start..answer.end - 1)
         });
-        self.tokenizer.decode(written.unwrap_or_default())
+        let written = written.unwrap_or_default();
+        Ok((self.tokenizer.decode(written)?, written.len()))
     }
 
     fn prompt_of(&self, record: Record, answer: Answer, raw: bool) -> Result<(String, Vec<u32>)> {
+        if answer == Answer::Optional && record.has_blank_prompt() {
+            return Ok(Default::default());
+        }
         let (Content::Pair(mut conversation) | Content::Chat(mut conversation)) = record.content
         else {
             unreachable!("a text has become a prompt, or has been refused for having no answer");
@@ -187,22 +187,31 @@ impl Pretrained {
         let is_bare = turns == 1 && conversation.tools.is_empty();
         ensure!(
             is_bare || !raw,
-            "a conversation needs the chat template; leave out --raw"
+            "a conversation needs the chat template; leave out {}"; Setting::Raw
         );
-        let tokens = if is_bare && (raw || self.tokenizer.template().is_none()) {
+        let tokens = if is_bare && (raw || !self.tokenizer.is_for_chat()) {
             self.tokenizer.encode_prompt(&text)?
         } else {
             check_variables(&self.tokenizer, &conversation)?;
-            self.tokenizer.omits_turns(&conversation, turns)?;
+            self.tokenizer.check_nothing_is_omitted(&conversation)?;
             self.tokenizer.encode_conversation(&conversation)?
         };
         Ok((text, tokens))
     }
 }
 
-#[derive(Clone, Copy)]
-struct Reading {
-    answer: Answer,
-    raw: bool,
-    limit: usize,
+/// The refusal to score a model on its own training data.
+pub(crate) fn all_trained_on(file: &Path) -> Error {
+    let message = diagnostic!(
+        "the model was trained on these records, so their score would say little about new ones; name other data, \
+         or set {}"; Setting::IncludeTrained
+    );
+    Error::file(file, message)
+}
+
+pub(crate) enum Reading {
+    /// Every prompt. `raw` skips the chat template.
+    Prompts { raw: bool },
+    /// The first `limit` prompts, with their answers. The records among `trained` are left out.
+    Questions { limit: usize, trained: RecordSet },
 }

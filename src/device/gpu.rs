@@ -6,7 +6,7 @@ use super::backend::{Backend, Opened, Placement};
 #[cfg(feature = "cube")]
 use super::share::gpu_count;
 use super::share::gpu_of;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, diagnostic};
 
 /// The GPU of the process at `slot`, among those like the `first`. A lone process need not count.
 #[cfg(feature = "cube")]
@@ -40,7 +40,7 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
                 ("integrated", Ok(number)) => vec![IntegratedGpu(number)],
                 _ => {
                     let hint = "use a number, discrete:N, integrated:N or cpu";
-                    return Err(Error::Device(format!(
+                    return Err(Error::Device(diagnostic!(
                         "wgpu has no device called {name:?}; {hint}"
                     )));
                 }
@@ -61,7 +61,7 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
         format!("device {wanted:?}")
     };
     let hint = "install a Vulkan, Metal or DirectX 12 driver (Debian: mesa-vulkan-drivers), or choose another backend";
-    Err(Error::Device(format!(
+    Err(Error::Device(diagnostic!(
         "wgpu found no {wanted} ({cause}); {hint}"
     )))
 }
@@ -121,7 +121,7 @@ pub(super) fn libtorch(placement: &Placement) -> Result<Opened> {
             let mut found = vec!["cpu".to_owned()];
             found.extend((0..cards).map(|card| format!("cuda:{card}")));
             found.extend(tch::utils::has_mps().then(|| "mps".to_owned()));
-            return Err(Error::Device(format!(
+            return Err(Error::Device(diagnostic!(
                 "this libtorch has no device {name:?}; it has {}",
                 found.join(", ")
             )));
@@ -162,7 +162,7 @@ pub(super) fn numbered(
     };
     let found = std::panic::catch_unwind(start).ok().flatten();
     found.ok_or_else(|| {
-        Error::Device(format!(
+        Error::Device(diagnostic!(
             "{backend} cannot start that GPU; check the driver and the GPU's number"
         ))
     })

@@ -3,7 +3,7 @@
 use burn::tensor::Device;
 
 use super::machine::available_memory;
-use crate::error::{Error, Result, size};
+use crate::error::{Error, Result, diagnostic, size};
 
 /// Asking the system for its free memory takes a moment, which a tensor of up to this many bytes
 /// need not spend.
@@ -19,7 +19,7 @@ pub(crate) fn check_tensor_size(
     let needed = f32_bytes(shape);
     let limit = tensor_limit(device) as u64;
     if needed > limit {
-        return Err(Error::Device(format!(
+        return Err(Error::Device(diagnostic!(
             "{name} need {}, but one tensor on this device can have {}; {way_out}",
             size(needed),
             size(limit)
@@ -36,7 +36,7 @@ pub(crate) fn check_host_size(shape: &[usize], name: &str, way_out: &str) -> Res
     let needed = f32_bytes(shape);
     let free = available_memory();
     if needed > free {
-        return Err(Error::Device(format!(
+        return Err(Error::Device(diagnostic!(
             "{name} need {}, but {} of memory is free; {way_out}",
             size(needed),
             size(free)
@@ -64,7 +64,7 @@ fn tensor_limit(device: &Device) -> usize {
 }
 
 /// The most f32 values of one block of scores or logits: 64 MiB, or on a GPU, which needs larger
-/// products to be busy, 256 MiB.
+/// matmuls to be busy, 256 MiB.
 pub(crate) fn scratch_limit(device: &Device) -> usize {
     let values = if is_gpu(device) { 1 << 26 } else { 1 << 24 };
     values.min(tensor_limit(device) / 8)

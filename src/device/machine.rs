@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 static THREADS: OnceLock<usize> = OnceLock::new();
 
 /// The physical cores that this process may use. A second thread on a core does not speed up a
-/// matrix product.
+/// matmul.
 pub(crate) fn cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     System::physical_core_count().map_or(allowed, |physical| physical.clamp(1, allowed))

@@ -6,14 +6,19 @@ mod gpu;
 mod limits;
 mod machine;
 mod memory;
-mod open;
+#[cfg(any(feature = "text", feature = "cube", feature = "tch"))]
 mod share;
 
 pub use backend::{Backend, Opened, Placement};
+#[cfg(any(feature = "text", feature = "cube"))]
+pub(crate) use limits::is_gpu;
 pub(crate) use limits::{
-    check_host_size, check_tensor_size, is_gpu, is_libtorch_cpu, row_limit, scratch_limit,
+    check_host_size, check_tensor_size, is_libtorch_cpu, row_limit, scratch_limit,
 };
+#[cfg(feature = "text")]
+pub(crate) use machine::cores;
 pub use machine::set_threads;
-pub(crate) use machine::{cores, threads};
+pub(crate) use machine::threads;
 pub(crate) use memory::free_memory;
+#[cfg(feature = "text")]
 pub(crate) use share::{gpu_count, processes_on_gpu};

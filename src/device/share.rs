@@ -1,8 +1,10 @@
 //! Sharing a machine's GPUs between its processes.
 
+#[cfg(any(feature = "text", feature = "cube"))]
 use burn::tensor::Device;
 
 /// How many GPUs the machine has of the kind that `device` is. It starts none of them.
+#[cfg(any(feature = "text", feature = "cube"))]
 pub(crate) fn gpu_count(device: &Device) -> usize {
     let count = match device.clone().without_autodiff().as_dispatch() {
         #[cfg(feature = "cube")]
@@ -23,6 +25,7 @@ pub(crate) fn gpu_of(slot: usize, gpus: usize) -> usize {
 }
 
 /// How many of a machine's `processes` run on the GPU of the one at `slot`.
+#[cfg(any(feature = "text", test))]
 pub(crate) fn processes_on_gpu(slot: usize, processes: usize, gpus: usize) -> usize {
     let shares = |&other: &usize| gpu_of(other, gpus) == gpu_of(slot, gpus);
     (0..processes).filter(shares).count()

@@ -4,7 +4,7 @@ use std::fmt;
 
 /// A mean, and how far the truth may lie from it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Estimate {
+pub(crate) struct Estimate {
     pub(super) mean: f64,
     /// Half of the 95% confidence interval. It is NaN with fewer than two samples.
     pub(super) margin: f64,
@@ -23,28 +23,22 @@ impl Estimate {
         groups.retain(|group| group.count > 0.0);
         let count: f64 = groups.iter().map(|group| group.count).sum();
         let mean = groups.iter().map(|group| group.sum).sum::<f64>() / count;
-        if groups.len() < 2 {
-            return Self {
-                mean,
-                margin: f64::NAN,
-            };
-        }
         let samples = groups.len() as f64;
         let square = |group: &Group| (group.sum - mean * group.count).powi(2);
         let squares: f64 = groups.iter().map(square).sum();
         let standard_error = (squares * samples / (samples - 1.0)).sqrt() / count;
         Self {
             mean,
-            margin: student_t(groups.len() - 1) * standard_error,
+            margin: student_t(groups.len().saturating_sub(1)) * standard_error,
         }
     }
 
-    pub(super) fn of(samples: impl IntoIterator<Item = f64>) -> Self {
+    pub(crate) fn of(samples: impl IntoIterator<Item = f64>) -> Self {
         Self::of_groups(samples.into_iter().enumerate())
     }
 
     /// Whether the whole interval is above zero.
-    pub(super) fn is_positive(self) -> bool {
+    pub(crate) fn is_positive(self) -> bool {
         self.mean > self.margin
     }
 
@@ -64,6 +58,7 @@ struct Group {
 fn student_t(degrees_of_freedom: usize) -> f64 {
     let n = degrees_of_freedom as f64;
     match degrees_of_freedom {
+        0 => f64::NAN,
         1 => 12.706,
         2 => 4.303,
         _ => 1.96 + 2.372 / n + 2.823 / n.powi(2) + 2.556 / n.powi(3),

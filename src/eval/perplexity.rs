@@ -5,8 +5,10 @@ use std::path::Path;
 use burn::config::Config;
 use serde::Serialize;
 
-use crate::data::{Corpus, Cutting, DataFiles, DataOptions, Dataset, Purpose, Rules, TARGET, id};
-use crate::error::ensure;
+use crate::data::{
+    Corpus, CorpusConfig, DataFiles, DataOptions, Dataset, Purpose, TARGET, TooLong, id,
+};
+use crate::error::{Setting, ensure};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
@@ -15,7 +17,8 @@ use crate::watcher::{Task, Watcher};
 #[non_exhaustive]
 pub struct PerplexityConfig {
     /// Tokens per window. The default is 2048, or the model's length if that is less. Self-extend
-    /// doubles that length.
+    /// doubles that length. A pair or a chat is scored up to this many tokens, or by default whole,
+    /// up to the model's length.
     pub seq_len: Option<usize>,
     /// Stops after this many windows or records.
     pub max_windows: Option<usize>,
@@ -55,27 +58,17 @@ impl Pretrained {
         let corpus = self.corpus_to_score(
             data,
             config.data_options.as_ref(),
-            seq_len,
+            [seq_len, config.seq_len.unwrap_or(self.reach)],
             config.max_windows.unwrap_or(usize::MAX),
             watcher,
         )?;
+        let seq_len = corpus.seq_len;
         if corpus.has_records() {
             watcher.note(&corpus.summary());
         }
-        self.warn_if_past(
-            corpus
-                .spans
-                .iter()
-                .map(|span| seq_len.min(span.len as usize))
-                .max()
-                .unwrap_or(0),
-            watcher,
-        );
-        let total = corpus
-            .spans
-            .iter()
-            .map(|span| u64::from(span.len - 1))
-            .sum();
+        let lengths = corpus.spans.iter().map(|span| span.len as usize);
+        self.warn_if_past(lengths.clone().max().unwrap_or(0).min(seq_len), watcher);
+        let total = lengths.map(|len| len as u64 - 1).sum();
         let mut done = 0;
         let mut sum = 0.0;
         let mut tokens = 0;
@@ -95,14 +88,12 @@ impl Pretrained {
                         watcher.check()
                     })?;
             done += scores.len() as u64;
-            for (score, _) in scores
-                .into_iter()
-                .zip(&marked[1..])
-                .filter(|(_, token)| *token & TARGET != 0)
-            {
-                sum += f64::from(score);
-                tokens += 1;
-                logprobs.iter_mut().for_each(|all| all.push(score));
+            for (score, token) in scores.into_iter().zip(&marked[1..]) {
+                if token & TARGET != 0 {
+                    sum += f64::from(score);
+                    tokens += 1;
+                    logprobs.iter_mut().for_each(|all| all.push(score));
+                }
             }
         }
         let loss = -sum / tokens as f64;
@@ -114,43 +105,40 @@ impl Pretrained {
         })
     }
 
+    /// The two lengths are those of a text's windows, and the most of a pair or a chat.
     pub(super) fn corpus_to_score(
         &self,
         data: &Path,
         options: Option<&DataOptions>,
-        seq_len: usize,
+        [seq_len, record_len]: [usize; 2],
         limit: usize,
         watcher: &dyn Watcher,
     ) -> crate::Result<Corpus> {
         ensure!(
             (2..=1 << 30).contains(&seq_len),
-            "`seq_len` must be from 2 to 2^30, not {seq_len}"
+            "{} must be from 2 to 2^30, not {seq_len}"; Setting::SeqLen
         );
         ensure!(limit > 0, "the number of windows must be at least 1");
         let options = options.cloned().unwrap_or_default();
         let files = DataFiles::find_split(data, Purpose::Validation, &options, watcher)?;
-        Corpus::build(
-            self,
-            Dataset::Files(&files, &options),
-            Cutting {
-                seq_len,
-                training: false,
-                limit,
-                rules: Rules::Current,
-                preferences: false,
-            },
-            &std::env::temp_dir(),
-            watcher,
-        )
+        let config = CorpusConfig {
+            seq_len,
+            record_len,
+            too_long: TooLong::Truncate,
+            training: false,
+            limit,
+            preferences: false,
+        };
+        let dataset = Dataset::new(&files, &[], &options);
+        Corpus::build(self, dataset, &config, &std::env::temp_dir(), watcher)
     }
 }
 
 impl std::fmt::Display for Perplexity {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.logprobs
-            .iter()
-            .flatten()
-            .try_for_each(|value| writeln!(f, "{value}"))?;
+        for value in self.logprobs.iter().flatten() {
+            writeln!(f, "{value}")?;
+        }
         writeln!(
             f,
             "perplexity {:.4}, loss {:.4} nats over {} tokens",

@@ -13,7 +13,7 @@ use crate::rope::{RopeScaling, SelfExtend};
 use crate::text::Tokenizer;
 use crate::watcher::Watcher;
 
-/// What `rotary inspect` prints. Memory is for Flex and ndarray; other backends take 4 bytes a
+/// A model's sizes and settings. Memory is for Flex and ndarray; other backends take 4 bytes a
 /// parameter.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -36,7 +36,7 @@ pub struct Summary {
     pub feed_forward_width: usize,
     /// Query heads.
     pub heads: usize,
-    /// Key and value heads.
+    /// Key and value heads. GQA has fewer of them than query heads.
     pub key_heads: usize,
     /// The size of a head.
     pub head_dim: usize,
@@ -54,10 +54,10 @@ pub struct Summary {
     pub rope_scaling: RopeScaling,
     /// The remapping of far positions, if it is on.
     pub self_extend: Option<SelfExtend>,
-    /// How many elements of a head turn.
+    /// How many elements of a head are rotated.
     pub rotary_dim: usize,
-    /// The layers, counted from 0, that this base and scaling apply to, and that the RoPE flags
-    /// change.
+    /// The layers, counted from 0, that this base and scaling apply to, and that a
+    /// `RopeOverride` changes.
     pub rope_layers: Vec<usize>,
     /// The base that the layers with a window keep, where they have their own.
     pub window_rope_base: Option<f64>,
@@ -73,7 +73,7 @@ pub struct Summary {
     pub stored_blocks: Vec<String>,
     /// The weights in memory, in the type asked for.
     pub weight_bytes: u64,
-    /// What each token of context adds.
+    /// What each token of context adds to the KV cache.
     pub cache_bytes_per_token: u64,
     /// Weights, gradients and AdamW's state for full training, before activations.
     pub full_training_bytes: u64,
@@ -86,14 +86,15 @@ impl LoadOptions {
             checkpoint,
             adapter,
             config,
+            weight_type,
             ..
         } = self.resolve(watcher)?;
-        let tokenizer = Tokenizer::of(&checkpoint)
+        let tokenizer = Tokenizer::of(&checkpoint.files)
             .and_then(|own| match &adapter {
-                Some(adapter) => own.for_adapter(&adapter.folder),
+                Some(adapter) => own.for_adapter(&adapter.files),
                 None => Ok(own),
             })
-            .inspect_err(|error| watcher.note(&error.to_string()));
+            .inspect_err(|error| watcher.advise(&error.diagnostic()));
         let attention = &config.attention;
         let rope = config.attention.rope_config();
         let stored_dtype = checkpoint.float_type();
@@ -101,11 +102,11 @@ impl LoadOptions {
         let stored_blocks = formats
             .map(|format| gguf::identify(format).1.to_owned())
             .collect();
-        let weight_bytes = config.frozen_bytes(self.weight_type, &|spec| checkpoint.format(spec));
+        let weight_bytes = config.frozen_bytes(weight_type, &|spec| checkpoint.format(spec));
         let in_bf16 = self.compute.used_by_kernels() == Compute::Bf16;
         Ok(Summary {
             model_type: checkpoint.file.model_type().to_owned(),
-            folder: checkpoint.folder.display().to_string(),
+            folder: checkpoint.files.folder().display().to_string(),
             model: checkpoint.base.name,
             revision: checkpoint.base.revision,
             parameters: config.parameters(),
@@ -128,7 +129,7 @@ impl LoadOptions {
             rope_layers_note: config.rope_layers_note(),
             chat_template: self.chat_template.is_some()
                 || tokenizer.is_ok_and(|found| found.template().is_some()),
-            lora_rank: adapter.map(|adapter| adapter.lora.rank),
+            lora_rank: adapter.map(|adapter| adapter.peft.lora.rank),
             stored_dtype,
             stored_blocks,
             weight_bytes,
@@ -141,80 +142,48 @@ impl LoadOptions {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self {
-            model,
-            model_type,
-            parameters,
-            layers,
-            width,
-            heads,
-            key_heads,
-            head_dim,
-            max_length,
-            ..
-        } = self;
+        let mut line = |label: &str, text: String| writeln!(f, "{label:<12}{text}");
         let optional = |value: Option<usize>, label: &str| {
             value.map_or(String::new(), |value| format!(", {label} {value}"))
         };
-        let cache = |tokens: usize| size(self.cache_bytes_per_token * tokens as u64);
-        writeln!(
-            f,
-            "model       {model} ({model_type}){}",
-            optional(self.lora_rank, "LoRA of rank")
-        )?;
-        let stored = if self.stored_blocks.is_empty() {
-            self.stored_dtype.to_string()
-        } else {
-            self.stored_blocks.join(", ")
-        };
-        writeln!(f, "parameters  {parameters}, stored as {stored}")?;
-        writeln!(
-            f,
-            "blocks      {layers} of width {width}, feed-forward {}",
-            self.feed_forward_width
-        )?;
-        writeln!(
-            f,
-            "attention   {heads} heads of {head_dim}, {key_heads} key heads{}",
-            optional(self.window, "window")
-        )?;
-        writeln!(
-            f,
-            "vocabulary  {}, {} head",
-            self.vocab_size,
-            if self.tied { "tied" } else { "untied" }
-        )?;
-        writeln!(f, "length      {max_length} tokens")?;
-        writeln!(
-            f,
-            "RoPE        base {}, scaling {}, {} of {head_dim} turn",
-            self.rope_base, self.rope_scaling, self.rotary_dim
-        )?;
-        if let Some(rule) = &self.self_extend {
-            writeln!(f, "            {}", rule.describe())?;
+        let (model, family) = (&self.model, &self.model_type);
+        let lora = optional(self.lora_rank, "LoRA of rank");
+        line("model", format!("{model} ({family}){lora}"))?;
+
+        let mut stored = self.stored_blocks.join(", ");
+        if stored.is_empty() {
+            stored = self.stored_dtype.to_string();
         }
-        if let Some(note) = &self.rope_layers_note {
-            writeln!(f, "            {note}")?;
+        let count = self.parameters;
+        line("parameters", format!("{count}, stored as {stored}"))?;
+        let (layers, width, inner) = (self.layers, self.width, self.feed_forward_width);
+        let blocks = format!("{layers} of width {width}, feed-forward {inner}");
+        line("blocks", blocks)?;
+        let (heads, kv_heads, head_dim) = (self.heads, self.key_heads, self.head_dim);
+        let gqa = if kv_heads < heads { " (GQA)" } else { "" };
+        let window = optional(self.window, "window");
+        let attention = format!("{heads} heads of {head_dim}, {kv_heads} KV heads{gqa}{window}");
+        line("attention", attention)?;
+        let head = if self.tied { "tied" } else { "untied" };
+        line("vocabulary", format!("{}, {head} head", self.vocab_size))?;
+        line("length", format!("{} tokens", self.max_length))?;
+
+        let (base, scaling, rotated) = (self.rope_base, &self.rope_scaling, self.rotary_dim);
+        let rope = format!("base {base}, scaling {scaling}, {rotated} of {head_dim} rotated");
+        line("RoPE", rope)?;
+        let rule = self.self_extend.map(|rule| rule.describe());
+        for note in rule.into_iter().chain(self.rope_layers_note.clone()) {
+            line("", note)?;
         }
-        writeln!(
-            f,
-            "chat        {}",
-            if self.chat_template {
-                "has a template"
-            } else {
-                "no template"
-            }
-        )?;
-        writeln!(
-            f,
-            "memory      weights {}; cache {} per 1,000 tokens",
-            size(self.weight_bytes),
-            cache(1000)
-        )?;
-        writeln!(
-            f,
-            "training    {} for --full, before activations",
-            size(self.full_training_bytes)
-        )
+        let has = if self.chat_template { "has a" } else { "no" };
+        line("chat", format!("{has} template"))?;
+
+        let weights = size(self.weight_bytes);
+        let cache = size(1000 * self.cache_bytes_per_token);
+        let memory = format!("weights {weights}; KV cache {cache} per 1,000 tokens");
+        line("memory", memory)?;
+        let full = size(self.full_training_bytes);
+        let training = format!("{full} for full fine-tuning, before activations");
+        line("training", training)
     }
 }

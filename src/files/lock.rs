@@ -1,8 +1,10 @@
 //! Locks between processes. The system drops one when its process ends, however that ends.
 
 use std::fs::{File, TryLockError};
+#[cfg(any(feature = "text", feature = "hub"))]
 use std::path::Path;
 
+#[cfg(any(feature = "text", feature = "hub"))]
 use crate::error::{At, Result};
 
 #[derive(PartialEq)]
@@ -15,6 +17,7 @@ pub(crate) enum Lock {
 }
 
 /// Opens the file that a lock is held on.
+#[cfg(any(feature = "text", feature = "hub"))]
 pub(crate) fn lock_file(path: &Path) -> Result<File> {
     File::options()
         .create(true)

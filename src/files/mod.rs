@@ -1,22 +1,29 @@
 //! Files and folders: reading text in any encoding, and writing all or nothing.
 
-mod encoding;
-mod folder;
 mod lock;
+mod mapped;
 mod read;
+mod temporary;
 mod write;
 
 use std::fs;
 use std::io;
 use std::path::Path;
 
-pub use encoding::Encoding;
-pub(crate) use folder::{check_writable, write_folder};
+#[cfg(any(feature = "text", feature = "hub"))]
 pub(crate) use lock::{Lock, lock_file, try_lock};
+pub(crate) use mapped::{MappedFile, MappedFiles};
+pub use read::Encoding;
 pub(crate) use read::{
-    TextReader, parse_versioned, read_json, read_text, read_versioned, refuse_lfs_pointer,
+    TextReader, parse_json, parse_versioned, read_text, read_text_from, refuse_lfs_pointer,
 };
-pub(crate) use write::{TEMPORARY_PREFIX, write, write_json, write_with};
+#[cfg(feature = "text")]
+pub(crate) use read::{read_json, read_versioned};
+#[cfg(feature = "text")]
+pub(crate) use temporary::TEMPORARY_PREFIX;
+#[cfg(feature = "text")]
+pub(crate) use write::{Staged, check_free, check_writable};
+pub(crate) use write::{folder_of, write, write_folder, write_json, write_with};
 
 use crate::error::{At, Result};
 
@@ -40,6 +47,7 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
 }
 
 /// Removes what killed writers left in a folder that no other process is using.
+#[cfg(feature = "text")]
 pub(crate) fn remove_temporary(folder: &Path) -> Result<()> {
     for name in list(folder)? {
         if name.starts_with(TEMPORARY_PREFIX) {

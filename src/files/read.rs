@@ -1,20 +1,77 @@
 //! Decoding text and JSON files.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, Read};
 use std::path::Path;
+use std::str::FromStr;
 
 use encoding_rs::{Decoder, DecoderResult};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::encoding::Encoding;
-use crate::error::{At, Error, Result, size};
+use crate::error::{At, Error, Result, Setting, diagnostic, excerpt, invalid, size};
 
 /// The largest config, index, template or tokenizer file. These are read whole; data files are not.
 const WHOLE_FILE_LIMIT: u64 = 256 << 20;
 
+/// A text encoding, parsed from any of its names on the web: `utf-8` (the default), `cp1252`,
+/// `latin1`, `utf-16le`, `shift_jis`, `gbk` and so on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Encoding(&'static encoding_rs::Encoding);
+
+impl Default for Encoding {
+    fn default() -> Self {
+        Self(encoding_rs::UTF_8)
+    }
+}
+
+impl FromStr for Encoding {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        // Python's spellings, such as `latin-1`, `utf_8` and `utf-8-sig`, are common too.
+        let plain = name
+            .to_lowercase()
+            .replace('_', "-")
+            .replace("-sig", "")
+            .replace("cp932", "ms932");
+        let spellings = [name, &plain, &plain.replace('-', "")];
+        let found = spellings
+            .iter()
+            .find_map(|label| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes()));
+        found.map(Self).ok_or_else(|| {
+            invalid!(
+                "unknown encoding {:?}; some known ones are utf-8, cp1252, latin1, utf-16le, macintosh, shift_jis and gbk",
+                excerpt(name)
+            )
+        })
+    }
+}
+
+impl fmt::Display for Encoding {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.0.name())
+    }
+}
+
+impl TryFrom<String> for Encoding {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        name.parse()
+    }
+}
+
+impl From<Encoding> for String {
+    fn from(encoding: Encoding) -> Self {
+        encoding.to_string()
+    }
+}
+
 /// Streams a file as UTF-8 with `\n` line ends. A byte-order mark overrules the encoding given.
-pub(crate) struct TextReader<R = File> {
+pub(crate) struct TextReader<R> {
     source: R,
     /// Absent after the end of the source.
     decoder: Option<Decoder>,
@@ -22,12 +79,6 @@ pub(crate) struct TextReader<R = File> {
     taken: usize,
     after_return: bool,
     lines: usize,
-}
-
-impl TextReader {
-    pub(crate) fn open(path: &Path, encoding: Encoding) -> Result<Self> {
-        Ok(Self::new(File::open(path).at(path)?, encoding))
-    }
 }
 
 impl<R: Read> TextReader<R> {
@@ -43,6 +94,7 @@ impl<R: Read> TextReader<R> {
     }
 
     /// The next few whole characters, or an empty string at the end.
+    #[cfg(feature = "text")]
     pub(crate) fn next_piece(&mut self) -> io::Result<&str> {
         self.fill_buf()?;
         let start = std::mem::replace(&mut self.taken, self.ready.len());
@@ -67,16 +119,12 @@ impl<R: Read> TextReader<R> {
         self.taken = 0;
         self.lines += self.ready.matches('\n').count();
         if nul.is_some() || result != DecoderResult::InputEmpty {
-            let cause = if nul.is_some() {
-                " (it holds a NUL)"
-            } else {
-                ""
-            };
-            let message = format!(
-                "line {} is not {} text{cause}; save the file as UTF-8, or for data set `encoding` to its own, such as \
-                 cp1252 or utf-16le",
-                self.lines + 1,
-                decoder.encoding().name()
+            let cause = nul.map_or("", |_| " (it holds a NUL)");
+            let line = self.lines + 1;
+            let message = diagnostic!(
+                "line {line} is not {} text{cause}; save the file as UTF-8, or for data set {} to its own, such as \
+                 cp1252 or utf-16le";
+                decoder.encoding().name(), Setting::Encoding
             );
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
@@ -118,48 +166,56 @@ impl<R: Read> Read for TextReader<R> {
 
 /// Reads a small text file whole.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
+    read_text_from(File::open(path).at(path)?, path)
+}
+
+/// Reads the content of the small text file `path` from `source`.
+pub(crate) fn read_text_from(source: impl Read, path: &Path) -> Result<String> {
     let mut text = String::new();
-    TextReader::open(path, Encoding::default())?
+    TextReader::new(source, Encoding::default())
         .take(WHOLE_FILE_LIMIT + 1)
         .read_to_string(&mut text)
         .at(path)?;
     if text.len() as u64 > WHOLE_FILE_LIMIT {
-        return Err(Error::file(
-            path,
-            format!(
-                "larger than {}, the limit for such a file",
-                size(WHOLE_FILE_LIMIT)
-            ),
-        ));
+        let limit = size(WHOLE_FILE_LIMIT);
+        let message = format!("larger than {limit}, the limit for such a file");
+        return Err(Error::file(path, message));
     }
     refuse_lfs_pointer(path, text.as_bytes())?;
     Ok(text)
 }
 
+#[cfg(feature = "text")]
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?)
+    parse_json(&read_text(path)?, path)
+}
+
+/// Parses JSON that has been read from `path`.
+pub(crate) fn parse_json<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
+    serde_json::from_str(text)
         .map_err(|error| Error::file(path, format!("cannot read the JSON: {error}")))
 }
 
 /// Reads a JSON file of our own, whose `version` must be from 1 to `known`.
+#[cfg(feature = "text")]
 pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, known: u32) -> Result<T> {
-    parse_versioned(read_json(path)?, known, path)
+    parse_versioned(&read_text(path)?, known, path)
 }
 
-/// [`read_versioned`] for a value that has been read from `path`.
+/// [`read_versioned`] for a text that has been read from `path`.
 pub(crate) fn parse_versioned<T: DeserializeOwned>(
-    value: serde_json::Value,
+    text: &str,
     known: u32,
     path: &Path,
 ) -> Result<T> {
-    if !(1..=known).any(|version| value["version"] == version) {
-        let found = &value["version"];
-        return Err(Error::file(
-            path,
-            format!("format version {found}, but this release reads up to {known}; upgrade it"),
-        ));
+    let value: serde_json::Value = parse_json(text, path)?;
+    let found = &value["version"];
+    if !(1..=known).any(|version| *found == version) {
+        let message =
+            format!("format version {found}, but this release reads up to {known}; upgrade it");
+        return Err(Error::file(path, message));
     }
-    serde_json::from_value(value).map_err(|error| Error::file(path, error))
+    serde_json::from_value(value).map_err(|error| Error::file(path, error.to_string()))
 }
 
 pub(crate) fn refuse_lfs_pointer(path: &Path, content: &[u8]) -> Result<()> {

@@ -1,28 +1,42 @@
 //! A model folder or a GGUF file: its config and its tensors.
 
-use std::path::{Path, PathBuf};
+#[cfg(feature = "text")]
+use std::path::Path;
 
 use burn::tensor::Device;
 
-use super::config::ModelFile;
-use super::generation::{self, GenerationFile};
-use super::gguf::{self, GgufFile};
-use super::names::{self, EMBEDDING, HEAD, site_name, tensor_name};
+use super::config::{self, ConfigFile};
+#[cfg(feature = "text")]
+use super::generation::GenerationFile;
+use super::gguf;
+use super::history::{self, History};
+use super::model_files::{Kind, ModelFiles};
+use super::names::{self, EMBEDDING, HEAD, tensor_name};
+#[cfg(feature = "text")]
 use super::peft::AdapterFolder;
 use super::safetensors::{self, INDEX, SINGLE};
-use super::source::{Found, RECORD_FORMAT_FILE, Source, TOKENIZER_FILES};
-use super::tensors::{TensorFiles, lines};
+use super::source::{GENERATION_FILE, RECORD_FORMAT_FILE, Source, TOKENIZER_FILES};
+use super::tensors::TensorFiles;
+#[cfg(feature = "text")]
+use super::tensors::lines;
 use crate::error::{Error, Result};
+use crate::files::folder_of;
 use crate::hub::Repository;
-use crate::json::Fields;
-use crate::model::{Base, Decoder, DecoderConfig, SAMPLE, Slot};
+#[cfg(feature = "text")]
+use crate::kernels::cpu::matrix::Matrix;
+#[cfg(feature = "text")]
+use crate::model::Checksums;
+use crate::model::{Base, Decoder, DecoderConfig, SAMPLE, Sample, Slot};
 use crate::nn::{Mode, Spec};
-use crate::ops::stores;
-use crate::quant::{BlockFormat, FloatType, Format, RawTensor, WeightType};
+#[cfg(feature = "text")]
+use crate::ops::{matrix_checksum, stores};
+use crate::quant::{BlockFormat, Format, WeightType};
+#[cfg(feature = "text")]
+use crate::quant::{FloatType, RawTensor};
 use crate::watcher::Watcher;
 
-/// A model folder or a GGUF file, whose config has been read and whose tensors have been mapped and
-/// checked against it.
+/// A model folder or a GGUF file, whose config has been read and whose tensors have been checked
+/// against it. It may be on disk, on the hub or [in memory](Source::from_files).
 ///
 /// ```no_run
 /// use rotary_lm::{Backend, Checkpoint, Source, WeightType};
@@ -33,11 +47,11 @@ use crate::watcher::Watcher;
 /// # Ok::<(), rotary_lm::Error>(())
 /// ```
 pub struct Checkpoint {
-    pub(crate) folder: PathBuf,
-    pub(crate) file: ModelFile,
+    #[cfg_attr(not(feature = "text"), expect(dead_code, reason = "for the tokenizer"))]
+    pub(crate) files: ModelFiles,
+    pub(crate) file: ConfigFile,
     pub(crate) base: Base,
-    /// A GGUF file's path and keys. The files beside it have nothing to do with it.
-    pub(crate) gguf: Option<(PathBuf, Fields)>,
+    history: History,
     tensors: TensorFiles,
 }
 
@@ -45,112 +59,27 @@ impl Checkpoint {
     /// Finds the model, downloading it if need be. Every missing or misshapen tensor is reported in
     /// one error.
     pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
-        let found = source.find(download, watcher)?;
-        let Some(path) = found.gguf.clone() else {
-            return Self::open_folder(found, watcher);
+        let (files, mut base) = source.open(download, watcher)?;
+        let (file, tensors) = match files.gguf() {
+            Some(gguf) => gguf::open_model(gguf).map_err(|error| error.in_file(&files.path))?,
+            None => open_folder(&files, watcher)?,
         };
-        let opened = GgufFile::open(&path)?;
-        let (file, tensors) = gguf::open_model(&opened).map_err(|error| error.in_file(&path))?;
+        for spec in file.decoder.sampled_matrices() {
+            let name = tensor_name(&file.decoder, &spec);
+            let bits = match tensors.0[&name].format() {
+                Format::Blocks(BlockFormat::Gguf(kind)) => Some(kind.layout().bits),
+                _ => None,
+            };
+            let values = first_values(&tensors, &name);
+            base.fingerprint.samples.push(Sample { values, bits });
+        }
         Ok(Self {
-            gguf: Some((path, opened.metadata)),
-            ..Self::new(found, file, tensors)
-        })
-    }
-
-    fn open_folder(found: Found, watcher: &dyn Watcher) -> Result<Self> {
-        let folder = found.folder.clone();
-        safetensors::check_present(&folder)?;
-        let mut file = ModelFile::read(&folder.join("config.json"))?;
-        let mut tensors = TensorFiles::open_model(&folder)?;
-        if file.decoder.tied && !tensors.merge_twins(EMBEDDING, HEAD) {
-            watcher.note("the config ties the head to the embedding, but the file holds a different head: using it");
-            file.decoder.tied = false;
-        }
-        let needed = names::listing(&file.decoder);
-        tensors.check(&needed).map_err(|faults| {
-            Error::file(&folder, format!("does not match its config:{faults}"))
-        })?;
-        let unused: Vec<&str> = tensors
-            .others(&needed)
-            .filter(|name| !name.ends_with("inv_freq"))
-            .collect();
-        if let [first, ..] = unused[..] {
-            watcher.note(&format!(
-                "{} tensors are not part of this config and go unused, such as {first}",
-                unused.len()
-            ));
-        }
-        Ok(Self::new(found, file, tensors))
-    }
-
-    fn new(found: Found, file: ModelFile, tensors: TensorFiles) -> Self {
-        let sampled = format!("{}.weight", site_name(file.decoder.sample_site()));
-        let sample_bits = match tensors.format(&sampled) {
-            Format::Blocks(BlockFormat::Gguf(kind)) => Some(kind.layout().bits),
-            _ => None,
-        };
-        Self {
-            folder: found.folder,
+            history: History::read(&files)?,
+            files,
             file,
-            base: Base {
-                name: found.name,
-                revision: found.commit,
-                sample: first_values(&tensors, &sampled),
-                sample_bits,
-            },
-            gguf: None,
+            base,
             tensors,
-        }
-    }
-
-    /// The end tokens and the sampling defaults.
-    pub(crate) fn generation(&self) -> Result<GenerationFile> {
-        match &self.gguf {
-            Some((path, metadata)) => {
-                gguf::generation(metadata).map_err(|error| error.in_file(path))
-            }
-            None => GenerationFile::read(&self.folder, &self.file.fields),
-        }
-    }
-
-    /// Puts the modules that an adapter holds whole in place of the model's own. They may have a
-    /// larger vocabulary, or part a head from its embedding.
-    pub(crate) fn take_modules(&mut self, adapter: &AdapterFolder) -> Result<()> {
-        let modules = &adapter.modules;
-        let config = &mut self.file.decoder;
-        // PEFT trains a copy of one of a tied pair, and leaves the other as it was.
-        let has_own_rows = !adapter.head_tokens().is_empty();
-        if config.tied && (adapter.saves(EMBEDDING) || adapter.saves(HEAD) || has_own_rows) {
-            let as_head = |name: &str| (name == EMBEDDING).then(|| HEAD.to_owned());
-            self.tensors.overlay(&self.tensors.renamed(as_head));
-            config.tied = false;
-        }
-        self.tensors.overlay(modules);
-        config.tied = config.tied && self.tensors.merge_twins(EMBEDDING, HEAD);
-        if let Some([rows, _]) = modules.shape(EMBEDDING) {
-            config.vocab_size = *rows;
-        }
-
-        let needed = names::listing(config);
-        let mut faults = Vec::new();
-        for name in modules.others(&needed).filter(|name| *name != HEAD) {
-            faults.push(format!("{name} is not part of it"));
-        }
-        for (name, _) in needed
-            .iter()
-            .filter(|(name, _)| adapter.saves(name) && !modules.contains(name))
-        {
-            faults.push(format!(
-                "{name} is missing, though modules_to_save names it"
-            ));
-        }
-        let mut faults = lines(&faults);
-        faults.extend(self.tensors.check(&needed).err());
-        if !faults.is_empty() {
-            let message = format!("does not fit this model:{faults}");
-            return Err(Error::file(&adapter.folder, message));
-        }
-        Ok(())
+        })
     }
 
     /// The model's sizes and settings.
@@ -159,7 +88,8 @@ impl Checkpoint {
     }
 
     /// The model with frozen weights. On a CPU, floats are read in place from the mapped
-    /// file, which must not change while the model lives. Burn still sees every weight: one is
+    /// file, so writing to that makes every later pass an error. Emptying it in the middle of a pass
+    /// raises SIGBUS. Renaming another file over it is harmless. Burn still sees every weight: one is
     /// widened to f32 when it is read, and stays so only if it is changed or unfrozen.
     pub fn load(&self, weight_type: WeightType, device: &Device) -> Result<Decoder> {
         self.build(self.config(), Mode::Frozen(weight_type), device)
@@ -179,29 +109,128 @@ impl Checkpoint {
     ) -> Result<Decoder> {
         let own = self.config();
         let stored = |spec: &Spec<Slot>| self.format(spec);
+        let files = self.tensors.files();
+        files.check()?;
         let mut decoder = own.build(self.base.clone(), mode, &stored, device, |spec| {
             self.tensors.get(&tensor_name(own, spec))
         })?;
+        files.check()?;
+        decoder.origin.files = files;
         decoder.set_rope(&config.rope_settings())?;
+        decoder.origin.merged_adapters = self.history.merged_adapters.clone();
+        decoder.origin.records = self.history.records.clone();
+        decoder.set_param_ids(&self.history.param_ids);
         Ok(decoder)
-    }
-
-    /// A few values of every tensor, for a fingerprint that does not read the whole file.
-    pub(crate) fn samples(&self) -> impl Iterator<Item = Vec<f32>> {
-        let listing = names::listing(self.config());
-        listing
-            .into_iter()
-            .map(|(name, _)| first_values(&self.tensors, &name))
     }
 
     /// How the file holds one of the config's specs.
     pub(crate) fn format(&self, spec: &Spec<Slot>) -> Format {
-        self.tensors.format(&tensor_name(self.config(), spec))
+        self.tensors.0[&tensor_name(self.config(), spec)].format()
+    }
+}
+
+#[cfg(feature = "text")]
+impl Checkpoint {
+    /// The end tokens and the sampling defaults. The end tokens of `config.json` always count.
+    pub(crate) fn generation(&self) -> Result<GenerationFile> {
+        let in_config = |error: Error| error.in_file(&self.files.path_of(config::NAME));
+        if let Some(gguf) = self.files.gguf() {
+            return gguf::read_generation(&gguf.metadata).map_err(in_config);
+        }
+        let mut file = if self.files.has(GENERATION_FILE) {
+            self.files.parse(GENERATION_FILE, GenerationFile::parse)?
+        } else {
+            GenerationFile::from_config(&self.file.fields).map_err(in_config)?
+        };
+        file.add_end_tokens(self.file.fields.ids("eos_token_id").map_err(in_config)?);
+        Ok(file)
+    }
+
+    /// Puts the modules that an adapter holds whole in place of the model's own. They may have a
+    /// larger vocabulary, or untie the head from the embedding.
+    pub(crate) fn take_modules(&mut self, adapter: &AdapterFolder) -> Result<()> {
+        let modules = &adapter.modules;
+        let config = &mut self.file.decoder;
+        // PEFT trains a copy of one of a tied pair, and leaves the other as it was.
+        let has_own_rows = adapter.has_head_rows(config.tied);
+        if config.tied && (adapter.saves(EMBEDDING) || adapter.saves(HEAD) || has_own_rows) {
+            let copy = self.tensors.0[EMBEDDING].clone();
+            self.tensors.0.insert(HEAD.to_owned(), copy);
+            config.tied = false;
+        }
+        self.tensors.0.extend(modules.0.clone());
+        config.tied = config.tied && self.tensors.merge_tied(EMBEDDING, HEAD);
+        if let Some([rows, _]) = modules.0.get(EMBEDDING).map(|own| &own.shape[..]) {
+            config.vocab_size = *rows;
+        }
+
+        let needed = names::listing(config);
+        let mut faults = Vec::new();
+        for name in modules.others(&needed).filter(|name| *name != HEAD) {
+            faults.push(format!("{name} is not part of it"));
+        }
+        for (name, _) in &needed {
+            if adapter.saves(name) && !modules.0.contains_key(name) {
+                faults.push(format!(
+                    "{name} is missing, though modules_to_save names it"
+                ));
+            }
+        }
+        let mut faults = lines(&faults);
+        faults.extend(self.tensors.check(&needed).err());
+        if !faults.is_empty() {
+            let message = format!("does not fit this model:{faults}");
+            return Err(Error::file(&adapter.files.path, message));
+        }
+        Ok(())
+    }
+
+    /// Refuses an adapter that is known to be for other weights.
+    pub(crate) fn check_adapter(
+        &self,
+        adapter: &AdapterFolder,
+        watcher: &dyn Watcher,
+    ) -> Result<()> {
+        adapter.check_base(&self.base, watcher)?;
+        let [wanted, own] = [&adapter.peft.base, &self.base].map(|base| &base.fingerprint);
+        if self.files.gguf().is_none()
+            && wanted.differs_elsewhere(own, self.float_type(), || self.checksums())
+        {
+            return Err(adapter.another_base(&self.base));
+        }
+        Ok(())
+    }
+
+    fn checksums(&self) -> Vec<u64> {
+        let listing = names::listing(self.config());
+        let checksum =
+            |(name, _): &(String, _)| matrix_checksum(Matrix::of(&self.tensors.get(name)));
+        listing.iter().map(checksum).collect()
+    }
+
+    /// Reads the whole file for a checksum of each tensor's values. An adapter that is then trained
+    /// on it records them, unless it is GGUF, whose converters round some values.
+    pub(crate) fn read_checksums(&mut self) -> Vec<u64> {
+        let tensors = self.checksums();
+        if self.files.gguf().is_none() {
+            self.base.fingerprint.checksums = Some(Checksums {
+                stored_as: self.float_type(),
+                tensors: tensors.clone(),
+            });
+        }
+        tensors
+    }
+
+    /// A few values of every tensor, by which runs of format versions 1 and 2 know their model.
+    pub(crate) fn samples(&self) -> impl Iterator<Item = Vec<f32>> {
+        let listing = names::listing(self.config());
+        let names = listing.into_iter().map(|(name, _)| name);
+        names.map(|name| first_values(&self.tensors, &name))
     }
 
     /// The type of the embedding in the file, or f32 if that is quantized.
     pub(crate) fn float_type(&self) -> FloatType {
-        match self.tensors.format(EMBEDDING) {
+        match self.tensors.0[EMBEDDING].format() {
             Format::Float(float) => float,
             Format::Blocks(_) => FloatType::F32,
         }
@@ -234,9 +263,31 @@ impl Checkpoint {
         };
         let widened = wanted != FloatType::F32 && !stores(device, Format::Float(wanted));
         widened.then(|| {
-            format!("this backend has no {wanted} x f32 product, so the weights are held as f32")
+            format!("this backend has no {wanted} x f32 matmul, so the weights are held as f32")
         })
     }
+}
+
+fn open_folder(files: &ModelFiles, watcher: &dyn Watcher) -> Result<(ConfigFile, TensorFiles)> {
+    safetensors::check_present(files)?;
+    let mut file = files.parse(config::NAME, ConfigFile::parse)?;
+    let mut tensors = TensorFiles::open_model(files)?;
+    if file.decoder.tied && !tensors.merge_tied(EMBEDDING, HEAD) {
+        watcher.note("the config ties the head to the embedding, but the file holds a different head: using it");
+        file.decoder.tied = false;
+    }
+    let needed = names::listing(&file.decoder);
+    let mismatch = |faults| Error::file(&files.path, format!("does not match its config:{faults}"));
+    tensors.check(&needed).map_err(mismatch)?;
+    let mut unused = Vec::from_iter(tensors.others(&needed));
+    unused.retain(|name| !name.ends_with("inv_freq"));
+    if let [first, ..] = unused[..] {
+        watcher.note(&format!(
+            "{} tensors are not part of this config and go unused, such as {first}",
+            unused.len()
+        ));
+    }
+    Ok((file, tensors))
 }
 
 /// Fetches the files of a model.
@@ -244,32 +295,34 @@ fn download(repository: &mut dyn Repository) -> Result<()> {
     // An unsupported model is refused before its weights are downloaded.
     let gguf = "name a GGUF file as OWNER/NAME/FILE.gguf";
     let hint = format!("check the name and the revision, or {gguf}");
-    ModelFile::read(&repository.first_of(&["config.json"], &hint)?)?;
+    let path = repository.first_of(&[config::NAME], &hint)?;
+    let files = ModelFiles::new(folder_of(&path), Kind::Folder);
+    files.parse(config::NAME, ConfigFile::parse)?;
     let hint = format!(".bin weights are not supported; {gguf}");
     let weights = repository.first_of(&[SINGLE, INDEX], &hint)?;
     if weights.ends_with(INDEX) {
-        for shard in safetensors::shard_names(&weights)? {
+        for shard in safetensors::shard_names(&files)? {
             repository.required(&shard)?;
         }
     }
-    repository.optional(&[generation::NAME, RECORD_FORMAT_FILE])?;
+    repository.optional(&[GENERATION_FILE, history::FILE, RECORD_FORMAT_FILE])?;
     repository.optional(&TOKENIZER_FILES)
 }
 
 fn first_values(tensors: &TensorFiles, name: &str) -> Vec<f32> {
-    let mut row = tensors.first_row(name);
+    let mut row = tensors.0[name].first_row();
     row.truncate(SAMPLE);
     row
 }
 
 /// Writes `model.safetensors`, with any LoRA merged in, one tensor at a time.
+#[cfg(feature = "text")]
 pub(crate) fn write_weights(decoder: &Decoder, folder: &Path, float: FloatType) -> Result<()> {
     let specs = decoder.config().specs();
     let listing = names::listing(decoder.config());
-    safetensors::write(
-        &folder.join("model.safetensors"),
-        &listing,
-        float,
-        |index| RawTensor::from_f32(decoder.values(&specs[index]), specs[index].shape.clone()),
-    )
+    decoder.check_files()?;
+    safetensors::write(&folder.join(SINGLE), &listing, float, |index| {
+        RawTensor::from_f32(decoder.values(&specs[index]), specs[index].shape.clone())
+    })?;
+    decoder.check_files()
 }

@@ -2,19 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use serde::Serialize;
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::config::ModelFile;
-use super::family::{Biases, FAMILIES, Family, Scales, Windows, activation_names};
+use super::config::ConfigFile;
+use super::family::{self, Biases, FAMILIES, Family, GRANITE_KEYS, Scales, Windows};
 use super::rope;
-use crate::error::{Result, invalid};
+use crate::error::{Result, ensure, invalid};
 use crate::json::Fields;
 use crate::model::DecoderConfig;
-use crate::nn::BlockConfig;
 use crate::rope::RotaryEncodingConfig;
 
-impl ModelFile {
+impl ConfigFile {
     /// The file of the first family that computes what `decoder` does. Each family's is written,
     /// read back and compared.
     pub(crate) fn describe(
@@ -22,15 +21,22 @@ impl ModelFile {
         end_token: Option<u32>,
         start_token: Option<u32>,
     ) -> Result<Self> {
+        ensure!(
+            decoder.custom_mixer_layers.is_none(),
+            "no family of transformers has a token mixer of your own, so this decoder cannot be saved as a Hugging \
+             Face folder; save it as a module, with `save_safetensors` or as a Burn record"
+        );
         let attention = &decoder.attention;
-        let wanted = Maths::of(decoder);
+        let wanted = maths(decoder);
         let mut candidates = Vec::new();
         for family in &FAMILIES {
             if family.whole_heads && !attention.width.is_multiple_of(attention.heads) {
                 continue;
             }
             if let Ok(file) = fields(decoder, family).and_then(Self::parse) {
-                candidates.push((Maths::of(&file.decoder).differences(&wanted), file));
+                let mut differences = BTreeSet::new();
+                compare("", &maths(&file.decoder), &wanted, &mut differences);
+                candidates.push((differences, file));
             }
         }
         let refuse = |cause: String| {
@@ -44,11 +50,8 @@ impl ModelFile {
             .min_by_key(|(differences, _)| differences.len());
         let (differences, mut file) = nearest.ok_or_else(|| refuse("none has its RoPE".into()))?;
         if !differences.is_empty() {
-            let list = Vec::from_iter(differences).join(", ");
-            return Err(refuse(format!(
-                "the nearest, {}, has {list}",
-                file.model_type()
-            )));
+            let (family, list) = (file.model_type(), differences.iter().join(", "));
+            return Err(refuse(format!("the nearest, {family}, has {list}")));
         }
         file.fields.set("bos_token_id", start_token);
         file.fields.set("eos_token_id", end_token);
@@ -57,22 +60,13 @@ impl ModelFile {
         Ok(file)
     }
 
-    /// Whether this file is `decoder`'s, but for what [`ModelFile::updated`] can change.
+    /// Whether this file is `decoder`'s, but for what [`ConfigFile::updated`] can change.
     pub(crate) fn describes(&self, decoder: &DecoderConfig) -> bool {
-        Maths::of(&self.decoder) == Maths::of(decoder)
+        decoder.custom_mixer_layers.is_none() && maths(&self.decoder) == maths(decoder)
     }
 }
 
-/// What a config computes, in a form that is equal for equal maths.
-#[derive(PartialEq, Serialize)]
-struct Maths {
-    tied: bool,
-    embedding_scale: f64,
-    logit_scale: f64,
-    blocks: Vec<BlockConfig>,
-}
-
-/// Notes each setting under the key `name` that is otherwise in `own` than in `wanted`.
+/// Adds to `found` each setting under the key `name` in which `own` differs from `wanted`.
 fn compare(name: &str, own: &Value, wanted: &Value, found: &mut BTreeSet<String>) {
     match (own, wanted) {
         (Value::Object(own), Value::Object(_)) => {
@@ -92,50 +86,41 @@ fn compare(name: &str, own: &Value, wanted: &Value, found: &mut BTreeSet<String>
     }
 }
 
-impl Maths {
-    /// The settings that differ from `wanted`'s, in words.
-    fn differences(&self, wanted: &Self) -> BTreeSet<String> {
-        let mut found = BTreeSet::new();
-        compare("", &json!(self), &json!(wanted), &mut found);
-        found
-    }
-
-    fn of(config: &DecoderConfig) -> Self {
-        // Scales are applied in f32, and a file holds the inverse of some.
-        let rounded = |scale: f64| f64::from(scale as f32);
-        let follow = config.rope_layers();
-        let mut blocks = Vec::new();
-        for index in 0..config.layers {
-            let mut block = config.block(index);
-            let attention = &mut block.attention;
-            let own = attention.rope_config();
-            let mut rope = RotaryEncodingConfig::new(own.head_dim)
-                .with_pairing(own.pairing)
-                .with_rotary_dim(Some(own.rotary_size()));
-            if !follow.contains(&index) {
-                rope.base = own.base;
-            }
-            attention.rope = attention.rotary.then_some(rope);
-            attention.self_extend = None;
-            attention.key_heads = Some(attention.key_head_count());
-            attention.head_dim = Some(attention.head_size());
-            attention.scale = Some(rounded(attention.score_scale()));
-            attention.dropout = None;
-            attention.qk_norm_scope = attention
-                .qk_norm
-                .and(attention.qk_norm_scope.or(Some(Default::default())));
-            attention.qk_norm_offset = attention
-                .qk_norm
-                .and(attention.qk_norm_offset.or(Some(0.0)));
-            blocks.push(block);
+/// What a config computes, in a form that is equal for equal maths.
+fn maths(config: &DecoderConfig) -> Value {
+    // Scales are applied in f32, and a file holds the inverse of some.
+    let rounded = |scale: f64| f64::from(scale as f32);
+    let follow = config.rope_layers();
+    let mut blocks = Vec::new();
+    for index in 0..config.layers {
+        let mut block = config.block(index);
+        let attention = &mut block.attention;
+        let own = attention.rope_config();
+        let mut rope = RotaryEncodingConfig::new(own.head_dim)
+            .with_pairing(own.pairing)
+            .with_multi_axis(own.multi_axis.clone())
+            .with_rotary_dim(Some(own.rotary_size()));
+        if !follow.contains(&index) {
+            rope.base = own.base;
         }
-        Self {
-            tied: config.tied,
-            embedding_scale: rounded(config.embedding_scale.unwrap_or(1.0)),
-            logit_scale: rounded(config.logit_scale.unwrap_or(1.0)),
-            blocks,
-        }
+        attention.rope = attention.rotary.then_some(rope);
+        attention.self_extend = None;
+        attention.key_heads = Some(attention.key_head_count());
+        attention.head_dim = Some(attention.head_size());
+        attention.scale = Some(rounded(attention.score_scale()));
+        attention.dropout = None;
+        attention.memory_width = None;
+        let has_qk_norm = attention.qk_norm.is_some();
+        attention.qk_norm_scope = has_qk_norm.then(|| attention.qk_norm_scope.unwrap_or_default());
+        attention.qk_norm_offset = has_qk_norm.then(|| attention.qk_norm_offset.unwrap_or(0.0));
+        blocks.push(block);
     }
+    json!({
+        "tied": config.tied,
+        "embedding_scale": rounded(config.embedding_scale.unwrap_or(1.0)),
+        "logit_scale": rounded(config.logit_scale.unwrap_or(1.0)),
+        "blocks": blocks,
+    })
 }
 
 /// As much of `decoder` as `family` has keys for.
@@ -155,10 +140,8 @@ fn fields(decoder: &DecoderConfig, family: &Family) -> Result<Fields> {
         "initializer_range": decoder.init_std,
         "tie_word_embeddings": decoder.tied,
     }))?;
-    fields.set(
-        family.activation_key,
-        activation_names(family.activation)[0],
-    );
+    let activation = family::activation_names(family.activation)[0];
+    fields.set(family.activation_key, activation);
     if let Some(dropout) = attention.dropout {
         fields.set("attention_dropout", dropout);
     }
@@ -172,10 +155,8 @@ fn fields(decoder: &DecoderConfig, family: &Family) -> Result<Fields> {
     write_scales(&mut fields, family, decoder);
     let rope = attention.rope_config();
     if rope.rotary_size() < rope.head_dim {
-        fields.set(
-            rope::PARTIAL,
-            rope.rotary_size() as f64 / rope.head_dim as f64,
-        );
+        let share = rope.rotary_size() as f64 / rope.head_dim as f64;
+        fields.set(rope::PARTIAL, share);
     }
     rope::write(&mut fields, family, decoder)?;
     Ok(fields)
@@ -214,13 +195,12 @@ fn write_scales(fields: &mut Fields, family: &Family, decoder: &DecoderConfig) {
         Scales::None => {}
         Scales::Gemma => fields.set("query_pre_attn_scalar", scale.powi(-2).round() as u64),
         Scales::Granite => {
-            fields.set(
-                "embedding_multiplier",
-                decoder.embedding_scale.unwrap_or(1.0),
-            );
-            fields.set("attention_multiplier", scale);
-            fields.set("residual_multiplier", decoder.residual_scale.unwrap_or(1.0));
-            fields.set("logits_scaling", decoder.logit_scale.unwrap_or(1.0).recip());
+            for (key, scale) in GRANITE_KEYS
+                .into_iter()
+                .zip(family::granite_scales(decoder))
+            {
+                fields.set(key, scale);
+            }
         }
     }
 }

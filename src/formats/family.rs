@@ -1,5 +1,7 @@
 //! The model families, each a row of data.
 
+#[cfg(feature = "text")]
+use crate::model::DecoderConfig;
 use crate::nn::{Activation, NormPlacement, NormScope};
 
 /// What a `model_type` implies, and transformers' defaults for the keys that a config may leave
@@ -28,6 +30,7 @@ pub(super) struct Family {
     pub(super) window_base: Option<f64>,
     /// Whether transformers insists that the width divides into the heads, even with a head size
     /// given.
+    #[cfg_attr(not(feature = "text"), expect(dead_code, reason = "for saving"))]
     pub(super) whole_heads: bool,
     /// Fused matrices, partial rotary, and no scaling but LongRoPE, as in Phi-3.
     pub(super) phi: bool,
@@ -65,9 +68,27 @@ pub(super) enum Scales {
     None,
     /// The embeddings by `sqrt(width)`, and the scores by `1 / sqrt(query_pre_attn_scalar)`.
     Gemma,
-    /// `embedding_multiplier`, `attention_multiplier`, `residual_multiplier` and the divisor
-    /// `logits_scaling`.
+    /// By the [`GRANITE_KEYS`].
     Granite,
+}
+
+/// Granite's three multipliers, and the divisor of its logits.
+pub(super) const GRANITE_KEYS: [&str; 4] = [
+    "embedding_multiplier",
+    "attention_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+];
+
+/// The values of the [`GRANITE_KEYS`].
+#[cfg(feature = "text")]
+pub(super) fn granite_scales(config: &DecoderConfig) -> [f64; 4] {
+    [
+        config.embedding_scale.unwrap_or(1.0),
+        config.attention.score_scale(),
+        config.residual_scale.unwrap_or(1.0),
+        config.logit_scale.unwrap_or(1.0).recip(),
+    ]
 }
 
 const LLAMA: Family = Family {
@@ -183,6 +204,12 @@ pub(super) static FAMILIES: [Family; 9] = [
         ..LLAMA
     },
 ];
+
+impl Family {
+    pub(super) fn named(model_type: &str) -> Option<&'static Self> {
+        FAMILIES.iter().find(|own| own.model_type == model_type)
+    }
+}
 
 /// The names that transformers has for an activation, the usual one first.
 pub(super) fn activation_names(activation: Activation) -> &'static [&'static str] {

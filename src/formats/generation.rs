@@ -2,11 +2,14 @@
 
 use std::path::Path;
 
-use crate::error::Result;
+use serde_json::{Map, Value};
+
+use super::source::GENERATION_FILE;
+use super::token_rules::TokenRules;
+use crate::error::{Result, Setting, ensure};
 use crate::files;
 use crate::json::Fields;
 
-pub(super) const NAME: &str = "generation_config.json";
 /// What transformers keeps when it samples and the file does not say.
 const TOP_K: usize = 50;
 const APPLIED: [&str; 8] = [
@@ -19,27 +22,36 @@ const APPLIED: [&str; 8] = [
     "max_new_tokens",
     "stop_strings",
 ];
-/// Settings that change transformers' answers and not ours, each with the value that does nothing.
-const NOT_APPLIED: [(&str, f64); 18] = [
-    ("bad_words_ids", 0.0),
-    ("begin_suppress_tokens", 0.0),
-    ("epsilon_cutoff", 0.0),
-    ("eta_cutoff", 0.0),
+/// Other ways to decode, which we lack, each with the value that does nothing.
+const UNSUPPORTED: [(&str, f64); 12] = [
+    ("constraints", 0.0),
+    ("dola_layers", 0.0),
+    ("encoder_no_repeat_ngram_size", 0.0),
+    ("encoder_repetition_penalty", 1.0),
     ("exponential_decay_length_penalty", 0.0),
     ("force_words_ids", 0.0),
-    ("forced_bos_token_id", 0.0),
-    ("forced_eos_token_id", 0.0),
     ("guidance_scale", 1.0),
-    ("min_length", 0.0),
-    ("min_new_tokens", 0.0),
-    ("no_repeat_ngram_size", 0.0),
+    ("max_time", 0.0),
     ("num_beams", 1.0),
     ("penalty_alpha", 0.0),
-    ("sequence_bias", 0.0),
-    ("suppress_tokens", 0.0),
+    ("token_healing", 0.0),
+    ("watermarking_config", 0.0),
+];
+/// The same for samplers, which greedy decoding never runs. The last two are llama.cpp's.
+const UNSUPPORTED_SAMPLERS: [(&str, f64); 6] = [
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
     ("top_h", 0.0),
     ("typical_p", 1.0),
+    ("mirostat", 0.0),
+    ("xtc_probability", 0.0),
 ];
+
+/// Whether a key is one that [`GenerationFile::make_plain`] removes.
+fn is_special(key: &str) -> bool {
+    let mut unsupported = UNSUPPORTED.iter().chain(&UNSUPPORTED_SAMPLERS);
+    TokenRules::KEYS.contains(&key) || unsupported.any(|(own, _)| *own == key)
+}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct GenerationFile {
@@ -55,38 +67,16 @@ pub(crate) struct GenerationFile {
     pub(crate) repeat_penalty: Option<f64>,
     pub(crate) max_tokens: Option<usize>,
     pub(crate) stop: Vec<String>,
-    /// The settings of a GGUF file that are not applied.
-    pub(super) foreign: Vec<&'static str>,
+    pub(crate) rules: TokenRules,
 }
 
 impl GenerationFile {
-    /// Reads the file, or without one the same keys of `config.json`, whose end tokens count either
-    /// way.
-    pub(crate) fn read(folder: &Path, config: &Fields) -> Result<Self> {
-        let in_config = |error: crate::Error| error.in_file(&folder.join("config.json"));
-        let mut file = match Self::in_folder(folder)? {
-            Some(file) => file,
-            None => {
-                let mut fields = config.clone();
-                let is_ours = |key: &str| NOT_APPLIED.iter().any(|(other, _)| *other == key);
-                fields
-                    .0
-                    .retain(|key, _| APPLIED.contains(&key.as_str()) || is_ours(key));
-                Self::parse(fields).map_err(in_config)?
-            }
-        };
-        file.add_end_tokens(config.ids("eos_token_id").map_err(in_config)?);
-        Ok(file)
-    }
-
-    /// The folder's own file, if it has one.
-    pub(crate) fn in_folder(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(NAME);
-        if !path.exists() {
-            return Ok(None);
-        }
-        let file = Self::parse(Fields::read(&path)?).map_err(|error| error.in_file(&path))?;
-        Ok(Some(file))
+    /// The settings of a model that has no such file, from the same keys of its `config.json`.
+    pub(super) fn from_config(config: &Fields) -> Result<Self> {
+        let mut fields = config.clone();
+        let is_ours = |key: &str| APPLIED.contains(&key) || is_special(key);
+        fields.0.retain(|key, _| is_ours(key));
+        Self::parse(fields)
     }
 
     pub(super) fn parse(fields: Fields) -> Result<Self> {
@@ -111,20 +101,40 @@ impl GenerationFile {
             repeat_penalty: fields.number("repetition_penalty")?,
             max_tokens: fields.count("max_new_tokens")?,
             stop: stop.into_iter().map(str::to_owned).collect(),
-            foreign: Vec::new(),
+            rules: TokenRules::parse(&fields)?,
             fields,
         })
     }
 
-    /// The settings that transformers or llama.cpp would apply and we do not.
-    pub(crate) fn not_applied(&self) -> Vec<&'static str> {
-        let mut keys = self.foreign.clone();
-        for (key, neutral) in NOT_APPLIED {
+    /// Refuses a model that asks for a way to decode that we lack.
+    pub(crate) fn check_supported(&self, is_sampling: bool) -> Result<()> {
+        let samplers = UNSUPPORTED_SAMPLERS.iter().filter(|_| is_sampling);
+        let mut keys = Vec::new();
+        for &(key, neutral) in UNSUPPORTED.iter().chain(samplers) {
             if self.fields.is_on(key) && self.fields.0[key].as_f64() != Some(neutral) {
                 keys.push(key);
             }
         }
-        keys
+        ensure!(
+            keys.is_empty(),
+            "the model's generation settings ask for {}, which is not supported; to answer without, set {}";
+            keys.join(" and "), Setting::PlainDecoding
+        );
+        Ok(())
+    }
+
+    /// The settings beyond sampling, length and stop texts, unless none of them does anything.
+    pub(crate) fn special_settings(&self) -> Option<Map<String, Value>> {
+        let mut fields = self.fields.0.clone();
+        fields.retain(|key, value| is_special(key) && !value.is_null());
+        let is_plain = self.rules.is_empty() && self.check_supported(self.sample).is_ok();
+        (!is_plain).then_some(fields)
+    }
+
+    /// Drops the [`GenerationFile::special_settings`].
+    pub(crate) fn make_plain(&mut self) {
+        self.fields.0.retain(|key, _| !is_special(key));
+        self.rules = TokenRules::default();
     }
 
     pub(crate) fn add_end_tokens(&mut self, ids: impl IntoIterator<Item = u32>) {
@@ -144,6 +154,6 @@ impl GenerationFile {
             [only] => fields.set("eos_token_id", only),
             _ => fields.set("eos_token_id", self.end_tokens.clone()),
         }
-        files::write_json(&folder.join(NAME), &fields.0)
+        files::write_json(&folder.join(GENERATION_FILE), &fields.0)
     }
 }

@@ -1,16 +1,15 @@
-//! The parts of LoRA on a [`Decoder`] that speak PEFT's language: its targets' names, and its
-//! folders.
+//! The methods of [`Decoder`] for LoRA that depend on PEFT's target names and folder format.
 
 use std::path::Path;
 
-use burn::module::Module;
+use itertools::Itertools;
 
 use super::names::target_name;
 use super::peft::{self, AdapterFolder};
 use super::source::Source;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, Setting, ensure, invalid};
 use crate::files;
-use crate::model::{Adapter, Decoder};
+use crate::model::{Adapter, Decoder, RecordSet, Revision};
 use crate::nn::LoraConfig;
 use crate::quant::FloatType;
 use crate::watcher::Watcher;
@@ -47,49 +46,49 @@ impl Decoder {
         );
         let mut sites = self.config().sites();
         if !config.targets.is_empty() && config.targets != ["all-linear"] {
-            let first_block = sites.iter().filter(|site| site.block == 0);
-            let known = Vec::from_iter(first_block.copied().map(target_name));
+            let known = Vec::from_iter(sites.iter().copied().map(target_name).unique());
             for target in &config.targets {
                 ensure!(
                     known.contains(&target.as_str()),
                     "LoRA cannot target {target:?}; this model has {} (the whole head and \
-                     embedding are trained only by --full)",
-                    known.join(", ")
+                     embedding are trained only by {})";
+                    known.join(", "), Setting::Full
                 );
             }
-            sites.retain(|&site| {
-                config
-                    .targets
-                    .iter()
-                    .any(|target| target == target_name(site))
-            });
+            sites.retain(|&site| config.targets.iter().any(|own| own == target_name(site)));
         }
-        let rows = self.new_rows(config.tokens.as_deref().unwrap_or_default())?;
-        *self = self.clone().no_grad();
-        self.install(config, self.new_factors(config, &sites, seed), rows, None);
+        let adapter = Adapter {
+            config: config.clone(),
+            factors: self.new_factors(config, &sites, seed),
+            rows: self.new_rows(config.tokens.as_deref().unwrap_or_default())?,
+            base: self.origin.base.clone(),
+            rope: None,
+            base_type: self.held_as(),
+            records: RecordSet::default(),
+            revision: Revision::new(),
+        };
+        *self = self.clone().frozen();
+        self.install(adapter, None);
         Ok(())
     }
 
     /// [`Decoder::swap_lora`] with a PEFT adapter from a folder or the hub. It is trainable. To put
     /// an adapter on other weights than its own base, load both with `LoadOptions::any_base`.
+    ///
+    /// An adapter that [`Decoder::save_lora`] wrote gets its parameters' ids back, so an optimizer
+    /// that was saved with it goes on where it was.
     pub fn load_lora(&mut self, source: &Source, watcher: &dyn Watcher) -> Result<Option<Adapter>> {
         let folder = AdapterFolder::open(source, watcher)?;
-        let base = self.base();
-        folder.check_base(&base, watcher)?;
-        let unties = self.config().tied && !folder.head_tokens().is_empty();
+        folder.check_base(&self.base(), watcher)?;
+        let unties = self.config().tied && folder.has_head_rows(true);
         ensure!(
             !folder.has_modules() && !unties,
             "this adapter replaces whole modules of its base, so it cannot be taken off again; \
              load it with `LoadOptions::with_adapter`"
         );
-        let (factors, rows) = folder.parts(self, true)?;
-        self.swap_lora(&Adapter {
-            config: folder.lora,
-            factors,
-            rows,
-            base,
-            rope: folder.rope,
-        })
+        let old = self.swap_lora(&folder.adapter(self, true)?)?;
+        self.set_param_ids(&folder.history.param_ids);
+        Ok(old)
     }
 
     /// Writes the adapter in f32 as a folder that PEFT opens. `folder` must be new or empty, and
@@ -101,7 +100,7 @@ impl Decoder {
             .ok_or_else(|| invalid!("this model has no adapter to save"))?;
         let way_out = "save the whole model with `Pretrained::save`";
         ensure!(
-            !base.has_trainable_parameters(),
+            base.param_ids().is_empty(),
             "the model's own weights are trainable too, and an adapter does not hold them; {way_out}"
         );
         let name = &self.origin.base.name;
@@ -110,12 +109,7 @@ impl Decoder {
             "the model has been trained, merged or given tokens since it was loaded, so this is no adapter for {name}; {way_out}"
         );
         files::write_folder(folder.as_ref(), |folder| {
-            self.write_lora(folder, FloatType::F32)
+            peft::write(self, folder, FloatType::F32, self.param_ids())
         })
-    }
-
-    /// Writes the adapter's files into a folder that exists.
-    pub(crate) fn write_lora(&self, folder: &Path, float: FloatType) -> Result<()> {
-        peft::write(self, folder, float)
     }
 }

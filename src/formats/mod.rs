@@ -2,11 +2,16 @@
 
 mod checkpoint;
 mod config;
+#[cfg(feature = "text")]
 mod describe;
 mod family;
+#[cfg(feature = "text")]
 mod generation;
 pub(crate) mod gguf;
+mod history;
 mod lora;
+mod model_files;
+mod module;
 mod names;
 mod peft;
 mod peft_config;
@@ -15,15 +20,35 @@ mod rope;
 mod safetensors;
 mod source;
 mod tensors;
+#[cfg(feature = "text")]
+mod token_rules;
 
 pub use checkpoint::Checkpoint;
+#[cfg(feature = "text")]
 pub(crate) use checkpoint::write_weights;
-pub(crate) use config::ModelFile;
+#[cfg(feature = "text")]
+pub(crate) use config::ConfigFile;
+#[cfg(feature = "text")]
+pub(crate) use config::NAME as CONFIG_FILE;
+#[cfg(feature = "text")]
 pub(crate) use generation::GenerationFile;
 pub use gguf::GgufType;
-pub(crate) use peft::AdapterFolder;
+#[cfg(feature = "text")]
+pub(crate) use history::{GGUF_KEY as HISTORY_KEY, History};
+#[cfg(feature = "text")]
+pub(crate) use model_files::ModelFiles;
+pub use module::{load_safetensors, save_safetensors};
+#[cfg(feature = "text")]
+pub(crate) use peft::{AdapterFolder, write as write_adapter};
 pub use record::read_sharded_record;
+#[cfg(feature = "text")]
 pub(crate) use safetensors::write as write_tensors;
 pub use source::Source;
-pub(crate) use source::{RECORD_FORMAT_FILE, RUN_FILE, TOKENIZER_FILES};
+#[cfg(feature = "text")]
+pub(crate) use source::{
+    RECORD_FORMAT_FILE, RUN_FILE, TOKENIZER_FILES, TOOL_TEMPLATE_FILE, has_gguf_extension,
+};
+#[cfg(feature = "text")]
 pub(crate) use tensors::TensorFiles;
+#[cfg(feature = "text")]
+pub(crate) use token_rules::SoFar;

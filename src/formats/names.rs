@@ -4,48 +4,48 @@ use burn::tensor::TensorData;
 
 use crate::error::{Result, excerpt, invalid};
 use crate::model::{Decoder, DecoderConfig, Site, Slot};
-use crate::nn::{Kind, NormPlacement, Part, Spec};
+use crate::nn::{BlockSlot, Kind, NormPlacement, Spec};
 
 pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
 
-fn path(part: Part, norms: NormPlacement) -> &'static str {
+fn path(part: BlockSlot, norms: NormPlacement) -> &'static str {
     match part {
-        Part::AttentionNorm => "input_layernorm",
-        Part::Query => "self_attn.q_proj",
-        Part::Key => "self_attn.k_proj",
-        Part::Value => "self_attn.v_proj",
-        Part::Qkv => "self_attn.qkv_proj",
-        Part::QueryNorm => "self_attn.q_norm",
-        Part::KeyNorm => "self_attn.k_norm",
-        Part::Output => "self_attn.o_proj",
+        BlockSlot::AttentionNorm => "input_layernorm",
+        BlockSlot::Query => "self_attn.q_proj",
+        BlockSlot::Key => "self_attn.k_proj",
+        BlockSlot::Value => "self_attn.v_proj",
+        BlockSlot::Qkv => "self_attn.qkv_proj",
+        BlockSlot::QueryNorm => "self_attn.q_norm",
+        BlockSlot::KeyNorm => "self_attn.k_norm",
+        BlockSlot::Output => "self_attn.o_proj",
         // This name goes to whichever norm comes first after the attention.
-        Part::AttentionOutputNorm => "post_attention_layernorm",
-        Part::FeedForwardNorm if norms == NormPlacement::Before => "post_attention_layernorm",
-        Part::FeedForwardNorm => "pre_feedforward_layernorm",
-        Part::Gate => "mlp.gate_proj",
-        Part::Up => "mlp.up_proj",
-        Part::GateUp => "mlp.gate_up_proj",
-        Part::Down => "mlp.down_proj",
-        Part::FeedForwardOutputNorm => "post_feedforward_layernorm",
+        BlockSlot::AttentionOutputNorm => "post_attention_layernorm",
+        BlockSlot::FeedForwardNorm if norms == NormPlacement::Before => "post_attention_layernorm",
+        BlockSlot::FeedForwardNorm => "pre_feedforward_layernorm",
+        BlockSlot::Gate => "mlp.gate_proj",
+        BlockSlot::Up => "mlp.up_proj",
+        BlockSlot::GateUp => "mlp.gate_up_proj",
+        BlockSlot::Down => "mlp.down_proj",
+        BlockSlot::FeedForwardOutputNorm => "post_feedforward_layernorm",
     }
 }
 
 /// A linear layer's name, which is the same wherever the norms stand.
 pub(super) fn site_name(site: Site) -> String {
-    format!(
-        "model.layers.{}.{}",
-        site.block,
-        path(site.part, NormPlacement::Before)
-    )
+    let path = path(site.part, NormPlacement::Before);
+    format!("model.layers.{}.{path}", site.block)
 }
 
 /// The last word of [`site_name`], which is what PEFT's `target_modules` lists.
 pub(super) fn target_name(site: Site) -> &'static str {
-    path(site.part, NormPlacement::Before)
-        .rsplit('.')
-        .next()
-        .unwrap_or_default()
+    let path = path(site.part, NormPlacement::Before);
+    path.rsplit('.').next().unwrap_or_default()
+}
+
+/// The last part of a tensor's name.
+pub(super) fn suffix(kind: Kind) -> &'static str {
+    if kind == Kind::Bias { "bias" } else { "weight" }
 }
 
 pub(super) fn tensor_name(config: &DecoderConfig, spec: &Spec<Slot>) -> String {
@@ -55,12 +55,7 @@ pub(super) fn tensor_name(config: &DecoderConfig, spec: &Spec<Slot>) -> String {
         Slot::FinalNorm => "model.norm.weight".to_owned(),
         Slot::Block(index, part) => {
             let path = path(part, config.norm_placement.unwrap_or_default());
-            let field = if spec.kind == Kind::Bias {
-                "bias"
-            } else {
-                "weight"
-            };
-            format!("model.layers.{index}.{path}.{field}")
+            format!("model.layers.{index}.{path}.{}", suffix(spec.kind))
         }
     }
 }
@@ -74,10 +69,8 @@ pub(super) fn listing(config: &DecoderConfig) -> Vec<(String, Vec<usize>)> {
 impl Decoder {
     /// The name of every weight, as transformers spells it, in the order of the forward pass.
     pub fn weight_names(&self) -> Vec<String> {
-        listing(self.config())
-            .into_iter()
-            .map(|(name, _)| name)
-            .collect()
+        let names = listing(self.config()).into_iter().map(|(name, _)| name);
+        names.collect()
     }
 
     /// A copy of one weight in f32, with any adapter added in. Matrices are `[outputs, inputs]`.
@@ -102,7 +95,7 @@ impl Decoder {
         };
         let specs = config.specs();
         let Some(spec) = specs.iter().find(|spec| tensor_name(config, spec) == name) else {
-            let example = site_name(config.sample_site());
+            let example = site_name(config.sites().pop().expect("a block has matrices"));
             return Err(invalid!(
                 "this model has no weight {:?}; `weight_names` lists them, such as {example}.weight",
                 excerpt(name)

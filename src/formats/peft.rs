@@ -1,34 +1,38 @@
 //! LoRA adapters in PEFT's folder format, with one file of ours beside PEFT's two.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::generation;
+#[cfg(feature = "text")]
+use super::generation::GenerationFile;
+use super::history::{self, History};
+use super::model_files::ModelFiles;
 use super::names::{site_name, target_name};
 use super::peft_config::{self, PeftConfig};
 use super::safetensors;
-use super::source::{RECORD_FORMAT_FILE, Source, TOKENIZER_FILES};
+use super::source::{GENERATION_FILE, RECORD_FORMAT_FILE, Source, TOKENIZER_FILES};
 use super::tensors::{TensorFiles, lines};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Setting, diagnostic};
 use crate::files;
 use crate::hub::{Repository, parse_hub_name};
-use crate::json::Fields;
 use crate::kernels::cpu::convert;
+#[cfg(feature = "text")]
+use crate::model::DecoderConfig;
 use crate::model::{
-    AdaptedRows, Adapter, Base, Decoder, DecoderConfig, RopeSettings, Site, TokenRows,
+    AdaptedRows, Adapter, Base, Decoder, Fingerprint, ParamIds, Revision, RopeSettings, Sample,
+    Site, TokenRows,
 };
-use crate::nn::{Lora, LoraConfig};
 use crate::ops::Host;
-use crate::quant::{FloatType, RawTensor};
+use crate::quant::{FloatType, RawTensor, WeightType};
 use crate::watcher::Watcher;
 
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
-const OURS: &str = "rotary_adapter.json";
-/// Version 2 may hold self-extend, which a reader of version 1 would drop. An adapter without it is
-/// written as version 1.
-const VERSION: u32 = 2;
+const EXTRAS: &str = "rotary_adapter.json";
+/// Version 2 added self-extend. Version 3 has a fingerprint of the whole base in place of a sample
+/// of one matrix, and the type that the base was held in.
+const VERSION: u32 = 3;
 const PREFIX: &str = "base_model.model.";
 /// The trained rows of the embedding and of the head. Despite the name they are whole rows.
 const ROWS: [&str; 2] = [
@@ -60,10 +64,13 @@ fn module_tensor(name: &str) -> Option<String> {
 
 /// Writes the adapter that is on `decoder`. PEFT's config comes last, so a folder that has it is
 /// whole.
-pub(super) fn write(decoder: &Decoder, folder: &Path, float: FloatType) -> Result<()> {
-    let adapter: Adapter = decoder
-        .adapter()
-        .expect("the caller checked that there is one");
+pub(crate) fn write(
+    decoder: &Decoder,
+    folder: &Path,
+    float: FloatType,
+    param_ids: ParamIds,
+) -> Result<()> {
+    let adapter = decoder.adapter().expect("the caller checked it");
     let mut names = Vec::new();
     let mut tensors = Vec::new();
     for (site, lora) in &adapter.factors {
@@ -71,11 +78,8 @@ pub(super) fn write(decoder: &Decoder, folder: &Path, float: FloatType) -> Resul
         tensors.extend([lora.down.val(), lora.up.val()]);
     }
     let rows = [&adapter.rows.embedding, &adapter.rows.head];
-    for ((name, rows), matrix) in ROWS
-        .iter()
-        .zip(rows)
-        .zip([decoder.embedding(), decoder.head()])
-    {
+    let matrices = [decoder.embedding(), decoder.head()];
+    for ((name, rows), matrix) in ROWS.iter().zip(rows).zip(matrices) {
         if let Some(rows) = rows {
             let values = matrix.embed(&rows.ids);
             names.push((name.to_string(), values.dims().to_vec()));
@@ -85,170 +89,183 @@ pub(super) fn write(decoder: &Decoder, folder: &Path, float: FloatType) -> Resul
     safetensors::write(&folder.join(WEIGHTS), &names, float, |index| {
         RawTensor::from_f32(Host::read(&tensors[index]).to_vec(), names[index].1.clone())
     })?;
-    let self_extend = adapter.rope.as_ref().and_then(|rope| rope.self_extend);
-    let ours = Ours {
-        version: if self_extend.is_some() { VERSION } else { 1 },
-        base_sample: adapter.base.sample.clone(),
+    let extras = Extras {
+        version: VERSION,
+        base_sample: Vec::new(),
+        base_fingerprint: adapter.base.fingerprint.clone(),
+        base_type: adapter.base_type.map(|held| held.to_string()),
         rope: adapter.rope.clone(),
     };
-    files::write_json(&folder.join(OURS), &ours)?;
+    // On one line, as it has thousands of numbers.
+    let text = serde_json::to_string(&extras).expect("it is plain data");
+    files::write(&folder.join(EXTRAS), text)?;
+    History::new(adapter.records.clone(), param_ids).write(folder)?;
     let config = peft_config::describe(&adapter, decoder.config().layers);
     files::write_json(&folder.join(CONFIG), &config)
 }
 
+/// What PEFT's format has no place for.
 #[derive(Default, Serialize, Deserialize)]
-struct Ours {
+struct Extras {
     version: u32,
+    #[serde(default, skip_serializing)]
     base_sample: Vec<f32>,
-    /// What PEFT's format has no place for.
+    #[serde(default)]
+    base_fingerprint: Fingerprint,
+    /// As `WeightType` spells it.
+    base_type: Option<String>,
     rope: Option<RopeSettings>,
 }
 
 /// An adapter folder that has been read.
 pub(crate) struct AdapterFolder {
-    pub(crate) folder: PathBuf,
-    pub(crate) lora: LoraConfig,
-    pub(crate) base: Base,
+    pub(crate) files: ModelFiles,
+    pub(crate) peft: PeftConfig,
     pub(crate) rope: Option<RopeSettings>,
+    /// The type that the base was rounded to at load, while this was trained.
+    pub(crate) base_type: Option<WeightType>,
+    pub(crate) history: History,
     /// The factors and the rows.
     tensors: TensorFiles,
     /// What it holds whole, under the model's own names.
     pub(super) modules: TensorFiles,
-    modules_to_save: Vec<String>,
-    /// The ids of the rows in the embedding and in the head.
-    tokens: [Vec<u32>; 2],
 }
 
 impl AdapterFolder {
     pub(crate) fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
         if source.is_gguf() {
-            let hint = "an adapter is a PEFT folder; a GGUF file can only be the `model`";
+            let hint = diagnostic!("an adapter is a PEFT folder; a GGUF file can only be the {}"; Setting::Model);
             return Err(Error::file(&source.name, hint));
         }
-        let folder = source.find(download, watcher)?.folder;
-        let path = folder.join(CONFIG);
-        if let Some(missing) = [CONFIG, WEIGHTS]
-            .into_iter()
-            .find(|name| !folder.join(name).exists())
-        {
-            return Err(Error::file(
-                &folder,
-                format!("no {missing} here; expected a PEFT adapter saved as safetensors"),
-            ));
+        let (files, _) = source.open(download, watcher)?;
+        if let Some(missing) = [CONFIG, WEIGHTS].into_iter().find(|name| !files.has(name)) {
+            let message =
+                format!("no {missing} here; expected a PEFT adapter saved as safetensors");
+            return Err(Error::file(&files.path, message));
         }
-        let PeftConfig {
-            lora,
-            mut base,
-            tokens,
-            modules,
-        } = PeftConfig::parse(&Fields::read(&path)?).map_err(|error| error.in_file(&path))?;
-        let ours = folder.join(OURS);
-        let ours: Ours = if ours.exists() {
-            files::read_versioned(&ours, VERSION)?
+        let mut peft = files.parse(CONFIG, PeftConfig::parse)?;
+        let path = files.path_of(EXTRAS);
+        let extras: Extras = if files.has(EXTRAS) {
+            files::parse_versioned(&files.text(EXTRAS)?, VERSION, &path)?
         } else {
-            Ours::default()
+            Extras::default()
         };
-        base.sample = ours.base_sample;
-        let all = TensorFiles::open(&folder.join(WEIGHTS))?;
+        peft.base.fingerprint = extras.base_fingerprint;
+        if !extras.base_sample.is_empty() {
+            let values = extras.base_sample;
+            peft.base.fingerprint.samples = vec![Sample { values, bits: None }];
+        }
+        let base_type = extras.base_type.as_deref().map(str::parse).transpose();
+        let all = TensorFiles::parse(&files.content(WEIGHTS)?, &files.path_of(WEIGHTS))?;
         let is_own =
             |name: &str| module_tensor(name).is_none() && !name.contains(".original_module");
         Ok(Self {
             tensors: all.renamed(|name| is_own(name).then(|| name.to_owned())),
             modules: all.renamed(module_tensor),
-            modules_to_save: modules,
-            tokens,
-            folder,
-            lora,
-            base,
-            rope: ours.rope,
+            base_type: base_type.map_err(|error: Error| error.in_file(&path))?,
+            history: History::read(&files)?,
+            files,
+            peft,
+            rope: extras.rope,
         })
+    }
+
+    /// The end tokens that it adds to those of its base.
+    #[cfg(feature = "text")]
+    pub(crate) fn end_tokens(&self) -> Result<Vec<u32>> {
+        if !self.files.has(GENERATION_FILE) {
+            return Ok(Vec::new());
+        }
+        let file = self.files.parse(GENERATION_FILE, GenerationFile::parse)?;
+        Ok(file.end_tokens)
     }
 
     /// Whether it replaces whole modules of its base.
     pub(crate) fn has_modules(&self) -> bool {
-        !self.modules.is_empty()
+        !self.modules.0.is_empty()
     }
 
     /// Whether `modules_to_save` names the module of this tensor.
+    #[cfg(feature = "text")]
     pub(super) fn saves(&self, tensor: &str) -> bool {
         let (module, _) = tensor.rsplit_once('.').unwrap_or_default();
-        let mut names = self.modules_to_save.iter();
+        let mut names = self.peft.modules.iter();
         names.any(|name| module == name || module.ends_with(&format!(".{name}")))
     }
 
-    pub(super) fn head_tokens(&self) -> &[u32] {
-        &self.tokens[1]
+    /// Whether the head has trained rows of its own. Where a `tied` head is given the same tokens as
+    /// the embedding, PEFT has the two share their rows.
+    pub(super) fn has_head_rows(&self, tied: bool) -> bool {
+        let [embedding, head] = &self.peft.tokens;
+        let is_shared = tied && head == embedding;
+        !head.is_empty() && !is_shared
     }
 
     /// Refuses a model that is known not to be this adapter's base, though its shapes may fit.
     pub(crate) fn check_base(&self, model: &Base, watcher: &dyn Watcher) -> Result<()> {
-        let other = if self.base.sample.is_empty() {
+        let base = &self.peft.base;
+        let other = if base.fingerprint.samples.is_empty() {
             let on_hub = |name: &str| parse_hub_name(name).is_some() && !Path::new(name).exists();
-            on_hub(&self.base.name)
+            on_hub(&base.name)
                 && model.revision.is_some()
-                && !self.base.name.eq_ignore_ascii_case(&model.name)
+                && !base.name.eq_ignore_ascii_case(&model.name)
         } else {
-            !self.base.has_the_weights_of(model)
+            !base.fingerprint.matches(&model.fingerprint)
         };
-        if !other {
-            if self.base.is_blurred_in(model) {
-                watcher.note(&format!(
-                    "warning: this adapter is for {}, and {} has too few bits to tell that model from its \
-                     relatives, such as a base from its instruct version",
-                    self.base.name, model.name
-                ));
-            }
-            return Ok(());
+        if other {
+            return Err(self.another_base(model));
         }
-        let [ours, theirs] = [&self.base, model].map(|base| match base.name.as_str() {
+        if base.fingerprint.is_blurred_beside(&model.fingerprint) {
+            watcher.note(&format!(
+                "warning: this adapter is for {}, and is put on {}; one of them has too few bits to tell a model \
+                 from its relatives, such as a base from its instruct version",
+                base.name, model.name
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn another_base(&self, model: &Base) -> Error {
+        let [ours, theirs] = [&self.peft.base, model].map(|base| match base.name.as_str() {
             "" => "a model that no folder holds",
             name => name,
         });
-        let hint = "load that one, or set `any_base` to apply it anyway";
-        Err(Error::file(
-            &self.folder,
-            format!("this adapter is for another base ({ours}), not for {theirs} as it is; {hint}"),
-        ))
+        let hint = diagnostic!("load that one, or set {} to apply it anyway"; Setting::AnyBase);
+        Error::file(
+            &self.files.path,
+            diagnostic!("this adapter is for another base ({ours}), not for {theirs} as it is; {}"; hint),
+        )
     }
 
     /// `config` with the RoPE that the adapter was trained under.
+    #[cfg(feature = "text")]
     pub(crate) fn adjust(&self, config: &DecoderConfig) -> Result<DecoderConfig> {
         let Some(rope) = &self.rope else {
             return Ok(config.clone());
         };
         let config = config.clone().with_rope_settings(rope);
-        config
-            .check()
-            .map_err(|error| error.in_file(&self.folder.join(OURS)))?;
+        let path = self.files.path_of(EXTRAS);
+        config.check().map_err(|error| error.in_file(&path))?;
         Ok(config)
     }
 
-    /// The factors and the rows, checked against `decoder` and on its device.
-    pub(crate) fn parts(
-        &self,
-        decoder: &Decoder,
-        trainable: bool,
-    ) -> Result<(Vec<(Site, Lora)>, AdaptedRows)> {
-        let tensors_of = |site: Site| listing(site, self.lora.rank);
+    /// The adapter, with its shapes checked against `decoder` and on its device.
+    pub(crate) fn adapter(&self, decoder: &Decoder, trainable: bool) -> Result<Adapter> {
+        let PeftConfig { lora, base, .. } = &self.peft;
+        let mut tokens = self.peft.tokens.clone();
+        if !self.has_head_rows(decoder.config().tied) {
+            tokens[1].clear();
+        }
+        let tensors_of = |site: Site| listing(site, lora.rank);
         let mut sites = decoder.config().sites();
         sites.retain(|&site| {
-            let targeted = self
-                .lora
-                .targets
-                .iter()
-                .any(|target| target == target_name(site));
-            targeted
-                || tensors_of(site)
-                    .iter()
-                    .any(|(name, _)| self.tensors.contains(name))
+            let is_stored = |(name, _): &(String, _)| self.tensors.0.contains_key(name);
+            lora.targets.iter().any(|own| own == target_name(site))
+                || tensors_of(site).iter().any(is_stored)
         });
         let mut needed = Vec::from_iter(sites.iter().copied().flat_map(tensors_of));
         let width = decoder.config().attention.width;
-        for (name, ids) in ROWS
-            .iter()
-            .zip(&self.tokens)
-            .filter(|(_, ids)| !ids.is_empty())
-        {
+        for (name, ids) in ROWS.iter().zip(&tokens).filter(|(_, ids)| !ids.is_empty()) {
             needed.push((name.to_string(), vec![ids.len(), width]));
         }
         let unused = self
@@ -260,33 +277,40 @@ impl AdapterFolder {
         let mut faults = lines(&Vec::from_iter(unused));
         faults.extend(self.tensors.check(&needed).err());
         if !faults.is_empty() || sites.is_empty() {
-            let message = format!(
-                "does not fit this model (its base is {:?}):{faults}",
-                self.base.name
-            );
-            return Err(Error::file(&self.folder.join(WEIGHTS), message));
+            let name = &base.name;
+            let message = format!("does not fit this model (its base is {name:?}):{faults}");
+            return Err(Error::file(&self.files.path_of(WEIGHTS), message));
         }
         let mut factors = Vec::new();
         for site in sites {
             let values =
                 tensors_of(site).map(|(name, _)| convert::to_f32(&self.tensors.get(&name)));
-            factors.push((site, decoder.factors(&self.lora, site, values, trainable)));
+            factors.push((site, decoder.factors(lora, site, values, trainable)));
         }
         let rows_of = |index: usize, weight| {
-            let ids = &self.tokens[index];
+            let ids = &tokens[index];
             if ids.is_empty() {
                 return Ok(None);
             }
             let values = convert::to_f32(&self.tensors.get(ROWS[index]));
             let rows = TokenRows::new(weight, ids, Some(values), trainable);
             rows.map(Some)
-                .map_err(|error| error.in_file(&self.folder.join(CONFIG)))
+                .map_err(|error| error.in_file(&self.files.path_of(CONFIG)))
         };
         let rows = AdaptedRows {
             embedding: rows_of(0, decoder.embedding().weight)?,
             head: rows_of(1, decoder.head().weight)?,
         };
-        Ok((factors, rows))
+        Ok(Adapter {
+            config: lora.clone(),
+            factors,
+            rows,
+            base: decoder.base(),
+            rope: self.rope.clone(),
+            base_type: self.base_type,
+            records: self.history.records.clone(),
+            revision: Revision::new(),
+        })
     }
 }
 
@@ -295,6 +319,6 @@ fn download(repository: &mut dyn Repository) -> Result<()> {
     repository.required(CONFIG)?;
     let hint = ".bin weights are not supported";
     repository.first_of(&[WEIGHTS], hint)?;
-    repository.optional(&[OURS, generation::NAME, RECORD_FORMAT_FILE])?;
+    repository.optional(&[EXTRAS, history::FILE, GENERATION_FILE, RECORD_FORMAT_FILE])?;
     repository.optional(&TOKENIZER_FILES)
 }

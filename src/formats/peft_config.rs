@@ -22,26 +22,25 @@ const UNSUPPORTED: [&str; 7] = [
     "alora_invocation_tokens",
 ];
 
-pub(super) struct PeftConfig {
-    pub(super) lora: LoraConfig,
-    pub(super) base: Base,
+pub(crate) struct PeftConfig {
+    pub(crate) lora: LoraConfig,
+    pub(crate) base: Base,
     /// The tokens whose rows the adapter holds, in the embedding and in the head.
     pub(super) tokens: [Vec<u32>; 2],
     /// The ends of the names of the modules that the adapter holds whole.
+    #[cfg_attr(not(feature = "text"), expect(dead_code, reason = "for loading"))]
     pub(super) modules: Vec<String>,
 }
 
 impl PeftConfig {
-    pub(super) fn parse(fields: &Fields) -> Result<Self> {
+    pub(super) fn parse(fields: Fields) -> Result<Self> {
         let kind = fields.text("peft_type")?.unwrap_or("lora");
         if !kind.eq_ignore_ascii_case("lora") {
             return Err(fields.refuse("peft_type", "only LORA adapters are supported"));
         }
-        if let Some(key) = fields.0.keys().find(|key| is_unsupported(fields, key)) {
-            return Err(fields.refuse(
-                key,
-                "this LoRA option is not supported; merge the adapter with PEFT and load the result",
-            ));
+        if let Some(key) = fields.0.keys().find(|key| is_unsupported(&fields, key)) {
+            let reason = "this LoRA option is not supported; merge the adapter with PEFT and load the result";
+            return Err(fields.refuse(key, reason));
         }
         // Where the targets are a plain list for all layers, a missing tensor is a fault. Otherwise
         // the file decides.
@@ -49,7 +48,7 @@ impl PeftConfig {
             fields.get("layers_to_transform").is_some() || fields.is_on("exclude_modules");
         let targets = fields.texts("target_modules").ok().flatten();
         let targets = targets.filter(|_| !partial).unwrap_or_default();
-        let tokens = parse_tokens(fields)?;
+        let tokens = parse_tokens(&fields)?;
         let dropout = fields.get("lora_dropout").and_then(Value::as_f64);
         let lora = LoraConfig {
             rank: required("r", |key| fields.count(key))?,
@@ -81,7 +80,7 @@ impl PeftConfig {
 fn is_unsupported(fields: &Fields, key: &str) -> bool {
     match key {
         "bias" => fields.get(key).is_some_and(|value| value != "none"),
-        // These starts change the base model's own weights.
+        // The other initializations change the base model's own weights.
         "init_lora_weights" => fields
             .get(key)
             .and_then(Value::as_str)

@@ -1,4 +1,4 @@
-//! Burn records in which a large matrix was saved in several parts.
+//! Burn records in which a large matrix was saved in several shards.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use burn_pack::{Bytes, Reader, Tensor, Writer};
 
 use crate::error::{Error, Result};
 
-/// Reads a Burn record, and joins each matrix that it holds in parts.
+/// Reads a Burn record, and joins each matrix that it holds in shards.
 ///
 /// A record holds a matrix whole, under a key that ends in `.0`. An older one from a GPU may hold a
 /// large matrix under `.0`, `.1` and so on, and Burn refuses it: "Unused tensors: embedding.1". Any
@@ -24,32 +24,24 @@ use crate::error::{Error, Result};
 /// ```
 pub fn read_sharded_record(path: impl AsRef<Path>) -> Result<ModuleRecord> {
     let path = path.as_ref();
-    let bytes = joined(path).map_err(|error| Error::file(path, error))?;
-    ModuleRecord::from_bytes(bytes).map_err(|error| Error::file(path, error))
+    let bytes = joined(path).map_err(|error| Error::file(path, error.to_string()))?;
+    ModuleRecord::from_bytes(bytes).map_err(|error| Error::file(path, error.to_string()))
 }
 
 fn joined(path: &Path) -> Result<Bytes, burn_pack::Error> {
-    let mut tensors = Reader::from_file(path)?.into_tensors()?;
-    let mut whole = Vec::new();
-    // A matrix's parts were written in order.
-    while !tensors.is_empty() {
-        let first = &tensors[0];
-        let count = 1
-            + (1..tensors.len())
-                .take_while(|&i| is_part(first, &tensors[i], i))
-                .count();
-        let parts: Vec<Tensor> = tensors.drain(..count).collect();
-        if count == 1 {
-            whole.extend(parts);
-        } else {
-            whole.push(join(&parts)?);
+    let mut matrices: Vec<Vec<Tensor>> = Vec::new();
+    // A matrix's shards were written in order.
+    for tensor in Reader::from_file(path)?.into_tensors()? {
+        match matrices.last_mut() {
+            Some(shards) if is_shard(&shards[0], &tensor, shards.len()) => shards.push(tensor),
+            _ => matrices.push(vec![tensor]),
         }
     }
-    Writer::new(whole).into_bytes()
+    Writer::new(matrices.into_iter().map(join).collect::<Result<_, _>>()?).into_bytes()
 }
 
-/// Whether `tensor` is part number `index` of the matrix that starts with `first`.
-fn is_part(first: &Tensor, tensor: &Tensor, index: usize) -> bool {
+/// Whether `tensor` is shard number `index` of the matrix that starts with `first`.
+fn is_shard(first: &Tensor, tensor: &Tensor, index: usize) -> bool {
     let Some(matrix) = first.name.strip_suffix(".0") else {
         return false;
     };
@@ -60,21 +52,16 @@ fn is_part(first: &Tensor, tensor: &Tensor, index: usize) -> bool {
         && matches!((&first.shape[..], &tensor.shape[..]), ([_, a], [_, b]) if a == b)
 }
 
-fn join(parts: &[Tensor]) -> Result<Tensor, burn_pack::Error> {
-    let mut rows = 0;
-    let mut bytes = Vec::new();
-    for part in parts {
-        rows += part.shape[0];
-        bytes.extend_from_slice(&part.to_bytes()?);
+fn join(mut shards: Vec<Tensor>) -> Result<Tensor, burn_pack::Error> {
+    if shards.len() == 1 {
+        return Ok(shards.remove(0));
     }
-    let first = &parts[0];
-    let shape = [rows, first.shape[1]];
+    let mut bytes = Vec::new();
+    for shard in &shards {
+        bytes.extend_from_slice(&shard.to_bytes()?);
+    }
+    let rows: usize = shards.iter().map(|shard| shard.shape[0]).sum();
+    let (name, dtype, shape, id, _) = shards.remove(0).into_parts()?;
     let bytes = Bytes::from_bytes_vec(bytes);
-    Ok(Tensor::new(
-        first.name.clone(),
-        first.dtype,
-        shape,
-        first.param_id,
-        bytes,
-    ))
+    Ok(Tensor::new(name, dtype, [rows, shape[1]], id, bytes))
 }

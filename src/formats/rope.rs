@@ -1,14 +1,17 @@
 //! The RoPE keys of `config.json`.
 
+#[cfg(feature = "text")]
 use serde_json::{Value, json};
 
 use super::family::Family;
+#[cfg(feature = "text")]
+use crate::error::Setting;
 use crate::error::{Result, ensure, invalid};
 use crate::json::{Fields, required};
 use crate::model::DecoderConfig;
-use crate::rope::{
-    Llama3, LongRope, RopeScaling, RotaryEncodingConfig, SelfExtend, Yarn, raised_base,
-};
+#[cfg(feature = "text")]
+use crate::rope::raised_base;
+use crate::rope::{Llama3, LongRope, RopeScaling, RotaryEncodingConfig, SelfExtend, Yarn};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
 pub(super) const PARTIAL: &str = "partial_rotary_factor";
@@ -20,9 +23,9 @@ const SELF_EXTEND_VERSION: usize = 1;
 pub(super) fn read(
     fields: &Fields,
     family: &Family,
-    head_dim: usize,
-    max_length: usize,
+    decoder: &DecoderConfig,
 ) -> Result<RotaryEncodingConfig> {
+    let (head_dim, max_length) = (decoder.attention.head_size(), decoder.max_length);
     // transformers 4 wrote the first key and 5 writes the second. Where both are set, 5 reads the
     // first.
     let key = if fields.is_on("rope_scaling") {
@@ -124,9 +127,8 @@ fn read_scaling(
     };
     let number = |key: &str| required(key, |key| inner.number(key));
     let list = |key: &str| required(key, |key| inner.numbers(key));
-    let factor_or_ratio = inner
-        .number("factor")?
-        .unwrap_or(max_length as f64 / original as f64);
+    let ratio = max_length as f64 / original as f64;
+    let factor_or_ratio = inner.number("factor")?.unwrap_or(ratio);
     let magnitude = inner.number("attention_factor")?;
     Ok(match inner.text(type_key)? {
         None if inner.get("factor").is_some() => {
@@ -134,15 +136,9 @@ fn read_scaling(
         }
         None | Some("default") => RopeScaling::None,
         Some(kind) if kind == "longrope" || (family.phi && matches!(kind, "su" | "yarn")) => {
-            RopeScaling::LongRope(
-                LongRope::new(
-                    factor_or_ratio,
-                    original,
-                    list("short_factor")?,
-                    list("long_factor")?,
-                )
-                .with_magnitude(magnitude),
-            )
+            let (short, long) = (list("short_factor")?, list("long_factor")?);
+            let long_rope = LongRope::new(factor_or_ratio, original, short, long);
+            RopeScaling::LongRope(long_rope.with_magnitude(magnitude))
         }
         Some("linear") => RopeScaling::Linear {
             factor: number("factor")?,
@@ -158,11 +154,7 @@ fn read_scaling(
         ),
         Some("yarn") => {
             // transformers takes a zero here as it takes a null.
-            let set = |key: &str| {
-                inner
-                    .number(key)
-                    .map(|value| value.filter(|&value| value != 0.0))
-            };
+            let set = |key| -> Result<_> { Ok(inner.number(key)?.filter(|&value| value != 0.0)) };
             let gain = |mscale: f64| 0.1 * mscale * factor_or_ratio.max(1.0).ln() + 1.0;
             let from_mscale = set("mscale")?
                 .zip(set("mscale_all_dim")?)
@@ -186,6 +178,7 @@ fn read_scaling(
 }
 
 /// Writes transformers 4's spelling, which transformers 5 and llama.cpp's converter read too.
+#[cfg(feature = "text")]
 pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfig) -> Result<()> {
     let rope = decoder.attention.rope_config();
     let mut base = rope.base;
@@ -204,7 +197,7 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
             let kind = other.name();
             let model_type = family.model_type;
             return Err(invalid!(
-                "a {model_type} config cannot record {kind} scaling; change `rope.base`, or use ntk"
+                "a {model_type} config cannot record {kind} scaling; change {}, or use ntk"; Setting::RopeBase
             ));
         }
         RopeScaling::Linear { .. } | RopeScaling::DynamicNtk { .. } => json!({}),
@@ -227,37 +220,26 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
         scaling["factor"] = factor.into();
     }
     let mut max_length = decoder.max_length;
-    match (&rope.scaling, rope.scaling.original_length()) {
-        (
-            RopeScaling::DynamicNtk {
-                original_length, ..
-            },
-            _,
-        ) => max_length = *original_length,
-        (_, Some(original)) => {
+    if let Some(original) = rope.scaling.original_length() {
+        if matches!(rope.scaling, RopeScaling::DynamicNtk { .. }) {
+            max_length = original;
+        } else {
             scaling[ORIGINAL] = original.into();
             if family.phi || fields.has(ORIGINAL) {
                 fields.set(ORIGINAL, original);
             }
         }
-        (_, None) => {}
     }
     let parameters = fields.0.shift_remove("rope_parameters").unwrap_or_default();
-    let partial = [
-        fields.get("rope_scaling").unwrap_or(&Value::Null),
-        &parameters,
-    ]
-    .map(|inner| inner[PARTIAL].as_f64());
-    if let Some(partial) = partial[0].or(partial[1]) {
+    let partial = |inner: &Value| inner[PARTIAL].as_f64();
+    let in_scaling = fields.get("rope_scaling").and_then(partial);
+    if let Some(partial) = in_scaling.or(partial(&parameters)) {
         fields.set(PARTIAL, partial);
     }
     fields.set("max_position_embeddings", max_length);
     fields.set("rope_theta", base);
     fields.set("rope_scaling", scaling);
-    if let Some(base) = decoder
-        .window_rope_base
-        .filter(|_| family.window_base.is_some())
-    {
+    if let Some(base) = family.window_base.and(decoder.window_rope_base) {
         fields.set(WINDOW_BASE, base);
     }
     fields.0.shift_remove(SELF_EXTEND);

@@ -1,16 +1,19 @@
-//! Reading safetensors files through a memory map, and writing them.
+//! Reading safetensors files in place, and writing them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::path::Path;
 
-use safetensors::{Dtype, SafeTensors};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::tensors::{self, Listing, StoredTensor, TensorFiles};
-use crate::error::{Error, Result, excerpt};
+use super::model_files::ModelFiles;
+use super::tensors::{Change, Content, Listing, StoredTensor, TensorFiles};
+use crate::error::{Error, Result, Setting, diagnostic, excerpt};
 use crate::files;
+#[cfg(feature = "text")]
+use crate::files::MappedFile;
 use crate::kernels::cpu::convert;
 use crate::quant::{FloatType, Format, RawTensor};
 
@@ -24,109 +27,119 @@ const TYPES: [(FloatType, Dtype); 3] = [
 ];
 
 /// Says what a folder holds, if that is not safetensors weights.
-pub(super) fn check_present(folder: &Path) -> Result<()> {
-    if folder.join(SINGLE).exists() || folder.join(INDEX).exists() {
+pub(super) fn check_present(files: &ModelFiles) -> Result<()> {
+    if files.has(SINGLE) || files.has(INDEX) {
         return Ok(());
     }
-    let names = files::list(folder)?;
+    let names = files.names()?;
     let has = |ending: &str| names.iter().any(|name| name.ends_with(ending));
     let gguf = names.iter().find(|name| name.ends_with(".gguf"));
-    let gguf = gguf.map(|name| {
-        format!(
-            "name the GGUF file itself, such as {}",
-            folder.join(name).display()
-        )
-    });
+    let gguf = gguf.map(|name| files.path_of(name));
     let cause = if has("adapter_config.json") {
-        "this is an adapter, not a model; pass it as --adapter"
-    } else if let Some(hint) = &gguf {
-        hint
+        diagnostic!("this is an adapter, not a model; pass it as {}"; Setting::Adapter)
+    } else if let Some(path) = gguf {
+        diagnostic!("name the GGUF file itself, such as {}", path.display())
     } else if has(".bin") || has(".pth") {
-        "PyTorch .bin and .pth weights are not supported; load them in transformers and call save_pretrained"
+        "PyTorch .bin and .pth weights are not supported; load them in transformers and call save_pretrained".into()
     } else if has("run.json") {
-        "this training run has not exported a model yet; finish it with --resume"
+        diagnostic!("this training run has not exported a model yet; finish it with {}"; Setting::Resume)
     } else {
-        "a model folder needs config.json and model.safetensors, or shards with model.safetensors.index.json"
+        "a model folder needs config.json and model.safetensors, or shards with model.safetensors.index.json".into()
     };
     Err(Error::file(
-        folder,
-        format!("no model.safetensors here: {cause}"),
+        &files.path,
+        diagnostic!("no model.safetensors here: {}"; cause),
     ))
 }
 
-/// The files that an index names.
-pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+/// The files that the index names.
+pub(super) fn shard_names(files: &ModelFiles) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    let names: BTreeSet<String> = files::read_json::<Index>(index)?
-        .weight_map
-        .into_values()
-        .collect();
-    match names.iter().find(|name| !files::stays_inside(name)) {
-        Some(name) => Err(Error::file(
-            index,
-            format!(
-                "the shard {:?} is outside the model's folder",
-                excerpt(name)
-            ),
-        )),
-        None => Ok(names),
+    let names = BTreeSet::from_iter(files.json::<Index>(INDEX)?.weight_map.into_values());
+    if let Some(name) = names.iter().find(|name| !files::stays_inside(name)) {
+        let name = excerpt(name);
+        let message = format!("the shard {name:?} is outside the model's folder");
+        return Err(Error::file(&files.path_of(INDEX), message));
     }
+    Ok(names)
 }
 
 impl TensorFiles {
-    pub(super) fn open_model(folder: &Path) -> Result<Self> {
-        let names = if folder.join(SINGLE).exists() {
+    pub(super) fn open_model(files: &ModelFiles) -> Result<Self> {
+        let names = if files.has(SINGLE) {
             [SINGLE.to_owned()].into()
         } else {
-            shard_names(&folder.join(INDEX))?
+            shard_names(files)?
         };
         let mut all = Self::default();
-        for path in names.iter().map(|name| folder.join(name)) {
-            for (name, entry) in Self::open(&path)?.0 {
+        for shard in &names {
+            let path = files.path_of(shard);
+            for (name, entry) in Self::parse(&files.content(shard)?, &path)?.0 {
                 if all.0.insert(name.clone(), entry).is_some() {
-                    return Err(Error::file(
-                        &path,
-                        format!("the tensor {name} is in another shard too"),
-                    ));
+                    let message = format!("the tensor {name} is in another shard too");
+                    return Err(Error::file(&path, message));
                 }
             }
         }
         // A bare `LlamaModel` saves its tensors without the prefix.
         if !all.0.keys().any(|name| name.starts_with("model.")) {
-            return Ok(all.renamed(|name| {
-                let prefix = if name.starts_with("lm_head.") {
-                    ""
-                } else {
-                    "model."
-                };
-                Some(format!("{prefix}{name}"))
-            }));
+            let prefixed =
+                |name: &str| format!("model.{name}").replace("model.lm_head.", "lm_head.");
+            all = all.renamed(|name| Some(prefixed(name)));
         }
         Ok(all)
     }
 
+    #[cfg(feature = "text")]
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let map = tensors::map(path)?;
-        let (header, metadata) = SafeTensors::read_metadata(&map).map_err(|error| {
-            let size = map.len();
-            Error::file(
-                path,
-                format!("truncated or not safetensors ({size} bytes: {error}); copy or download it again"),
-            )
-        })?;
+        Self::parse(&Content::Mapped(MappedFile::open(path)?), path)
+    }
+
+    pub(super) fn parse(content: &Content, path: &Path) -> Result<Self> {
+        let (header, metadata) =
+            SafeTensors::read_metadata(content).map_err(|error| damaged(path, content, error))?;
         let entries = metadata.tensors().into_iter().map(|(name, info)| {
-            let range = 8 + header + info.data_offsets.0..8 + header + info.data_offsets.1;
+            let (start, end) = info.data_offsets;
             let known = TYPES.iter().find(|(_, dtype)| *dtype == info.dtype);
             let format = known.map(|(float, _)| Format::Float(*float));
-            let tensor =
-                StoredTensor::new(&map, range, format.ok_or(info.dtype), info.shape.clone());
+            let tensor = StoredTensor {
+                file: content.clone(),
+                range: 8 + header + start..8 + header + end,
+                format: format.ok_or(info.dtype),
+                shape: info.shape.clone(),
+                change: Change::None,
+            };
             (name, tensor)
         });
         Ok(Self(entries.collect()))
     }
+}
+
+pub(super) fn damaged(path: &Path, content: &[u8], error: SafeTensorError) -> Error {
+    let size = content.len();
+    let message =
+        format!("truncated or not safetensors ({size} bytes: {error}); copy or download it again");
+    Error::file(path, message)
+}
+
+/// The start of a file whose tensors, given by name, type and shape, follow in this order.
+pub(super) fn header<'a>(
+    tensors: impl Iterator<Item = (&'a String, Dtype, &'a Vec<usize>)>,
+) -> Vec<u8> {
+    let mut header = json!({"__metadata__": {"format": "pt"}});
+    let mut offset = 0;
+    for (name, dtype, shape) in tensors {
+        let end = offset + shape.iter().product::<usize>() * (dtype.bitsize() / 8);
+        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, end]});
+        offset = end;
+    }
+    let mut header = header.to_string().into_bytes();
+    // Padding puts the data on a cache line, for whoever maps it.
+    header.resize((header.len() + 8).next_multiple_of(64) - 8, b' ');
+    [&(header.len() as u64).to_le_bytes(), &header[..]].concat()
 }
 
 /// Writes the listed tensors, asking for each only when its turn comes.
@@ -136,29 +149,16 @@ pub(crate) fn write(
     float: FloatType,
     tensor: impl Fn(usize) -> RawTensor,
 ) -> Result<()> {
-    let dtype = TYPES
-        .iter()
-        .find(|(other, _)| *other == float)
-        .map(|(_, dtype)| dtype);
-    let mut header = json!({"__metadata__": {"format": "pt"}});
-    let mut offset = 0;
-    for (name, shape) in listing {
-        let end = offset + Format::Float(float).bytes(shape);
-        header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, end]});
-        offset = end;
-    }
-    let mut header = header.to_string().into_bytes();
-    // Padding puts the data on a cache line, for whoever maps it.
-    header.resize((header.len() + 8).next_multiple_of(64) - 8, b' ');
+    let found = TYPES.into_iter().find(|(other, _)| *other == float);
+    let (_, dtype) = found.expect("every float type is listed");
     files::write_with(path, |file| {
-        file.write_all(&(header.len() as u64).to_le_bytes())?;
-        file.write_all(&header)?;
-        (0..listing.len()).try_for_each(|i| {
-            file.write_all(
-                convert::to_format(tensor(i), Format::Float(float))
-                    .map_err(io::Error::other)?
-                    .bytes(),
-            )
-        })
+        file.write_all(&header(
+            listing.iter().map(|(name, shape)| (name, dtype, shape)),
+        ))?;
+        for index in 0..listing.len() {
+            let converted = convert::to_format(tensor(index), Format::Float(float));
+            file.write_all(converted.map_err(io::Error::other)?.bytes())?;
+        }
+        Ok(())
     })
 }

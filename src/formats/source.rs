@@ -1,17 +1,22 @@
-//! From what a user types to a folder or a GGUF file on disk.
+//! Finding the files of a model or an adapter: on disk, on the hub or in memory.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use percent_encoding::percent_decode_str;
 
 use super::gguf;
-use crate::error::{At, Error, Result, invalid};
+use super::model_files::{InMemory, Kind, ModelFiles};
+use super::tensors::Content;
+use crate::error::{At, Error, Result, ensure};
+use crate::files::{MappedFile, folder_of, stays_inside};
 use crate::hub::{self, Repository, parse_gguf_name, parse_hub_name};
+use crate::model::Base;
 use crate::watcher::Watcher;
 
-/// Where a model or an adapter is.
+/// Where a model or an adapter is: on disk, on the hub, or [in memory](Source::from_files).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Source {
@@ -25,31 +30,37 @@ pub struct Source {
     pub offline: bool,
     /// Asks the hub for a newer commit. Without this, a cached model is used as it is.
     pub refresh: bool,
+    pub(crate) in_memory: Option<InMemory>,
+}
+
+impl<P: AsRef<Path>> From<P> for Source {
+    fn from(name: P) -> Self {
+        Self::new(name.as_ref())
+    }
 }
 
 /// The files of a tokenizer. Only the first is always there.
-pub(crate) const TOKENIZER_FILES: [&str; 5] = [
+pub(crate) const TOKENIZER_FILES: [&str; 6] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE_FILE,
 ];
+
+/// The chat template for conversations with tools, in a model that has one of its own for them.
+pub(crate) const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 
 /// The formats and the system turn that a model or an adapter was trained with.
 pub(crate) const RECORD_FORMAT_FILE: &str = "rotary_data.json";
 
-/// The record of the run that made a model or an adapter.
-pub(crate) const RUN_FILE: &str = "run.json";
+/// The end tokens and the defaults for sampling.
+pub(super) const GENERATION_FILE: &str = "generation_config.json";
 
-pub(crate) struct Found {
-    pub(crate) folder: PathBuf,
-    /// The file in that folder, if the source is a GGUF file.
-    pub(crate) gguf: Option<PathBuf>,
-    /// The hub name, or the absolute path.
-    pub(crate) name: String,
-    pub(crate) commit: Option<String>,
-}
+/// The record of the run that made a model or an adapter.
+#[cfg(feature = "text")]
+pub(crate) const RUN_FILE: &str = "run.json";
 
 impl Source {
     /// A folder if one of that name exists, and a hub name otherwise.
@@ -59,11 +70,57 @@ impl Source {
             revision: None,
             offline: false,
             refresh: false,
+            in_memory: None,
         }
+    }
+
+    /// A model or an adapter whose files are in memory. Each file comes with the name that it has
+    /// inside its folder, such as `config.json`. Of two files with one name, the later one counts.
+    ///
+    /// `name` stands for the model in messages, and an adapter that is trained on it records that
+    /// name as its base. Nothing is looked up under it.
+    ///
+    /// On a CPU, float weights are read in place, so the model keeps their bytes alive. A tensor is
+    /// copied only if its address is not a multiple of the size of its values, which can happen with
+    /// a bare `include_bytes!`. `docs/models.md` shows how to align that.
+    ///
+    /// ```
+    /// use rotary_lm::{Backend, Checkpoint, Source, WeightType};
+    ///
+    /// # let folder = std::path::Path::new("tests/fixtures/models/llama");
+    /// # let download = |name| std::fs::read(folder.join(name)).unwrap();
+    /// let files = ["config.json", "model.safetensors"].map(|name| (name, download(name)));
+    /// let checkpoint = Checkpoint::open(&Source::from_files("tiny-llama", files), &())?;
+    /// let decoder = checkpoint.load(WeightType::Auto, &Backend::Auto.open()?.device)?;
+    /// assert_eq!(decoder.log_probs(&[5, 17, 42])?.len(), 2);
+    /// # Ok::<(), rotary_lm::Error>(())
+    /// ```
+    pub fn from_files(
+        name: impl Into<PathBuf>,
+        files: impl IntoIterator<Item = (impl Into<PathBuf>, impl AsRef<[u8]> + Send + 'static)>,
+    ) -> Self {
+        let files = files.into_iter().map(|(name, content)| {
+            // Archives often list their files as `./config.json`.
+            let name: PathBuf = name.into();
+            let name = name.strip_prefix(".").unwrap_or(&name).to_owned();
+            (name, Bytes::from_owner(content))
+        });
+        Self {
+            in_memory: Some(InMemory(files.collect())),
+            ..Self::new(name)
+        }
+    }
+
+    /// A model whose GGUF file is in memory. See [`Source::from_files`] for what `name` is for.
+    pub fn from_gguf(name: impl Into<PathBuf>, content: impl AsRef<[u8]> + Send + 'static) -> Self {
+        Self::from_files(name, [("model.gguf", content)])
     }
 
     /// Whether this names a GGUF file. One on disk may have any name, as those of Ollama do.
     pub(crate) fn is_gguf(&self) -> bool {
+        if let Some(InMemory(files)) = &self.in_memory {
+            return files.len() == 1 && files.keys().all(|name| has_gguf_extension(name));
+        }
         if !self.name.exists() {
             return self.gguf_on_hub().is_some();
         }
@@ -72,8 +129,7 @@ impl Source {
         }
         let mut start = [0; 4];
         let read = File::open(&self.name).and_then(|mut file| file.read_exact(&mut start));
-        let extension = self.name.extension().unwrap_or_default();
-        extension.eq_ignore_ascii_case("gguf") || (read.is_ok() && start == *gguf::MAGIC)
+        has_gguf_extension(&self.name) || (read.is_ok() && start == *gguf::MAGIC)
     }
 
     /// The repository and the file. A path into a folder that exists is a typing mistake instead.
@@ -82,76 +138,80 @@ impl Source {
         on_hub.filter(|_| !folder_of(&self.name).is_dir())
     }
 
-    /// The folder. For a hub name, `download` asks for the files that it must hold.
-    pub(crate) fn find(
+    /// The files, and the name and commit by which an adapter knows them as its base. For a hub name,
+    /// `download` asks for the files that are needed.
+    pub(crate) fn open(
         &self,
         download: fn(&mut dyn Repository) -> Result<()>,
         watcher: &dyn Watcher,
-    ) -> Result<Found> {
-        if self.name.exists() {
-            return self.find_on_disk();
+    ) -> Result<(ModelFiles, Base)> {
+        if self.in_memory.is_some() || self.name.exists() {
+            return self.open_local();
         }
         let text = self.name.to_str().unwrap_or_default();
         if let Some((in_repo, file)) = self.gguf_on_hub() {
             let download = |repository: &mut dyn Repository| repository.required(&file).map(drop);
-            let found = self.find_on_hub(&in_repo, &download, watcher)?;
-            return Ok(Found {
-                gguf: Some(found.folder.join(&file)),
-                name: format!("{}/{file}", found.name),
-                ..found
-            });
+            let (folder, mut base) = self.fetch(&in_repo, &download, watcher)?;
+            base.name = format!("{}/{file}", base.name);
+            return Ok((open_gguf(&folder.join(file))?, base));
         }
         if text.to_lowercase().ends_with(".gguf") {
             let message = "no such file, and not a file on the hub like OWNER/NAME/FILE.gguf";
             return Err(Error::file(&self.name, message));
         }
-        self.find_on_hub(text, &download, watcher)
+        let (folder, base) = self.fetch(text, &download, watcher)?;
+        Ok((ModelFiles::new(&folder, Kind::Folder), base))
     }
 
-    fn find_on_disk(&self) -> Result<Found> {
+    fn open_local(&self) -> Result<(ModelFiles, Base)> {
         if let Some(revision) = &self.revision {
             return Err(Error::file(
                 &self.name,
                 format!("a local folder or file has no revision {revision:?}"),
             ));
         }
-        let gguf = self.is_gguf().then(|| self.name.clone());
-        let folder = match gguf {
-            Some(_) => folder_of(&self.name),
-            None => self.local_folder()?,
+        let files = match &self.in_memory {
+            Some(InMemory(files)) if self.is_gguf() => {
+                let bytes = files.values().next().expect("it is the one file");
+                ModelFiles::in_gguf(&self.name, Content::Memory(bytes.clone()))?
+            }
+            Some(files) => ModelFiles::new(&self.name, Kind::Memory(files.clone())),
+            None if self.is_gguf() => open_gguf(&self.name)?,
+            None => ModelFiles::new(self.local_folder()?, Kind::Folder),
         };
-        let named = gguf.as_ref().unwrap_or(&folder);
-        let name = std::fs::canonicalize(named).at(named)?;
-        Ok(Found {
-            folder,
-            gguf,
-            name: name.to_string_lossy().into_owned(),
-            commit: None,
-        })
+        let name = match self.in_memory {
+            Some(_) => self.name.clone(),
+            None => std::fs::canonicalize(&files.path).at(&files.path)?,
+        };
+        let name = name.to_string_lossy().into_owned();
+        ensure!(!name.is_empty(), "files in memory need a name");
+        let base = Base {
+            name,
+            ..Base::default()
+        };
+        Ok((files, base))
     }
 
-    fn find_on_hub(
+    /// The folder of a repository in the hub's cache.
+    fn fetch(
         &self,
         name: &str,
         download: &dyn Fn(&mut dyn Repository) -> Result<()>,
         watcher: &dyn Watcher,
-    ) -> Result<Found> {
+    ) -> Result<(PathBuf, Base)> {
         let Some((repo, in_address)) = parse_hub_name(name) else {
             return Err(Error::file(
                 &self.name,
                 "no such folder, and not a hub name like HuggingFaceTB/SmolLM2-135M or OWNER/NAME/FILE.gguf",
             ));
         };
-        let revision = self
-            .revision
-            .as_deref()
-            .or(in_address.as_deref())
-            .unwrap_or("main");
+        let revision = self.revision.as_deref().or(in_address.as_deref());
         // A revision that was pasted from an address is percent-encoded.
-        let revision = &*percent_decode_str(revision).decode_utf8_lossy();
-        if !crate::files::stays_inside(revision) {
-            return Err(invalid!("{revision:?} is not a branch, tag or commit"));
-        }
+        let revision = &*percent_decode_str(revision.unwrap_or("main")).decode_utf8_lossy();
+        ensure!(
+            stays_inside(revision),
+            "{revision:?} is not a branch, tag or commit"
+        );
         let request = hub::Request {
             kind: hub::Kind::Model,
             repo: &repo,
@@ -160,17 +220,17 @@ impl Source {
             refresh: self.refresh,
         };
         let snapshot = hub::fetch(&request, download, watcher)?;
-        Ok(Found {
-            folder: snapshot.folder,
-            gguf: None,
+        let base = Base {
             name: repo,
-            commit: Some(snapshot.commit),
-        })
+            revision: Some(snapshot.commit),
+            ..Base::default()
+        };
+        Ok((snapshot.folder, base))
     }
 
-    fn local_folder(&self) -> Result<PathBuf> {
+    fn local_folder(&self) -> Result<&Path> {
         if self.name.is_dir() {
-            return Ok(self.name.clone());
+            return Ok(&self.name);
         }
         let file = self.name.file_name().unwrap_or_default().to_string_lossy();
         let weights = file.ends_with(".safetensors")
@@ -184,7 +244,11 @@ impl Source {
     }
 }
 
-fn folder_of(file: &Path) -> PathBuf {
-    let parent = file.parent().filter(|parent| *parent != Path::new(""));
-    parent.unwrap_or(Path::new(".")).to_owned()
+pub(crate) fn has_gguf_extension(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    extension.eq_ignore_ascii_case("gguf")
+}
+
+fn open_gguf(path: &Path) -> Result<ModelFiles> {
+    ModelFiles::in_gguf(path, Content::Mapped(MappedFile::open(path)?))
 }

@@ -1,17 +1,14 @@
-//! Named tensors in mapped files, whether safetensors or GGUF.
+//! Named tensors in safetensors or GGUF files, which are read in place.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::ops::Range;
-use std::path::Path;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use memmap2::Mmap;
 use safetensors::Dtype;
 
-use crate::error::{At, Result};
-use crate::files;
+use crate::error::Result;
+use crate::files::{MappedFile, MappedFiles};
 use crate::kernels::cpu::convert;
 use crate::quant::{BlockFormat, Format, RawTensor};
 
@@ -21,17 +18,26 @@ const LISTED: usize = 12;
 /// Tensor names and shapes.
 pub(crate) type Listing = [(String, Vec<usize>)];
 
-pub(super) fn map(path: &Path) -> Result<Arc<Mmap>> {
-    let file = File::open(path).at(path)?;
-    // SAFETY: a mapped file must not change. We only ever replace files by renaming, as the hub's
-    // clients do, and `Checkpoint::load` states the rule for everyone else.
-    let map = unsafe { Mmap::map(&file) }.at(path)?;
-    files::refuse_lfs_pointer(path, &map)?;
-    Ok(Arc::new(map))
+/// The bytes of a whole file.
+#[derive(Clone)]
+pub(crate) enum Content {
+    Mapped(Arc<MappedFile>),
+    Memory(Bytes),
+}
+
+impl Deref for Content {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Mapped(file) => file,
+            Self::Memory(bytes) => bytes,
+        }
+    }
 }
 
 /// One tensor's part of a mapped file.
-struct Mapped(Arc<Mmap>, Range<usize>);
+struct Mapped(Arc<MappedFile>, Range<usize>);
 
 impl AsRef<[u8]> for Mapped {
     fn as_ref(&self) -> &[u8] {
@@ -44,15 +50,11 @@ impl AsRef<[u8]> for Mapped {
 #[cfg(unix)]
 impl Drop for Mapped {
     fn drop(&mut self) {
+        use memmap2::UncheckedAdvice::DontNeed;
+        let Self(file, range) = self;
         // SAFETY: the map is of a file and is never written, so a page that is read again holds the
         // same bytes.
-        let _ = unsafe {
-            self.0.unchecked_advise_range(
-                memmap2::UncheckedAdvice::DontNeed,
-                self.1.start,
-                self.1.len(),
-            )
-        };
+        let _ = unsafe { file.unchecked_advise_range(DontNeed, range.start, range.len()) };
     }
 }
 
@@ -80,6 +82,7 @@ impl Change {
     }
 
     /// From transformers' values to the file's. Each value of a vector counts as a row.
+    #[cfg(feature = "text")]
     pub(super) fn apply(self, values: Vec<f32>, rows: usize) -> Vec<f32> {
         match self {
             Self::None => values,
@@ -109,43 +112,25 @@ impl Change {
 /// A tensor that has been listed but not read.
 #[derive(Clone)]
 pub(super) struct StoredTensor {
-    map: Arc<Mmap>,
-    range: Range<usize>,
+    pub(super) file: Content,
+    pub(super) range: Range<usize>,
     /// Or a type of safetensors that we do not read. GGUF's blocks lie row after row here.
-    format: Result<Format, Dtype>,
-    shape: Vec<usize>,
-    change: Change,
+    pub(super) format: Result<Format, Dtype>,
+    pub(super) shape: Vec<usize>,
+    pub(super) change: Change,
 }
 
 impl StoredTensor {
-    pub(super) fn new(
-        map: &Arc<Mmap>,
-        range: Range<usize>,
-        format: Result<Format, Dtype>,
-        shape: Vec<usize>,
-    ) -> Self {
-        Self {
-            map: map.clone(),
-            range,
-            format,
-            shape,
-            change: Change::None,
+    fn bytes(&self) -> Bytes {
+        let range = self.range.clone();
+        match &self.file {
+            Content::Mapped(file) => Bytes::from_owner(Mapped(file.clone(), range)),
+            Content::Memory(bytes) => bytes.slice(range),
         }
     }
 
-    pub(super) fn with_change(self, change: Change) -> Self {
-        Self { change, ..self }
-    }
-
-    pub(super) fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    fn bytes(&self) -> Bytes {
-        Bytes::from_owner(Mapped(self.map.clone(), self.range.clone()))
-    }
-
-    fn format(&self) -> Format {
+    /// The format of a tensor that has passed [`TensorFiles::check`].
+    pub(super) fn format(&self) -> Format {
         self.format.expect("checked")
     }
 
@@ -168,7 +153,7 @@ impl StoredTensor {
         }
     }
 
-    /// Floats whose rows are in order stay where they are mapped.
+    /// Floats whose rows are in order stay where they are.
     fn matrix(&self, bytes: Bytes, [rows, cols]: [usize; 2], change: Change) -> RawTensor {
         let row_bytes = bytes.len() / rows.max(1);
         let file_row = |row| &bytes[change.file_row(row) * row_bytes..][..row_bytes];
@@ -189,102 +174,83 @@ impl StoredTensor {
 pub(crate) struct TensorFiles(pub(super) BTreeMap<String, StoredTensor>);
 
 impl TensorFiles {
-    pub(super) fn insert(&mut self, name: String, tensor: StoredTensor) {
-        self.0.insert(name, tensor);
-    }
-
     /// The tensors that `rename` gives a name, under that name.
     pub(super) fn renamed(&self, rename: impl Fn(&str) -> Option<String>) -> Self {
-        let entries = self
-            .0
-            .iter()
-            .filter_map(|(name, entry)| Some((rename(name)?, entry.clone())));
-        Self(entries.collect())
+        let renamed =
+            |(name, tensor): (&String, &StoredTensor)| Some((rename(name)?, tensor.clone()));
+        Self(self.0.iter().filter_map(renamed).collect())
     }
 
-    /// Takes the tensors of `other`, in place of any of the same names.
-    pub(super) fn overlay(&mut self, other: &Self) {
-        self.0.extend(other.0.clone());
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub(super) fn shape(&self, name: &str) -> Option<&[usize]> {
-        Some(&self.0.get(name)?.shape)
+    pub(super) fn files(&self) -> MappedFiles {
+        let mut files = MappedFiles::default();
+        for tensor in self.0.values() {
+            if let Content::Mapped(file) = &tensor.file {
+                files.add(file);
+            }
+        }
+        files
     }
 
     /// Leaves a tied pair under its first name alone. Returns false, and keeps both, if they
     /// differ.
-    pub(super) fn merge_twins(&mut self, first: &str, second: &str) -> bool {
-        if self
-            .0
-            .get(first)
-            .zip(self.0.get(second))
-            .is_some_and(|(a, b)| a.bytes() != b.bytes())
+    pub(super) fn merge_tied(&mut self, first: &str, second: &str) -> bool {
+        if let (Some(a), Some(b)) = (self.0.get(first), self.0.get(second))
+            && a.bytes() != b.bytes()
         {
             return false;
         }
-        if let Some(twin) = self.0.remove(second) {
-            self.0.entry(first.to_owned()).or_insert(twin);
+        if let Some(copy) = self.0.remove(second) {
+            self.0.entry(first.to_owned()).or_insert(copy);
         }
         true
     }
 
-    pub(super) fn contains(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+    /// What is wrong with each of the needed tensors.
+    pub(super) fn faults(&self, needed: &Listing) -> Vec<String> {
+        let mut faults = Vec::new();
+        for (name, shape) in needed {
+            let Some(tensor) = self.0.get(name) else {
+                faults.push(format!("{name} is missing"));
+                continue;
+            };
+            if let Err(dtype) = tensor.format {
+                faults.push(format!("{name} is {dtype}, not F32, BF16 or F16"));
+            } else if tensor.shape != *shape {
+                faults.push(format!("{name} is {:?}, expected {shape:?}", tensor.shape));
+            }
+        }
+        faults
     }
 
-    /// Lists what is wrong with the needed tensors, a line each.
+    /// Fails with the [`TensorFiles::faults`], a line each.
     pub(crate) fn check(&self, needed: &Listing) -> Result<(), String> {
-        let fault = |(name, shape): &(String, Vec<usize>)| match self.0.get(name) {
-            None => Some(format!("{name} is missing")),
-            Some(StoredTensor {
-                format: Err(dtype), ..
-            }) => Some(format!("{name} is {dtype}, not F32, BF16 or F16")),
-            Some(entry) => (entry.shape != *shape)
-                .then(|| format!("{name} is {:?}, expected {shape:?}", entry.shape)),
-        };
-        let faults: Vec<String> = needed.iter().filter_map(fault).collect();
-        if faults.is_empty() {
-            Ok(())
-        } else {
-            Err(lines(&faults))
+        match &self.faults(needed)[..] {
+            [] => Ok(()),
+            faults => Err(lines(faults)),
         }
     }
 
     /// The names that are not needed.
     pub(super) fn others<'a>(&'a self, needed: &'a Listing) -> impl Iterator<Item = &'a str> {
         let needed: BTreeSet<&str> = needed.iter().map(|(name, _)| name.as_str()).collect();
-        self.0
-            .keys()
-            .map(String::as_str)
-            .filter(move |name| !needed.contains(name))
+        let names = self.0.keys().map(String::as_str);
+        names.filter(move |name| !needed.contains(name))
     }
 
     /// A tensor that has passed [`TensorFiles::check`].
     pub(crate) fn get(&self, name: &str) -> RawTensor {
         self.0[name].read()
     }
-
-    /// The first row of a tensor that has passed [`TensorFiles::check`].
-    pub(super) fn first_row(&self, name: &str) -> Vec<f32> {
-        self.0[name].first_row()
-    }
-
-    /// The format of a tensor that has passed [`TensorFiles::check`].
-    pub(super) fn format(&self, name: &str) -> Format {
-        self.0[name].format()
-    }
 }
 
+/// The faults for a message, a line each.
 pub(super) fn lines(faults: &[String]) -> String {
-    let more = (faults.len() > LISTED).then(|| format!("and {} more", faults.len() - LISTED));
-    faults
-        .iter()
-        .take(LISTED)
-        .chain(&more)
-        .flat_map(|fault| ["\n  ", fault])
-        .collect()
+    let mut text = String::new();
+    for fault in faults.iter().take(LISTED) {
+        text += &format!("\n  {fault}");
+    }
+    if faults.len() > LISTED {
+        text += &format!("\n  and {} more", faults.len() - LISTED);
+    }
+    text
 }

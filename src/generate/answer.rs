@@ -1,73 +1,83 @@
 //! One answer as it grows: from logits to tokens and text, until a stop rule holds.
 
+use std::sync::Arc;
+
 use super::completion::FinishReason;
 use super::request::{LogitsHook, Request};
 use super::sampler::Sampler;
 use super::score::TokenScore;
 use super::writer::Writer;
 use crate::error::Result;
+use crate::formats::SoFar;
 use crate::pretrained::Pretrained;
-use crate::text::TextStream;
+use crate::text::{END_THINK, THINK, TextStream};
 
-pub(super) struct Answer<'a> {
-    model: &'a Pretrained,
+pub(super) struct Answer {
+    model: Arc<Pretrained>,
     hooks: Vec<Box<dyn LogitsHook>>,
     spelled: Vec<u32>,
     ignore_eos: bool,
     pub(super) max_tokens: usize,
     pub(super) likeliest: usize,
     pub(super) sampler: Sampler,
-    pub(super) writer: Writer<'a>,
+    pub(super) writer: Writer,
     pub(super) tokens: Vec<u32>,
     pub(super) logprobs: Vec<f32>,
     /// The tokens that no update has carried yet.
     pub(super) fresh: Vec<TokenScore>,
 }
 
-impl<'a> Answer<'a> {
+impl Answer {
     /// `chat_ending` is how the model's template ends a prompt.
     pub(super) fn new(
-        model: &'a Pretrained,
+        model: Arc<Pretrained>,
         request: Request,
         chat_ending: Option<&[u32]>,
     ) -> Result<Self> {
         let Request { prompt, config, .. } = &request;
+        // Without its tags, reasoning would pass for the answer.
+        let tags = [THINK, END_THINK].map(|tag| model.tokenizer.special_token_id(tag));
+        let stream = text_stream(&model, prompt, chat_ending)?;
         Ok(Self {
-            model,
             ignore_eos: config.ignore_eos,
             max_tokens: config.max_tokens,
             sampler: Sampler::new(config, prompt)?,
-            writer: Writer::new(
-                text_stream(model, prompt, chat_ending)?,
-                config.stop.clone(),
-            ),
+            writer: Writer::new(stream, config.stop.clone()),
             likeliest: request.likeliest,
             hooks: request.hooks,
-            spelled: request.spelled,
+            spelled: tags.into_iter().flatten().chain(request.spelled).collect(),
             tokens: Vec::new(),
             logprobs: Vec::new(),
             fresh: Vec::new(),
+            model,
         })
     }
 
-    /// Adds a token from `logits`. Returns it, and why the answer ends there, if it does.
-    pub(super) fn advance(&mut self, logits: &[f32]) -> Result<(u32, Option<FinishReason>)> {
-        let score = self.choose(logits)?;
+    /// Adds a token from `logits`, which follow the prompt and answer in `all`. Returns it, and why
+    /// the answer ends there, if it does.
+    pub(super) fn advance(
+        &mut self,
+        all: &[u32],
+        logits: &[f32],
+    ) -> Result<(u32, Option<FinishReason>)> {
+        let score = self.choose(all, logits)?;
         let token = score.token;
         self.tokens.push(token);
         self.logprobs.push(score.log_prob);
         self.fresh.push(score);
 
         let is_end = !self.ignore_eos && self.model.generation.end_tokens.contains(&token);
-        if is_end || self.write(token)? {
+        if self.write(token, is_end)? || is_end {
             return Ok((token, Some(FinishReason::Stop)));
         }
         let is_full = self.tokens.len() == self.max_tokens;
         Ok((token, is_full.then_some(FinishReason::Length)))
     }
 
-    fn choose(&mut self, logits: &[f32]) -> Result<TokenScore> {
-        if self.hooks.is_empty() && self.likeliest == 0 {
+    fn choose(&mut self, all: &[u32], logits: &[f32]) -> Result<TokenScore> {
+        let generation = &self.model.generation;
+        let has_rules = !generation.rules.is_empty();
+        if self.hooks.is_empty() && !has_rules && self.likeliest == 0 {
             let sample = self.sampler.sample(logits)?;
             return Ok(TokenScore {
                 token: sample.token,
@@ -79,26 +89,37 @@ impl<'a> Answer<'a> {
         for hook in &mut self.hooks {
             hook.apply(&self.tokens, &mut hooked)?;
         }
+        if has_rules {
+            let text = SoFar {
+                tokens: all,
+                new_tokens: self.tokens.len(),
+                max_new_tokens: self.max_tokens,
+                end_tokens: &generation.end_tokens,
+            };
+            generation.rules.apply(&text, &mut hooked);
+        }
         let token = self.sampler.sample(&hooked)?.token;
         TokenScore::new(token, logits, self.likeliest)
     }
 
     /// Returns whether the token completed a stop text.
-    fn write(&mut self, token: u32) -> Result<bool> {
-        if self.spelled.contains(&token) {
-            let spelling = self.model.tokenizer.decode_all(&[token])?;
-            return Ok(self.writer.add(&spelling));
+    fn write(&mut self, token: u32, is_end: bool) -> Result<bool> {
+        let tokenizer = &self.model.tokenizer;
+        if !is_end && !tokenizer.is_special(token) {
+            return self.writer.push(token);
         }
-        self.writer.push(token)
+        let is_shown = !is_end && self.spelled.contains(&token);
+        self.writer
+            .push_special(&tokenizer.decode_all(&[token])?, is_shown)
     }
 }
 
 /// An answer in a chat is a text of its own. Any other goes on from the prompt's text.
-fn text_stream<'a>(
-    model: &'a Pretrained,
+fn text_stream(
+    model: &Pretrained,
     prompt: &[u32],
     chat_ending: Option<&[u32]>,
-) -> Result<TextStream<'a>> {
+) -> Result<TextStream> {
     let tokenizer = &model.tokenizer;
     let is_chat = chat_ending.is_some_and(|ending| prompt.ends_with(ending));
     let has_text = prompt.iter().any(|&id| tokenizer.marker(id).is_none());

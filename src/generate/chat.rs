@@ -1,4 +1,4 @@
-//! A conversation that keeps its cache between turns.
+//! A conversation that keeps its KV cache between turns.
 
 use super::completion::Completion;
 use super::config::GenerateConfig;
@@ -8,33 +8,33 @@ use super::request::Request;
 use super::schema::JsonSchema;
 use crate::error::{Result, ensure};
 use crate::pretrained::Pretrained;
-use crate::text::{Message, Role};
+use crate::text::{Conversation, Message, Role};
 use crate::watcher::Watcher;
 
 /// A conversation with a model. Each turn computes only the tokens that are new.
 #[derive(Debug)]
-pub struct Chat<'a> {
-    engine: Engine<'a>,
+pub struct Chat {
+    engine: Engine,
     messages: Vec<Message>,
     #[cfg(feature = "schema")]
     schema: Option<JsonSchema>,
 }
 
-impl<'a> Chat<'a> {
-    /// Starts a conversation. Fails if the model has no chat template, or its template refuses
-    /// `system`, which replaces that of its [`record_format`](Pretrained::record_format).
-    pub fn new(model: &'a Pretrained, system: Option<&str>) -> Result<Self> {
+impl Chat {
+    /// Starts a conversation. Fails if the model has no chat template, or its template refuses or
+    /// omits `system`, which replaces that of its [`record_format`](Pretrained::record_format).
+    pub fn new(model: &Pretrained, system: Option<&str>) -> Result<Self> {
         Self::on(Engine::new(model, EngineConfig::for_batches(1))?, system)
     }
 
     /// [`Chat::new`] with the first model of an idle engine of your own, such as one with a draft.
-    pub fn on(engine: Engine<'a>, system: Option<&str>) -> Result<Self> {
+    pub fn on(engine: Engine, system: Option<&str>) -> Result<Self> {
         let mut messages = Vec::from_iter(system.map(|system| Message::new(Role::System, system)));
         engine.model().record_format.add_system_turn(&mut messages);
-        engine.model().tokenizer.render_chat(
-            &[&messages[..], &[Message::new(Role::User, "Hello")]].concat(),
-            true,
-        )?;
+        let tokenizer = &engine.model().tokenizer;
+        let greeting = [&messages[..], &[Message::new(Role::User, "Hello")]].concat();
+        tokenizer.render_chat(&greeting, true)?;
+        tokenizer.check_nothing_is_omitted(&Conversation::new(greeting))?;
         Ok(Self {
             engine,
             messages,
@@ -74,6 +74,9 @@ impl<'a> Chat<'a> {
         let formatted = model.record_format.format_prompt(text);
         let turn = Message::new(Role::User, formatted.as_deref().unwrap_or(text));
         let mut messages = [&self.messages[..], &[turn]].concat();
+        if self.messages.iter().all(|turn| turn.role == Role::System) {
+            model.record_format.check_first_question(&messages)?;
+        }
         let first = usize::from(messages[0].role == Role::System);
         let reach = model.reach;
         let before = messages.len();

@@ -25,7 +25,7 @@ pub struct GenerateConfig {
     /// Drops tokens less likely than this fraction of the likeliest.
     #[config(default = 0.0)]
     pub min_p: f64,
-    /// Every prompt starts from this seed, so its answer does not depend on the rest of its batch.
+    /// Makes sampling repeatable. Of several prompts, each takes the seed after the one before.
     #[config(default = 0)]
     pub seed: u64,
     /// The most new tokens.
@@ -40,6 +40,12 @@ pub struct GenerateConfig {
 }
 
 impl GenerateConfig {
+    /// The settings for the prompt at `index` of several. Its seed is `index` more, so that equal
+    /// prompts get independent samples.
+    pub fn for_prompt(&self, index: usize) -> Self {
+        self.clone().with_seed(self.seed.wrapping_add(index as u64))
+    }
+
     pub(crate) fn check(&self) -> crate::Result<()> {
         let Self {
             repeat_penalty,

@@ -25,7 +25,7 @@ mod writer;
 
 pub use config::GenerateConfig;
 pub use sampler::{Sample, Sampler};
-#[cfg(feature = "schema")]
+#[cfg(feature = "serve")]
 pub(crate) use schema::Vocabulary;
 #[cfg(feature = "schema")]
 pub use schema::{JsonSchema, SchemaCompiler};
@@ -34,6 +34,7 @@ pub use {
     chat::Chat,
     completion::{Completion, FinishReason},
     engine::{Engine, EngineConfig},
+    prompt::SamplingOptions,
     request::{LogitsHook, ModelId, Request, RequestId, Update},
     score::TokenScore,
 };

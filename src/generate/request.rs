@@ -6,10 +6,12 @@ use super::score::TokenScore;
 use crate::error::Result;
 
 /// A prompt, and how to answer it.
+#[derive(derive_more::Debug)]
 pub struct Request {
     pub(super) prompt: Vec<u32>,
     pub(super) config: GenerateConfig,
-    pub(super) model: ModelId,
+    pub(super) model: Option<ModelId>,
+    #[debug(skip)]
     pub(super) hooks: Vec<Box<dyn LogitsHook>>,
     pub(super) likeliest: usize,
     pub(super) scores_prompt: bool,
@@ -18,12 +20,12 @@ pub struct Request {
 }
 
 impl Request {
-    /// A request to the engine's first model.
+    /// A request to the engine's [oldest model](crate::Engine::model).
     pub fn new(prompt: Vec<u32>, config: GenerateConfig) -> Self {
         Self {
             prompt,
             config,
-            model: ModelId::default(),
+            model: None,
             hooks: Vec::new(),
             likeliest: 0,
             scores_prompt: false,
@@ -32,8 +34,9 @@ impl Request {
     }
 
     /// Asks another of the engine's [models](crate::Engine::add_model).
-    pub fn with_model(self, model: ModelId) -> Self {
-        Self { model, ..self }
+    pub fn with_model(mut self, model: ModelId) -> Self {
+        self.model = Some(model);
+        self
     }
 
     /// Adds a hook. Hooks run in the order in which they were added, and then the sampler.
@@ -56,24 +59,16 @@ impl Request {
     }
 
     /// Writes these special tokens into the answer's text, which leaves out all others.
+    #[cfg(feature = "serve")]
     pub(crate) fn with_spelled_tokens(self, spelled: Vec<u32>) -> Self {
         Self { spelled, ..self }
-    }
-}
-
-impl std::fmt::Debug for Request {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Request")
-            .field("prompt", &self.prompt)
-            .field("config", &self.config)
-            .finish_non_exhaustive()
     }
 }
 
 /// Changes the logits before a token is chosen from them. A closure with the arguments of
 /// [`apply`](LogitsHook::apply) is one.
 ///
-/// It is called once for each token of the answer, in order, and never for a wrong guess.
+/// It is called once for each token of the answer, in order, and never for a rejected draft token.
 pub trait LogitsHook: Send + Sync {
     /// `answer` is the new tokens so far. Minus infinity rules a token out. An error ends this
     /// request, and no other.
@@ -90,8 +85,8 @@ impl<F: FnMut(&[u32], &mut [f32]) -> Result<()> + Send + Sync> LogitsHook for F 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(super) u64);
 
-/// Names a model in its engine. The default is the first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// Names a model in its engine. The default is the one that the engine was made with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ModelId(pub(super) usize);
 
 /// What one step added to one request.

@@ -98,10 +98,8 @@ impl Sampler {
             let total = exponentiate(&mut self.weights, top, sharpness.max(f32::MIN_POSITIVE));
             self.draw(total)
         } else {
-            self.weights
-                .iter()
-                .position(|&logit| logit == top)
-                .unwrap_or(0) as u32
+            let likeliest = self.weights.iter().position(|&logit| logit == top);
+            likeliest.unwrap_or(0) as u32
         };
         self.seen.insert(id);
         Ok(Sample {
@@ -111,6 +109,7 @@ impl Sampler {
     }
 
     /// A sampler that will draw the same random numbers as this one.
+    #[cfg(feature = "text")]
     pub(super) fn fork(&self) -> Self {
         Self {
             config: self.config.clone(),
@@ -153,17 +152,12 @@ fn candidates(weights: &[f32], total: f64, config: &GenerateConfig) -> Vec<(f32,
         let mut found = Vec::new();
         for (block, first) in weights.chunks(32).zip((0..).step_by(32)) {
             // The first test has no branch and so runs on whole vectors. Most blocks end there.
-            if block
+            let has_any = block
                 .iter()
-                .fold(false, |any, &weight| any | (weight >= floor))
-            {
-                found.extend(
-                    block
-                        .iter()
-                        .copied()
-                        .zip(first..)
-                        .filter(|&(weight, _)| weight >= floor),
-                );
+                .fold(false, |any, &weight| any | (weight >= floor));
+            if has_any {
+                let tokens = block.iter().copied().zip(first..);
+                found.extend(tokens.filter(|&(weight, _)| weight >= floor));
             }
         }
         found
@@ -209,15 +203,11 @@ mod tests {
     fn frequencies(config: GenerateConfig) -> Vec<f32> {
         let mut sampler = Sampler::new(&config, &[]).unwrap();
         let mut counts = vec![0.0; 5];
+        let logits = PROBABILITIES.map(|p| p.ln() + 3.0);
         for _ in 0..8000 {
-            let Sample {
-                token: id,
-                log_prob,
-            } = sampler
-                .sample(&PROBABILITIES.map(|p| p.ln() + 3.0))
-                .unwrap();
-            assert!((log_prob - PROBABILITIES[id as usize].ln()).abs() < 1e-5);
-            counts[id as usize] += 1.0 / 8000.0;
+            let Sample { token, log_prob } = sampler.sample(&logits).unwrap();
+            assert!((log_prob - PROBABILITIES[token as usize].ln()).abs() < 1e-5);
+            counts[token as usize] += 1.0 / 8000.0;
         }
         counts
     }
@@ -251,30 +241,13 @@ mod tests {
     #[test]
     fn the_penalty_divides_positive_logits_and_multiplies_negative_ones() {
         let config = GenerateConfig::new().with_repeat_penalty(2.0);
-        assert_eq!(
-            Sampler::new(&config, &[0])
-                .unwrap()
-                .sample(&[3.0, 2.0])
-                .unwrap()
-                .token,
-            1
-        );
-        assert_eq!(
-            Sampler::new(&config, &[0])
-                .unwrap()
-                .sample(&[-2.0, -3.0])
-                .unwrap()
-                .token,
-            1
-        );
-        assert_eq!(
-            Sampler::new(&config, &[0, 0])
-                .unwrap()
-                .sample(&[3.0, 1.0])
-                .unwrap()
-                .token,
-            0
-        );
+        let choose = |prompt: &[u32], logits: [f32; 2]| {
+            let mut sampler = Sampler::new(&config, prompt).unwrap();
+            sampler.sample(&logits).unwrap().token
+        };
+        assert_eq!(choose(&[0], [3.0, 2.0]), 1);
+        assert_eq!(choose(&[0], [-2.0, -3.0]), 1);
+        assert_eq!(choose(&[0, 0], [3.0, 1.0]), 0);
     }
 
     #[test]

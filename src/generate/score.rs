@@ -1,4 +1,6 @@
-//! What the model thought of a token, and of its rivals.
+//! A token's log-probability, and those of the likeliest tokens at its position.
+
+use itertools::Itertools;
 
 use super::sampler::{Sample, log_sum_exp};
 use crate::error::{Error, Result};
@@ -11,7 +13,7 @@ pub struct TokenScore {
     pub token: u32,
     /// Its log-probability.
     pub log_prob: f32,
-    /// The likeliest tokens at its place, best first: see
+    /// The likeliest tokens at its position, best first: see
     /// [`Request::with_likeliest`](crate::Request::with_likeliest).
     pub likeliest: Vec<Sample>,
 }
@@ -26,27 +28,15 @@ impl TokenScore {
             token,
             log_prob: logits[token as usize] - normalizer,
         };
+        // Of equal logits the lower id comes first, as in greedy decoding.
+        let rank = |&id: &u32| (-logits[id as usize], id);
+        let best = (0..logits.len() as u32).k_smallest_by(likeliest, |a, b| {
+            rank(a).partial_cmp(&rank(b)).expect("no logit is NaN")
+        });
         Ok(Self {
             token,
             log_prob: sample(token).log_prob,
-            likeliest: top_ids(logits, likeliest).into_iter().map(sample).collect(),
+            likeliest: best.map(sample).collect(),
         })
     }
-}
-
-/// The ids of the `count` largest logits. Of equal ones the lower id wins, as in greedy decoding.
-fn top_ids(logits: &[f32], count: usize) -> Vec<u32> {
-    let mut best: Vec<u32> = Vec::new();
-    if count == 0 {
-        return best;
-    }
-    for (&logit, id) in logits.iter().zip(0..) {
-        if best.len() == count && logit <= logits[best[count - 1] as usize] {
-            continue;
-        }
-        let place = best.partition_point(|&other| logits[other as usize] >= logit);
-        best.insert(place, id);
-        best.truncate(count);
-    }
-    best
 }

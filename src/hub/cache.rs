@@ -6,8 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::environment;
-use super::repository::{Kind, Request};
+use super::{Kind, Request, environment};
 use crate::error::{At, Error, Result};
 use crate::files::{self, Lock};
 use crate::watcher::Watcher;
@@ -39,46 +38,29 @@ impl Cache {
     }
 
     pub(super) fn commit(&self, revision: &str) -> Option<String> {
-        let named = || {
-            Some(
-                fs::read_to_string(self.root.join("refs").join(revision))
-                    .ok()?
-                    .trim()
-                    .to_owned(),
-            )
-        };
         if is_hex(revision, 40) {
-            Some(revision.to_owned())
-        } else {
-            named().filter(|commit| is_hex(commit, 40))
+            return Some(revision.to_owned());
         }
+        let named = fs::read_to_string(self.root.join("refs").join(revision)).ok()?;
+        is_hex(named.trim(), 40).then(|| named.trim().to_owned())
     }
 
     pub(super) fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        files::write(
-            &with_parents(self.root.join("refs").join(revision))?,
-            commit,
-        )
+        let path = with_parents(self.root.join("refs").join(revision))?;
+        files::write(&path, commit)
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
         self.root.join("snapshots").join(commit)
     }
 
-    fn listing_path(&self, commit: &str) -> PathBuf {
+    /// Where the hub's description of a commit is kept.
+    #[cfg(feature = "text")]
+    pub(super) fn listing(&self, commit: &str) -> PathBuf {
         self.root.join(".listings").join(format!("{commit}.json"))
-    }
-
-    /// The hub's description of a commit, if it has been kept.
-    pub(super) fn listing(&self, commit: &str) -> Option<Vec<u8>> {
-        fs::read(self.listing_path(commit)).ok()
-    }
-
-    pub(super) fn keep_listing(&self, commit: &str, reply: &[u8]) -> Result<()> {
-        files::write(&with_parents(self.listing_path(commit))?, reply)
     }
 
     fn absence(&self, commit: &str, file: &str) -> PathBuf {
@@ -142,12 +124,9 @@ impl Cache {
         }
         files::remove(&link)?;
         #[cfg(unix)]
-        if std::os::unix::fs::symlink(
-            format!("{}blobs/{etag}", "../".repeat(file.split('/').count() + 1)),
-            &link,
-        )
-        .is_ok()
-        {
+        let target = format!("{}blobs/{etag}", "../".repeat(file.split('/').count() + 1));
+        #[cfg(unix)]
+        if std::os::unix::fs::symlink(target, &link).is_ok() {
             return Ok(());
         }
         files::write_with(&link, |copy| {
@@ -156,7 +135,8 @@ impl Cache {
     }
 }
 
-fn with_parents(path: PathBuf) -> Result<PathBuf> {
+/// `path`, after its folder has been created.
+pub(super) fn with_parents(path: PathBuf) -> Result<PathBuf> {
     path.parent().map_or(Ok(()), fs::create_dir_all).at(&path)?;
     Ok(path)
 }

@@ -1,5 +1,6 @@
 //! The hub's HTTP protocol: metadata, redirects, retries and checked downloads.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
@@ -11,15 +12,16 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 use url::Url;
 
+use super::Kind;
 use super::cache::is_hex;
 use super::environment::{self, variable};
-use super::repository::{self, Kind};
-use super::retry::{ATTEMPTS, Failure, asked_wait, passing, retrying};
+use super::retry::{ATTEMPTS, Failure, asked_wait, header, retrying, transient};
 use crate::error::{At, Error, Result};
 use crate::watcher::{Task, Watcher};
 
 const REDIRECTS: usize = 10;
 /// The most bytes of a repository's description.
+#[cfg(feature = "text")]
 const LISTING_LIMIT: u64 = 64 << 20;
 
 pub(super) struct Client {
@@ -29,6 +31,8 @@ pub(super) struct Client {
     repo: String,
     kind: Kind,
     token: Option<String>,
+    /// Whether the hub has refused the token, which is then sent no more.
+    token_refused: Cell<bool>,
 }
 
 /// A file as the hub describes it.
@@ -45,34 +49,25 @@ pub(super) struct Remote {
 /// What the hub says of a file.
 pub(super) enum Lookup {
     Found(Remote),
-    /// This commit has no such file.
-    Absent {
-        commit: String,
-    },
-    /// A bare 404, which may be a proxy's passing fault.
+    /// The commit with this hash has no such file.
+    Absent(String),
+    /// A bare 404, which may be a proxy's transient fault.
     Unknown,
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
 impl Client {
-    pub(super) fn new(request: &repository::Request, token: Option<String>) -> Self {
+    pub(super) fn new(request: &super::Request) -> Self {
         // This fails only if the program has installed a provider of its own, which is then used.
         // The `ring` provider builds without CMake. It is deprecated for lacking post-quantum key
         // exchange.
         #[allow(deprecated)]
         let _ = rustls::crypto::ring::default_provider().install_default();
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .http_status_as_error(false)
             .max_redirects(0)
             .proxy(None)
-            .tls_config(
-                TlsConfig::builder()
-                    .root_certs(RootCerts::PlatformVerifier)
-                    .build(),
-            )
+            .tls_config(tls.build())
             .user_agent(concat!("rotary-lm/", env!("CARGO_PKG_VERSION")))
             .timeout_resolve(Some(Duration::from_secs(10)))
             .timeout_connect(Some(Duration::from_secs(10)))
@@ -87,18 +82,19 @@ impl Client {
                 Kind::Dataset => format!("datasets/{}", request.repo),
             },
             kind: request.kind,
-            token,
+            token: environment::token(),
+            token_refused: Cell::new(false),
         }
     }
 
     fn url<'a>(&self, path: impl IntoIterator<Item = &'a str>) -> Result<Url> {
+        let endpoint = &self.endpoint;
         let bad_endpoint = || {
             Error::Hub(format!(
-                "HF_ENDPOINT is {:?}, which is not a web address",
-                self.endpoint
+                "HF_ENDPOINT is {endpoint:?}, which is not a web address"
             ))
         };
-        let mut url = Url::parse(&self.endpoint).map_err(|_| bad_endpoint())?;
+        let mut url = Url::parse(endpoint).map_err(|_| bad_endpoint())?;
         url.path_segments_mut()
             .map_err(|()| bad_endpoint())?
             .pop_if_empty()
@@ -107,6 +103,7 @@ impl Client {
     }
 
     /// The hub's JSON on a data set at `revision`.
+    #[cfg(feature = "text")]
     pub(super) fn describe_repository(
         &self,
         revision: &str,
@@ -118,11 +115,11 @@ impl Client {
             let mut response = self.send(Method::GET, &url, 0, None)?;
             self.check_status(&response, revision)?;
             let body = response.body_mut().with_config().limit(LISTING_LIMIT);
-            body.read_to_vec().map_err(passing)
+            body.read_to_vec().map_err(transient)
         })
     }
 
-    /// Asks about a file. One that is not `patient` gets a single short try.
+    /// Asks about a file. Unless `patient` is set, it makes one attempt, with a short timeout.
     pub(super) fn look_up(
         &self,
         revision: &str,
@@ -132,58 +129,41 @@ impl Client {
     ) -> Result<Lookup> {
         let path = self.repo.split('/').chain(["resolve", revision]);
         let url = self.url(path.chain(file.split('/')))?;
-        retrying(
-            &self.describe(file),
-            if patient { ATTEMPTS } else { 1 },
-            watcher,
-            || {
-                let response = self.send(
-                    Method::HEAD,
-                    &url,
-                    0,
-                    (!patient).then_some(Duration::from_secs(5)),
-                )?;
-                let commit = header(&response, "x-repo-commit").filter(|commit| is_hex(commit, 40));
-                match (
-                    response.status().as_u16(),
-                    header(&response, "x-error-code"),
-                    commit,
-                ) {
-                    (404, Some("EntryNotFound"), Some(commit)) => {
-                        return Ok(Lookup::Absent {
-                            commit: commit.into(),
-                        });
-                    }
-                    (404, Some("EntryNotFound") | None, _) => return Ok(Lookup::Unknown),
-                    _ => {}
+        let attempts = if patient { ATTEMPTS } else { 1 };
+        let limit = (!patient).then_some(Duration::from_secs(5));
+        retrying(&self.describe(file), attempts, watcher, || {
+            let response = self.send(Method::HEAD, &url, 0, limit)?;
+            let commit = header(&response, "x-repo-commit").filter(|commit| is_hex(commit, 40));
+            let code = header(&response, "x-error-code");
+            match (response.status().as_u16(), code, commit) {
+                (404, Some("EntryNotFound"), Some(commit)) => {
+                    return Ok(Lookup::Absent(commit.into()));
                 }
-                self.check_status(&response, revision)?;
-                let either = |linked: &str, plain: &str| {
-                    header(&response, linked).or(header(&response, plain))
-                };
-                let etag = either("x-linked-etag", "etag")
-                    .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
-                let etag = etag.filter(|etag| {
-                    !etag.is_empty() && etag.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
-                });
-                let size =
-                    either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
-                let (Some(etag), Some(commit)) = (etag, commit) else {
-                    let cause = format!(
-                        "{} gave no commit or etag for {file}; is it a hub?",
-                        self.endpoint
-                    );
-                    return Err(Error::Hub(cause).into());
-                };
-                Ok(Lookup::Found(Remote {
-                    commit: commit.into(),
-                    etag: etag.into(),
-                    size,
-                    name: file.into(),
-                    url: url.clone(),
-                }))
-            },
-        )
+                (404, Some("EntryNotFound") | None, _) => return Ok(Lookup::Unknown),
+                _ => {}
+            }
+            self.check_status(&response, revision)?;
+            let either =
+                |linked: &str, plain: &str| header(&response, linked).or(header(&response, plain));
+            let etag = either("x-linked-etag", "etag")
+                .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+            let etag = etag.filter(|etag| {
+                !etag.is_empty() && etag.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+            });
+            let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
+            let (Some(etag), Some(commit)) = (etag, commit) else {
+                let endpoint = &self.endpoint;
+                let cause = format!("{endpoint} gave no commit or etag for {file}; is it a hub?");
+                return Err(Error::Hub(cause).into());
+            };
+            Ok(Lookup::Found(Remote {
+                commit: commit.into(),
+                etag: etag.into(),
+                size,
+                name: file.into(),
+                url: url.clone(),
+            }))
+        })
     }
 
     /// Completes `partial`, and returns only if it has the size and the checksum that the hub
@@ -208,7 +188,7 @@ impl Client {
             let progressed = have > furthest;
             furthest = furthest.max(have);
             match received {
-                Err(Failure::Passing(cause, None)) if progressed => {
+                Err(Failure::Transient(cause, None)) if progressed => {
                     return Err(Failure::AfterProgress(cause));
                 }
                 other => other?,
@@ -221,7 +201,7 @@ impl Client {
                 || (is_hex(&remote.etag, 64) && format!("{:x}", hasher.finalize()) != remote.etag)
             {
                 file.set_len(0).at(partial)?;
-                return Err(passing("what arrived does not match the hub's checksum"));
+                return Err(transient("what arrived does not match the hub's checksum"));
             }
             Ok(file.sync_all().at(partial)?)
         })
@@ -243,7 +223,7 @@ impl Client {
         // With no size to go by, a file that is whole already shows as a range past its end.
         if response.status() == 416 {
             file.set_len(0).at(path)?;
-            return Err(passing("HTTP 416"));
+            return Err(transient("HTTP 416"));
         }
         self.check_status(&response, &remote.commit)?;
         let range = header(&response, "content-range").unwrap_or_default();
@@ -257,41 +237,52 @@ impl Client {
         let mut block = vec![0; 1 << 18];
         while size.is_none_or(|size| have < size) {
             watcher.check()?;
-            let count = body.read(&mut block).map_err(passing)?;
-            match size {
-                Some(size) if count == 0 => {
-                    return Err(passing(format!(
-                        "the connection closed after {have} of {size} bytes"
-                    )));
-                }
-                None if count == 0 => break,
-                _ => file.write_all(&block[..count]).at(path)?,
+            let count = body.read(&mut block).map_err(transient)?;
+            if count == 0 {
+                let Some(size) = size else { break };
+                let cause = format!("the connection closed after {have} of {size} bytes");
+                return Err(transient(cause));
             }
+            file.write_all(&block[..count]).at(path)?;
             have += count as u64;
             watcher.advance(Task::Download, have, size.unwrap_or(have), &remote.name);
         }
         Ok(())
     }
 
-    /// Follows redirects by hand, so that the token goes to the hub and to no other host.
+    /// The hub refuses an expired token even for a public repository, so that is asked again without.
     fn send(
         &self,
         method: Method,
+        url: &Url,
+        from: u64,
+        limit: Option<Duration>,
+    ) -> Result<Response<Body>, Failure> {
+        let token = self.token.as_deref().filter(|_| !self.token_refused.get());
+        let response = self.follow(&method, url, token, from, limit)?;
+        if token.is_none() || response.status() != 401 {
+            return Ok(response);
+        }
+        self.token_refused.set(true);
+        self.follow(&method, url, None, from, limit)
+    }
+
+    /// Follows redirects by hand, so that the token goes to the hub and to no other host.
+    fn follow(
+        &self,
+        method: &Method,
         start: &Url,
+        token: Option<&str>,
         from: u64,
         limit: Option<Duration>,
     ) -> Result<Response<Body>, Failure> {
         let mut url = start.clone();
         for _ in 0..REDIRECTS {
             let mut request = Request::builder()
-                .method(&method)
+                .method(method)
                 .uri(url.as_str())
                 .header("accept-encoding", "identity");
-            if let Some(token) = self
-                .token
-                .as_ref()
-                .filter(|_| url.origin() == start.origin())
-            {
+            if let Some(token) = token.filter(|_| url.origin() == start.origin()) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if from > 0 {
@@ -300,22 +291,15 @@ impl Client {
             let request = request
                 .body(())
                 .map_err(|error| Error::Hub(format!("bad token or address: {error}")))?;
-            let response = self
-                .agent
-                .run(
-                    self.agent
-                        .configure_request(request)
-                        .timeout_global(limit)
-                        .proxy(environment::proxy(&url)?)
-                        .build(),
-                )
-                .map_err(passing)?;
+            let request = self.agent.configure_request(request).timeout_global(limit);
+            let request = request.proxy(environment::proxy(&url)?).build();
+            let response = self.agent.run(request).map_err(transient)?;
             // The redirect to a large file's storage already says all that a HEAD request is after.
             let described = method == Method::HEAD && header(&response, "x-linked-size").is_some();
             match header(&response, "location")
                 .filter(|_| response.status().is_redirection() && !described)
             {
-                Some(location) => url = url.join(location).map_err(passing)?,
+                Some(location) => url = url.join(location).map_err(transient)?,
                 None => return Ok(response),
             }
         }
@@ -330,11 +314,11 @@ impl Client {
             Kind::Model => " is not a folder and",
             Kind::Dataset => "",
         };
-        let cause = match (status, header(response, "x-error-code")) {
+        let mut cause = match (status, header(response, "x-error-code")) {
             (..=399, _) => return Ok(()),
             (408 | 429 | 500.., _) => {
-                let wait = asked_wait(response.headers());
-                return Err(Failure::Passing(format!("HTTP {status}"), wait));
+                let wait = asked_wait(response);
+                return Err(Failure::Transient(format!("HTTP {status}"), wait));
             }
             (_, Some("GatedRepo")) => {
                 format!(
@@ -353,6 +337,9 @@ impl Client {
                 "{repo}{no_folder} was refused by the hub (HTTP {status}); check the name and HF_TOKEN"
             ),
         };
+        if self.token_refused.get() {
+            cause += "; the token that was sent was refused, and may have expired";
+        }
         Err(Error::Hub(cause).into())
     }
 

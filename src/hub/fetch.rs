@@ -2,11 +2,19 @@
 
 use std::path::PathBuf;
 
+#[cfg(feature = "text")]
+use serde::Deserialize;
+
+#[cfg(feature = "text")]
+use super::Listing;
 use super::cache::Cache;
+#[cfg(feature = "text")]
+use super::cache::{is_hex, with_parents};
 use super::client::{Client, Lookup};
-use super::environment;
-use super::repository::{Repository, Request, Snapshot};
+use super::{Repository, Request, Snapshot, environment};
 use crate::error::{Error, Result};
+#[cfg(feature = "text")]
+use crate::files;
 use crate::watcher::Watcher;
 
 /// Lets `download` ask for files, of which it must require one at least.
@@ -15,20 +23,14 @@ pub(crate) fn fetch(
     download: &dyn Fn(&mut dyn Repository) -> Result<()>,
     watcher: &dyn Watcher,
 ) -> Result<Snapshot> {
-    let Request { repo, revision, .. } = *request;
     let offline = request.offline || environment::is_offline();
     let cache = Cache::of(request)?;
-    let commit = cache
-        .commit(revision)
-        .filter(|_| offline || !request.refresh);
-    let client = (!offline).then(|| Client::new(request, environment::token()));
+    let commit = cache.commit(request.revision);
     let mut fetch = Fetch {
-        repo,
-        revision,
+        request,
         cache,
-        commit,
-        client,
-        refresh: request.refresh,
+        commit: commit.filter(|_| offline || !request.refresh),
+        client: (!offline).then(|| Client::new(request)),
         downloaded: false,
         unknown: Vec::new(),
         watcher,
@@ -36,7 +38,7 @@ pub(crate) fn fetch(
 
     download(&mut fetch)?;
     // Some mirrors answer so for every absent file, which is said once and not at every start.
-    if !fetch.unknown.is_empty() && (fetch.downloaded || fetch.refresh) {
+    if !fetch.unknown.is_empty() && (fetch.downloaded || request.refresh) {
         watcher.note(&format!(
             "going on without {}: the server gave a 404 that the hub does not confirm",
             fetch.unknown.join(", ")
@@ -44,7 +46,7 @@ pub(crate) fn fetch(
     }
     let commit = fetch.commit.expect("a required file was found in it");
     // The reference moves last, so that a broken refresh leaves the old commit in use.
-    fetch.cache.set_commit(revision, &commit)?;
+    fetch.cache.set_commit(request.revision, &commit)?;
     Ok(Snapshot {
         folder: fetch.cache.snapshot(&commit),
         commit,
@@ -52,15 +54,12 @@ pub(crate) fn fetch(
 }
 
 struct Fetch<'a> {
-    repo: &'a str,
-    revision: &'a str,
+    request: &'a Request<'a>,
     cache: Cache,
     /// Once known, every file comes from this commit.
     commit: Option<String>,
     /// Absent when offline.
     client: Option<Client>,
-    /// Asks again for the files that the cache has as absent.
-    refresh: bool,
     downloaded: bool,
     /// The files that got a 404 which may not be the hub's own.
     unknown: Vec<String>,
@@ -74,21 +73,22 @@ impl Fetch<'_> {
 
     /// The file, or `None` if the repository has none (or, offline, the cache).
     fn get(&mut self, file: &str, patient: bool) -> Result<Option<PathBuf>> {
-        let known_absent = self
-            .commit
-            .as_ref()
-            .is_some_and(|commit| !self.refresh && self.cache.is_absent(commit, file));
-        let Some(client) = self
-            .client
-            .as_ref()
-            .filter(|_| !known_absent && self.cached(file).is_none())
-        else {
-            return Ok(self.cached(file));
+        if let Some(path) = self.cached(file) {
+            return Ok(Some(path));
+        }
+        let Some(client) = &self.client else {
+            return Ok(None);
         };
-        let revision = self.commit.as_deref().unwrap_or(self.revision);
+        let revision = match &self.commit {
+            Some(commit) if !self.request.refresh && self.cache.is_absent(commit, file) => {
+                return Ok(None);
+            }
+            Some(commit) => commit,
+            None => self.request.revision,
+        };
         let remote = match client.look_up(revision, file, patient, self.watcher)? {
             Lookup::Found(remote) => remote,
-            Lookup::Absent { commit } => {
+            Lookup::Absent(commit) => {
                 self.cache.mark_absent(&commit, file);
                 return Ok(None);
             }
@@ -107,31 +107,22 @@ impl Fetch<'_> {
     }
 
     fn lacks(&self, file: &str, hint: &str) -> Error {
-        let repo = self.repo;
-        let revision = self.revision;
-        Error::Hub(match (&self.client, &self.commit) {
-            (None, _) => {
-                format!(
-                    "there is no {repo}/{file} on disk; as a file on the hub it is not cached, and offline mode is on"
-                )
-            }
-            (_, None) => {
-                format!(
-                    "{repo} is not a folder, and the hub has no {file} for it at {revision}; check the name"
-                )
-            }
-            (_, Some(_)) => {
-                format!("{repo} has no {file} on the hub; {hint}")
-            }
+        let Request { repo, revision, .. } = self.request;
+        Error::Hub(if self.client.is_none() {
+            format!(
+                "there is no {repo}/{file} on disk; as a file on the hub it is not cached, and offline mode is on"
+            )
+        } else if self.commit.is_none() {
+            format!(
+                "{repo} is not a folder, and the hub has no {file} for it at {revision}; check the name"
+            )
+        } else {
+            format!("{repo} has no {file} on the hub; {hint}")
         })
     }
 }
 
 impl Repository for Fetch<'_> {
-    fn required(&mut self, file: &str) -> Result<PathBuf> {
-        self.first_of(&[file], "check the name and the revision")
-    }
-
     fn first_of(&mut self, files: &[&str], hint: &str) -> Result<PathBuf> {
         if let Some(path) = files.iter().find_map(|file| self.cached(file)) {
             return Ok(path);
@@ -159,4 +150,68 @@ impl Repository for Fetch<'_> {
         }
         Ok(())
     }
+}
+
+/// The reply to `GET /api/datasets/OWNER/NAME/revision/REVISION`.
+#[cfg(feature = "text")]
+#[derive(Deserialize)]
+struct Reply {
+    sha: String,
+    siblings: Vec<Sibling>,
+    #[serde(default, rename = "cardData")]
+    card: serde_json::Value,
+}
+
+#[cfg(feature = "text")]
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+}
+
+/// The files of a data set. The reply is cached as it came, so that a later run needs no network.
+#[cfg(feature = "text")]
+pub(crate) fn list(request: &Request, watcher: &dyn Watcher) -> Result<Listing> {
+    let repo = request.repo;
+    let cache = Cache::of(request)?;
+    let offline = request.offline || environment::is_offline();
+    if (offline || !request.refresh)
+        && let Some(commit) = cache.commit(request.revision)
+        && let Ok(reply) = std::fs::read(cache.listing(&commit))
+        && let Some(listing) = parse_listing(&reply)
+    {
+        return Ok(listing);
+    }
+    if offline {
+        return Err(Error::Hub(format!(
+            "the data set {repo} is not cached, and offline mode is on"
+        )));
+    }
+    let client = Client::new(request);
+    let reply = client.describe_repository(request.revision, watcher)?;
+    let listing = parse_listing(&reply).ok_or_else(|| {
+        Error::Hub(format!(
+            "the server gave no commit and files for {repo}; is it a hub?"
+        ))
+    })?;
+    files::write(&with_parents(cache.listing(&listing.commit))?, reply)?;
+    Ok(listing)
+}
+
+/// Points `revision` of the repository at `commit`.
+#[cfg(feature = "text")]
+pub(crate) fn keep_revision(request: &Request, revision: &str, commit: &str) -> Result<()> {
+    Cache::of(request)?.set_commit(revision, commit)
+}
+
+#[cfg(feature = "text")]
+fn parse_listing(reply: &[u8]) -> Option<Listing> {
+    let reply: Reply = serde_json::from_slice(reply).ok()?;
+    let mut names = Vec::from_iter(reply.siblings.into_iter().map(|file| file.rfilename));
+    names.retain(|name| files::stays_inside(name) && !name.starts_with('.'));
+    names.sort();
+    is_hex(&reply.sha, 40).then_some(Listing {
+        commit: reply.sha,
+        files: names,
+        card: reply.card,
+    })
 }

@@ -15,8 +15,8 @@ fn address_path(text: &str) -> Option<&str> {
     path.split(['?', '#']).next()
 }
 
-/// What [`parse_hub_name`] reads the repository from, and the file's path in it, from
-/// `owner/name/file.gguf` or from that file's address.
+/// Splits `owner/name/file.gguf`, or that file's address, into the repository's name or address and
+/// the file's path in it.
 pub(crate) fn parse_gguf_name(text: &str) -> Option<(String, String)> {
     let address = address_path(text);
     let parts: Vec<&str> = address.unwrap_or(text).split('/').collect();
@@ -46,26 +46,16 @@ pub(crate) fn parse_hub_name(text: &str) -> Option<(String, Option<String>)> {
                 .chars()
                 .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
     };
-    let (owner, name, revision) = match parts[..] {
-        [owner, name] => (owner, name, None),
-        [
-            owner,
-            name,
-            "tree" | "blob" | "resolve",
-            "refs",
-            kind,
-            number,
-            ..,
-        ] if address.is_some() => (owner, name, Some(format!("refs/{kind}/{number}"))),
-        [
-            owner,
-            name,
-            "tree" | "blob" | "resolve" | "commit",
-            revision,
-            ..,
-        ] if address.is_some() => (owner, name, Some(revision.to_owned())),
-        [owner, name, ..] if address.is_some() => (owner, name, None),
-        _ => return None,
+    let [owner, name, rest @ ..] = &parts[..] else {
+        return None;
+    };
+    let revision = match rest {
+        [_, ..] if address.is_none() => return None,
+        ["tree" | "blob" | "resolve", "refs", kind, number, ..] => {
+            Some(format!("refs/{kind}/{number}"))
+        }
+        ["tree" | "blob" | "resolve" | "commit", revision, ..] => Some(revision.to_string()),
+        _ => None,
     };
     (valid(owner) && valid(name)).then(|| (format!("{owner}/{name}"), revision))
 }

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use ureq::http::HeaderMap;
+use ureq::Body;
+use ureq::http::Response;
 
 use crate::error::{Error, Result};
 use crate::watcher::Watcher;
@@ -14,8 +15,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(310);
 
 pub(super) enum Failure {
     /// Worth another try, after the wait that the server asked for, if it did.
-    Passing(String, Option<Duration>),
-    /// The connection broke, but after more of the file than any before it had given.
+    Transient(String, Option<Duration>),
+    /// The connection broke after the download got further than before, which resets the count.
     AfterProgress(String),
     Final(Error),
 }
@@ -26,24 +27,27 @@ impl From<Error> for Failure {
     }
 }
 
-pub(super) fn passing(cause: impl ToString) -> Failure {
-    Failure::Passing(cause.to_string(), None)
+pub(super) fn transient(cause: impl ToString) -> Failure {
+    Failure::Transient(cause.to_string(), None)
+}
+
+pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
 }
 
 /// The wait in `Retry-After: 20`, or in the hub's `RateLimit: "resolvers";r=0;t=20`.
-pub(super) fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
-    let header = |name: &str| headers.get(name)?.to_str().ok();
+pub(super) fn asked_wait(response: &Response<Body>) -> Option<Duration> {
     let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
     let until_reset = || {
-        let parts = Vec::from_iter(header("ratelimit")?.split([';', ',']).map(str::trim));
-        let exhausted = parts.iter().position(|&part| part == "r=0")?;
-        let left = parts[exhausted..]
-            .iter()
-            .find_map(|part| part.strip_prefix("t="))?;
+        let parts = header(response, "ratelimit")?
+            .split([';', ','])
+            .map(str::trim);
+        let mut exhausted = parts.skip_while(|&part| part != "r=0");
+        let left = exhausted.find_map(|part| part.strip_prefix("t="))?;
         // The count is rounded down.
         Some(seconds(left)?.saturating_add(Duration::from_secs(1)))
     };
-    until_reset().or_else(|| seconds(header("retry-after")?))
+    until_reset().or_else(|| seconds(header(response, "retry-after")?))
 }
 
 /// `what` names the file and where it comes from.
@@ -58,7 +62,7 @@ pub(super) fn retrying<T>(
         let (cause, asked) = match attempt() {
             Ok(value) => return Ok(value),
             Err(Failure::Final(error)) => return Err(error),
-            Err(Failure::Passing(cause, asked)) => {
+            Err(Failure::Transient(cause, asked)) => {
                 failures += 1;
                 (cause, asked)
             }

@@ -7,18 +7,33 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::{DType, Device, Int, Tensor};
+use serde::{Deserialize, Serialize};
 
+#[cfg(any(feature = "text", test))]
 use super::cpu::update::AdamStep;
 use super::visible::{QueryBlock, Visible};
 use crate::quant::{Format, RawTensor};
 
-/// Up to this many tokens, a product is bound by reading its weight.
+/// Up to this many tokens, a matmul is bound by reading its weight.
 pub(crate) const FEW_TOKENS: usize = 8;
 
 /// A backend's own kernels. Sums, norms, softmax and RoPE are computed in f32, whatever the types
 /// of the tensors.
-pub(crate) trait Fused: Sync {
-    /// Whether [`Fused::store`] takes this format.
+pub(crate) trait Fused: Storage + Matmuls + Norms + Gates + Losses + Updates + Sync {
+    /// Rotates the pairs of each head of each tensor, which keeps its type.
+    fn rotate(&self, tensors: Vec<Tensor<4>>, rotation: &DeviceRotation) -> Vec<Tensor<4>>;
+
+    /// Writes new keys and values, `[batch, seq, heads, dim]`, into their caches,
+    /// `[batch, heads, capacity, dim]`, from position `at`.
+    fn append(&self, caches: [Tensor<4>; 2], new: [Tensor<4>; 2], at: usize) -> [Tensor<4>; 2];
+
+    /// How this backend attends with `seq` queries in a row.
+    fn attention(&self, seq: usize, wants_gradients: bool) -> Attention<'_>;
+}
+
+/// Frozen weights in the format that they were loaded in.
+pub(crate) trait Storage {
+    /// Whether [`Self::store`] takes this format.
     fn stores(&self, format: Format) -> bool;
 
     /// Puts some rows of a matrix on the device as they are. Those of a quantized one start at a
@@ -30,20 +45,26 @@ pub(crate) trait Fused: Sync {
 
     /// The rows at `ids`, in f32.
     fn lookup(&self, rows: &StoredRows, ids: Tensor<1, Int>) -> Tensor<2>;
+}
 
+/// The matmuls of a linear layer.
+pub(crate) trait Matmuls {
     /// `x * shard^T` for each shard, where `x` has [few](FEW_TOKENS) rows. `None` if
-    /// [`Fused::matmul`] serves as well.
+    /// [`Self::matmul`] serves as well.
     fn project_few(&self, x: &Tensor<2>, shards: &[Shard], types: Types) -> Option<Vec<Tensor<2>>>;
 
     /// `left * right`, which have one type, as `output`.
     fn matmul(&self, left: Tensor<2>, right: Tensor<2>, output: DType) -> Tensor<2>;
 
-    /// The widest `output` that [`Fused::matmul`] gives with no further pass.
+    /// The widest `output` that [`Self::matmul`] gives with no further pass.
     fn sum_type(&self, compute: DType) -> DType;
 
     /// `sum + left * right`, in the type of `sum`.
     fn matmul_add(&self, sum: Tensor<2>, left: Tensor<2>, right: Tensor<2>) -> Tensor<2>;
+}
 
+/// RMS norm, alone or with the residual sum.
+pub(crate) trait Norms {
     /// The norm of f32 rows.
     fn rms_norm(&self, x: Tensor<2>, norm: &Norm) -> Tensor<2>;
 
@@ -61,32 +82,28 @@ pub(crate) trait Fused: Sync {
         grad: Tensor<2>,
         wants_gain: bool,
     ) -> (Tensor<2>, Option<Tensor<1>>);
+}
 
+/// The gated activation of a feed-forward layer.
+pub(crate) trait Gates {
     /// `activation(gate) * up`, in the type that the two share.
-    fn gated(&self, activation: Gate, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2>;
+    fn gated(&self, activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2>;
 
     /// The gradients of the gate and of `up`.
     fn gated_backward(
         &self,
-        activation: Gate,
+        activation: Activation,
         inputs: [Tensor<2>; 2],
         grad: Tensor<2>,
     ) -> [Tensor<2>; 2];
+}
 
-    /// Turns the pairs of each head of each tensor, which keeps its type.
-    fn rotate(&self, tensors: Vec<Tensor<4>>, turn: &Turn) -> Vec<Tensor<4>>;
-
-    /// Writes new keys and values, `[batch, seq, heads, dim]`, into their caches,
-    /// `[batch, heads, capacity, dim]`, from position `at`.
-    fn append(&self, caches: [Tensor<4>; 2], new: [Tensor<4>; 2], at: usize) -> [Tensor<4>; 2];
-
-    /// How this backend attends with `seq` queries in a row.
-    fn attention(&self, seq: usize, wants_gradients: bool) -> Attention<'_>;
-
+/// Cross-entropy over rows of logits.
+pub(crate) trait Losses {
     /// The log-probability of each row's target.
     fn log_probs(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1>;
 
-    /// [`Fused::log_probs`], and the logits' gradient in `dtype`, for the sum of the
+    /// [`Self::log_probs`], and the logits' gradient in `dtype`, for the sum of the
     /// log-probabilities times `weights`.
     fn log_probs_and_gradient(
         &self,
@@ -96,16 +113,27 @@ pub(crate) trait Fused: Sync {
         dtype: DType,
     ) -> (Tensor<1>, Tensor<2>);
 
+    /// The sum of a short vector.
+    fn sum(&self, x: Tensor<1>) -> Tensor<1>;
+}
+
+/// The optimizer's passes over a parameter.
+#[cfg(any(feature = "text", test))]
+pub(crate) trait Updates {
     /// Steps the weight, the running mean and the running mean square, in place where nothing else
     /// holds them.
     fn adamw(&self, state: [Tensor<1>; 3], grad: Tensor<1>, step: AdamStep) -> [Tensor<1>; 3];
 
-    /// The sum of a short vector.
-    fn sum(&self, x: Tensor<1>) -> Tensor<1>;
-
     /// A few values that add up to the sum of squares.
     fn partial_squares(&self, x: Tensor<1>) -> Tensor<1>;
 }
+
+/// A build without the trainer has no optimizer.
+#[cfg(not(any(feature = "text", test)))]
+pub(crate) trait Updates {}
+
+#[cfg(not(any(feature = "text", test)))]
+impl<T> Updates for T {}
 
 /// Rows of a frozen matrix on a device, in the format that they were loaded in.
 #[derive(Clone, Debug)]
@@ -142,7 +170,7 @@ impl Shard {
     }
 }
 
-/// The types of a product.
+/// The types of a matmul.
 #[derive(Clone, Copy)]
 pub(crate) struct Types {
     /// What both sides may be rounded to.
@@ -159,26 +187,42 @@ pub(crate) struct Norm {
     pub(crate) epsilon: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Gate {
+impl Norm {
+    /// What each column is scaled by.
+    pub(crate) fn factors(self) -> Tensor<1> {
+        if self.offset == 0.0 {
+            self.gain
+        } else {
+            self.gain + self.offset
+        }
+    }
+}
+
+/// What a feed-forward network applies to its gate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `x * sigmoid(x)`, which makes the network SwiGLU.
+    #[default]
     Silu,
+    /// GELU in its tanh approximation, which makes the network GeGLU, as in Gemma.
     GeluTanh,
 }
 
 /// A rotation of `[batch, heads, seq, dim]` if `heads_first`, else of `[batch, seq, heads, dim]`.
 #[derive(Clone)]
-pub(crate) struct Turn {
+pub(crate) struct DeviceRotation {
     /// `[1 or batch, seq, rotary_dim]`, with a value for each rotated element.
     pub(crate) cos: Tensor<3>,
     /// As `cos`, and negated for the first element of a pair.
     pub(crate) sin: Tensor<3>,
     pub(crate) interleaved: bool,
     pub(crate) heads_first: bool,
-    /// Turns the other way, which is the gradient.
+    /// Rotates the other way, which gives the gradient.
     pub(crate) backward: bool,
 }
 
-/// A backend does all of attention, or the steps of the portable path.
+/// A backend does all of attention, or only the steps that `ops::block_attention` takes.
 #[cfg_attr(not(feature = "cube"), allow(dead_code))]
 pub(crate) enum Attention<'a> {
     Whole(&'a dyn WholeAttention),
@@ -190,7 +234,7 @@ pub(crate) type AttentionBackward = Box<dyn FnOnce(Tensor<4>) -> [Tensor<4>; 3] 
 
 pub(crate) trait WholeAttention {
     /// The queries and the result are `[batch, seq, heads, dim]`, in one type. The keys and the
-    /// values are `[batch, key_heads, keys, dim]`, in the type of the products.
+    /// values are `[batch, key_heads, keys, dim]`, in the type of the matmuls.
     fn attend(
         &self,
         inputs: [Tensor<4>; 3],

@@ -1,4 +1,4 @@
-//! The fast twins of the operations in `ops`, one module for each kind of hardware.
+//! The kernels behind the operations in `ops`, with one module for each kind of hardware.
 
 pub(crate) mod cpu;
 #[cfg(feature = "cube")]

@@ -10,11 +10,13 @@ use rand::{RngExt, SeedableRng};
 use super::config::RopeSettings;
 use super::decoder::Decoder;
 use super::origin::{Attached, Base};
+use super::record_set::RecordSet;
+use super::revision::Revision;
 use super::slot::Site;
 use super::token_rows::{AdaptedRows, TokenRows, merged};
 use crate::error::{Result, ensure, invalid};
 use crate::nn::{Lora, LoraConfig};
-use crate::ops::{Dropout, TokenMatrix, Weight, parameter};
+use crate::ops::{Dropout, Host, TokenMatrix, Weight, checksum, parameter};
 use crate::quant::WeightType;
 
 /// A LoRA adapter that is not on a model. A clone shares its memory.
@@ -43,12 +45,28 @@ pub struct Adapter {
     pub(crate) base: Base,
     /// The RoPE that it was trained under, if that is not its base's own.
     pub(crate) rope: Option<RopeSettings>,
+    /// The type that its base was rounded to at load, while it was trained.
+    pub(crate) base_type: Option<WeightType>,
+    /// What it is known to have been trained on.
+    pub(crate) records: RecordSet,
+    pub(crate) revision: Revision,
 }
 
 impl Adapter {
     /// Its rank, scale and targets.
     pub fn config(&self) -> &LoraConfig {
         &self.config
+    }
+
+    /// What a model that this is merged into knows it by.
+    pub(crate) fn checksum(&self) -> u64 {
+        let mut sum = 0_u64;
+        for (_, lora) in &self.factors {
+            for factor in [&lora.down, &lora.up] {
+                sum = sum.wrapping_add(checksum(&Host::take(factor.val())));
+            }
+        }
+        sum
     }
 }
 
@@ -60,7 +78,8 @@ impl Decoder {
 
     /// A copy for one training step, whose adapter has its [dropout](LoraConfig::dropout) on.
     /// `seed` decides what is dropped, so give each step another. The copy shares this model's
-    /// parameters, so its gradients are this model's.
+    /// parameters, so its gradients are this model's. Dropout acts only while autodiff is on, so
+    /// never after `valid` or in generation.
     pub fn with_dropout(&self, seed: u64) -> Self {
         self.with_dropout_by(seed, None)
     }
@@ -86,6 +105,7 @@ impl Decoder {
     }
 
     /// Replaces the dropout of the adapter that is on.
+    #[cfg(feature = "text")]
     pub(crate) fn set_dropout_rate(&mut self, rate: f64) {
         if let Some(attached) = &mut self.adapter {
             attached.config.dropout = rate;
@@ -100,6 +120,7 @@ impl Decoder {
             self.blocks[site.block].linear_mut(site.part).lora = None;
         }
         self.rows = AdaptedRows::default();
+        self.adapter_revision = None;
         if let Some(rope) = self.adapter.take()?.rope_before {
             self.set_rope(&rope)
                 .expect("the model has had these settings");
@@ -118,13 +139,17 @@ impl Decoder {
             && ids.all(|&id| (id as usize) < self.config.vocab_size);
         ensure!(fits, "the adapter is for a model of another shape");
         ensure!(
-            adapter.base.has_the_weights_of(&self.base()),
+            adapter.base.fingerprint.matches(&self.base().fingerprint),
             "the adapter is for another base of the same shape"
+        );
+        ensure!(
+            !self.has_merged(adapter),
+            "the adapter has been merged into this model already"
         );
 
         let mut model = self.clone();
         let old = model.detach_lora();
-        let mut model = model.no_grad();
+        let mut model = model.frozen();
         let rope_before = model.config.rope_settings();
         if let Some(rope) = &adapter.rope {
             model.set_rope(rope)?;
@@ -135,12 +160,12 @@ impl Decoder {
             factors.push((*site, moved(lora, &device)));
         }
         let rope_before = adapter.rope.is_some().then_some(rope_before);
-        model.install(
-            &adapter.config,
+        let on_device = Adapter {
             factors,
-            moved(&adapter.rows, &device),
-            rope_before,
-        );
+            rows: moved(&adapter.rows, &device),
+            ..adapter.clone()
+        };
+        model.install(on_device, rope_before);
         *self = model;
         Ok(old)
     }
@@ -152,6 +177,9 @@ impl Decoder {
         let adapter = self
             .adapter()
             .ok_or_else(|| invalid!("this model has no adapter to merge"))?;
+        self.origin.merged_adapters.push(adapter.checksum());
+        self.origin.records = self.trained_records();
+        self.origin.rounded = self.rounded_to();
         for (site, _) in adapter.factors {
             let linear = self.blocks[site.block].linear_mut(site.part);
             linear.weight = linear
@@ -170,26 +198,52 @@ impl Decoder {
             self.rows = AdaptedRows::default();
         }
         self.adapter = None;
+        self.adapter_revision = None;
+        self.revision = Revision::new();
         self.origin.edited = true;
         Ok(())
     }
 
+    /// Whether `adapter` is part of the weights, so that putting it on would apply it twice.
+    pub(crate) fn has_merged(&self, adapter: &Adapter) -> bool {
+        let merged = &self.origin.merged_adapters;
+        !merged.is_empty() && merged.contains(&adapter.checksum())
+    }
+
+    /// The same values with nothing trainable, so a cache stays valid.
+    pub(crate) fn frozen(self) -> Self {
+        Self {
+            revision: self.revision,
+            ..self.no_grad()
+        }
+    }
+
     /// The adapter that is on, which stays on.
     pub(crate) fn adapter(&self) -> Option<Adapter> {
-        let config = self.lora_config()?.clone();
+        let attached = self.adapter.as_ref()?;
         let mut factors = Vec::new();
         for site in self.config.sites() {
             if let Some(lora) = &self.blocks[site.block].linear(site.part).lora {
-                factors.push((site, lora.clone()));
+                let dropout = None;
+                factors.push((
+                    site,
+                    Lora {
+                        dropout,
+                        ..lora.clone()
+                    },
+                ));
             }
         }
         let rope = self.config.rope_settings();
         Some(Adapter {
-            config,
+            config: attached.config.clone(),
             factors,
             rows: self.rows.clone(),
             base: self.base(),
             rope: (rope != self.origin.rope).then_some(rope),
+            base_type: self.held_as(),
+            records: attached.records.clone(),
+            revision: self.adapter_revision?,
         })
     }
 
@@ -235,28 +289,25 @@ impl Decoder {
     ) -> Lora {
         let device = self.device();
         Lora {
-            down: parameter(down, [config.rank, site.inputs], &device, trainable),
-            up: parameter(up, [site.outputs, config.rank], &device, trainable),
+            down: parameter(down, [config.rank, site.inputs], &device, trainable).into(),
+            up: parameter(up, [site.outputs, config.rank], &device, trainable).into(),
             scale: config.scale(),
             dropout: None,
         }
     }
 
-    /// Puts factors that are known to fit on a model that has none.
-    pub(crate) fn install(
-        &mut self,
-        config: &LoraConfig,
-        factors: Vec<(Site, Lora)>,
-        rows: AdaptedRows,
-        rope_before: Option<RopeSettings>,
-    ) {
-        self.rows = rows;
-        for (site, lora) in factors {
+    /// Puts an adapter that is known to fit on a model that has none.
+    pub(crate) fn install(&mut self, adapter: Adapter, rope_before: Option<RopeSettings>) {
+        self.rows = adapter.rows;
+        for (site, lora) in adapter.factors {
             self.blocks[site.block].linear_mut(site.part).lora = Some(lora);
         }
+        self.adapter_revision = Some(adapter.revision);
         self.adapter = Some(Attached {
-            config: config.clone(),
+            config: adapter.config,
             rope_before,
+            base_type: adapter.base_type,
+            records: adapter.records,
         });
     }
 }

@@ -5,24 +5,26 @@ use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 use rand_distr::{Distribution, StandardNormal};
 
-use super::config::{DecoderConfig, RopeSettings};
+use super::config::DecoderConfig;
 use super::decoder::Decoder;
-use super::extension::RopeOverride;
 use super::origin::{Base, Origin};
+use super::record_set::RecordSet;
+use super::revision::Revision;
 use super::slot::Slot;
 use super::storage::Stored;
 use super::token_rows::AdaptedRows;
 use crate::error::Result;
-use crate::nn::{Kind, Mode, Parts, Spec};
+use crate::nn::{Kind, Mode, Spec, StateDict};
 use crate::ops::{Weight, checksum, stores};
 use crate::quant::{Format, RawTensor};
-use crate::rope::{RotaryEncoding, RotaryEncodingConfig, SelfExtend};
+use crate::rope::RotaryEncoding;
 
 impl DecoderConfig {
     /// A trainable decoder with random weights. One seed gives the same weights on every backend.
+    /// Every block has attention, until [`Decoder::set_mixer`] replaces it.
     pub fn init(&self, seed: u64, device: &Device) -> Result<Decoder> {
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
-        self.build(
+        self.clone().with_custom_mixer_layers(None).build(
             Base::default(),
             Mode::Trainable,
             &|_| Format::F32,
@@ -58,8 +60,8 @@ impl DecoderConfig {
         self.check_memory(mode, stored, device)?;
         let mut vectors = Vec::new();
         let mut rounded = None;
-        let mut outer = Parts::new();
-        let mut inner = Vec::from_iter((0..self.layers).map(|_| Parts::new()));
+        let mut outer = StateDict::new();
+        let mut inner = Vec::from_iter((0..self.layers).map(|_| StateDict::new()));
         for spec in self.specs() {
             let raw = source(&spec);
             if spec.kind != Kind::Matrix {
@@ -99,20 +101,27 @@ impl DecoderConfig {
             norm: norm.expect("the specs list it"),
             head: outer.matrices.remove(&Slot::Head),
             rows: AdaptedRows::default(),
+            revision: Revision::new(),
+            adapter_revision: None,
             config: self.clone(),
             origin: Origin {
                 base,
+                mode,
+                files: Default::default(),
                 rope: self.rope_settings(),
                 vector_checksum: checksum(&vectors),
                 edited: false,
                 rounded,
+                merged_adapters: Vec::new(),
+                records: RecordSet::default(),
+                custom_cache_sizes: Default::default(),
             },
             adapter: None,
         })
     }
 
     /// Each block's RoPE. Blocks with the same settings share one table.
-    fn encodings(&self) -> Result<Vec<Option<RotaryEncoding>>> {
+    pub(super) fn encodings(&self) -> Result<Vec<Option<RotaryEncoding>>> {
         let mut encodings: Vec<Option<RotaryEncoding>> = Vec::new();
         for index in 0..self.layers {
             let attention = self.block(index).attention;
@@ -128,56 +137,5 @@ impl DecoderConfig {
             });
         }
         Ok(encodings)
-    }
-}
-
-impl Decoder {
-    /// The same weights under another rotation, meant for sequences of up to `max_length`.
-    /// It changes the blocks that [`DecoderConfig::rope_layers`] lists.
-    pub fn with_rope(mut self, rope: RotaryEncodingConfig, max_length: usize) -> Result<Self> {
-        self.set_rope(&RopeSettings {
-            encoding: rope,
-            max_length,
-            ..self.config.rope_settings()
-        })?;
-        Ok(self)
-    }
-
-    /// The same weights under this [`SelfExtend`], or under none. It changes the blocks that
-    /// [`DecoderConfig::rope_layers`] lists.
-    pub fn with_self_extend(mut self, self_extend: Option<SelfExtend>) -> Result<Self> {
-        self.set_rope(&RopeSettings {
-            self_extend,
-            ..self.config.rope_settings()
-        })?;
-        Ok(self)
-    }
-
-    /// Changes RoPE as the program's flags do.
-    ///
-    /// ```
-    /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig};
-    /// # let device = Backend::Auto.open()?.device;
-    /// # let mut model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
-    /// use rotary_lm::{RopeOverride, ScalingKind};
-    ///
-    /// model.override_rope(&RopeOverride::default().with_scaling(ScalingKind::Yarn, 4.0))?;
-    /// assert_eq!(model.config().max_length, 4 * 2048);
-    /// # Ok::<(), rotary_lm::Error>(())
-    /// ```
-    pub fn override_rope(&mut self, changes: &RopeOverride) -> Result<()> {
-        self.set_rope(&changes.apply(&self.config)?.rope_settings())
-    }
-
-    pub(crate) fn set_rope(&mut self, rope: &RopeSettings) -> Result<()> {
-        let config = self.config.clone().with_rope_settings(rope);
-        config.check()?;
-        for (index, encoding) in config.encodings()?.into_iter().enumerate() {
-            let attention = &mut self.blocks[index].attention;
-            attention.rope = encoding;
-            attention.config = config.block(index).attention;
-        }
-        self.config = config;
-        Ok(())
     }
 }

@@ -64,6 +64,8 @@ pub struct DecoderConfig {
     pub residual_scale: Option<f64>,
     /// What the logits are multiplied by, if not 1.
     pub logit_scale: Option<f64>,
+    /// The blocks whose attention [`Decoder::set_mixer`](crate::Decoder::set_mixer) has replaced.
+    pub custom_mixer_layers: Option<Vec<usize>>,
 }
 
 /// The part of a config that can change while the weights stay.
@@ -101,6 +103,11 @@ impl DecoderConfig {
             .with_residual_scale(self.residual_scale.unwrap_or(1.0))
     }
 
+    fn has_attention(&self, index: usize) -> bool {
+        let mut custom = self.custom_mixer_layers.iter().flatten();
+        custom.all(|&own| own != index)
+    }
+
     fn own_rope_base(&self, index: usize) -> Option<f64> {
         let windowed = self.attention.window.is_some() && !self.unwindowed_layers.contains(&index);
         self.window_rope_base.filter(|_| windowed)
@@ -111,25 +118,30 @@ impl DecoderConfig {
     /// [`DecoderConfig::window_rope_base`].
     pub fn rope_layers(&self) -> Vec<usize> {
         let follows = |&index: &usize| {
-            self.block(index).attention.rotary && self.own_rope_base(index).is_none()
+            self.has_attention(index)
+                && self.block(index).attention.rotary
+                && self.own_rope_base(index).is_none()
         };
         (0..self.layers).filter(follows).collect()
     }
 
     /// Whether, in sequences of up to `length`, a token's values follow from the tokens before it
     /// alone. Some scalings make them depend on the length of the whole.
+    #[cfg(feature = "text")]
     pub(crate) fn is_causal_up_to(&self, length: usize) -> bool {
         self.attention.causal && self.attention.rope_config().scaling.regime(length) == 0
     }
 
-    /// The number of parameters. A tied head counts once.
+    /// The number of parameters. A tied head counts once, and mixers of your own do not count.
     pub fn parameters(&self) -> usize {
         self.specs().iter().map(Spec::len).sum()
     }
 
-    /// The bytes that a cache takes for each token.
+    /// The bytes that the KV cache takes for each token, in f32.
+    #[cfg(feature = "text")]
     pub(crate) fn cache_bytes_per_token(&self) -> usize {
-        2 * 4 * self.layers * self.attention.key_head_count() * self.attention.head_size()
+        let layers = (0..self.layers).filter(|&index| self.has_attention(index));
+        2 * 4 * layers.count() * self.attention.key_head_count() * self.attention.head_size()
     }
 
     pub(crate) fn rope_settings(&self) -> RopeSettings {
@@ -168,7 +180,9 @@ impl DecoderConfig {
         let mut specs = Spec::linear(Slot::Embedding, [self.vocab_size, width], false);
         for index in 0..self.layers {
             for spec in self.block(index).specs() {
-                specs.push(spec.at(Slot::Block(index, spec.place)));
+                if self.has_attention(index) || !spec.place.is_inside_attention() {
+                    specs.push(spec.at(Slot::Block(index, spec.place)));
+                }
             }
         }
         specs.push(Spec::gain(
@@ -196,10 +210,5 @@ impl DecoderConfig {
             }
         }
         sites
-    }
-
-    /// The matrix whose first values identify a model.
-    pub(crate) fn sample_site(&self) -> Site {
-        self.sites().pop().expect("a block has matrices")
     }
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::DecoderConfig;
-use crate::error::{Error, Result, ensure, invalid};
+use crate::error::{Error, Result, Setting, ensure, invalid};
 use crate::rope::{Llama3, RopeScaling, SelfExtend, Yarn};
 
 /// A way to a longer context that needs no more than a factor and the model's trained length.
@@ -136,7 +136,8 @@ impl RopeOverride {
             self.base.is_some() || self.scaling.is_some_and(|kind| kind != ScalingKind::None);
         ensure!(
             !rotates || !config.rope_layers().is_empty(),
-            "`rope.base` and `rope.scaling` would change nothing: every layer of this model keeps its own RoPE or has none"
+            "{} and {} would change nothing: every layer of this model keeps its own RoPE or has none";
+            Setting::RopeBase, Setting::RopeScaling
         );
         let original_length = config.trained_length();
         let mut config = config.clone();
@@ -170,7 +171,7 @@ impl RopeOverride {
             let dynamic = matches!(rope.scaling, RopeScaling::DynamicNtk { .. });
             ensure!(
                 !dynamic,
-                "under dynamic NTK the maximum length is where scaling starts; leave out `rope.max_length`"
+                "under dynamic NTK the maximum length is where scaling starts; leave out {}"; Setting::MaxLength
             );
             config.max_length = length;
         }
@@ -184,23 +185,23 @@ impl RopeOverride {
         let factor = match (self.scaling, self.scale) {
             (Some(kind), None) if kind.takes_factor() => {
                 return Err(invalid!(
-                    "a `rope.scaling` of {kind} needs its factor, `rope.scale`"
+                    "{} {kind} needs its factor, {}"; Setting::RopeScaling, Setting::RopeScale
                 ));
             }
             (_, None) => 1.0,
             (Some(ScalingKind::None) | None, Some(_)) => {
-                return Err(invalid!("`rope.scale` needs a `rope.scaling`"));
+                return Err(invalid!("{} needs a {}"; Setting::RopeScale, Setting::RopeScaling));
             }
             (Some(ScalingKind::SelfExtend), Some(_)) => {
                 return Err(invalid!(
-                    "self-extend reaches any length with no factor; leave out `rope.scale`"
+                    "self-extend reaches any length with no factor; leave out {}"; Setting::RopeScale
                 ));
             }
             (Some(_), Some(factor)) => factor,
         };
         ensure!(
             (1.0..=65_536.0).contains(&factor),
-            "`rope.scale` must be from 1 to 65536, not {factor}"
+            "{} must be from 1 to 65536, not {factor}"; Setting::RopeScale
         );
         Ok(factor)
     }
@@ -214,12 +215,12 @@ impl RopeOverride {
         };
         ensure!(
             !(is_on && self.no_self_extend),
-            "`rope.no_self_extend` contradicts a `rope.scaling` of self-extend"
+            "{} contradicts {} self-extend"; Setting::NoSelfExtend, Setting::RopeScaling
         );
         if !is_on {
             ensure!(
                 self.window.is_none(),
-                "`rope.window` needs a `rope.scaling` of self-extend"
+                "{} needs {} self-extend"; Setting::RopeWindow, Setting::RopeScaling
             );
             return Ok(None);
         }
@@ -231,12 +232,14 @@ impl RopeOverride {
         let widest = SelfExtend::widest_window(length);
         ensure!(
             (1..=widest).contains(&window),
-            "`rope.window` must be from 1 to {widest}, which is seven eighths of the model's {length} tokens, not {window}"
+            "{} must be from 1 to {widest}, which is seven eighths of the model's {length} tokens, not {window}";
+            Setting::RopeWindow
         );
         Ok(Some(SelfExtend::for_window(length, window)))
     }
 }
 
+#[cfg(feature = "text")]
 impl SelfExtend {
     /// The change that turns this rule's window on in a model of its length.
     pub(crate) fn as_override(&self) -> RopeOverride {
@@ -245,7 +248,8 @@ impl SelfExtend {
     }
 }
 
-/// The flags that make these changes.
+/// These changes as the `rotary` program's flags, which is how the saved reports of a comparison
+/// of scalings record them. Errors and notes do not use it.
 impl fmt::Display for RopeOverride {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let flags = [
@@ -261,6 +265,18 @@ impl fmt::Display for RopeOverride {
     }
 }
 
+impl DecoderConfig {
+    /// The length before any scaling, where the scaling records it.
+    pub(crate) fn trained_length(&self) -> usize {
+        self.attention
+            .rope_config()
+            .scaling
+            .original_length()
+            .unwrap_or(self.max_length)
+    }
+}
+
+#[cfg(feature = "text")]
 impl DecoderConfig {
     /// Which layers a change to RoPE reaches, in words, unless it reaches them all.
     pub(crate) fn rope_layers_note(&self) -> Option<String> {
@@ -278,15 +294,6 @@ impl DecoderConfig {
             layers.len(),
             self.layers
         ))
-    }
-
-    /// The length before any scaling, where the scaling records it.
-    pub(crate) fn trained_length(&self) -> usize {
-        self.attention
-            .rope_config()
-            .scaling
-            .original_length()
-            .unwrap_or(self.max_length)
     }
 
     /// The longest sequence that these settings are meant for. Self-extend has no such limit.

@@ -2,7 +2,9 @@
 
 use burn::tensor::{Int, Tensor};
 
-use crate::error::{Error, Result, ensure, invalid};
+use crate::error::{Error, Result, diagnostic, ensure, invalid};
+use crate::nn::check_input;
+use crate::ops::{self, TokenMatrix};
 
 /// A batch for a [`Decoder`](crate::Decoder). Its methods take any of these:
 ///
@@ -11,10 +13,10 @@ use crate::error::{Error, Result, ensure, invalid};
 /// - a `Tensor<3>` of embeddings, `[batch, seq, width]`, which take the place of
 ///   [`embed`](crate::Decoder::embed)'s.
 #[derive(Clone, Debug)]
-pub struct Input(pub(super) InputForm);
+pub struct Input(InputForm);
 
 #[derive(Clone, Debug)]
-pub(super) enum InputForm {
+enum InputForm {
     Ids(Ids),
     Embeddings(Box<Tensor<3>>),
 }
@@ -54,7 +56,9 @@ impl Ids {
             Self::Rows(rows) => Ok(rows.concat()),
             Self::Tensor(tensor) => {
                 let ids = tensor.try_into_vec_as::<i64>();
-                ids.map_err(|error| Error::Device(format!("the token ids cannot be read: {error}")))
+                ids.map_err(|error| {
+                    Error::Device(diagnostic!("the token ids cannot be read: {error}"))
+                })
             }
         }
     }
@@ -68,13 +72,34 @@ pub(crate) fn checked_id(id: i64, size: usize) -> Result<u32> {
 
 impl Input {
     /// `[batch, seq]`.
-    pub(super) fn shape(&self) -> Result<[usize; 2]> {
+    pub(crate) fn shape(&self) -> Result<[usize; 2]> {
         let shape = match &self.0 {
             InputForm::Ids(ids) => ids.shape()?,
             InputForm::Embeddings(x) => [x.dims()[0], x.dims()[1]],
         };
         ensure!(!shape.contains(&0), "the model needs at least one token");
         Ok(shape)
+    }
+
+    /// `[tokens, width]`: the rows of `embedding` for these ids times `scale`, or the given embeddings.
+    pub(super) fn embedded(self, embedding: &TokenMatrix, scale: Option<f64>) -> Result<Tensor<2>> {
+        let [vocab_size, width] = embedding.weight.shape();
+        match self.0 {
+            InputForm::Embeddings(x) => {
+                check_input(&x, width, &embedding.weight.device())?;
+                Ok(ops::to_f32(*x).flatten(0, 1))
+            }
+            InputForm::Ids(ids) => {
+                let mut checked = Vec::new();
+                for id in ids.into_flat()? {
+                    checked.push(checked_id(id, vocab_size)?);
+                }
+                Ok(ops::scale(
+                    embedding.embed(&checked),
+                    scale.unwrap_or(1.0) as f32,
+                ))
+            }
+        }
     }
 }
 

@@ -1,11 +1,11 @@
 //! The places of a decoder's tensors.
 
-use crate::nn::Part;
+use crate::nn::BlockSlot;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Slot {
     Embedding,
-    Block(usize, Part),
+    Block(usize, BlockSlot),
     FinalNorm,
     Head,
 }
@@ -14,7 +14,7 @@ pub(crate) enum Slot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Site {
     pub(crate) block: usize,
-    pub(crate) part: Part,
+    pub(crate) part: BlockSlot,
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
 }

@@ -5,8 +5,8 @@ use burn::tensor::Device;
 use super::config::DecoderConfig;
 use super::slot::Slot;
 use crate::device::{free_memory, is_libtorch_cpu};
-use crate::error::{Error, Result, size};
-use crate::nn::{Kind, Mode, Part, Spec};
+use crate::error::{Error, Result, diagnostic, size};
+use crate::nn::{BlockSlot, Kind, Mode, Spec};
 use crate::ops::{has_kernels, stores};
 use crate::quant::{Format, WeightType};
 
@@ -26,7 +26,7 @@ impl DecoderConfig {
         let finer = match place {
             Slot::Head => true,
             Slot::Embedding => self.tied,
-            Slot::Block(index, Part::Value) => self.value_share(index) <= SPARE_SHARE,
+            Slot::Block(index, BlockSlot::Value) => self.value_share(index) <= SPARE_SHARE,
             _ => false,
         };
         if finer {
@@ -42,7 +42,7 @@ impl DecoderConfig {
         let mut all = 0.0;
         for spec in self.block(index).specs() {
             all += spec.len() as f64;
-            if spec.place == Part::Value {
+            if spec.place == BlockSlot::Value {
                 values += spec.len() as f64;
             }
         }
@@ -79,7 +79,7 @@ impl DecoderConfig {
             let count = self.parameters();
             let needed = size(needed);
             let available = size(available);
-            return Err(Error::Device(format!(
+            return Err(Error::Device(diagnostic!(
                 "{count} parameters need {needed}, but {available} of memory is free"
             )));
         }
@@ -106,8 +106,8 @@ mod tests {
             let [one, two] =
                 [1, 2].map(|layers| DecoderConfig::new(100, layers, hidden, attention.clone()));
             let held = |part| one.held_as(Slot::Block(0, part), WeightType::Q4);
-            assert_eq!(held(Part::Value), expected, "{width}");
-            assert_eq!(held(Part::Key), WeightType::Q4, "{width}");
+            assert_eq!(held(BlockSlot::Value), expected, "{width}");
+            assert_eq!(held(BlockSlot::Key), WeightType::Q4, "{width}");
 
             let bytes =
                 |config: &DecoderConfig| config.frozen_bytes(WeightType::Q4, &|_| Format::F32);

@@ -3,17 +3,16 @@
 
 use std::collections::BTreeSet;
 
-use burn::module::{Module, Param};
-use burn::tensor::Tensor;
+use burn::module::Module;
 
 use crate::error::{Result, ensure};
-use crate::ops::{self, Host, RowChanges, TokenMatrix, Weight, parameter};
+use crate::ops::{self, Host, Parameter, RowChanges, TokenMatrix, Weight, parameter};
 
 /// Changes to some rows of the embedding or the head.
 #[derive(Module, Debug)]
 pub(crate) struct TokenRows {
     /// `[ids, width]`, added to the frozen rows.
-    deltas: Param<Tensor<2>>,
+    deltas: Parameter<2>,
     #[module(skip)]
     pub(crate) ids: Vec<u32>,
 }
@@ -48,12 +47,13 @@ impl TokenRows {
                 [ids.len(), width],
                 &weight.device(),
                 trainable,
-            ),
+            )
+            .into(),
             ids: ids.to_vec(),
         })
     }
 
-    pub(super) fn changes(&self) -> RowChanges {
+    fn changes(&self) -> RowChanges {
         RowChanges {
             ids: self.ids.clone(),
             deltas: self.deltas.val(),
@@ -64,6 +64,26 @@ impl TokenRows {
 impl AdaptedRows {
     pub(crate) fn is_empty(&self) -> bool {
         self.embedding.is_none() && self.head.is_none()
+    }
+
+    pub(super) fn on_embedding<'a>(&self, embedding: &'a Weight) -> TokenMatrix<'a> {
+        TokenMatrix {
+            weight: embedding,
+            changes: self.embedding.as_ref().map(TokenRows::changes),
+        }
+    }
+
+    /// With no `head`, the model's head is tied to its embedding.
+    pub(super) fn on_head<'a>(
+        &self,
+        head: Option<&'a Weight>,
+        embedding: &'a Weight,
+    ) -> TokenMatrix<'a> {
+        let shared = self.embedding.as_ref().filter(|_| head.is_none());
+        TokenMatrix {
+            weight: head.unwrap_or(embedding),
+            changes: self.head.as_ref().or(shared).map(TokenRows::changes),
+        }
     }
 }
 

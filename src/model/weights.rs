@@ -1,63 +1,21 @@
-//! Reading a decoder's weights, and growing its vocabulary.
+//! Reading a decoder's weights, and what is known about them.
 
-use std::ops::Range;
-
-use burn::module::{Module, ModuleVisitor, Param};
-use burn::tensor::Tensor;
-
+#[cfg(feature = "text")]
+use super::cache::CacheSize;
 use super::decoder::Decoder;
-use super::origin::{Base, SAMPLE};
+use super::fingerprint::{Fingerprint, SAMPLE, Sample};
+use super::origin::Base;
+use super::param_ids::{self, ParamIds};
+use super::record_set::RecordSet;
 use super::slot::Slot;
 use super::token_rows::merged;
-use crate::device::check_host_size;
-use crate::error::{Result, ensure};
+#[cfg(feature = "text")]
+use crate::nn::Mode;
 use crate::nn::{Kind, Spec};
-use crate::ops::{self, Host, Weight};
+use crate::ops::{self, ComputeDtype, Host, Weight};
 use crate::quant::{FloatType, WeightType};
 
 impl Decoder {
-    /// Adds token ids, up to `vocab_size`. Their rows in the embedding and the head start as the
-    /// mean of the others, and are trainable if those are. `Pretrained::add_tokens` does this
-    /// together with the tokenizer.
-    ///
-    /// ```
-    /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
-    /// # let device = Backend::Auto.open()?.device;
-    /// let mut model = DecoderConfig::new(100, 2, 48, MultiHeadAttentionConfig::new(16, 2)).init(7, &device)?;
-    /// model.grow_vocabulary(102)?;
-    /// assert_eq!(model.forward(&[[101]], &TokenLayout::default(), None)?.dims(), [1, 1, 102]);
-    /// # Ok::<(), rotary_lm::Error>(())
-    /// ```
-    pub fn grow_vocabulary(&mut self, vocab_size: usize) -> Result<()> {
-        let now = self.config.vocab_size;
-        ensure!(
-            vocab_size >= now,
-            "the vocabulary has {now} tokens, so it cannot grow to {vocab_size}"
-        );
-        self.add_token_rows(now..vocab_size)
-    }
-
-    /// Starts the rows of `ids` as the mean of those before them. Some may exist already, as spare
-    /// rows.
-    pub(crate) fn add_token_rows(&mut self, ids: Range<usize>) -> Result<()> {
-        if ids.is_empty() {
-            return Ok(());
-        }
-        let mut config = self.config.clone();
-        config.vocab_size = ids.end.max(config.vocab_size);
-        config.check()?;
-        let shape = [config.vocab_size, config.attention.width];
-        // The matrix is put together on the host.
-        check_host_size(&shape, "the embeddings", "add fewer tokens")?;
-        let grow = |weight: &Weight| with_mean_rows(weight, ids.clone());
-        let embedding = grow(&self.embedding)?;
-        self.head = self.head.as_ref().map(grow).transpose()?;
-        self.embedding = embedding;
-        self.config = config;
-        self.origin.edited = true;
-        Ok(())
-    }
-
     /// The values of one of the config's specs, with any LoRA added in.
     pub(crate) fn values(&self, spec: &Spec<Slot>) -> Vec<f32> {
         let vector = match (spec.place, spec.kind) {
@@ -76,39 +34,69 @@ impl Decoder {
     }
 
     /// The type that the weights were rounded to when they were loaded, while they are held in it.
-    pub(crate) fn rounded_to(&self) -> Option<WeightType> {
+    pub(crate) fn held_as(&self) -> Option<WeightType> {
         let widened = self.embedding.weight_type() == WeightType::Float(FloatType::F32);
         self.origin.rounded.filter(|_| !widened)
     }
 
+    /// [`Decoder::held_as`], if that is a loss. It is none under an adapter that was trained on these
+    /// very values.
+    pub(crate) fn rounded_to(&self) -> Option<WeightType> {
+        let trained_on = self.adapter.as_ref().and_then(|own| own.base_type);
+        self.held_as().filter(|&held| Some(held) != trained_on)
+    }
+
+    /// In the order of a [`Fingerprint`].
     fn matrices(&self) -> Vec<&Weight> {
-        let mut matrices = vec![&self.embedding];
-        matrices.extend(&self.head);
-        for site in self.config.sites() {
-            matrices.push(&self.blocks[site.block].linear(site.part).weight);
+        let matrix = |spec: Spec<Slot>| match spec.place {
+            Slot::Block(index, part) => &self.blocks[index].linear(part).weight,
+            Slot::Head => self.head().weight,
+            _ => &self.embedding,
+        };
+        let specs = self.config.sampled_matrices().into_iter();
+        specs.map(matrix).collect()
+    }
+
+    pub(crate) fn computes_in_f16(&self) -> bool {
+        self.embedding.compute_dtype() == ComputeDtype::F16
+    }
+
+    pub(crate) fn param_ids(&self) -> ParamIds {
+        param_ids::read(self)
+    }
+
+    pub(crate) fn set_param_ids(&mut self, ids: &ParamIds) {
+        if !ids.is_empty() {
+            let revision = self.revision;
+            *self = param_ids::restore(self.clone(), ids);
+            self.revision = revision;
         }
-        matrices
     }
 
-    /// The memory of the matrices.
-    pub(crate) fn weight_bytes(&self) -> usize {
-        self.matrices().into_iter().map(Weight::bytes).sum()
-    }
-
-    /// What tells this model from another of its shape. It reads one matrix:
-    /// [`Decoder::is_unchanged`] reads them all.
+    /// What tells this model from another of its shape.
     pub(crate) fn base(&self) -> Base {
         let loaded = &self.origin.base;
-        let site = self.config.sample_site();
-        let weight = &self.blocks[site.block].linear(site.part).weight;
         // The file's own values count, since loading may have rounded them.
-        if !loaded.sample.is_empty() && !self.origin.edited && weight.is_unchanged() {
+        if !loaded.name.is_empty() && self.is_unchanged() {
             return loaded.clone();
         }
-        let sample = weight.to_f32()[..SAMPLE.min(site.inputs)].to_vec();
+        let mut fingerprint = Fingerprint::default();
+        for matrix in self.matrices() {
+            let mut values = Host::take(ops::embed(matrix, &[0])).to_vec();
+            values.truncate(SAMPLE);
+            fingerprint.samples.push(Sample { values, bits: None });
+        }
         Base {
-            sample,
+            fingerprint,
             ..Base::default()
+        }
+    }
+
+    /// What the weights and any adapter are known to have been trained on.
+    pub(crate) fn trained_records(&self) -> RecordSet {
+        match &self.adapter {
+            Some(adapter) => self.origin.records.union(&adapter.records),
+            None => self.origin.records.clone(),
         }
     }
 
@@ -124,35 +112,48 @@ impl Decoder {
             && ops::checksum(&vectors) == self.origin.vector_checksum
             && self.matrices().into_iter().all(Weight::is_unchanged)
     }
-
-    pub(crate) fn has_trainable_parameters(&self) -> bool {
-        struct Any(bool);
-        impl ModuleVisitor for Any {
-            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-                self.0 |= ops::is_trainable(param);
-            }
-        }
-        let mut any = Any(false);
-        self.visit(&mut any);
-        any.0
-    }
 }
 
-/// `weight` with each of `rows` set to the mean of the rows before them. It grows if it must.
-fn with_mean_rows(weight: &Weight, rows: Range<usize>) -> Result<Weight> {
-    let [old_rows, cols] = weight.shape();
-    let known = rows.start.min(old_rows);
-    let mut values = weight.to_f32();
-    let mut sums = vec![0.0; cols];
-    for row in values.chunks_exact(cols).take(known) {
-        for (sum, &value) in sums.iter_mut().zip(row) {
-            *sum += f64::from(value);
-        }
+#[cfg(feature = "text")]
+impl Decoder {
+    /// The memory of the matrices.
+    pub(crate) fn weight_bytes(&self) -> usize {
+        self.matrices().into_iter().map(Weight::bytes).sum()
     }
-    let mean = Vec::from_iter(sums.iter().map(|sum| (sum / known.max(1) as f64) as f32));
-    values.resize(old_rows.max(rows.end) * cols, 0.0);
-    for row in values[known * cols..rows.end * cols].chunks_exact_mut(cols) {
-        row.copy_from_slice(&mean);
+
+    pub(crate) fn computes_in_16_bits(&self) -> bool {
+        matches!(
+            self.embedding.compute_dtype(),
+            ComputeDtype::Bf16 | ComputeDtype::F16
+        )
     }
-    weight.with_values(values, weight.weight_type())
+
+    /// What the cache of one sequence takes, in the model's compute dtype.
+    pub(crate) fn cache_size(&self) -> CacheSize {
+        let divisor = if self.computes_in_16_bits() { 2 } else { 1 };
+        let attention = CacheSize {
+            per_token: self.config.cache_bytes_per_token() as u64 / divisor,
+            fixed: 0,
+        };
+        let custom = self.origin.custom_cache_sizes.values();
+        custom.fold(attention, |sum, &size| sum + size)
+    }
+
+    /// Notes that the adapter, or with none the weights, are being trained on `records`.
+    pub(crate) fn add_trained_records(&mut self, records: &RecordSet) {
+        let own = match &mut self.adapter {
+            Some(adapter) => &mut adapter.records,
+            None => &mut self.origin.records,
+        };
+        *own = own.union(records);
+    }
+
+    /// Whether loading `base` in `mode` would give this model's own weights again.
+    pub(crate) fn is_as_loaded_from(&self, base: &Base, mode: Mode) -> bool {
+        let own = &self.origin.base;
+        (&own.name, &own.revision, self.origin.mode) == (&base.name, &base.revision, mode)
+            && own.fingerprint.matches(&base.fingerprint)
+            && self.check_files().is_ok()
+            && self.is_unchanged()
+    }
 }

@@ -6,8 +6,8 @@ use burn::tensor::{Device, Tensor};
 
 use super::checks::{MAX_WIDTH, within};
 use super::linear::{Linear, on_rows, project_all};
-use super::parts::Parts;
-use super::spec::{Part, Spec};
+use super::spec::{BlockSlot, Spec};
+use super::state_dict::StateDict;
 use crate::ops::{self, Activation};
 
 /// Settings for a [`FeedForward`] network.
@@ -31,7 +31,7 @@ impl FeedForwardConfig {
     /// `1 / sqrt(inputs)`.
     pub fn init(&self, device: &Device) -> crate::Result<FeedForward> {
         self.check()?;
-        Ok(self.assemble(&mut Parts::random(&self.specs(false), device)))
+        Ok(self.assemble(&mut StateDict::random(&self.specs(false), device)))
     }
 
     pub(super) fn check(&self) -> crate::Result<()> {
@@ -44,19 +44,23 @@ impl FeedForwardConfig {
         let inner = self.inner_width;
         let mut specs = Vec::new();
         if fused {
-            specs.extend(Spec::linear(Part::GateUp, [2 * inner, width], self.bias));
+            specs.extend(Spec::linear(
+                BlockSlot::GateUp,
+                [2 * inner, width],
+                self.bias,
+            ));
         } else {
-            specs.extend(Spec::linear(Part::Gate, [inner, width], self.bias));
-            specs.extend(Spec::linear(Part::Up, [inner, width], self.bias));
+            specs.extend(Spec::linear(BlockSlot::Gate, [inner, width], self.bias));
+            specs.extend(Spec::linear(BlockSlot::Up, [inner, width], self.bias));
         }
-        specs.extend(Spec::linear(Part::Down, [width, inner], self.bias));
+        specs.extend(Spec::linear(BlockSlot::Down, [width, inner], self.bias));
         specs
     }
 
-    pub(super) fn assemble(&self, parts: &mut Parts) -> FeedForward {
+    pub(super) fn assemble(&self, tensors: &mut StateDict) -> FeedForward {
         FeedForward {
-            gate_up: parts.linears(&[Part::GateUp, Part::Gate, Part::Up]),
-            down: parts.linear(Part::Down).expect("the specs list it"),
+            gate_up: tensors.linears(&[BlockSlot::GateUp, BlockSlot::Gate, BlockSlot::Up]),
+            down: tensors.linear(BlockSlot::Down).expect("the specs list it"),
             activation: self.activation,
         }
     }
@@ -77,9 +81,10 @@ impl FeedForwardConfig {
 /// ```
 #[derive(Module, Debug)]
 pub struct FeedForward {
-    /// The gate and the up projection, or one matrix for both.
-    pub(super) gate_up: Vec<Linear>,
-    pub(super) down: Linear,
+    /// The gate and the up projection, or one fused matrix for both.
+    pub gate_up: Vec<Linear>,
+    /// The projection back to the width of the input.
+    pub down: Linear,
     #[module(skip)]
     activation: Activation,
 }
@@ -97,9 +102,9 @@ impl FeedForward {
     }
 
     pub(super) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
-        let [_, inner] = self.down.weight.shape();
+        let inner = self.down.inputs();
         let [gate, up] = project_all(&self.gate_up, x, [inner, inner]);
-        let gated = ops::gated(self.activation, gate, up, self.down.weight.arithmetic());
+        let gated = ops::gated(self.activation, gate, up, self.down.weight.compute_dtype());
         self.down.forward_rows(gated)
     }
 }

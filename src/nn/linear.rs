@@ -9,7 +9,7 @@ use burn::tensor::{Device, Distribution, Tensor};
 use super::checks::within;
 use super::lora::Lora;
 use crate::error::ensure;
-use crate::ops::{self, Host, LowRank, Projection, Weight, parameter};
+use crate::ops::{self, Host, LowRank, Parameter, Projection, Weight, parameter};
 
 /// Settings for a [`Linear`] layer.
 #[derive(Config, Debug, PartialEq)]
@@ -32,7 +32,7 @@ impl LinearConfig {
         let zeros = || parameter(vec![0.0; self.outputs], [self.outputs], device, true);
         Ok(Linear {
             weight: random_weight([self.outputs, self.inputs], device),
-            bias: self.bias.then(zeros),
+            bias: self.bias.then(zeros).map(Parameter::from),
             lora: None,
         })
     }
@@ -54,7 +54,7 @@ impl LinearConfig {
 #[derive(Module, Debug)]
 pub struct Linear {
     pub(crate) weight: Weight,
-    pub(crate) bias: Option<Param<Tensor<1>>>,
+    pub(crate) bias: Option<Parameter<1>>,
     pub(crate) lora: Option<Lora>,
 }
 
@@ -72,7 +72,7 @@ impl Linear {
         }
         Ok(Self {
             weight: Weight::from_tensor(weight),
-            bias: bias.map(|bias| Param::from_tensor(ops::to_f32(bias).detach())),
+            bias: bias.map(|bias| Param::from_tensor(ops::to_f32(bias).detach()).into()),
             lora: None,
         })
     }
@@ -86,6 +86,16 @@ impl Linear {
     /// If `x` is empty, or its last axis has another size.
     pub fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         on_rows(x, |rows| self.forward_rows(rows))
+    }
+
+    /// The size of each input vector.
+    pub fn inputs(&self) -> usize {
+        self.weight.shape()[1]
+    }
+
+    /// The size of each output vector.
+    pub fn outputs(&self) -> usize {
+        self.weight.shape()[0]
     }
 
     pub(super) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
@@ -107,7 +117,10 @@ impl Linear {
     pub(crate) fn merged(&self) -> Vec<f32> {
         let mut weight = self.weight.to_f32();
         if let Some(lora) = &self.lora {
-            for (value, change) in weight.iter_mut().zip(Host::take(lora.product()).iter()) {
+            for (value, change) in weight
+                .iter_mut()
+                .zip(Host::take(lora.weight_change()).iter())
+            {
                 *value += change;
             }
         }
@@ -131,7 +144,7 @@ pub(super) fn random_weight(shape: [usize; 2], device: &Device) -> Weight {
 
 /// Runs `layer` in f32 on `x` as `[tokens, width]`. The result has the other axes and the float
 /// type of `x`.
-pub(super) fn on_rows<const D: usize>(
+pub(crate) fn on_rows<const D: usize>(
     x: Tensor<D>,
     layer: impl FnOnce(Tensor<2>) -> Tensor<2>,
 ) -> Tensor<D> {
@@ -145,7 +158,7 @@ pub(super) fn on_rows<const D: usize>(
 }
 
 /// `N` outputs of the given widths, from `N` layers or from one that holds them all. They may be in
-/// the type of the device's products.
+/// the device's compute dtype.
 pub(super) fn project_all<const N: usize>(
     layers: &[Linear],
     x: Tensor<2>,

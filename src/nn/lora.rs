@@ -1,20 +1,20 @@
-//! Low-rank adaptation (LoRA): a trainable change to a frozen weight, as the product of two thin
+//! Low-rank adaptation (LoRA): a trainable change to a frozen weight, as the product of two low-rank
 //! matrices.
 
-use burn::module::{Module, Param};
+use burn::module::Module;
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::checks::{positive, within};
 use crate::error::{Result, ensure};
-use crate::ops::{Dropout, LowRank};
+use crate::ops::{Dropout, LowRank, Parameter};
 
 /// The shape of a new LoRA adapter.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct LoraConfig {
-    /// The inner size of the two thin products.
+    /// The inner size of the two low-rank matrices.
     pub rank: usize,
     /// The update is scaled by `alpha / rank`. Twice the rank if not given.
     pub alpha: Option<f64>,
@@ -129,9 +129,9 @@ impl LoraConfig {
 #[derive(Module, Debug)]
 pub(crate) struct Lora {
     /// `[rank, inputs]`.
-    pub(crate) down: Param<Tensor<2>>,
+    pub(crate) down: Parameter<2>,
     /// `[outputs, rank]`.
-    pub(crate) up: Param<Tensor<2>>,
+    pub(crate) up: Parameter<2>,
     pub(crate) scale: f32,
     /// Set only on a copy of the model, for one pass.
     #[module(skip)]
@@ -140,16 +140,20 @@ pub(crate) struct Lora {
 
 impl Lora {
     pub(super) fn factors(&self) -> LowRank {
+        let down = self.down.val();
+        // Dropout is for training, and so for autodiff. A run's own masks, which name their tokens,
+        // also hold in the pass that gradient checkpointing makes without a graph.
+        let is_on = |dropout: &Dropout| down.is_autodiff() || dropout.tokens.is_some();
         LowRank {
-            down: self.down.val(),
+            dropout: self.dropout.clone().filter(is_on),
+            down,
             up: self.up.val(),
             scale: self.scale,
-            dropout: self.dropout.clone(),
         }
     }
 
     /// The change to the weight, outside any graph.
-    pub(super) fn product(&self) -> Tensor<2> {
+    pub(super) fn weight_change(&self) -> Tensor<2> {
         let down = self.down.val().without_autodiff();
         let up = self.up.val().without_autodiff();
         (up * self.scale).matmul(down)

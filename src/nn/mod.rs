@@ -38,40 +38,41 @@
 //! # Ok::<(), rotary_lm::Error>(())
 //! ```
 
-// Inside the layers, activations are `[tokens, width]` with `tokens = batch * seq`.
+// Inside the layers, activations are `[tokens, width]`, and methods that take them are `forward_rows`.
 
 mod attention;
-mod attention_config;
-mod attention_init;
 mod block;
-mod cache;
 mod checks;
-mod context;
 mod feed_forward;
 mod layout;
 mod linear;
 mod lora;
+mod mixer;
 mod norm;
-mod parts;
-mod remap;
-mod repeats;
+mod plan;
+mod shared_prefixes;
 mod spec;
+mod state_dict;
 
 pub use crate::ops::Activation;
-pub(crate) use attention::Member;
-pub use attention::MultiHeadAttention;
-pub use attention_config::{MultiHeadAttentionConfig, NormScope};
-pub use attention_init::AttentionTensors;
+pub use attention::{
+    AttentionTensors, KvCache, Memory, MultiHeadAttention, MultiHeadAttentionConfig, NormScope,
+};
 pub use block::{Block, BlockConfig, NormPlacement};
-pub use cache::KvCache;
-pub(crate) use checks::{positive, within};
-pub(crate) use context::Context;
+pub(crate) use checks::{check_input, positive, within};
 pub use feed_forward::{FeedForward, FeedForwardConfig};
 pub use layout::TokenLayout;
+pub(crate) use linear::on_rows;
 pub use linear::{Linear, LinearConfig};
 pub(crate) use lora::Lora;
 pub use lora::LoraConfig;
+pub(crate) use mixer::MAX_SNAPSHOTS;
+pub use mixer::{LayerState, Mixer, RecurrentState, TokenMixer};
 pub use norm::{RmsNorm, RmsNormConfig};
-pub(crate) use parts::{Mode, Parts};
-pub(crate) use repeats::Repeats;
-pub(crate) use spec::{Kind, Part, Spec};
+pub use plan::BatchPlan;
+#[cfg(feature = "text")]
+pub(crate) use plan::SequenceGroup;
+#[cfg(feature = "text")]
+pub(crate) use shared_prefixes::SharedPrefixes;
+pub(crate) use spec::{BlockSlot, Kind, Spec};
+pub(crate) use state_dict::{Mode, StateDict};

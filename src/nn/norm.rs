@@ -1,13 +1,13 @@
 //! RMS norm.
 
 use burn::config::Config;
-use burn::module::{Module, Param};
+use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 
 use super::checks::{positive, within};
 use super::linear::on_rows;
 use crate::error::ensure;
-use crate::ops::{self, Norm, parameter};
+use crate::ops::{self, Norm, Parameter, parameter};
 
 /// Settings for an [`RmsNorm`].
 #[derive(Config, Debug, PartialEq)]
@@ -31,7 +31,7 @@ impl RmsNormConfig {
         let offset = self.offset as f32;
         let gain = parameter(vec![1.0 - offset; self.width], [self.width], device, true);
         Ok(RmsNorm {
-            gain,
+            gain: gain.into(),
             epsilon: self.epsilon as f32,
             offset,
         })
@@ -60,7 +60,7 @@ pub(super) fn check_norm(epsilon: f64, offset: f64) -> crate::Result<()> {
 /// ```
 #[derive(Module, Debug)]
 pub struct RmsNorm {
-    pub(crate) gain: Param<Tensor<1>>,
+    pub(crate) gain: Parameter<1>,
     pub(super) epsilon: f32,
     pub(super) offset: f32,
 }

@@ -3,7 +3,7 @@
 
 /// A place in a block that holds a linear layer or a norm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Part {
+pub(crate) enum BlockSlot {
     AttentionNorm,
     Query,
     Key,
@@ -21,6 +21,16 @@ pub(crate) enum Part {
     FeedForwardOutputNorm,
 }
 
+impl BlockSlot {
+    pub(crate) fn is_inside_attention(self) -> bool {
+        use BlockSlot::{Key, KeyNorm, Output, Qkv, Query, QueryNorm, Value};
+        matches!(
+            self,
+            Query | Key | Value | Qkv | QueryNorm | KeyNorm | Output
+        )
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Matrix,
@@ -30,7 +40,7 @@ pub(crate) enum Kind {
 
 /// One tensor, at a place of type `P`.
 #[derive(Clone, Debug)]
-pub(crate) struct Spec<P = Part> {
+pub(crate) struct Spec<P = BlockSlot> {
     pub(crate) place: P,
     pub(crate) kind: Kind,
     pub(crate) shape: Vec<usize>,

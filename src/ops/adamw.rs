@@ -2,8 +2,8 @@
 
 use burn::tensor::Tensor;
 
+use super::dispatch::fused_kernels;
 use super::host::{Host, has_kernels, upload};
-use super::twin::fused_kernels;
 use crate::kernels::cpu::update;
 pub(crate) use crate::kernels::cpu::update::AdamStep;
 
@@ -13,17 +13,13 @@ pub(crate) fn adamw(state: [Tensor<1>; 3], grad: Tensor<1>, step: AdamStep) -> [
     if let Some(kernels) = fused_kernels(&grad.device()) {
         kernels.adamw(state, grad, step)
     } else if has_kernels(&grad.device()) {
-        tuned(state, grad, step)
+        kernel(state, grad, step)
     } else {
-        portable(state, grad, step)
+        reference(state, grad, step)
     }
 }
 
-pub(super) fn portable<const D: usize>(
-    state: [Tensor<D>; 3],
-    grad: Tensor<D>,
-    step: AdamStep,
-) -> [Tensor<D>; 3] {
+pub(super) fn reference(state: [Tensor<1>; 3], grad: Tensor<1>, step: AdamStep) -> [Tensor<1>; 3] {
     let [weight, mean, variance] = state;
     let grad = grad * step.grad_scale;
     let mean = mean * step.beta1 + grad.clone() * (1.0 - step.beta1);
@@ -36,11 +32,7 @@ pub(super) fn portable<const D: usize>(
     ]
 }
 
-pub(super) fn tuned<const D: usize>(
-    state: [Tensor<D>; 3],
-    grad: Tensor<D>,
-    step: AdamStep,
-) -> [Tensor<D>; 3] {
+fn kernel(state: [Tensor<1>; 3], grad: Tensor<1>, step: AdamStep) -> [Tensor<1>; 3] {
     let mut state = state.map(Host::take);
     let [weight, mean, variance] = state.each_mut().map(Host::make_mut);
     update::adamw(weight, mean, variance, &Host::take(grad), step);
@@ -53,19 +45,16 @@ pub(crate) fn sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
     if let Some(kernels) = fused_kernels(&x.device()) {
         kernels.partial_squares(x.clone())
     } else if has_kernels(&x.device()) {
-        upload(
-            vec![update::sum_of_squares(&Host::read(x))],
-            [1],
-            &x.device(),
-        )
+        let sum = update::sum_of_squares(&Host::read(x));
+        upload(vec![sum], [1], &x.device())
     } else {
-        portable_sum_of_squares(x)
+        sum_of_squares_reference(x)
     }
 }
 
 /// Sums in two stages, so that no loop on the device is long enough to lose precision or to be cut
 /// short.
-pub(super) fn portable_sum_of_squares(x: &Tensor<1>) -> Tensor<1> {
+pub(super) fn sum_of_squares_reference(x: &Tensor<1>) -> Tensor<1> {
     const ROW: usize = 1024;
     let len = x.dims()[0];
     let squares = x.clone() * x.clone();

@@ -1,38 +1,29 @@
 //! Scaled dot-product attention with grouped key heads.
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{Device, Tensor};
 
-use super::autodiff::{Link, record};
+use super::autodiff::{Link, record_tensors};
 use super::block_attention::{self, Plain};
-use super::fused;
+use super::dispatch::{fused_kernels, matmul_dtype};
 use super::host::{Host, has_kernels, upload};
 use super::keys::{KeyLayout, Keys, to_pairs};
-use super::partial::Partial;
+use super::partial::{Attended, Partial};
 use super::saved::Saved;
-use super::twin::{fused_kernels, product_type};
 use crate::device::scratch_limit;
 use crate::kernels::cpu::attention::{Attention, Outcome};
-use crate::kernels::cpu::gemm::{Arithmetic, Word};
-use crate::kernels::fused::cast;
+use crate::kernels::cpu::gemm::{ComputeDtype, Word};
+use crate::kernels::fused::{self, cast};
 use crate::kernels::visible::Visible;
 
 /// `queries` and the result are `[batch, seq, heads, dim]`, in one type. Keys from a cache are
-/// multiplied in the cache's type, whatever `arithmetic` is.
+/// multiplied in the cache's type, whatever `compute_dtype` is.
 pub(crate) fn attend(
     queries: Tensor<4>,
     keys: Keys,
     visible: Visible,
-    arithmetic: Arithmetic,
+    compute_dtype: ComputeDtype,
 ) -> Tensor<4> {
-    let device = queries.device();
-    if has_kernels(&device) {
-        return tuned(queries, keys, visible, arithmetic);
-    }
-    let Some(kernels) = fused_kernels(&device) else {
-        return portable(queries, keys, &visible, scratch_limit(&device));
-    };
-    let inputs = by_head(queries, keys, arithmetic);
-    fused::attention::attend(kernels, inputs, &visible)
+    run(queries, keys, visible, compute_dtype, false).out
 }
 
 /// [`attend`] over a part of the keys.
@@ -40,24 +31,59 @@ pub(crate) fn attend_part(
     queries: Tensor<4>,
     keys: Keys,
     visible: &Visible,
-    arithmetic: Arithmetic,
+    compute_dtype: ComputeDtype,
 ) -> Partial {
-    let device = queries.device();
     let keys = keys.before(visible.whole().keys.end);
+    run(queries, keys, visible.clone(), compute_dtype, true).into_partial()
+}
+
+/// With `partial`, the result has each query's log-sum-exp.
+fn run(
+    queries: Tensor<4>,
+    keys: Keys,
+    visible: Visible,
+    compute_dtype: ComputeDtype,
+    partial: bool,
+) -> Attended {
+    let device = queries.device();
     if has_kernels(&device) {
-        return tuned_part(queries, keys, visible.clone(), arithmetic);
+        return kernel(queries, keys, visible, compute_dtype, partial);
     }
-    let inputs = by_head(queries, keys, arithmetic);
-    match fused_kernels(&device) {
-        Some(kernels) => fused::attention::attend_part(kernels, inputs, visible),
-        None => block_attention::attend_part(inputs, visible, &Plain, scratch_limit(&device)),
-    }
+    let seq = queries.dims()[1];
+    let inputs = by_head(queries, keys, compute_dtype);
+    let needs_backward = if partial {
+        inputs.iter().any(Tensor::is_autodiff)
+    } else {
+        inputs.iter().any(Tensor::is_tracked)
+    };
+    let steps = match fused_kernels(&device).map(|kernels| kernels.attention(seq, needs_backward)) {
+        Some(fused::Attention::InBlocks(steps)) => steps,
+        Some(fused::Attention::Whole(kernel)) if !partial => {
+            let links = inputs.iter().map(Link::to).collect();
+            let inputs = inputs.map(Tensor::without_autodiff);
+            let (out, backward) = kernel.attend(inputs, &visible, needs_backward);
+            let out = record_tensors(links, out, move |grad| {
+                backward.expect("an input is tracked")(grad)
+                    .map(Some)
+                    .into()
+            });
+            return Attended::new(out, None);
+        }
+        Some(fused::Attention::Whole(kernel)) if !needs_backward => {
+            match kernel.attend_part(inputs.clone(), &visible) {
+                Some([out, log_sums]) => return Attended::new(out, Some(log_sums)),
+                None => &Plain,
+            }
+        }
+        _ => &Plain,
+    };
+    block_attention::attend(inputs, &visible, steps, scratch_limit(&device), partial)
 }
 
 /// The inputs of a backend's own attention.
-fn by_head(queries: Tensor<4>, keys: Keys, arithmetic: Arithmetic) -> [Tensor<4>; 3] {
+fn by_head(queries: Tensor<4>, keys: Keys, compute_dtype: ComputeDtype) -> [Tensor<4>; 3] {
     let dtype = match keys.layout {
-        KeyLayout::Projected => product_type(arithmetic, &queries.device()),
+        KeyLayout::Projected => matmul_dtype(compute_dtype, &queries.device()),
         _ => keys.keys.dtype(),
     };
     let [keys, values] = keys.by_head().map(|tensor| cast(tensor, dtype));
@@ -71,73 +97,42 @@ pub(crate) fn upload_mask(visible: &Visible, device: &Device) {
     }
 }
 
-/// Holds at most `budget` scores at once.
-pub(super) fn portable(
-    queries: Tensor<4>,
-    keys: Keys,
-    visible: &Visible,
-    budget: usize,
-) -> Tensor<4> {
-    let [keys, values] = keys.by_head().map(|tensor| cast(tensor, DType::F32));
-    block_attention::attend([queries, keys, values], visible, &Plain, budget)
-}
-
-pub(super) fn tuned(
+fn kernel(
     queries: Tensor<4>,
     keys: Keys,
     visible: Visible,
-    arithmetic: Arithmetic,
-) -> Tensor<4> {
+    compute_dtype: ComputeDtype,
+    partial: bool,
+) -> Attended {
     let shape = queries.dims();
+    let [batch, seq, heads, dim] = shape;
+    let mut key_shape = keys.keys.dims();
+    // Keys in bf16 pairs still have a gradient for each value.
+    key_shape[3] = dim;
     let device = queries.device();
     let links = [&queries, &keys.keys, &keys.values].map(Link::to);
-    let inputs = Inputs::new(queries, keys, visible, arithmetic);
+    let inputs = Inputs::new(queries, keys, visible, compute_dtype);
     let (out, log_sums) = inputs.attention().forward();
     let out = Host::new(out, &shape, &device);
-    let tracked = links.iter().any(Link::is_tracked);
-    let saved = tracked.then(|| Saved::new(out.clone(), shape[2] * shape[3], arithmetic));
-    record(links, out.into_tensor(), move |grad| {
-        let out = saved.expect("a result with no tracked input has no backward pass");
-        let outcome = Outcome {
-            out: &out.to_f32(),
-            log_sums: &log_sums,
-            grad,
-            grad_log_sums: None,
-        };
-        inputs.attention().backward(outcome).map(Some).into()
-    })
-}
-
-pub(super) fn tuned_part(
-    queries: Tensor<4>,
-    keys: Keys,
-    visible: Visible,
-    arithmetic: Arithmetic,
-) -> Partial {
-    let shape = queries.dims();
-    let [batch, seq, heads, _] = shape;
-    let key_shape = keys.keys.dims();
-    let device = queries.device();
-    let links = [&queries, &keys.keys, &keys.values].map(Link::to);
-    let inputs = Inputs::new(queries, keys, visible, arithmetic);
-    let (out, log_sums) = inputs.attention().forward();
-    let partial = Partial {
-        out: upload(out, shape, &device),
-        log_sums: upload(log_sums, [batch, seq, heads, 1], &device),
+    // Only a whole result goes on into a matmul, which rounds it.
+    let kept_in = if partial {
+        ComputeDtype::F32
+    } else {
+        compute_dtype
     };
-    partial.recorded(links, move |results, grads| {
-        let outcome = Outcome {
-            out: &Host::take(results.out),
-            log_sums: &Host::take(results.log_sums),
+    let tracked = links.iter().any(Link::is_tracked);
+    let saved = tracked.then(|| Saved::new(out.clone(), heads * dim, kept_in));
+    let returned = partial.then(|| upload(log_sums.clone(), [batch, seq, heads, 1], &device));
+    Attended::new(out.into_tensor(), returned).recorded(links, move |grads| {
+        let grad_log_sums = grads.log_sums.map(Host::take);
+        let [queries, keys, values] = inputs.attention().backward(Outcome {
+            out: &saved.expect("an input is tracked").to_f32(),
+            log_sums: &log_sums,
             grad: &Host::take(grads.out),
-            grad_log_sums: Some(&Host::take(grads.log_sums)),
-        };
-        let [queries, keys, values] = inputs.attention().backward(outcome);
-        [
-            upload(queries, shape, &device),
-            upload(keys, key_shape, &device),
-            upload(values, key_shape, &device),
-        ]
+            grad_log_sums: grad_log_sums.as_deref(),
+        });
+        [(queries, shape), (keys, key_shape), (values, key_shape)]
+            .map(|(grad, shape)| upload(grad, shape, &device))
     })
 }
 
@@ -153,29 +148,24 @@ struct Inputs {
 }
 
 impl Inputs {
-    fn new(
-        queries: Tensor<4>,
-        Keys {
-            keys,
-            values,
-            layout,
-        }: Keys,
-        visible: Visible,
-        arithmetic: Arithmetic,
-    ) -> Self {
+    fn new(queries: Tensor<4>, keys: Keys, visible: Visible, compute_dtype: ComputeDtype) -> Self {
+        let layout = keys.layout;
         let shape = queries.dims();
         let [.., dim] = shape;
-        let [_, outer, inner, _] = keys.dims();
+        let [_, outer, inner, _] = keys.keys.dims();
         let (key_heads, key_strides) = match layout {
             KeyLayout::Projected => (inner, [outer * inner * dim, dim, inner * dim]),
             _ => (outer, [outer * inner * dim, inner * dim, dim]),
         };
+        let pair = [keys.keys, keys.values];
         let (word, [keys, values]) = match layout {
-            KeyLayout::Projected if arithmetic == Arithmetic::Bf16 && dim.is_multiple_of(2) => {
-                (Word::Bf16Pair, [keys, values].map(to_pairs))
+            KeyLayout::Projected
+                if compute_dtype == ComputeDtype::Bf16 && dim.is_multiple_of(2) =>
+            {
+                (Word::Bf16Pair, pair.map(to_pairs))
             }
-            KeyLayout::Projected | KeyLayout::Cache => (Word::F32, [keys, values]),
-            KeyLayout::Bf16Cache => (Word::Bf16Pair, [keys, values]),
+            KeyLayout::Projected | KeyLayout::Cache => (Word::F32, pair),
+            KeyLayout::Bf16Cache => (Word::Bf16Pair, pair),
         };
         // The queries stay in f32, so that the backward pass finds the very same scores.
         Self {

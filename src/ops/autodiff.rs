@@ -13,8 +13,8 @@ use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
 use burn::backend::{Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensor};
 use burn::tensor::{Device, Tensor};
 
+use super::dispatch::fused_kernels;
 use super::host::{Host, has_kernels};
-use super::twin::fused_kernels;
 
 /// The inputs of one node of the graph.
 const INPUTS: usize = 4;
@@ -48,10 +48,15 @@ impl Link {
     }
 }
 
+/// False on a backend that no feature of ours names. Burn must then differentiate by itself.
+pub(super) fn can_record(device: &Device) -> bool {
+    has_kernels(device) || fused_kernels(device).is_some()
+}
+
 /// Makes a CPU kernel's `output` a function of `inputs`.
 ///
-/// `backward` is given the output's gradient. It returns one gradient per input, in order, where
-/// that is tracked.
+/// `backward` is given the output's gradient. It returns one gradient per input, in order. It may
+/// leave out the last ones, and give some that are not needed.
 pub(super) fn record<const D: usize, const N: usize>(
     inputs: [Link; N],
     output: Tensor<D>,
@@ -62,26 +67,30 @@ pub(super) fn record<const D: usize, const N: usize>(
     }
     let device = output.device();
     let shapes = inputs.each_ref().map(|link| link.shape.clone());
-    let on_slices = move |grad| {
-        let grads = backward(&Host::take(Tensor::<D>::from_dispatch(grad)));
+    record_any_rank(inputs.into(), output, move |grad| {
+        let grads = backward(&Host::take(grad));
         let to_tensor = |(grad, shape): (Option<Vec<f32>>, Option<Vec<usize>>)| {
             let shape = shape?;
             Some(erased(Host::new(grad?, &shape, &device), shape.len()))
         };
         grads.into_iter().zip(shapes).map(to_tensor).collect()
-    };
-    const { assert!(N <= INPUTS) };
-    attach_node(&inputs, output, Box::new(on_slices))
+    })
 }
 
-/// False on a backend that no feature of ours names. Burn must then differentiate by itself.
-pub(super) fn can_record(device: &Device) -> bool {
-    has_kernels(device) || fused_kernels(device).is_some()
+/// [`record`] for any device that [can](can_record), with tensors in place of slices.
+pub(super) fn record_tensors<const D: usize, const G: usize>(
+    inputs: Vec<Link>,
+    output: Tensor<D>,
+    backward: impl FnOnce(Tensor<D>) -> Vec<Option<Tensor<G>>> + Send + 'static,
+) -> Tensor<D> {
+    record_any_rank(inputs, output, |grad| {
+        let grads = backward(grad).into_iter();
+        grads.map(|grad| grad.map(Tensor::into_dispatch)).collect()
+    })
 }
 
-/// [`record`] for any device that [can](can_record), with tensors in place of slices. `backward`
-/// may leave out its last gradients, and give some that are not needed.
-pub(super) fn record_tensors<const D: usize>(
+/// [`record_tensors`] for inputs of different ranks.
+pub(super) fn record_any_rank<const D: usize>(
     inputs: Vec<Link>,
     output: Tensor<D>,
     backward: impl FnOnce(Tensor<D>) -> Vec<Option<DispatchTensor>> + Send + 'static,

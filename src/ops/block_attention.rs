@@ -1,101 +1,63 @@
-//! The portable attention: a block of queries at a time, over the keys that they see.
+//! Attention that takes a block of queries at a time, over the keys that they see. With [`Plain`]
+//! steps, it is the reference implementation.
 //!
 //! Only each query's log-sum-exp is kept, and the backward pass computes the scores again. So
 //! memory is linear in the length.
 
 use burn::tensor::{DType, Tensor, s};
 
-use super::autodiff::{Link, can_record, record_tensors};
+use super::autodiff::{Link, can_record};
 use super::host::to_f32;
-use super::partial::Partial;
+use super::partial::Attended;
 use crate::kernels::fused::{BlockSteps, Softmax, cast, join};
 use crate::kernels::visible::{BLOCK_LEN, QueryBlock, Visible, fold, unfold};
 
 /// The queries and the result are `[batch, seq, heads, dim]`, in one type. The keys and the values
-/// are `[batch, key_heads, keys, dim]`, in the type of the products. A block has at most `budget`
-/// scores.
+/// are `[batch, key_heads, keys, dim]`, in the type of the matmuls. A block has at most `budget`
+/// scores. With `partial`, the result is in f32 and has each query's log-sum-exp.
 pub(super) fn attend(
-    inputs: [Tensor<4>; 3],
+    [queries, keys, values]: [Tensor<4>; 3],
     visible: &Visible,
     steps: &'static dyn BlockSteps,
     budget: usize,
-) -> Tensor<4> {
-    let seq = inputs[0].dims()[1];
-    let dtype = inputs[0].dtype();
-    let attention = Blocks::new(inputs, visible, steps, budget);
-    let folded = if can_record(&attention.inputs[0].device()) {
-        attention.recorded()
-    } else {
-        attention.forward().0
+    partial: bool,
+) -> Attended {
+    let [batch, seq, heads, _] = queries.dims();
+    let dtype = if partial { DType::F32 } else { queries.dtype() };
+    let compute = keys.dtype();
+    let key_heads = keys.dims()[1];
+    let records = can_record(&keys.device());
+    let scores_per_query = batch * heads * visible.whole().keys.len();
+    let mut attention = Blocks {
+        inputs: [fold(cast(queries, compute), key_heads), keys, values],
+        blocks: visible.blocks((budget / scores_per_query).clamp(1, BLOCK_LEN)),
+        group: heads / key_heads,
+        steps,
     };
-    cast(unfold(folded, seq), dtype)
+    let links = attention.inputs.each_ref().map(Link::to);
+    if records {
+        attention.inputs = attention.inputs.map(Tensor::without_autodiff);
+    }
+    let (out, log_sums) = attention.forward();
+    let mut folded = Attended::new(out, partial.then(|| join(log_sums.clone(), 2)));
+    if records {
+        folded = folded.recorded(links, move |grads| {
+            attention.backward(log_sums, cast(grads.out, compute), grads.log_sums)
+        });
+    }
+    let log_sums = folded.log_sums.map(|log_sums| unfold(log_sums, seq));
+    Attended::new(cast(unfold(folded.out, seq), dtype), log_sums)
 }
 
-/// [`attend`] over a part of the keys.
-pub(super) fn attend_part(
-    inputs: [Tensor<4>; 3],
-    visible: &Visible,
-    steps: &'static dyn BlockSteps,
-    budget: usize,
-) -> Partial {
-    let seq = inputs[0].dims()[1];
-    let attention = Blocks::new(inputs, visible, steps, budget);
-    let folded = if can_record(&attention.inputs[0].device()) {
-        attention.recorded_part()
-    } else {
-        let (out, log_sums) = attention.forward();
-        Partial::new([out, join(log_sums, 2)])
-    };
-    Partial::new([folded.out, folded.log_sums].map(|tensor| unfold(tensor, seq)))
-}
-
-pub(super) struct Blocks {
+struct Blocks {
     /// The folded queries, the keys and the values.
-    pub(super) inputs: [Tensor<4>; 3],
-    pub(super) blocks: Vec<QueryBlock>,
-    pub(super) group: usize,
-    pub(super) steps: &'static dyn BlockSteps,
+    inputs: [Tensor<4>; 3],
+    blocks: Vec<QueryBlock>,
+    group: usize,
+    steps: &'static dyn BlockSteps,
 }
 
 impl Blocks {
-    fn new(
-        [queries, keys, values]: [Tensor<4>; 3],
-        visible: &Visible,
-        steps: &'static dyn BlockSteps,
-        budget: usize,
-    ) -> Self {
-        let [batch, _, heads, _] = queries.dims();
-        let key_heads = keys.dims()[1];
-        let scores_per_query = batch * heads * visible.whole().keys.len();
-        Self {
-            inputs: [fold(cast(queries, keys.dtype()), key_heads), keys, values],
-            blocks: visible.blocks((budget / scores_per_query).clamp(1, BLOCK_LEN)),
-            group: heads / key_heads,
-            steps,
-        }
-    }
-
-    fn recorded(mut self) -> Tensor<4> {
-        let links = self.inputs.iter().map(Link::to).collect();
-        self.inputs = self.inputs.map(Tensor::without_autodiff);
-        let (out, log_sums) = self.forward();
-        record_tensors(links, out, move |grad| {
-            let grads = self.backward(log_sums, grad, None);
-            grads.map(|grad| Some(grad.into_dispatch())).into()
-        })
-    }
-
-    fn recorded_part(mut self) -> Partial {
-        let links = self.inputs.each_ref().map(Link::to);
-        self.inputs = self.inputs.map(Tensor::without_autodiff);
-        let (out, log_sums) = self.forward();
-        let dtype = out.dtype();
-        let partial = Partial::new([out, join(log_sums.clone(), 2)]);
-        partial.recorded(links, move |_, grads| {
-            self.backward(log_sums, cast(grads.out, dtype), Some(grads.log_sums))
-        })
-    }
-
     fn softmax<'a>(&self, block: &'a QueryBlock) -> Softmax<'a> {
         let queries = &self.inputs[0];
         Softmax {
@@ -117,7 +79,7 @@ impl Blocks {
 
     /// The folded result, and each block's log-sum-exp. With [`Plain`] steps, Burn can
     /// differentiate this by itself, though it then keeps all the scores.
-    pub(super) fn forward(&self) -> (Tensor<4>, Vec<Tensor<4>>) {
+    fn forward(&self) -> (Tensor<4>, Vec<Tensor<4>>) {
         let steps = self.steps;
         let mut parts = Vec::new();
         let mut all_log_sums = Vec::new();

@@ -1,4 +1,4 @@
-//! The number type that products run in: what a user asks for, and what a device then uses.
+//! The number type that matmuls run in: what a user asks for, and what a device then uses.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,14 +6,14 @@ use std::str::FromStr;
 use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
 
+use super::dispatch::multiplies_in;
 use super::host::has_kernels;
-use super::twin::multiplies_in;
 use crate::device::is_libtorch_cpu;
 use crate::error::{Error, Result, invalid};
-use crate::kernels::cpu::gemm::Arithmetic;
+use crate::kernels::cpu::gemm::ComputeDtype;
 use crate::kernels::cpu::simd::{Bf16Set, Int8Set};
 
-/// The number type of a model's products.
+/// The number type of a model's matmuls.
 ///
 /// Sums, norms, softmax, RoPE, residuals, the loss, trained weights and optimizer state are f32
 /// whichever is chosen, and so is every tensor that a model returns.
@@ -61,6 +61,7 @@ impl Compute {
     }
 
     /// Whether this type is known to be faster than f32 on `device`. Of GPUs, nothing is known.
+    #[doc(hidden)] // For the program's hint about bf16.
     pub fn beats_f32_on(self, device: &Device) -> bool {
         let is_cpu = has_kernels(device) || is_libtorch_cpu(device);
         self == Self::Bf16 && is_cpu && Bf16Set::beats_f32()
@@ -76,6 +77,7 @@ impl Compute {
     }
 
     /// What to tell the user if `device` does not use this type, or may be slow in it.
+    #[cfg(feature = "text")]
     pub(crate) fn replacement_note(self, device: &Device) -> Option<String> {
         let used = self.used_on(device);
         let in_16_bits = matches!(used, Self::Bf16 | Self::F16);
@@ -85,9 +87,9 @@ impl Compute {
             ));
         }
         let reason = if !has_kernels(device) {
-            format!("this device has no {self} products")
+            format!("this device has no {self} matmuls")
         } else if self == Self::F16 {
-            "the CPU kernels have no f16 products".to_owned()
+            "the CPU kernels have no f16 matmuls".to_owned()
         } else {
             format!(
                 "{self} is missing or no faster than f32 with this processor and instruction set"
@@ -96,12 +98,12 @@ impl Compute {
         (used != self).then(|| format!("{reason}, so the model computes in {used}"))
     }
 
-    pub(crate) fn arithmetic(self, device: &Device) -> Arithmetic {
+    pub(crate) fn compute_dtype(self, device: &Device) -> ComputeDtype {
         match self.used_on(device) {
-            Self::Auto if Int8Set::beats_f32() => Arithmetic::Int8,
-            Self::Bf16 => Arithmetic::Bf16,
-            Self::F16 => Arithmetic::F16,
-            _ => Arithmetic::F32,
+            Self::Auto if Int8Set::beats_f32() => ComputeDtype::Int8,
+            Self::Bf16 => ComputeDtype::Bf16,
+            Self::F16 => ComputeDtype::F16,
+            _ => ComputeDtype::F32,
         }
     }
 }

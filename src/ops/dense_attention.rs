@@ -1,7 +1,7 @@
 //! Attention that builds all its weights, for what `attend` cannot express: any mask, a bias, or
 //! dropout.
 //!
-//! Its memory is quadratic in length, and it has no tuned twin.
+//! Its memory is quadratic in length, and it has no kernel.
 
 use burn::tensor::{Bool, Tensor};
 

@@ -2,16 +2,15 @@
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
-use serde::{Deserialize, Serialize};
 
 use super::autodiff::{Link, record};
+use super::dispatch::fused_kernels;
 use super::fused;
 use super::host::{Host, has_kernels, to_f32, upload};
 use super::saved::Saved;
-use super::twin::fused_kernels;
-use crate::kernels::cpu::gemm::Arithmetic;
+use crate::kernels::cpu::gemm::ComputeDtype;
 use crate::kernels::cpu::rows::{self, Gate, GeluTanh, Silu};
-use crate::kernels::fused::{self as device_kernels, Norm};
+use crate::kernels::fused::{Activation, Norm};
 
 /// Scales each row to a root mean square of 1, then each column by its gain. The result is in f32.
 pub(crate) fn rms_norm(x: Tensor<2>, norm: Norm) -> Tensor<2> {
@@ -24,18 +23,10 @@ pub(crate) fn rms_norm(x: Tensor<2>, norm: Norm) -> Tensor<2> {
     if let Some(kernels) = fused_kernels(&device) {
         return fused::rows::rms_norm(kernels, to_f32(x), norm);
     }
-    let Norm {
-        mut gain,
-        offset,
-        epsilon,
-    } = norm;
-    if offset != 0.0 {
-        gain = gain + offset;
-    }
     if has_kernels(&device) {
-        tuned_rms_norm(x, gain, epsilon)
+        rms_norm_kernel(x, norm)
     } else {
-        portable_rms_norm(x, gain, epsilon)
+        rms_norm_reference(x, norm)
     }
 }
 
@@ -56,60 +47,47 @@ pub(crate) fn norm_and_add(x: Tensor<2>, y: Tensor<2>, norm: Norm) -> Tensor<2> 
     }
 }
 
-pub(super) fn portable_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
-    let rms = ((x.clone() * x.clone()).mean_dim(1) + epsilon).sqrt();
-    x / rms * gain.unsqueeze()
+pub(super) fn rms_norm_reference(x: Tensor<2>, norm: Norm) -> Tensor<2> {
+    let rms = ((x.clone() * x.clone()).mean_dim(1) + norm.epsilon).sqrt();
+    x / rms * norm.factors().unsqueeze()
 }
 
-pub(super) fn tuned_rms_norm(x: Tensor<2>, gain: Tensor<1>, epsilon: f32) -> Tensor<2> {
+fn rms_norm_kernel(x: Tensor<2>, norm: Norm) -> Tensor<2> {
+    let epsilon = norm.epsilon;
+    let gain = norm.factors();
     let links = [Link::to(&x), Link::to(&gain)];
     let shape = x.dims();
     let device = x.device();
     let x = Host::take(x);
     let gain = Host::take(gain);
-    record(
-        links,
-        upload(rows::rms_norm(&x, &gain, epsilon), shape, &device),
-        move |grad| {
-            let (grad_x, grad_gain) = rows::rms_norm_backward(&x, &gain, epsilon, grad);
-            vec![Some(grad_x), Some(grad_gain)]
-        },
-    )
+    let out = upload(rows::rms_norm(&x, &gain, epsilon), shape, &device);
+    record(links, out, move |grad| {
+        let (grad_x, grad_gain) = rows::rms_norm_backward(&x, &gain, epsilon, grad);
+        vec![Some(grad_x), Some(grad_gain)]
+    })
 }
 
-/// What a feed-forward network applies to its gate.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `x * sigmoid(x)`, which makes the network SwiGLU.
-    #[default]
-    Silu,
-    /// GELU in its tanh approximation, which makes the network GeGLU, as in Gemma.
-    GeluTanh,
-}
-
-/// `activation(gate) * up`, in the gate's type. `arithmetic` decides only how the CPU kernels keep
+/// `activation(gate) * up`, in the gate's type. `compute_dtype` decides only how the CPU kernels keep
 /// the two for the backward pass.
 pub(crate) fn gated(
     activation: Activation,
     gate: Tensor<2>,
     up: Tensor<2>,
-    arithmetic: Arithmetic,
+    compute_dtype: ComputeDtype,
 ) -> Tensor<2> {
     if let Some(kernels) = fused_kernels(&gate.device()) {
-        let activation = match activation {
-            Activation::Silu => device_kernels::Gate::Silu,
-            Activation::GeluTanh => device_kernels::Gate::GeluTanh,
-        };
         fused::rows::gated(kernels, activation, gate, up)
     } else if has_kernels(&gate.device()) {
-        tuned_gated(activation, gate, up, arithmetic)
+        match activation {
+            Activation::Silu => gated_kernel::<Silu>(gate, up, compute_dtype),
+            Activation::GeluTanh => gated_kernel::<GeluTanh>(gate, up, compute_dtype),
+        }
     } else {
-        portable_gated(activation, gate, up)
+        gated_reference(activation, gate, up)
     }
 }
 
-pub(super) fn portable_gated(activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+pub(super) fn gated_reference(activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
     let activated = match activation {
         Activation::Silu => silu(gate),
         Activation::GeluTanh => {
@@ -122,19 +100,7 @@ pub(super) fn portable_gated(activation: Activation, gate: Tensor<2>, up: Tensor
     activated * up
 }
 
-pub(super) fn tuned_gated(
-    activation: Activation,
-    gate: Tensor<2>,
-    up: Tensor<2>,
-    arithmetic: Arithmetic,
-) -> Tensor<2> {
-    match activation {
-        Activation::Silu => gate_kernel::<Silu>(gate, up, arithmetic),
-        Activation::GeluTanh => gate_kernel::<GeluTanh>(gate, up, arithmetic),
-    }
-}
-
-fn gate_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>, arithmetic: Arithmetic) -> Tensor<2> {
+fn gated_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>, compute_dtype: ComputeDtype) -> Tensor<2> {
     let links = [Link::to(&gate), Link::to(&up)];
     let shape = gate.dims();
     let device = gate.device();
@@ -144,7 +110,7 @@ fn gate_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>, arithmetic: Arithmetic) 
     let saved = links
         .iter()
         .any(Link::is_tracked)
-        .then(|| [gate, up].map(|input| Saved::new(input, shape[1], arithmetic)));
+        .then(|| [gate, up].map(|input| Saved::new(input, shape[1], compute_dtype)));
     record(links, out, move |grad| {
         let [gate, up] = saved.expect("a result with no tracked input has no backward pass");
         rows::gated_backward::<G>(gate.matrix(), up.matrix(), grad)

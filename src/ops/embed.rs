@@ -3,19 +3,19 @@
 use burn::tensor::{Device, Int, Tensor};
 
 use super::autodiff::record;
+use super::dispatch::fused_kernels;
 use super::gather::gather_backward;
 use super::host::{has_kernels, indices, upload};
-use super::twin::fused_kernels;
 use super::weight::{Weight, with_autodiff_of};
 
 /// The weight's rows for `ids`, which must all exist.
 pub(crate) fn embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
     let device = weight.device();
     if has_kernels(&device) {
-        return tuned(weight, ids);
+        return kernel(weight, ids);
     }
     let Some((kernels, shards)) = fused_kernels(&device).zip(weight.stored()) else {
-        return portable(weight, ids);
+        return reference(weight, ids);
     };
     let counts = shards.iter().map(|rows| rows.shape[0]);
     let found = from_shards(counts, ids, &device, |shard, ids| {
@@ -24,7 +24,7 @@ pub(crate) fn embed(weight: &Weight, ids: &[u32]) -> Tensor<2> {
     with_autodiff_of(&device, found)
 }
 
-pub(super) fn portable(weight: &Weight, ids: &[u32]) -> Tensor<2> {
+pub(super) fn reference(weight: &Weight, ids: &[u32]) -> Tensor<2> {
     let shards = weight.shards();
     let counts = shards.iter().map(|shard| shard.dims()[0]);
     from_shards(counts, ids, &weight.device(), |shard, ids| {
@@ -63,7 +63,7 @@ fn from_shards(
     sum.expect("there is an id, and it is in a shard")
 }
 
-pub(super) fn tuned(weight: &Weight, ids: &[u32]) -> Tensor<2> {
+fn kernel(weight: &Weight, ids: &[u32]) -> Tensor<2> {
     let [rows, width] = weight.shape();
     let (values, link) = weight.view();
     let ids = ids.to_vec();

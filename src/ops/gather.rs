@@ -11,18 +11,18 @@ use crate::kernels::cpu::zeros;
 /// Row `i` of the result is row `rows[i]` of `x`.
 pub(crate) fn gather_rows(x: Tensor<2>, rows: &Arc<[usize]>) -> Tensor<2> {
     if has_kernels(&x.device()) {
-        tuned(x, rows)
+        kernel(x, rows)
     } else {
-        portable(x, rows)
+        reference(x, rows)
     }
 }
 
-pub(super) fn portable(x: Tensor<2>, rows: &Arc<[usize]>) -> Tensor<2> {
+pub(super) fn reference(x: Tensor<2>, rows: &Arc<[usize]>) -> Tensor<2> {
     let rows = indices(rows.iter().copied(), &x.device());
     x.select(0, rows)
 }
 
-pub(super) fn tuned(x: Tensor<2>, rows: &Arc<[usize]>) -> Tensor<2> {
+fn kernel(x: Tensor<2>, rows: &Arc<[usize]>) -> Tensor<2> {
     let links = [Link::to(&x)];
     let [count, width] = x.dims();
     let device = x.device();
@@ -34,11 +34,8 @@ pub(super) fn tuned(x: Tensor<2>, rows: &Arc<[usize]>) -> Tensor<2> {
     let output = upload(gathered, [rows.len(), width], &device);
     let rows = Arc::clone(rows);
     record(links, output, move |grad| {
-        vec![Some(gather_backward(
-            grad,
-            rows.iter().copied(),
-            [count, width],
-        ))]
+        let picked = rows.iter().copied();
+        vec![Some(gather_backward(grad, picked, [count, width]))]
     })
 }
 
@@ -55,4 +52,13 @@ pub(super) fn gather_backward(
         }
     }
     sums
+}
+
+/// Some rows of `x`, given in rising order.
+pub(crate) fn select_rows(x: Tensor<2>, rows: &[usize]) -> Tensor<2> {
+    if rows.len() == x.dims()[0] {
+        return x;
+    }
+    let rows = indices(rows.iter().copied(), &x.device());
+    x.select(0, rows)
 }

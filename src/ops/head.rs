@@ -2,27 +2,29 @@
 
 use burn::tensor::Tensor;
 
-use super::autodiff::{Link, can_record, record, record_tensors};
+use super::autodiff::{Link, record};
+use super::dispatch::fused_kernels;
 use super::host::{Host, has_kernels, upload};
 use super::token_matrix::TokenMatrix;
-use super::twin::fused_kernels;
 use super::weight::WeightView;
 use super::{embed, fused};
 use crate::device::scratch_limit;
-use crate::kernels::cpu::gemm::{Arithmetic, Write};
+use crate::kernels::cpu::gemm::{ComputeDtype, Write};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::softmax::score_targets;
 
-/// Equal chunks of rows, each within `budget` logits.
-fn rows_per_chunk(tokens: usize, vocab: usize, budget: usize) -> usize {
-    let most = (budget / vocab).max(1);
+/// The rows of `x` go in equal chunks, each with no more logits than the device has room for.
+fn rows_per_chunk(x: &Tensor<2>, head: &TokenMatrix) -> usize {
+    let tokens = x.dims()[0];
+    let most = (scratch_limit(&x.device()) / head.weight.shape()[0]).max(1);
     tokens.div_ceil(tokens.div_ceil(most))
 }
 
 /// The logits of each row, on the host, where no limit for one tensor applies.
+#[cfg(feature = "text")]
 pub(crate) fn logits(x: Tensor<2>, head: &TokenMatrix) -> Vec<f32> {
     let tokens = x.dims()[0];
-    let step = rows_per_chunk(tokens, head.weight.shape()[0], scratch_limit(&x.device()));
+    let step = rows_per_chunk(&x, head);
     let mut all = Vec::with_capacity(tokens * head.weight.shape()[0]);
     for first in (0..tokens).step_by(step) {
         let rows = x.clone().narrow(0, first, step.min(tokens - first));
@@ -33,56 +35,64 @@ pub(crate) fn logits(x: Tensor<2>, head: &TokenMatrix) -> Vec<f32> {
 
 /// The log-probability of each row's target, differentiable.
 pub(crate) fn log_probs(x: Tensor<2>, head: &TokenMatrix, targets: &[u32]) -> Tensor<1> {
-    let device = x.device();
-    let budget = scratch_limit(&device);
-    if let Some(kernels) = fused_kernels(&device) {
-        let step = rows_per_chunk(targets.len(), head.weight.shape()[0], budget);
-        fused::head::log_probs(kernels, x, head, targets, step)
-    } else if has_kernels(&device) {
-        tuned_log_probs(x, head, targets, budget)
-    } else {
-        portable_log_probs(x, head, targets, budget)
-    }
+    let step = rows_per_chunk(&x, head);
+    score(x, head, targets, step, Scoring::LogProbs)
 }
 
 /// The negated sum of [`log_probs`].
 pub(crate) fn cross_entropy(x: Tensor<2>, head: &TokenMatrix, targets: &[u32]) -> Tensor<1> {
+    let step = rows_per_chunk(&x, head);
+    score(x, head, targets, step, Scoring::CrossEntropy)
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Scoring {
+    LogProbs,
+    CrossEntropy,
+}
+
+/// Takes `step` rows at a time.
+pub(super) fn score(
+    x: Tensor<2>,
+    head: &TokenMatrix,
+    targets: &[u32],
+    step: usize,
+    scoring: Scoring,
+) -> Tensor<1> {
     let device = x.device();
-    let budget = scratch_limit(&device);
-    if let Some(kernels) = fused_kernels(&device) {
-        let step = rows_per_chunk(targets.len(), head.weight.shape()[0], budget);
-        fused::head::cross_entropy(kernels, x, head, targets, step)
-    } else if has_kernels(&device) {
-        tuned(x, head, targets, budget)
-    } else {
-        portable(x, head, targets, budget)
+    match (fused_kernels(&device), scoring) {
+        (Some(kernels), Scoring::LogProbs) => {
+            fused::head::log_probs(kernels, x, head, targets, step)
+        }
+        (Some(kernels), Scoring::CrossEntropy) => {
+            fused::head::cross_entropy(kernels, x, head, targets, step)
+        }
+        (None, _) if !has_kernels(&device) => reference(x, head, targets, step, scoring),
+        (None, Scoring::LogProbs) => log_probs_kernel(x, head, targets, step),
+        (None, Scoring::CrossEntropy) => cross_entropy_kernel(x, head, targets, step),
     }
 }
 
-pub(super) fn portable(
+pub(super) fn reference(
     x: Tensor<2>,
     head: &TokenMatrix,
     targets: &[u32],
-    budget: usize,
+    step: usize,
+    scoring: Scoring,
 ) -> Tensor<1> {
-    portable_log_probs(x, head, targets, budget).sum().neg()
-}
-
-pub(super) fn portable_log_probs(
-    x: Tensor<2>,
-    head: &TokenMatrix,
-    targets: &[u32],
-    budget: usize,
-) -> Tensor<1> {
-    let step = rows_per_chunk(targets.len(), head.weight.shape()[0], budget);
     let mut per_shard = Vec::new();
     for shard in head.shards() {
-        per_shard.push(normalizers(x.clone(), shard, step));
+        let chunks = x.clone().split(step, 0).into_iter();
+        let sums = chunks.map(|rows| log_sum_exp(rows.matmul(shard.clone().transpose())));
+        per_shard.push(Tensor::cat(sums.collect(), 0));
     }
     let normalizers = log_sum_exp(Tensor::cat(per_shard, 1));
-    let rows = head.with_changes(embed::portable(head.weight, targets), targets);
-    let chosen = (x * rows).sum_dim(1);
-    (chosen - normalizers).reshape([targets.len()])
+    let rows = head.with_changes(embed::reference(head.weight, targets), targets);
+    let log_probs = ((x * rows).sum_dim(1) - normalizers).reshape([targets.len()]);
+    match scoring {
+        Scoring::LogProbs => log_probs,
+        Scoring::CrossEntropy => log_probs.sum().neg(),
+    }
 }
 
 fn log_sum_exp(logits: Tensor<2>) -> Tensor<2> {
@@ -90,55 +100,16 @@ fn log_sum_exp(logits: Tensor<2>) -> Tensor<2> {
     (logits - top.clone()).exp().sum_dim(1).log() + top
 }
 
-/// The log-sum-exp of each row's logits, `[tokens, 1]`, from `step` rows at a time.
-///
-/// Burn's graph would keep the logits of every chunk. So where there are several, the backward pass
-/// computes them again.
-fn normalizers(x: Tensor<2>, weight: Tensor<2>, step: usize) -> Tensor<2> {
-    let forward = |x: &Tensor<2>, weight: &Tensor<2>| {
-        let chunks = x.clone().split(step, 0).into_iter();
-        let sums = chunks.map(|rows| log_sum_exp(rows.matmul(weight.clone().transpose())));
-        Tensor::cat(sums.collect(), 0)
-    };
-    let links = [Link::to(&x), Link::to(&weight)];
-    let wanted = links.each_ref().map(Link::is_tracked);
-    if step == x.dims()[0] || wanted == [false; 2] || !can_record(&x.device()) {
-        return forward(&x, &weight);
-    }
-    let [plain_x, plain_weight] = [&x, &weight].map(|input| input.clone().without_autodiff());
-    let out = forward(&plain_x, &plain_weight);
-    record_tensors(links.into(), out.clone(), move |grad| {
-        let chunks = [plain_x, out, grad].map(|all| all.split(step, 0));
-        let grads = normalizers_backward(chunks, plain_weight, wanted);
-        grads.map(|grad| grad.map(Tensor::into_dispatch)).into()
-    })
-}
-
-/// The gradients of `x` and the weight, from the chunks of `x`, of its normalizers and of their
-/// gradient.
-fn normalizers_backward(
-    [x, normalizers, grad]: [Vec<Tensor<2>>; 3],
-    weight: Tensor<2>,
-    [wants_x, wants_weight]: [bool; 2],
-) -> [Option<Tensor<2>>; 2] {
-    let mut grad_x = Vec::new();
-    let mut grad_weight = wants_weight.then(|| weight.zeros_like());
-    for ((rows, normalizers), grad) in x.into_iter().zip(normalizers).zip(grad) {
-        let logits = rows.clone().matmul(weight.clone().transpose());
-        let probabilities = (logits - normalizers).exp();
-        if wants_x {
-            grad_x.push(probabilities.clone().matmul(weight.clone()) * grad.clone());
-        }
-        grad_weight = grad_weight.map(|sum| sum + probabilities.transpose().matmul(rows * grad));
-    }
-    [wants_x.then(|| Tensor::cat(grad_x, 0)), grad_weight]
-}
-
 /// The gradients are computed while each chunk's logits are at hand, so the backward pass only
 /// scales them.
-pub(super) fn tuned(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], budget: usize) -> Tensor<1> {
+fn cross_entropy_kernel(
+    x: Tensor<2>,
+    head: &TokenMatrix,
+    targets: &[u32],
+    step: usize,
+) -> Tensor<1> {
     let device = x.device();
-    let (scorer, links) = Scorer::new(x, head, targets, budget);
+    let (scorer, links) = Scorer::new(x, head, targets, step);
     let [wants_x, wants_weight, wants_deltas] = links.each_ref().map(Link::is_tracked);
     let scores = scorer.score(wants_x || wants_deltas, wants_weight.then_some(&scorer.x));
     let grad_deltas = wants_deltas.then(|| scorer.grad_deltas(&scores.grad_changed, &scorer.x));
@@ -148,30 +119,22 @@ pub(super) fn tuned(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], budget: u
         scores.grad_weight,
         grad_deltas,
     ];
-    record(
-        links,
-        upload(vec![loss as f32], [1], &device),
-        move |grad| {
-            if grad[0] != 1.0 {
-                for value in grads.iter_mut().flatten().flatten() {
-                    *value *= grad[0];
-                }
+    let loss = upload(vec![loss as f32], [1], &device);
+    record(links, loss, move |grad| {
+        if grad[0] != 1.0 {
+            for value in grads.iter_mut().flatten().flatten() {
+                *value *= grad[0];
             }
-            grads
-        },
-    )
+        }
+        grads
+    })
 }
 
 /// Each row's gradient is computed with its logits, and scaled in the backward pass. The weight's
 /// gradient mixes the rows, so a trainable head computes its logits again there.
-pub(super) fn tuned_log_probs(
-    x: Tensor<2>,
-    head: &TokenMatrix,
-    targets: &[u32],
-    budget: usize,
-) -> Tensor<1> {
+fn log_probs_kernel(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], step: usize) -> Tensor<1> {
     let device = x.device();
-    let (scorer, links) = Scorer::new(x, head, targets, budget);
+    let (scorer, links) = Scorer::new(x, head, targets, step);
     let [wants_x, wants_weight, wants_deltas] = links.each_ref().map(Link::is_tracked);
     let scores = scorer.score(wants_x || wants_deltas, None);
     let out = upload(scores.log_probs, [targets.len()], &device);
@@ -201,15 +164,15 @@ fn negate_and_scale(mut rows: Vec<f32>, factors: &[f32]) -> Vec<f32> {
     rows
 }
 
-/// The inputs of the tuned twins.
+/// The inputs of the CPU kernels.
 struct Scorer {
     x: Host,
     weight: WeightView,
-    arithmetic: Arithmetic,
+    compute_dtype: ComputeDtype,
     /// The ids of the changed rows, and their changes.
     changes: Option<(Vec<u32>, Host)>,
     targets: Vec<u32>,
-    budget: usize,
+    step: usize,
 }
 
 /// The log-probabilities, and the gradients of their negated sum.
@@ -223,7 +186,7 @@ struct Scores {
 
 impl Scorer {
     /// The inputs, and the places of `x`, the weight and its changes in the graph.
-    fn new(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], budget: usize) -> (Self, [Link; 3]) {
+    fn new(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], step: usize) -> (Self, [Link; 3]) {
         let (weight, weight_link) = head.weight.view();
         let changes = head.changes.as_ref();
         let deltas_link = changes
@@ -234,9 +197,9 @@ impl Scorer {
             changes: changes.map(|changes| (changes.ids.clone(), Host::read(&changes.deltas))),
             x: Host::take(x),
             weight,
-            arithmetic: head.weight.arithmetic(),
+            compute_dtype: head.weight.compute_dtype(),
             targets: targets.to_vec(),
-            budget,
+            step,
         };
         (scorer, links)
     }
@@ -244,20 +207,19 @@ impl Scorer {
     /// The weight's gradient is computed if `weighted_x` is given: `x`, with each row times its
     /// weight in the sum.
     fn score(&self, wants_x: bool, weighted_x: Option<&[f32]>) -> Scores {
-        let arithmetic = self.arithmetic;
+        let compute_dtype = self.compute_dtype;
         let weight = self.weight.matrix();
         let vocab = weight.rows;
         let width = weight.cols;
-        let step = rows_per_chunk(self.targets.len(), vocab, self.budget);
         let mut grad_x = wants_x.then(|| vec![0.0; self.x.len()]);
         let mut grad_weight: Option<Vec<f32>> = None;
         let mut log_probs = Vec::with_capacity(self.targets.len());
         let mut grad_changed = Vec::new();
-        for targets in self.targets.chunks(step) {
+        for targets in self.targets.chunks(self.step) {
             let first = log_probs.len();
             let rows = first * width..(first + targets.len()) * width;
             let x = Matrix::f32(&self.x[rows.clone()], width);
-            let logits = &mut arithmetic.matmul(x, weight.t());
+            let logits = &mut compute_dtype.matmul(x, weight.t());
             self.add_changes(x, logits);
             log_probs.extend(score_targets(
                 logits,
@@ -268,14 +230,14 @@ impl Scorer {
             let grad_logits = Matrix::f32(logits, vocab);
             if let Some(grad_x) = &mut grad_x {
                 let grad_x = &mut grad_x[rows.clone()];
-                arithmetic.matmul_into(grad_logits, weight, grad_x, Write::Replace);
+                compute_dtype.matmul_into(grad_logits, weight, grad_x, Write::Replace);
                 grad_changed.extend(self.back_through_changes(logits, grad_x));
             }
             if let Some(x) = weighted_x {
                 let x = Matrix::f32(&x[rows], width);
                 match &mut grad_weight {
-                    Some(sum) => arithmetic.matmul_into(grad_logits.t(), x, sum, Write::Add),
-                    None => grad_weight = Some(arithmetic.matmul(grad_logits.t(), x)),
+                    Some(sum) => compute_dtype.matmul_into(grad_logits.t(), x, sum, Write::Add),
+                    None => grad_weight = Some(compute_dtype.matmul(grad_logits.t(), x)),
                 }
             }
         }
@@ -292,12 +254,10 @@ impl Scorer {
         let Some((ids, deltas)) = &self.changes else {
             return;
         };
-        let Matrix {
-            rows: vocab,
-            cols: width,
-            ..
-        } = self.weight.matrix();
-        let extra = self.arithmetic.matmul(x, Matrix::f32(deltas, width).t());
+        let vocab = self.weight.matrix().rows;
+        let extra = self
+            .compute_dtype
+            .matmul(x, Matrix::f32(deltas, x.cols).t());
         for (logits, extra) in logits
             .chunks_exact_mut(vocab)
             .zip(extra.chunks_exact(ids.len()))
@@ -312,17 +272,17 @@ impl Scorer {
     fn back_through_changes(&self, grad_logits: &[f32], grad_x: &mut [f32]) -> Vec<f32> {
         let mut columns = Vec::new();
         if let Some((ids, deltas)) = &self.changes {
-            let Matrix {
-                rows: vocab,
-                cols: width,
-                ..
-            } = self.weight.matrix();
-            for row in grad_logits.chunks_exact(vocab) {
+            let weight = self.weight.matrix();
+            for row in grad_logits.chunks_exact(weight.rows) {
                 columns.extend(ids.iter().map(|&id| row[id as usize]));
             }
             let grad = Matrix::f32(&columns, ids.len());
-            self.arithmetic
-                .matmul_into(grad, Matrix::f32(deltas, width), grad_x, Write::Add);
+            self.compute_dtype.matmul_into(
+                grad,
+                Matrix::f32(deltas, weight.cols),
+                grad_x,
+                Write::Add,
+            );
         }
         columns
     }
@@ -332,7 +292,7 @@ impl Scorer {
         let changed = grad_changed.len() / self.targets.len();
         let width = self.weight.matrix().cols;
         let grad = Matrix::f32(grad_changed, changed);
-        self.arithmetic
+        self.compute_dtype
             .matmul(grad.t(), Matrix::f32(weighted_x, width))
     }
 }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use burn::tensor::{Tensor, s};
 
+use super::dispatch::fused_kernels;
 use super::host::{Host, has_kernels, to_f32, upload};
 use super::rotate::{Angles, rotate};
-use super::twin::fused_kernels;
 use crate::kernels::cpu::gemm::Rounded;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::fused::cast;
@@ -22,7 +22,7 @@ pub(crate) struct Keys {
 pub(crate) enum KeyLayout {
     /// `[batch, seq, key_heads, dim]`, as they were projected.
     Projected,
-    /// `[batch, key_heads, capacity, dim]`, in f32 or in the type of the device's products.
+    /// `[batch, key_heads, capacity, dim]`, in f32 or in the type of the device's matmuls.
     Cache,
     /// `[batch, key_heads, capacity, dim / 2]`: see [`to_pairs`].
     Bf16Cache,
@@ -47,11 +47,11 @@ impl Keys {
         self
     }
 
-    /// Rotates the keys in `range`. Those of a cache turn in place, as long as the caller held the
-    /// only handle.
-    pub(crate) fn turn(mut self, range: &Range<usize>, angles: &Angles) -> Self {
+    /// Rotates the keys in `range`. Those of a cache are rotated in place, as long as the caller
+    /// held the only handle.
+    pub(crate) fn rerotate(mut self, range: &Range<usize>, angles: &Angles) -> Self {
         if self.layout == KeyLayout::Projected {
-            // In f32, a key is rounded once however often it turns.
+            // In f32, a key is rounded once however often it is rotated.
             let keys = to_f32(self.keys);
             let part = keys.clone().narrow(1, range.start, range.len());
             let part = rotate(part, angles, false);
@@ -106,19 +106,19 @@ pub(crate) fn append(caches: [Tensor<4>; 2], new: [Tensor<4>; 2], at: usize) -> 
 fn write(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
     let in_graph = cache.is_autodiff() || new.is_autodiff();
     if !in_graph && has_kernels(&cache.device()) {
-        tuned_append(cache, new, at)
+        append_kernel(cache, new, at)
     } else {
-        portable_append(cache, new, at)
+        append_reference(cache, new, at)
     }
 }
 
-pub(super) fn portable_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
+pub(super) fn append_reference(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
     let end = at + new.dims()[1];
     let new = cast(new, cache.dtype());
     cache.slice_assign(s![.., .., at..end, ..], new.swap_dims(1, 2))
 }
 
-pub(super) fn tuned_append(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
+fn append_kernel(cache: Tensor<4>, new: Tensor<4>, at: usize) -> Tensor<4> {
     let capacity = cache.dims()[2];
     let [_, seq, heads, dim] = new.dims();
     let mut cache = Host::take(cache);

@@ -1,4 +1,4 @@
-//! What a projection is given.
+//! The inputs of a projection.
 
 use burn::tensor::Tensor;
 
@@ -11,14 +11,14 @@ pub(crate) struct Projection<'a> {
     pub(crate) lora: Option<LowRank>,
 }
 
-/// Adds `scale * x * down^T * up^T` to a projection, as two thin products.
+/// Adds `scale * x * down^T * up^T` to a projection, as two thin matmuls.
 pub(crate) struct LowRank {
     /// `[rank, in]`.
     pub(crate) down: Tensor<2>,
     /// `[out, rank]`.
     pub(crate) up: Tensor<2>,
     pub(crate) scale: f32,
-    /// Applies to `x` in these products alone.
+    /// Applies to `x` in these matmuls alone.
     pub(crate) dropout: Option<Dropout>,
 }
 
@@ -38,6 +38,6 @@ impl LowRank {
 #[derive(Clone, Copy)]
 pub(super) enum Output {
     F32,
-    /// That of the products, or f32.
+    /// That of the matmuls, or f32.
     Rounded,
 }

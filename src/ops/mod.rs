@@ -1,9 +1,10 @@
-//! The few hot operations. Each is defined once in plain `Tensor` code, in a function called
-//! `portable`, which runs and differentiates on every backend. On Flex and ndarray its `tuned` twin
-//! runs the kernels in `kernels::cpu` instead, forward and backward. On libtorch and the CubeCL
-//! backends, its twin in `fused` runs theirs. The choice is made here, so the model never asks which
-//! backend it is on.
+//! The few hot operations. Each has a reference implementation in plain `Tensor` code, called
+//! `reference`, which runs and differentiates on every backend. On Flex and ndarray, a function called
+//! `kernel` runs `kernels::cpu` instead, forward and backward. On libtorch and the CubeCL backends,
+//! `fused` runs their kernels. The choice is made here, so the model never asks which backend it is
+//! on.
 
+#[cfg(any(feature = "text", test))]
 mod adamw;
 mod attend;
 mod autodiff;
@@ -26,22 +27,25 @@ mod rotate;
 mod saved;
 mod split;
 
+mod dispatch;
 #[cfg(test)]
 mod tests;
 mod token_matrix;
-mod twin;
 mod weight;
 
+#[cfg(any(feature = "text", test))]
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
 pub(crate) use attend::{attend, attend_part, upload_mask};
 pub use compute::Compute;
 pub(crate) use dense_attention::{ScoreTerms, attention_scores, attention_weights, mix_values};
+pub(crate) use dispatch::{matmul_dtype, stores};
 pub(crate) use dropout::Dropout;
-pub use elementwise::Activation;
 pub(crate) use elementwise::{add, add_and_norm, gated, norm_and_add, rms_norm, scale};
 pub(crate) use embed::embed;
-pub(crate) use gather::gather_rows;
-pub(crate) use head::{cross_entropy, log_probs, logits};
+pub(crate) use gather::{gather_rows, select_rows};
+#[cfg(feature = "text")]
+pub(crate) use head::logits;
+pub(crate) use head::{cross_entropy, log_probs};
 pub(crate) use host::{Host, has_kernels, indices, to_f32, upload};
 pub(crate) use keys::{KeyLayout, Keys, append, from_pairs, to_pairs};
 pub(crate) use linear::{LowRank, Projection};
@@ -52,16 +56,25 @@ pub(crate) use project::{project, project_each};
 pub(crate) use rotate::{Angles, rotate, rotate_each};
 pub(crate) use split::{join_rows, split_rows};
 pub(crate) use token_matrix::{RowChanges, TokenMatrix};
-pub(crate) use twin::{product_type, stores};
-pub(crate) use weight::{Weight, checksum, is_trainable, parameter};
+#[cfg(feature = "text")]
+pub(crate) use weight::matrix_checksum;
+pub(crate) use weight::{
+    Caller, ForOptimizer, ForRecord, Parameter, Weight, checksum, is_trainable, parameter,
+    replace_tensors, visit_tensors,
+};
 
 use crate::error::{Result, ensure};
-pub(crate) use crate::kernels::cpu::gemm::{Arithmetic, FEW_TOKENS};
+pub(crate) use crate::kernels::cpu::gemm::ComputeDtype;
+#[cfg(feature = "text")]
+pub(crate) use crate::kernels::cpu::gemm::FEW_TOKENS;
 use crate::kernels::cpu::simd::Level;
+pub use crate::kernels::fused::Activation;
 pub(crate) use crate::kernels::fused::Norm;
-pub(crate) use crate::kernels::visible::{BLOCK_LEN, Visible};
+#[cfg(feature = "text")]
+pub(crate) use crate::kernels::visible::BLOCK_LEN;
+pub(crate) use crate::kernels::visible::Visible;
 
-/// The instruction set that the CPU kernels use: `avx512`, `avx2`, `neon` or `portable`.
+/// The instruction set that the CPU kernels use: `avx512`, `avx2`, `neon` or `reference`.
 pub fn instruction_set() -> &'static str {
     Level::current().name()
 }

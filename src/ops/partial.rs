@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record_tensors};
 use super::host::to_f32;
+use crate::kernels::fused::join;
 
 /// The result of attention over a part of the keys, in f32.
 #[derive(Clone)]
@@ -15,13 +16,6 @@ pub(crate) struct Partial {
 }
 
 impl Partial {
-    pub(super) fn new([out, log_sums]: [Tensor<4>; 2]) -> Self {
-        Self {
-            out: to_f32(out),
-            log_sums,
-        }
-    }
-
     /// The results of `len` queries from `first` on.
     pub(crate) fn narrow(&self, first: usize, len: usize) -> Self {
         Self {
@@ -29,31 +23,54 @@ impl Partial {
             log_sums: self.log_sums.clone().narrow(1, first, len),
         }
     }
+}
 
-    /// Makes both results functions of the queries, keys and values. `backward` is given the
-    /// results and their gradients, and returns those of the three.
+/// What an attention kernel returns, or its gradient. Only a [`Partial`] needs `log_sums`.
+pub(super) struct Attended {
+    pub(super) out: Tensor<4>,
+    pub(super) log_sums: Option<Tensor<4>>,
+}
+
+impl Attended {
+    /// A partial result is widened to f32.
+    pub(super) fn new(out: Tensor<4>, log_sums: Option<Tensor<4>>) -> Self {
+        let out = if log_sums.is_some() { to_f32(out) } else { out };
+        Self { out, log_sums }
+    }
+
+    pub(super) fn into_partial(self) -> Partial {
+        let log_sums = self.log_sums.expect("they were asked for");
+        Partial {
+            out: self.out,
+            log_sums,
+        }
+    }
+
+    /// Makes the results functions of the queries, keys and values. `backward` is given the results'
+    /// gradients, and returns those of the three.
     pub(super) fn recorded(
         self,
         inputs: [Link; 3],
-        backward: impl FnOnce(Self, Self) -> [Tensor<4>; 3] + Send + 'static,
+        backward: impl FnOnce(Self) -> [Tensor<4>; 3] + Send + 'static,
     ) -> Self {
         if !inputs.iter().any(Link::is_autodiff) {
             return self;
         }
-        // A node of Burn's graph has one output.
-        let joined = Tensor::cat(vec![self.out, self.log_sums], 3);
-        Self::split(record_tensors(inputs.into(), joined.clone(), |grad| {
-            let grads = backward(Self::split(joined), Self::split(grad));
-            grads.map(|grad| Some(grad.into_dispatch())).into()
+        // A node of Burn's graph has one output, so any log-sum-exp goes in a further column.
+        let dim = self.out.dims()[3];
+        let split = move |joined: Tensor<4>| {
+            if joined.dims()[3] == dim {
+                return Self::new(joined, None);
+            }
+            Self::new(
+                joined.clone().narrow(3, 0, dim),
+                Some(joined.narrow(3, dim, 1)),
+            )
+        };
+        let joined = join([self.out].into_iter().chain(self.log_sums).collect(), 3);
+        split(record_tensors(inputs.into(), joined, move |grad| {
+            backward(split(grad)).map(Some).into()
         }))
-    }
-
-    fn split(joined: Tensor<4>) -> Self {
-        let dim = joined.dims()[3] - 1;
-        Self {
-            out: joined.clone().narrow(3, 0, dim),
-            log_sums: joined.narrow(3, dim, 1),
-        }
     }
 }
 

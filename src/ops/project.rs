@@ -3,45 +3,45 @@
 use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
+use super::dispatch::fused_kernels;
 use super::dropout::Dropout;
 use super::fused;
 use super::host::{Host, has_kernels, upload};
 use super::linear::{LowRank, Output, Projection};
 use super::saved::Saved;
-use super::twin::fused_kernels;
 use super::weight::{Weight, WeightView};
-use crate::kernels::cpu::gemm::{Arithmetic, Rounded, Write, transpose};
+use crate::kernels::cpu::gemm::{ComputeDtype, Rounded, Write, transpose};
 use crate::kernels::cpu::matrix::Matrix;
 
-/// `[tokens, in]` to `[tokens, out]` in f32. `x` is in f32, or in the type of the device's products.
+/// `[tokens, in]` to `[tokens, out]` in f32. `x` is in f32, or in the type of the device's matmuls.
 pub(crate) fn project(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
     run(x, vec![Projection { weight, lora }], Output::F32).remove(0)
 }
 
 /// [`project`] for layers that take the same input. They compute as the first of them does, and
-/// their results may stay in the type of the device's products.
+/// their results may stay in the type of the device's matmuls.
 pub(crate) fn project_each(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
     run(x, layers, Output::Rounded)
 }
 
 fn run(x: Tensor<2>, layers: Vec<Projection>, output: Output) -> Vec<Tensor<2>> {
     for layer in &layers {
-        assert_eq!(
-            x.dims()[1],
-            layer.weight.shape()[1],
-            "the input's width must be the weight's"
+        let [width, inputs] = [x.dims()[1], layer.weight.shape()[1]];
+        assert!(
+            width == inputs,
+            "the input's width is {width}, but the linear layer takes {inputs}"
         );
     }
     if let Some(kernels) = fused_kernels(&x.device()) {
         fused::project::project_each(kernels, x, layers, output)
     } else if has_kernels(&x.device()) {
-        tuned(x, layers)
+        kernel(x, layers)
     } else {
-        portable(x, layers)
+        reference(x, layers)
     }
 }
 
-pub(super) fn portable(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
+pub(super) fn reference(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
     let mut outputs = Vec::new();
     for Projection { weight, lora } in layers {
         let shards = weight.shards().into_iter();
@@ -57,13 +57,13 @@ pub(super) fn portable(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> 
     outputs
 }
 
-/// The products of all the weights, and LoRA's first ones, run as one parallel loop.
-pub(super) fn tuned(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
+/// The matmuls of all the weights, and LoRA's first ones, run as one parallel loop.
+fn kernel(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
     let [tokens, inputs] = x.dims();
     let device = x.device();
-    let arithmetic = layers[0].weight.arithmetic();
+    let compute_dtype = layers[0].weight.compute_dtype();
     let layers = Vec::from_iter(layers.into_iter().map(|layer| Layer::new(&x, layer)));
-    let x = Saved::new(Host::take(x), inputs, arithmetic);
+    let x = Saved::new(Host::take(x), inputs, compute_dtype);
 
     let mut rights = Vec::new();
     for (layer, _) in &layers {
@@ -71,28 +71,28 @@ pub(super) fn tuned(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
         let shares_input = layer.lora.as_ref().filter(|lora| lora.dropout.is_none());
         rights.extend(shares_input.map(|lora| lora.down().t()));
     }
-    let mut products = arithmetic.matmul_each(x.matrix(), &rights).into_iter();
-    let mut next_product = || products.next().expect("there is one for each right side");
+    let mut results = compute_dtype.matmul_each(x.matrix(), &rights).into_iter();
+    let mut next_result = || results.next().expect("there is one for each right side");
 
     let mut outputs = Vec::new();
     for (mut layer, links) in layers {
-        let mut out = next_product();
+        let mut out = next_result();
         if let Some(lora) = &mut layer.lora {
             let thin = match &lora.dropout {
                 Some(dropout) => {
                     let mut dropped = x.to_f32().into_owned();
                     dropout.apply(&mut dropped, inputs);
-                    arithmetic.matmul(Matrix::f32(&dropped, inputs), lora.down().t())
+                    compute_dtype.matmul(Matrix::f32(&dropped, inputs), lora.down().t())
                 }
-                None => next_product(),
+                None => next_result(),
             };
-            lora.forward(thin, &mut out, arithmetic);
+            lora.forward(thin, &mut out, compute_dtype);
         }
         let out = upload(out, [tokens, layer.weight.matrix().rows], &device);
         let [wants_x, wants_weight, ..] = links.each_ref().map(Link::is_tracked);
         let x = (wants_weight || layer.lora.is_some()).then(|| x.clone());
         outputs.push(record(links, out, move |grad| {
-            layer.backward(x, grad, [wants_x, wants_weight], arithmetic)
+            layer.backward(x, grad, [wants_x, wants_weight], compute_dtype)
         }));
     }
     outputs
@@ -132,24 +132,25 @@ impl Layer {
         x: Option<Saved>,
         grad: &[f32],
         [wants_x, wants_weight]: [bool; 2],
-        arithmetic: Arithmetic,
+        compute_dtype: ComputeDtype,
     ) -> Vec<Option<Vec<f32>>> {
         let weight = self.weight.matrix();
-        // Up to three products read the gradient, so it is rounded once for them all.
-        let rounded = (arithmetic == Arithmetic::Bf16).then(|| Rounded::new(grad, weight.rows));
+        // Up to three matmuls read the gradient, so it is rounded once for them all.
+        let rounded =
+            (compute_dtype == ComputeDtype::Bf16).then(|| Rounded::new(grad, weight.rows));
         let grad = match &rounded {
             Some(rounded) => rounded.matrix(),
             None => Matrix::f32(grad, weight.rows),
         };
-        let mut grad_x = wants_x.then(|| arithmetic.matmul(grad, weight));
+        let mut grad_x = wants_x.then(|| compute_dtype.matmul(grad, weight));
         let Some(x) = x else {
             return vec![grad_x];
         };
-        let grad_weight = wants_weight.then(|| arithmetic.matmul(grad.t(), x.matrix()));
+        let grad_weight = wants_weight.then(|| compute_dtype.matmul(grad.t(), x.matrix()));
         let Some(lora) = &self.lora else {
             return vec![grad_x, grad_weight];
         };
-        let [grad_down, grad_up] = lora.backward(&x, grad, grad_x.as_deref_mut(), arithmetic);
+        let [grad_down, grad_up] = lora.backward(&x, grad, grad_x.as_deref_mut(), compute_dtype);
         vec![grad_x, grad_weight, Some(grad_down), Some(grad_up)]
     }
 }
@@ -180,12 +181,12 @@ impl Factors {
     }
 
     /// Adds the change to `out`, given `x * down^T`.
-    fn forward(&mut self, thin: Vec<f32>, out: &mut [f32], arithmetic: Arithmetic) {
+    fn forward(&mut self, thin: Vec<f32>, out: &mut [f32], compute_dtype: ComputeDtype) {
         self.thin = self.scaled(thin);
         // With so few columns, `up` is faster as `rank` long rows than as many short ones.
         let up_rows = transpose(self.up());
         let up_rows = Matrix::f32(&up_rows, self.up().rows);
-        arithmetic.matmul_into(Matrix::f32(&self.thin, self.rank), up_rows, out, Write::Add);
+        compute_dtype.matmul_into(Matrix::f32(&self.thin, self.rank), up_rows, out, Write::Add);
     }
 
     /// Adds LoRA's part to `grad_x`, and returns the gradients of `down` and `up`.
@@ -194,20 +195,20 @@ impl Factors {
         x: &Saved,
         grad: Matrix,
         grad_x: Option<&mut [f32]>,
-        arithmetic: Arithmetic,
+        compute_dtype: ComputeDtype,
     ) -> [Vec<f32>; 2] {
-        let grad_thin = self.scaled(arithmetic.matmul(grad, self.up()));
+        let grad_thin = self.scaled(compute_dtype.matmul(grad, self.up()));
         let grad_thin = Matrix::f32(&grad_thin, self.rank);
         let grad_down = match &self.dropout {
-            Some(dropout) => self.back_through(dropout, x, grad_thin, grad_x, arithmetic),
+            Some(dropout) => self.back_through(dropout, x, grad_thin, grad_x, compute_dtype),
             None => {
                 if let Some(grad_x) = grad_x {
-                    arithmetic.matmul_into(grad_thin, self.down(), grad_x, Write::Add);
+                    compute_dtype.matmul_into(grad_thin, self.down(), grad_x, Write::Add);
                 }
-                arithmetic.matmul(grad_thin.t(), x.matrix())
+                compute_dtype.matmul(grad_thin.t(), x.matrix())
             }
         };
-        let grad_up_rows = arithmetic.matmul(Matrix::f32(&self.thin, self.rank).t(), grad);
+        let grad_up_rows = compute_dtype.matmul(Matrix::f32(&self.thin, self.rank).t(), grad);
         [grad_down, transpose(Matrix::f32(&grad_up_rows, grad.cols))]
     }
 
@@ -219,12 +220,12 @@ impl Factors {
         x: &Saved,
         grad_thin: Matrix,
         grad_x: Option<&mut [f32]>,
-        arithmetic: Arithmetic,
+        compute_dtype: ComputeDtype,
     ) -> Vec<f32> {
         let width = self.down().cols;
         let mut mask = dropout.mask([grad_thin.rows, width]);
         if let Some(grad_x) = grad_x {
-            let grad_dropped = arithmetic.matmul(grad_thin, self.down());
+            let grad_dropped = compute_dtype.matmul(grad_thin, self.down());
             for ((sum, grad), kept) in grad_x.iter_mut().zip(grad_dropped).zip(&mask) {
                 *sum += grad * kept;
             }
@@ -232,6 +233,6 @@ impl Factors {
         for (kept, value) in mask.iter_mut().zip(x.to_f32().iter()) {
             *kept *= value;
         }
-        arithmetic.matmul(grad_thin.t(), Matrix::f32(&mask, width))
+        compute_dtype.matmul(grad_thin.t(), Matrix::f32(&mask, width))
     }
 }

@@ -1,15 +1,15 @@
-//! Turning pairs of a head by given angles.
+//! RoPE, which rotates the pairs of each head by given angles.
 
 use std::sync::{Arc, OnceLock};
 
 use burn::tensor::{Device, Tensor};
 
 use super::autodiff::{Link, record};
+use super::dispatch::fused_kernels;
 use super::fused;
 use super::host::{Host, has_kernels, indices, to_f32, upload};
-use super::twin::fused_kernels;
 use crate::kernels::cpu::rotate::Rotation;
-use crate::kernels::fused::{Turn, cast};
+use crate::kernels::fused::{DeviceRotation, cast};
 
 /// The angles of one forward pass, which every layer shares.
 #[derive(Clone)]
@@ -92,18 +92,12 @@ impl Angles {
     }
 
     fn rotation(&self, shape: [usize; 4], heads_first: bool, backward: bool) -> Rotation<'_> {
-        let CosSin {
-            cos,
-            sin,
-            shape: [.., rotary_dim],
-            interleaved,
-            ..
-        } = &*self.0;
+        let table = &*self.0;
         Rotation {
-            cos,
-            sin,
-            rotary_dim: *rotary_dim,
-            interleaved: *interleaved,
+            cos: &table.cos,
+            sin: &table.sin,
+            rotary_dim: table.shape[2],
+            interleaved: table.interleaved,
             shape,
             heads_first,
             backward,
@@ -125,7 +119,7 @@ pub(crate) fn rotate(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor
 }
 
 /// [`rotate`] for tensors that differ only in their number of heads. They are in f32, or in the type
-/// of the device's products.
+/// of the device's matmuls.
 pub(crate) fn rotate_each<const N: usize>(
     tensors: [Tensor<4>; N],
     angles: &Angles,
@@ -136,24 +130,24 @@ pub(crate) fn rotate_each<const N: usize>(
     }
     let device = tensors[0].device();
     if has_kernels(&device) {
-        return tensors.map(|x| tuned(x, angles, heads_first));
+        return tensors.map(|x| kernel(x, angles, heads_first));
     }
     let Some(kernels) = fused_kernels(&device) else {
-        return tensors.map(|x| portable(x, angles, heads_first));
+        return tensors.map(|x| reference(x, angles, heads_first));
     };
     let [cos, sin] = angles.on_device(&device);
-    let turn = Turn {
+    let rotation = DeviceRotation {
         cos,
         sin,
         interleaved: angles.0.interleaved,
         heads_first,
         backward: false,
     };
-    let outputs = fused::rows::rotate(kernels, tensors.into(), turn);
+    let outputs = fused::rows::rotate(kernels, tensors.into(), rotation);
     outputs.try_into().expect("one for each tensor")
 }
 
-pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
+pub(super) fn reference(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
     let table = &*angles.0;
     let device = x.device();
     let dim = x.dims()[3];
@@ -170,13 +164,8 @@ pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tens
         head.clone()
             .select(3, indices((0..rotary_dim).map(|i| i ^ 1), &device))
     } else {
-        Tensor::cat(
-            vec![
-                head.clone().narrow(3, rotary_dim / 2, rotary_dim / 2),
-                head.clone().narrow(3, 0, rotary_dim / 2),
-            ],
-            3,
-        )
+        let half = |first| head.clone().narrow(3, first, rotary_dim / 2);
+        Tensor::cat(vec![half(rotary_dim / 2), half(0)], 3)
     };
     let head = head * cos + partner * sin;
     if rotary_dim < dim {
@@ -186,7 +175,7 @@ pub(super) fn portable(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tens
     }
 }
 
-pub(super) fn tuned(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
+fn kernel(x: Tensor<4>, angles: &Angles, heads_first: bool) -> Tensor<4> {
     let link = Link::to(&x);
     let shape = x.dims();
     let device = x.device();

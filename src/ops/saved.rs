@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::host::Host;
-use crate::kernels::cpu::gemm::{Arithmetic, Rounded};
+use crate::kernels::cpu::gemm::{ComputeDtype, Rounded};
 use crate::kernels::cpu::matrix::Matrix;
 
-/// Rows of activations, in bf16 where the products are. A clone shares them.
+/// Rows of activations, in bf16 where the matmuls are. A clone shares them.
 #[derive(Clone)]
 pub(super) enum Saved {
     F32 { values: Host, cols: usize },
@@ -15,8 +15,8 @@ pub(super) enum Saved {
 }
 
 impl Saved {
-    pub(super) fn new(values: Host, cols: usize, arithmetic: Arithmetic) -> Self {
-        if arithmetic == Arithmetic::Bf16 {
+    pub(super) fn new(values: Host, cols: usize, compute_dtype: ComputeDtype) -> Self {
+        if compute_dtype == ComputeDtype::Bf16 {
             Self::Bf16(Arc::new(Rounded::new(&values, cols)))
         } else {
             Self::F32 { values, cols }

@@ -1,4 +1,4 @@
-//! Parting the rows of a pass between its sequences, and joining them again.
+//! Splitting the rows of a forward pass between its sequences, and joining them again.
 
 use burn::tensor::Tensor;
 

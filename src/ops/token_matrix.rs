@@ -43,7 +43,7 @@ impl TokenMatrix<'_> {
         project(x, self.weight, None).select_assign(1, columns, extra, IndexingUpdateOp::Add)
     }
 
-    /// The matrix as tensors, for the portable ops.
+    /// The matrix as tensors, for the reference implementations.
     pub(super) fn shards(&self) -> Vec<Tensor<2>> {
         let mut shards = Vec::new();
         let mut first = 0;

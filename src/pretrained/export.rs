@@ -1,35 +1,50 @@
-//! From a [`Pretrained`] to a GGUF file, and the Modelfile that takes it into Ollama.
+//! From a [`Pretrained`] to a GGUF file and its Modelfile.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
+
 use super::model::Pretrained;
-use crate::error::{At, Error, Result, ensure, excerpt};
-use crate::files;
-use crate::formats::GgufType;
-use crate::formats::gguf::{END_TOKENS, Export, RECORD_FORMAT, describe_generation};
+use crate::error::{At, Diagnostic, Error, Result, Setting, diagnostic, ensure};
+use crate::files::{self, Staged};
+use crate::formats::gguf::{END_TOKENS, Export, describe_generation};
+use crate::formats::{GgufType, HISTORY_KEY, History, has_gguf_extension};
 use crate::quant::{FloatType, WeightType};
 use crate::rope::RopeScaling;
+use crate::text::RecordFormat;
 use crate::watcher::Watcher;
 
-const EXISTS: &str = "this file exists already; remove it, or choose another name";
-/// llama.cpp ends an answer at a token with one of these spellings, whatever the file says.
-const ALWAYS_END: [&str; 7] = [
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end|>",
-    "<end_of_turn>",
-];
+/// Half of the text that we read from a file's keys, which leaves the rest to the tokenizer.
+const MOST_HISTORY_BYTES: usize = 1 << 26;
+
+/// How to [export](Pretrained::export_gguf) a model.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExportOptions {
+    /// The type of the matrices.
+    pub kind: GgufType,
+    /// Writes the files even if llama.cpp or Ollama cannot prompt the model, or decode, as it is
+    /// done here. The watcher is told of each difference.
+    pub allow_differences: bool,
+}
+
+impl From<GgufType> for ExportOptions {
+    fn from(kind: GgufType) -> Self {
+        Self {
+            kind,
+            allow_differences: false,
+        }
+    }
+}
 
 impl Pretrained {
     /// Writes one GGUF file for llama.cpp, with any adapter merged in, and with the tokenizer, the
     /// chat template, the end tokens and the RoPE settings. It also writes a Modelfile for Ollama
-    /// beside it, and returns that file's path.
+    /// beside it, and returns that file's path. `options` is a [`GgufType`] or [`ExportOptions`].
     ///
-    /// `path` must be new, and appears whole or not at all. A model that llama.cpp would run
+    /// `path` must be new. Both files appear whole, or neither does. A model that llama.cpp would run
     /// differently is refused before anything is written.
     ///
     /// ```
@@ -49,11 +64,58 @@ impl Pretrained {
     pub fn export_gguf(
         &self,
         path: impl AsRef<Path>,
-        kind: GgufType,
+        options: impl Into<ExportOptions>,
         watcher: &dyn Watcher,
     ) -> Result<PathBuf> {
+        let options = options.into();
         let path = path.as_ref();
         let file_name = new_file_name(path)?;
+        self.check_exportable(options.kind)?;
+        let config_file = self.config_file()?;
+        let mut export = Export::plan(&self.decoder, config_file.model_type(), options.kind)?;
+        let vocab_size = self.decoder.config().vocab_size;
+        let format = &self.record_format;
+        let metadata = &mut export.metadata;
+        let added_start = self
+            .tokenizer
+            .to_gguf(vocab_size, format, metadata, watcher)?;
+        describe_generation(&self.generation, &self.gguf_end_tokens()?, metadata)?;
+        if let Some(history) = History::of_merged(&self.decoder).to_text() {
+            ensure!(
+                history.len() <= MOST_HISTORY_BYTES,
+                "the hashes of the records that this model was trained on are too many for a GGUF file; move \
+                 rotary_history.json out of its folder"
+            );
+            metadata.text(HISTORY_KEY, &history);
+        }
+        if let Some(saved) = format.to_saved() {
+            metadata.text(RecordFormat::GGUF_KEY, &saved.to_string());
+        }
+
+        let mut differences = self.differences_in_llama_cpp();
+        let content = self.modelfile(file_name, added_start.as_deref(), &mut differences);
+        let all = differences.iter().cloned();
+        if let Some(all) = all.reduce(|all, next| all.and("; and ").and(next)) {
+            ensure!(
+                options.allow_differences,
+                "{}. To export the model all the same, set {}"; all, Setting::AllowDifferences
+            );
+        }
+        for difference in differences {
+            watcher.advise(&diagnostic!("warning: {}"; difference));
+        }
+        self.note_export(&export, options.kind, watcher);
+
+        fs::create_dir_all(files::folder_of(path)).at(path)?;
+        let modelfile_path = path.with_extension("Modelfile");
+        let modelfile = Staged::write(&modelfile_path, |file| file.write_all(content.as_bytes()))?;
+        // One that is in the way is found now, and not after all the tensors.
+        modelfile.is_in_place()?;
+        export.write(path, watcher)?.create_with(modelfile)?;
+        Ok(modelfile_path)
+    }
+
+    fn check_exportable(&self, kind: GgufType) -> Result<()> {
         self.check_savable()?;
         if let Some(template) = self.tokenizer.template() {
             template.compiled()?;
@@ -70,22 +132,37 @@ impl Pretrained {
                 "the weights were rounded to {held} when they were loaded; load them as they are to export them as {kind}"
             );
         }
-        let config = self.decoder.config();
-        let mut export = Export::plan(&self.decoder, self.model_file()?.model_type(), kind)?;
-        let tokenizer = self.tokenizer.to_gguf(config.vocab_size, watcher)?;
-        export.metadata.extend(tokenizer.metadata);
-        export.metadata.extend(describe_generation(
-            &self.generation,
-            &self.gguf_end_tokens()?,
-        )?);
-        if let Some(saved) = self.record_format.to_saved() {
-            export.metadata.text(RECORD_FORMAT, &saved.to_string());
-        }
-        if let Some(format) = &self.record_format.prompt {
-            watcher.note(&format!(
-                "llama.cpp and Ollama do not format prompts, so give them theirs as {format}"
+        Ok(())
+    }
+
+    /// What it would leave out of the model's prompts and decoding. Ollama would too.
+    fn differences_in_llama_cpp(&self) -> Vec<Diagnostic> {
+        let mut differences = Vec::new();
+        let format = &self.record_format;
+        let has_template = self.tokenizer.template().is_some();
+        if let Some(prompt) = &format.prompt
+            && (format.needs_columns() || (!has_template && format.around_prompt().is_some()))
+        {
+            differences.push(diagnostic!(
+                "llama.cpp and Ollama cannot fill in this model's prompt format, so each prompt must be written as \
+                 {prompt}"
             ));
         }
+        if !has_template && (format.system.is_some() || self.tokenizer.is_for_chat()) {
+            differences.push(
+                diagnostic!("the file would have no chat template, unless you set {}"; Setting::ChatTemplate),
+            );
+        }
+        if let Some(settings) = self.generation.special_settings() {
+            let keys = settings.keys().join(", ");
+            differences.push(diagnostic!(
+                "llama.cpp and Ollama do not apply the model's {keys}"
+            ));
+        }
+        differences
+    }
+
+    fn note_export(&self, export: &Export, kind: GgufType, watcher: &dyn Watcher) {
         if export.unquantized > 0 {
             watcher.note(&format!(
                 "{} matrices stay in f16, since {kind} needs a multiple of 32 columns",
@@ -93,7 +170,7 @@ impl Pretrained {
             ));
         }
         let is_quantized = matches!(kind, GgufType::Q8_0 | GgufType::Q4_0);
-        if is_quantized && self.decoder.origin.base.sample_bits.is_some() {
+        if is_quantized && self.decoder.origin.base.fingerprint.bits().is_some() {
             watcher.note(
                 "warning: these weights are quantized already, and are rounded a second time",
             );
@@ -103,7 +180,7 @@ impl Pretrained {
                 "warning: llama.cpp reads no stop strings from a file; pass them with each request",
             );
         }
-        if let RopeScaling::LongRope(long) = config.attention.rope_config().scaling
+        if let RopeScaling::LongRope(long) = self.decoder.config().attention.rope_config().scaling
             && long.short_factors != long.long_factors
         {
             watcher.note(&format!(
@@ -112,29 +189,13 @@ impl Pretrained {
                 long.original_length
             ));
         }
-
-        let modelfile = path.with_extension("Modelfile");
-        let content = self.modelfile(file_name, tokenizer.added_start.as_deref(), watcher);
-        if modelfile.exists() && fs::read(&modelfile).at(&modelfile)? != content.as_bytes() {
-            let message = "this file exists already, and differs from the new one; remove it, or choose another name";
-            return Err(Error::file(&modelfile, message));
-        }
-        if let Some(folder) = path.parent() {
-            fs::create_dir_all(folder).at(folder)?;
-        }
-        export.write(path, watcher)?;
-        files::write(&modelfile, content)?;
-        Ok(modelfile)
     }
 
     /// The tokenizer's own end token, and then the others that the file must name.
     fn gguf_end_tokens(&self) -> Result<Vec<u32>> {
-        let mut ids = Vec::from_iter(self.tokenizer.special_id("eos_token"));
-        for &id in &self.generation.end_tokens {
-            if !ids.contains(&id) {
-                ids.push(id);
-            }
-        }
+        let own = self.tokenizer.special_id("eos_token");
+        let all = own.iter().chain(&self.generation.end_tokens);
+        let mut ids = Vec::from_iter(all.copied().unique());
         ids.retain(|&id| (id as usize) < self.decoder.config().vocab_size);
         ensure!(
             !ids.is_empty(),
@@ -143,101 +204,22 @@ impl Pretrained {
         );
         if ids.len() > END_TOKENS.len() {
             let first = ids[0];
-            let ends_anyway = |id| {
-                self.tokenizer
-                    .marker(id)
-                    .is_some_and(|text| ALWAYS_END.contains(&text))
-            };
-            ids.retain(|&id| id == first || !ends_anyway(id));
+            let ends_anyway = self.tokenizer.spelled_end_tokens();
+            ids.retain(|id| *id == first || !ends_anyway.contains(id));
         }
         Ok(ids)
-    }
-
-    fn modelfile(
-        &self,
-        file_name: &str,
-        added_start: Option<&str>,
-        watcher: &dyn Watcher,
-    ) -> String {
-        let mut lines = vec![format!("FROM \"./{file_name}\"")];
-        if self.tokenizer.template().is_none() {
-            lines.push("TEMPLATE \"\"\"{{ .Prompt }}\"\"\"".to_owned());
-        } else if let Some(template) = self.tokenizer.go_template(added_start) {
-            if !template.contains("{{ .System }}") {
-                watcher.note(
-                    "warning: the chat template takes no system turn, so Ollama will pass over any",
-                );
-            }
-            lines.push(format!("TEMPLATE \"\"\"{template}\"\"\""));
-        } else {
-            watcher.note(
-                "warning: the chat template is too irregular to be written for Ollama, so the Modelfile has no \
-                 TEMPLATE; add one before `ollama create`",
-            );
-        }
-
-        match &self.record_format.system {
-            Some(system) if system.contains("\"\"\"") || system.ends_with('"') => {
-                watcher.note("warning: a Modelfile cannot hold this system turn, for its quotes");
-            }
-            Some(system) => lines.push(format!("SYSTEM \"\"\"{system}\"\"\"")),
-            None => {}
-        }
-
-        let settings = self.generation_defaults();
-        let end_tokens = self.generation.end_tokens.iter();
-        let markers = end_tokens.filter_map(|&id| self.tokenizer.marker(id));
-        for stop in markers.chain(settings.stop.iter().map(String::as_str)) {
-            if stop.contains('"') {
-                let stop = excerpt(stop);
-                watcher.note(&format!(
-                    "warning: a Modelfile cannot hold the stop string {stop:?}"
-                ));
-            } else {
-                lines.push(format!("PARAMETER stop \"\"\"{stop}\"\"\""));
-            }
-        }
-        if let Some(count) = self.generation.max_tokens {
-            lines.push(format!("PARAMETER num_predict {count}"));
-        }
-        // Ollama's own defaults would sample, and penalize repeats.
-        lines.push(format!("PARAMETER temperature {}", settings.temperature));
-        lines.push(format!(
-            "PARAMETER repeat_penalty {}",
-            settings.repeat_penalty
-        ));
-        if self.generation.sample {
-            lines.push(format!("PARAMETER top_k {}", settings.top_k));
-            lines.push(format!("PARAMETER top_p {}", settings.top_p));
-            lines.push(format!("PARAMETER min_p {}", settings.min_p));
-        }
-        if let Some(length) = self
-            .decoder
-            .config()
-            .attention
-            .rope_config()
-            .scaling
-            .threshold()
-        {
-            lines.push(format!("PARAMETER num_ctx {length}"));
-        }
-        lines.join("\n") + "\n"
     }
 }
 
 /// The last part of `path`, if an export may take that name.
 fn new_file_name(path: &Path) -> Result<&str> {
-    let is_gguf = path
-        .extension()
-        .is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
+    let is_gguf = has_gguf_extension(path);
     let name = path.file_name().and_then(|name| name.to_str());
     let name = name.filter(|name| is_gguf && !name.contains(|c: char| c == '"' || c.is_control()));
     let Some(name) = name else {
         let message = "expected a name that ends in .gguf, with no quote or control character";
         return Err(Error::file(path, message));
     };
-    if path.symlink_metadata().is_ok() {
-        return Err(Error::file(path, EXISTS));
-    }
+    files::check_free(path)?;
     Ok(name)
 }

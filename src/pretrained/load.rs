@@ -1,14 +1,15 @@
-//! From a model folder to a [`Pretrained`].
+//! From a model's files to a [`Pretrained`].
+
+use std::panic::resume_unwind;
+use std::thread;
 
 use burn::tensor::Device;
 use serde_json::Value;
 
 use super::model::Pretrained;
 use super::options::{LoadOptions, Resolved};
-use crate::error::{Error, Result};
-use crate::files;
-use crate::formats::gguf::RECORD_FORMAT;
-use crate::formats::{GenerationFile, RUN_FILE, Source};
+use crate::error::{Error, Result, Setting, diagnostic};
+use crate::formats::{ModelFiles, RUN_FILE, Source};
 use crate::model::Decoder;
 use crate::nn::Mode;
 use crate::text::{RecordFormat, Tokenizer};
@@ -18,21 +19,20 @@ impl Pretrained {
     /// Loads a model with frozen weights. An adapter that the options name is frozen too: to train
     /// one further, use [`Decoder::load_lora`](crate::Decoder::load_lora).
     pub fn load(options: &LoadOptions, device: &Device, watcher: &dyn Watcher) -> Result<Self> {
-        let resolved = options.resolve(watcher)?;
-        let mode = Mode::Frozen(options.weight_type);
-        let model = Self::assemble(&resolved, options, mode, mode, device, watcher)?;
-        let not_applied = model.generation.not_applied().join(", ");
-        if !not_applied.is_empty() {
-            watcher.note(&format!(
-                "warning: these generation settings of the model are not applied: {not_applied}"
-            ));
-        }
-        Ok(model)
+        Self::load_beside([], options, device, watcher)
+    }
+
+    /// [`Pretrained::load`] on this model's device, usually for another adapter on the same base. The
+    /// result shares this model's weights, unless `options` names other weights or another type for
+    /// them, or its adapter replaces whole modules.
+    pub fn load_sharing(&self, options: &LoadOptions, watcher: &dyn Watcher) -> Result<Self> {
+        Self::load_beside([self], options, &self.decoder.device(), watcher)
     }
 
     /// The base model of `options`, and that base under each of `adapters`, all at once. They share
-    /// its weights, but for an adapter that replaces whole modules. `options.adapter` is not used,
-    /// and without `options.model` the base is the one that the first adapter records.
+    /// its weights, but for an adapter that replaces whole modules or holds them in another type.
+    /// `options.adapter` is not used, and without `options.model` the base is the one that the first
+    /// adapter records.
     pub fn load_with_adapters(
         options: &LoadOptions,
         adapters: &[Source],
@@ -45,26 +45,39 @@ impl Pretrained {
         options.adapter = None;
         let base = Self::load(&options, device, watcher)?;
 
-        let mode = Mode::Frozen(options.weight_type);
         let mut adapted = Vec::new();
         for adapter in adapters {
             options.adapter = Some(adapter.clone());
-            let resolved = options.resolve(watcher)?;
-            let replaces_modules = resolved
-                .adapter
-                .as_ref()
-                .is_some_and(|own| own.has_modules());
-            let parts_head = resolved.config.tied != base.decoder.config().tied;
-            adapted.push(if replaces_modules || parts_head {
-                Self::assemble(&resolved, &options, mode, mode, device, watcher)?
-            } else {
-                let mut decoder = base.decoder.clone();
-                decoder.set_rope(&resolved.config.rope_settings())?;
-                let tokenizer = base.own_tokenizer.clone();
-                Self::around(decoder, tokenizer, &resolved, &options, mode, watcher)?
-            });
+            let loaded = std::iter::once(&base).chain(&adapted);
+            adapted.push(Self::load_beside(loaded, &options, device, watcher)?);
         }
         Ok((base, adapted))
+    }
+
+    /// Takes the weights from the first of `loaded` that has them, and else from the files.
+    fn load_beside<'a>(
+        loaded: impl IntoIterator<Item = &'a Self>,
+        options: &LoadOptions,
+        device: &Device,
+        watcher: &dyn Watcher,
+    ) -> Result<Self> {
+        let resolved = options.resolve(watcher)?;
+        let mode = Mode::Frozen(resolved.weight_type);
+        let rope = resolved.config.rope_settings();
+        let replaces_modules = resolved.adapter.iter().any(|own| own.has_modules());
+        for other in loaded.into_iter().filter(|_| !replaces_modules) {
+            let mut decoder = other.decoder.clone();
+            decoder.detach_lora();
+            if decoder.config().clone().with_rope_settings(&rope) == resolved.config
+                && decoder.is_as_loaded_from(&resolved.checkpoint.base, mode)
+            {
+                decoder.set_compute(options.compute);
+                decoder.set_rope(&rope)?;
+                let tokenizer = other.own_tokenizer.clone();
+                return Self::around(decoder, tokenizer, &resolved, options, mode);
+            }
+        }
+        Self::assemble(&resolved, options, mode, mode, device, watcher)
     }
 
     pub(crate) fn assemble(
@@ -81,21 +94,18 @@ impl Pretrained {
         {
             watcher.note(&note);
         }
-        let (tokenizer, decoder) = std::thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| Tokenizer::of(checkpoint));
+        let (tokenizer, decoder) = thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| Tokenizer::of(&checkpoint.files));
             let decoder = checkpoint.build(&resolved.config, mode, device);
-            let tokenizer = tokenizer
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            (tokenizer, decoder)
+            (tokenizer.join(), decoder)
         });
-        let tokenizer = tokenizer?;
+        let tokenizer = tokenizer.unwrap_or_else(|panic| resume_unwind(panic))?;
         let mut decoder = decoder?;
         decoder.set_compute(options.compute);
         if let Some(note) = options.compute.replacement_note(device) {
             watcher.note(&note);
         }
-        Self::around(decoder, tokenizer, resolved, options, adapter_mode, watcher)
+        Self::around(decoder, tokenizer, resolved, options, adapter_mode)
     }
 
     /// Adds the settings and any adapter to a checkpoint's own decoder and tokenizer.
@@ -105,7 +115,6 @@ impl Pretrained {
         resolved: &Resolved,
         options: &LoadOptions,
         adapter_mode: Mode,
-        watcher: &dyn Watcher,
     ) -> Result<Self> {
         let checkpoint = &resolved.checkpoint;
         let mut generation = checkpoint.generation()?;
@@ -116,33 +125,45 @@ impl Pretrained {
         let own_tokenizer = tokenizer.clone();
 
         if let Some(adapter) = &resolved.adapter {
-            let (factors, rows) = adapter.parts(&decoder, adapter_mode == Mode::Trainable)?;
-            let rope_before = adapter
-                .rope
-                .is_some()
-                .then(|| checkpoint.config().rope_settings());
-            decoder.install(&adapter.lora, factors, rows, rope_before);
+            let lora = adapter.adapter(&decoder, adapter_mode == Mode::Trainable)?;
+            if !options.any_base && decoder.has_merged(&lora) {
+                let message = diagnostic!(
+                    "this adapter has been merged into the model already; leave it out, or set {} to apply it a \
+                     second time"; Setting::AnyBase
+                );
+                return Err(Error::file(&adapter.files.path, message));
+            }
+            let own_rope = checkpoint.config().rope_settings();
+            decoder.install(lora, adapter.rope.is_some().then_some(own_rope));
+            decoder.set_param_ids(&adapter.history.param_ids);
             decoder.origin.edited |= adapter.has_modules();
-            tokenizer = tokenizer.for_adapter(&adapter.folder)?;
+            tokenizer = tokenizer.for_adapter(&adapter.files)?;
             tokenizer.default_end_token(own_end_tokens.first().copied());
             generation.add_end_tokens(tokenizer.special_id("eos_token"));
-            if let Some(file) = GenerationFile::in_folder(&adapter.folder)? {
-                generation.add_end_tokens(file.end_tokens);
-            }
+            generation.add_end_tokens(adapter.end_tokens()?);
         }
-        if options.chat_template.is_none() && tokenizer.lacks_default_template() {
-            watcher.note(
-                "warning: none of the model's chat templates is named \"default\", \
-                 so none is used; give one with --chat-template",
-            );
+        // These come last, since their spelling does not show that the model was taught to use them.
+        if checkpoint.files.gguf().is_some() {
+            generation.add_end_tokens(own_tokenizer.spelled_end_tokens());
         }
+        if options.plain_decoding {
+            generation.make_plain();
+        }
+        // An adapter's own files say how it was trained, whatever those of its base say.
+        let adapter = resolved.adapter.as_ref();
+        let files = adapter.map_or(&checkpoint.files, |adapter| &adapter.files);
+        let record_format = if options.forget_format {
+            RecordFormat::default()
+        } else {
+            RecordFormat::read(files)?
+        };
         let mut model = Self {
             decoder,
             tokenizer,
             generation,
-            record_format: record_format(resolved, options)?,
-            trained_on: trained_on(resolved).unwrap_or_default(),
-            file: Some(checkpoint.file.clone()),
+            record_format,
+            trained_on: trained_on(files).unwrap_or_default(),
+            file: Some(checkpoint.file.clone().into()),
             own_tokenizer,
             own_end_tokens,
             reach: resolved.reach,
@@ -154,34 +175,8 @@ impl Pretrained {
     }
 }
 
-/// That of the adapter if there is one, and else the model's own.
-fn record_format(resolved: &Resolved, options: &LoadOptions) -> Result<RecordFormat> {
-    let checkpoint = &resolved.checkpoint;
-    let found = match (&resolved.adapter, &checkpoint.gguf) {
-        _ if options.forget_format => None,
-        (Some(adapter), _) => RecordFormat::in_folder(&adapter.folder)?,
-        (None, None) => RecordFormat::in_folder(&checkpoint.folder)?,
-        (None, Some((path, metadata))) => {
-            let text = metadata.text(RECORD_FORMAT);
-            let Some(text) = text.map_err(|error| error.in_file(path))? else {
-                return Ok(RecordFormat::default());
-            };
-            let not_json = |error| Error::file(path, format!("{RECORD_FORMAT}: {error}"));
-            Some(RecordFormat::from_saved(
-                text.parse().map_err(not_json)?,
-                path,
-            )?)
-        }
-    };
-    Ok(found.unwrap_or_default())
-}
-
-/// This serves a warning alone, so a run's record that cannot be read is no error.
-fn trained_on(resolved: &Resolved) -> Option<Vec<String>> {
-    let folder = match &resolved.adapter {
-        Some(adapter) => &adapter.folder,
-        None => &resolved.checkpoint.folder,
-    };
-    let run: Value = files::read_json(&folder.join(RUN_FILE)).ok()?;
+/// A `run.json` that cannot be read may be another program's, so that is no error.
+fn trained_on(files: &ModelFiles) -> Option<Vec<String>> {
+    let run: Value = files.json(RUN_FILE).ok()?;
     serde_json::from_value(run["training_files"].clone()).ok()
 }

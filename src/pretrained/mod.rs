@@ -3,9 +3,11 @@
 mod export;
 mod load;
 mod model;
+mod modelfile;
 mod options;
 mod save;
 
+pub use export::ExportOptions;
 pub use model::Pretrained;
 pub use options::LoadOptions;
 pub(crate) use options::Resolved;

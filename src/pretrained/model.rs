@@ -1,15 +1,19 @@
 //! A decoder with its tokenizer, and changing either.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
-use crate::error::{Result, ensure};
-use crate::formats::{GenerationFile, ModelFile};
+use crate::error::{Result, Setting, diagnostic, ensure};
+use crate::formats::{ConfigFile, GenerationFile};
 use crate::model::{Decoder, RopeOverride};
 use crate::quant::FloatType;
 use crate::text::{ChatTemplate, Message, RecordFormat, Role, Tokenizer};
 use crate::watcher::Watcher;
 
-/// A language model that is ready to use.
+/// A language model that is ready to use. A clone is cheap, since it shares the weights and the
+/// tokenizer.
 ///
 /// ```no_run
 /// use rotary_lm::{Backend, LoadOptions, Pretrained};
@@ -27,10 +31,11 @@ pub struct Pretrained {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) generation: GenerationFile,
     pub(crate) record_format: RecordFormat,
-    /// The fingerprints of the training files, if this was loaded from a run's folder.
+    /// The fingerprints of the training files, if this was loaded from the folder of a run of format
+    /// version 2. Such a run did not note its records.
     pub(crate) trained_on: Vec<String>,
     /// The config that the decoder came with, as long as that describes it.
-    pub(super) file: Option<ModelFile>,
+    pub(super) file: Option<Arc<ConfigFile>>,
     /// The tokenizer and the end tokens of the model's own files, without any adapter's.
     pub(super) own_tokenizer: Tokenizer,
     pub(super) own_end_tokens: Vec<u32>,
@@ -163,26 +168,19 @@ impl Pretrained {
     /// answers to end: see [`LoraConfig::with_tokens`](crate::LoraConfig::with_tokens).
     pub fn untrained_tokens(&self) -> Vec<u32> {
         let is_new = |id: &u32| !self.own_end_tokens.contains(id);
-        let (Some(template), Some(end)) = (
-            self.tokenizer.template(),
-            self.tokenizer.end_of_turn().filter(is_new),
-        ) else {
+        let tokenizer = &self.tokenizer;
+        let end = tokenizer.end_of_turn().filter(is_new);
+        let (Some(template), Some(end)) = (tokenizer.template(), end) else {
             return Vec::new();
         };
-        let mut ids = self.tokenizer.markers_in(template.source());
-        let turn = [Message::new(Role::User, "a")];
-        ids.extend(
-            self.tokenizer
-                .markers_in(&self.tokenizer.render_chat(&turn, true).unwrap_or_default()),
-        );
-        ids.push(end);
-        let start = self.tokenizer.special_id("bos_token");
-        ids.retain(|id| {
-            is_new(id) && Some(*id) != start && (*id as usize) < self.decoder.config().vocab_size
-        });
-        ids.sort_unstable();
-        ids.dedup();
-        ids
+        let prompt = tokenizer.render_chat(&[Message::new(Role::User, "a")], true);
+        let mut ids = BTreeSet::from([end]);
+        ids.extend(tokenizer.markers_in(template.source()));
+        ids.extend(tokenizer.markers_in(&prompt.unwrap_or_default()));
+        let start = tokenizer.special_id("bos_token");
+        let vocab_size = self.decoder.config().vocab_size;
+        ids.retain(|id| is_new(id) && Some(*id) != start && (*id as usize) < vocab_size);
+        ids.into_iter().collect()
     }
 
     /// The formats and the system turn that it was trained with. Prompts, chats and data get them.
@@ -229,10 +227,10 @@ impl Pretrained {
     /// Warns if `length` tokens are more than the model is meant for.
     pub(crate) fn warn_if_past(&self, length: usize, watcher: &dyn Watcher) -> bool {
         if length > self.reach {
-            watcher.note(&format!(
-                "going past the model's length of {} tokens, where quality falls off; try --rope-scaling \
-                 self-extend, or compare the choices with `rotary context`",
-                self.reach
+            watcher.advise(&diagnostic!(
+                "going past the model's length of {} tokens, where quality falls off; try {} self-extend, or \
+                 compare the choices with {}";
+                self.reach.to_string(), Setting::RopeScaling, Setting::CompareScalings
             ));
         }
         length > self.reach

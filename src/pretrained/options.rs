@@ -1,8 +1,6 @@
 //! What to load, and working out the settings that follow from it.
 
-use std::path::Path;
-
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, Setting, diagnostic, ensure, invalid};
 use crate::formats::{AdapterFolder, Checkpoint, Source};
 use crate::model::{DecoderConfig, RopeOverride};
 use crate::ops::Compute;
@@ -21,9 +19,9 @@ pub struct LoadOptions {
     pub adapter: Option<Source>,
     /// Applies the adapter even if it was trained on other weights of the same shape.
     pub any_base: bool,
-    /// How frozen weights are held.
+    /// How frozen weights are held. Under an adapter, auto is the type that it was trained on.
     pub weight_type: WeightType,
-    /// The number type of the products.
+    /// The compute dtype, which is the number type of the matmuls.
     pub compute: Compute,
     /// Changes to RoPE, on top of those that the adapter records.
     pub rope: RopeOverride,
@@ -33,34 +31,33 @@ pub struct LoadOptions {
     pub template_variables: serde_json::Map<String, serde_json::Value>,
     /// Leaves out the [`RecordFormat`](crate::RecordFormat) that the model was trained with.
     pub forget_format: bool,
+    /// Leaves out those of the model's generation settings that ban or force tokens, and those that
+    /// ask for a way to decode that is not supported, such as `num_beams`.
+    pub plain_decoding: bool,
 }
 
 impl LoadOptions {
-    /// A model as it is. See [`Source::name`] for what `model` can be.
-    pub fn new(model: impl AsRef<Path>) -> Self {
+    /// A model as it is. `model` is a [`Source`], or a [name](Source::name) for one.
+    pub fn new(model: impl Into<Source>) -> Self {
         Self {
-            model: Some(Source::new(model.as_ref())),
+            model: Some(model.into()),
             ..Self::default()
         }
     }
 
     /// Adds an adapter.
-    pub fn with_adapter(self, adapter: impl AsRef<Path>) -> Self {
-        Self {
-            adapter: Some(Source::new(adapter.as_ref())),
-            ..self
-        }
+    pub fn with_adapter(mut self, adapter: impl Into<Source>) -> Self {
+        self.adapter = Some(adapter.into());
+        self
     }
 
     /// Sets how frozen weights are held.
-    pub fn with_weight_type(self, weight_type: WeightType) -> Self {
-        Self {
-            weight_type,
-            ..self
-        }
+    pub fn with_weight_type(mut self, weight_type: WeightType) -> Self {
+        self.weight_type = weight_type;
+        self
     }
 
-    /// Sets the number type of the products.
+    /// Sets the compute dtype.
     pub fn with_compute(self, compute: Compute) -> Self {
         Self { compute, ..self }
     }
@@ -72,25 +69,25 @@ impl LoadOptions {
 
     /// The model, whether it is named or the adapter records it, and the adapter.
     pub(super) fn sources(&self, watcher: &dyn Watcher) -> Result<(Source, Option<AdapterFolder>)> {
-        let mut source = self.model.clone();
-        let mut adapter = None;
-        if let Some(adapter_source) = &self.adapter {
-            let folder = AdapterFolder::open(adapter_source, watcher)?;
-            if source.is_none() {
-                ensure!(
-                    !folder.base.name.is_empty(),
-                    "the adapter does not name its base, so no model is named; set `model`"
-                );
-                source = Some(Source {
-                    name: folder.base.name.clone().into(),
-                    revision: folder.base.revision.clone(),
-                    ..adapter_source.clone()
-                });
-            }
-            adapter = Some(folder);
-        }
-        let source = source.ok_or_else(|| invalid!("no model is named; set `model`"))?;
-        Ok((source, adapter))
+        let Some(adapter_source) = &self.adapter else {
+            let source = self.model.clone();
+            let source =
+                source.ok_or_else(|| invalid!("no model is named; set {}"; Setting::Model))?;
+            return Ok((source, None));
+        };
+        let adapter = AdapterFolder::open(adapter_source, watcher)?;
+        let base = &adapter.peft.base;
+        ensure!(
+            self.model.is_some() || !base.name.is_empty(),
+            "the adapter does not name its base, so no model is named; set {}"; Setting::Model
+        );
+        let source = self.model.clone().unwrap_or_else(|| Source {
+            name: base.name.clone().into(),
+            revision: base.revision.clone(),
+            in_memory: None,
+            ..adapter_source.clone()
+        });
+        Ok((source, Some(adapter)))
     }
 
     /// Finds the files and works out the settings, without touching the weights.
@@ -98,9 +95,23 @@ impl LoadOptions {
         let (source, adapter) = self.sources(watcher)?;
         let mut checkpoint = Checkpoint::open(&source, watcher)?;
         let mut config = checkpoint.config().clone();
+        let mut weight_type = self.weight_type;
         if let Some(adapter) = &adapter {
             if !self.any_base {
-                adapter.check_base(&checkpoint.base, watcher)?;
+                checkpoint.check_adapter(adapter, watcher)?;
+            }
+            // A quantized copy of the base would only lose more by a second rounding.
+            let is_as_trained =
+                checkpoint.base.fingerprint.bits() == adapter.peft.base.fingerprint.bits();
+            if let Some(trained_on) = adapter.base_type
+                && weight_type == WeightType::Auto
+                && is_as_trained
+            {
+                watcher.advise(&diagnostic!(
+                    "holding the base in {trained_on}, as when the adapter was trained; {} chooses another type";
+                    Setting::WeightType
+                ));
+                weight_type = trained_on;
             }
             checkpoint.take_modules(adapter)?;
             config = adapter.adjust(checkpoint.config())?;
@@ -110,11 +121,7 @@ impl LoadOptions {
         let config = self.rope.apply(&config)?;
         let rule = config.attention.self_extend;
         if let Some(own) = rule_before.filter(|_| rule != rule_before) {
-            let verb = if rule.is_some() {
-                "replacing"
-            } else {
-                "removing"
-            };
+            let verb = rule.map_or("removing", |_| "replacing");
             watcher.note(&format!("{verb} the model's own {}", own.describe()));
         }
         let after = config.attention.rope_config();
@@ -138,6 +145,7 @@ impl LoadOptions {
             checkpoint,
             adapter,
             config,
+            weight_type,
             reach,
         })
     }
@@ -147,5 +155,6 @@ pub(crate) struct Resolved {
     pub(crate) checkpoint: Checkpoint,
     pub(crate) adapter: Option<AdapterFolder>,
     pub(crate) config: DecoderConfig,
+    pub(crate) weight_type: WeightType,
     pub(crate) reach: usize,
 }

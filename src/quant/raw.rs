@@ -36,16 +36,11 @@ impl RawTensor {
                 shape,
             };
         }
-        Self::from_words(bytemuck::pod_collect_to_vec(&bytes), format, shape)
+        Self::within(bytemuck::pod_collect_to_vec(&bytes), 0, format, shape)
     }
 
-    /// From a buffer of 4-byte words, which is aligned for any format. Its last word may be partly
-    /// unused.
-    fn from_words(words: Vec<f32>, format: Format, shape: Vec<usize>) -> Self {
-        Self::within(words, 0, format, shape)
-    }
-
-    /// From the part of `words` that starts at the word `first`.
+    /// From the part of `words` that starts at the word `first`. Words of 4 bytes are aligned for any
+    /// format, and the last one may be partly unused.
     pub(crate) fn within(words: Vec<f32>, first: usize, format: Format, shape: Vec<usize>) -> Self {
         let start = first * size_of::<f32>();
         let bytes = Bytes::from_owner(Owned(words)).slice(start..start + format.bytes(&shape));
@@ -57,7 +52,7 @@ impl RawTensor {
     }
 
     pub(crate) fn from_f32(values: Vec<f32>, shape: Vec<usize>) -> Self {
-        Self::from_words(values, Format::F32, shape)
+        Self::within(values, 0, Format::F32, shape)
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -79,7 +74,7 @@ impl RawTensor {
         std::hint::black_box(sampled.fold(0, |all, byte| all | byte));
     }
 
-    /// One row as f32. This is the plain twin of the kernels' widening loads.
+    /// One row as f32. This is the reference implementation of the kernels' widening loads.
     pub(crate) fn row(&self, row: usize) -> Vec<f32> {
         let cols = self.cols();
         let mut values = vec![0.0; cols];

@@ -1,5 +1,8 @@
 //! Line charts as SVG.
 
+use derive_new::new;
+use itertools::Itertools;
+use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 
 use crate::error::{Result, invalid};
@@ -24,18 +27,21 @@ pub(crate) struct Series {
     pub(crate) points: Vec<(f64, f64)>,
 }
 
-#[derive(Default)]
-pub(crate) struct Chart<'a> {
-    pub(crate) x_label: &'a str,
-    pub(crate) y_label: &'a str,
-    pub(crate) log_y: bool,
+#[derive(Default, new)]
+pub(crate) struct Chart {
+    pub(crate) x_label: &'static str,
+    pub(crate) y_label: &'static str,
     pub(crate) series: Vec<Series>,
+    #[new(default)]
+    pub(crate) log_y: bool,
     /// A named dashed line across the chart, at this x or at this y.
-    pub(crate) x_mark: Option<(f64, &'a str)>,
-    pub(crate) y_mark: Option<(f64, &'a str)>,
+    #[new(default)]
+    pub(crate) x_mark: Option<(f64, &'static str)>,
+    #[new(default)]
+    pub(crate) y_mark: Option<(f64, &'static str)>,
 }
 
-impl Chart<'_> {
+impl Chart {
     pub(crate) fn svg(&self) -> Result<String> {
         let mut svg = String::new();
         self.draw(&mut svg)
@@ -46,12 +52,8 @@ impl Chart<'_> {
     fn draw(&self, svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {
         let scale = |y: f64| if self.log_y { y.log10() } else { y };
         let shown = |series: &Series| -> Vec<(f64, f64)> {
-            series
-                .points
-                .iter()
-                .map(|&(x, y)| (x, scale(y)))
-                .filter(|(_, y)| y.is_finite())
-                .collect()
+            let points = series.points.iter().map(|&(x, y)| (x, scale(y)));
+            points.filter(|(_, y)| y.is_finite()).collect()
         };
         let (xs, mut ys): (Vec<f64>, Vec<f64>) = self.series.iter().flat_map(shown).unzip();
         ys.extend(self.y_mark.map(|(y, _)| scale(y)));
@@ -112,11 +114,8 @@ impl Chart<'_> {
             let style = COLOURS[colour % COLOURS.len()].stroke_width(2);
             chart.draw_series(LineSeries::new(shown(series), style))?;
             if series.points.len() <= 12 {
-                chart.draw_series(
-                    shown(series)
-                        .into_iter()
-                        .map(|point| Circle::new(point, 3, style.filled())),
-                )?;
+                let dot = |point| Circle::new(point, 3, style.filled());
+                chart.draw_series(shown(series).into_iter().map(dot))?;
             }
             legend.draw(&PathElement::new(key(&series.name)?, style.stroke_width(3)))?;
         }
@@ -129,20 +128,15 @@ impl Chart<'_> {
         }
         for (ends, name) in vertical.into_iter().chain(horizontal) {
             chart.draw_series(DashedLineSeries::new(ends, 5, 4, BLACK.mix(0.6).into()))?;
-            legend.draw(&plotters::element::DashedPathElement::new(
-                key(name)?,
-                5,
-                4,
-                BLACK.mix(0.6),
-            ))?;
+            legend.draw(&DashedPathElement::new(key(name)?, 5, 4, BLACK.mix(0.6)))?;
         }
         Ok(root.present()?)
     }
 }
 
 fn padded(values: &[f64]) -> std::ops::Range<f64> {
-    let low = values.iter().copied().reduce(f64::min).unwrap_or(0.0);
-    let high = values.iter().copied().reduce(f64::max).unwrap_or(1.0);
+    let extremes = values.iter().copied().minmax();
+    let (low, high) = extremes.into_option().unwrap_or((0.0, 1.0));
     let margin = ((high - low) * 0.05).max(1e-3 * high.abs().max(1.0));
     low - margin..high + margin
 }

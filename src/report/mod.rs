@@ -1,18 +1,20 @@
 //! Charts and HTML pages, from plain numbers.
 
 mod chart;
+mod file;
 mod page;
 
+use itertools::Itertools;
+
 pub(crate) use chart::{Chart, Series};
+pub(crate) use file::{check_replaceable, write};
 pub(crate) use page::Page;
 
 /// A table for a terminal, with the first column on the left and the others on the right.
 pub(crate) fn aligned(rows: &[Vec<String>]) -> String {
     let width = |column: usize| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
+        let lengths = rows.iter().map(|row| row[column].chars().count());
+        lengths.max().unwrap_or(0)
     };
     let cell = |(column, text): (usize, &String)| match column {
         0 => format!("{text:<0$}", width(0)),
@@ -23,10 +25,17 @@ pub(crate) fn aligned(rows: &[Vec<String>]) -> String {
         .collect()
 }
 
-/// CSV of cells that we made ourselves: numbers and plain words, which need no quotes and start no
-/// formula.
+/// CSV with commas. A cell is quoted if it holds the delimiter of any locale's spreadsheets.
 pub(crate) fn csv(rows: &[Vec<String>]) -> String {
-    rows.iter().map(|row| row.join(",") + "\n").collect()
+    let cell = |text: &String| {
+        if text.contains([',', ';', '\t', '|', '"', '\n', '\r']) {
+            format!("\"{}\"", text.replace('"', "\"\""))
+        } else {
+            text.clone()
+        }
+    };
+    let line = |row: &Vec<String>| row.iter().map(cell).join(",") + "\n";
+    rows.iter().map(line).collect()
 }
 
 /// A user's text as a cell that no spreadsheet runs as a formula.

@@ -18,6 +18,15 @@ fn escape(text: &str) -> String {
         .replace('"', "&quot;")
 }
 
+/// From orange at 0 through near white to blue at 1, light enough throughout for dark text.
+fn heat_style(value: f64) -> String {
+    let (orange, blue) = ([235, 140, 70], [100, 170, 220]);
+    let end = if value < 0.5 { orange } else { blue };
+    let amount = (2.0 * value - 1.0).abs();
+    let [red, green, blue] = end.map(|channel| (245.0 + f64::from(channel - 245) * amount) as u8);
+    format!(" style=\"background:rgb({red},{green},{blue});text-align:center\"")
+}
+
 impl Page {
     pub(crate) fn new(title: &str) -> Self {
         let head =
@@ -56,23 +65,9 @@ impl Page {
             self.0 += "<tr>";
             for (c, cell) in row.iter().enumerate() {
                 let tag = if r == 0 { "th" } else { "td" };
-                let style = r.checked_sub(1).and_then(|r| heat(r, c)).map(|value| {
-                    // From orange through near white to blue, light enough throughout for dark
-                    // text.
-                    let (end, amount) = if value < 0.5 {
-                        ([235, 140, 70], 1.0 - 2.0 * value)
-                    } else {
-                        ([100, 170, 220], 2.0 * value - 1.0)
-                    };
-                    let [red, green, blue] =
-                        end.map(|channel| (245.0 + f64::from(channel - 245) * amount) as u8);
-                    format!(" style=\"background:rgb({red},{green},{blue});text-align:center\"")
-                });
-                self.0 += &format!(
-                    "<{tag}{}>{}</{tag}>",
-                    style.unwrap_or_default(),
-                    escape(cell)
-                );
+                let value = r.checked_sub(1).and_then(|r| heat(r, c));
+                let style = value.map(heat_style).unwrap_or_default();
+                self.0 += &format!("<{tag}{style}>{}</{tag}>", escape(cell));
             }
             self.0 += "</tr>\n";
         }

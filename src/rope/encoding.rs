@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use burn::module::Module;
 use burn::tensor::Tensor;
 
-use super::config::{Pairing, RotaryEncodingConfig};
+use super::config::{MultiAxis, Pairing, RotaryEncodingConfig};
 use super::positions::Positions;
 use super::table::Table;
+use crate::error::ensure;
 use crate::ops::{self, Angles};
 
 /// The order of a tensor's axes.
@@ -61,7 +62,7 @@ impl RotaryEncoding {
     /// `x` and the result have the same shape, in the order of `axes`.
     ///
     /// # Panics
-    /// If the last axis is not the head size, or `positions` has another shape than the batch.
+    /// If the last axis is not the head size, or `positions` does not fit the batch or the axes.
     pub fn forward(&self, x: Tensor<4>, positions: impl Into<Positions>, axes: Axes) -> Tensor<4> {
         let angles = self.angles_for(&x, &positions.into(), axes);
         ops::rotate(x, &angles, axes == Axes::HeadsFirst)
@@ -97,9 +98,7 @@ impl RotaryEncoding {
     /// Radians per position for each pair, in a sequence of `length` tokens.
     /// Only dynamic NTK and LongRoPE read `length`.
     pub fn frequencies(&self, length: usize) -> Vec<f64> {
-        self.config
-            .scaling
-            .frequencies(self.config.base, self.config.rotary_size(), length)
+        self.config.frequencies(length)
     }
 
     /// One row of the table: each pair's cosine and sine at `position`, times the scaling's
@@ -110,9 +109,19 @@ impl RotaryEncoding {
         (cos.to_vec(), sin.to_vec())
     }
 
-    /// Whether `other` is a clone of this encoding.
-    pub(crate) fn is_clone_of(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.table, &other.table)
+    /// Refuses positions on other axes than the config's. Positions on one axis count for every axis.
+    pub(crate) fn check_axes(&self, positions: &Positions) -> crate::Result<()> {
+        let own = self
+            .config
+            .multi_axis
+            .as_ref()
+            .map_or(1, |axes| axes.pairs().len());
+        let given = positions.axes();
+        ensure!(
+            given == 1 || given == own,
+            "the positions have {given} axes, but RoPE is set up for {own}; see `RotaryEncodingConfig::multi_axis`"
+        );
+        Ok(())
     }
 
     fn angles_for(&self, x: &Tensor<4>, positions: &Positions, axes: Axes) -> Angles {
@@ -150,18 +159,30 @@ impl RotaryEncoding {
     }
 
     pub(crate) fn angles(&self, positions: &Positions, batch: usize, seq: usize) -> Angles {
-        let (rows, tokens) = positions.resolve(batch, seq);
+        if let Err(error) = positions.check(batch, seq).and(self.check_axes(positions)) {
+            panic!("{error}");
+        }
+        let all_pairs = [self.config.rotary_size() / 2];
+        let multi_axis = self
+            .config
+            .multi_axis
+            .as_ref()
+            .filter(|_| positions.axes() > 1);
+        let pairs_by_axis = multi_axis.map_or(&all_pairs[..], MultiAxis::pairs);
+        let rows = positions.distinct_rows();
+        let lengths = positions.lengths(rows, seq);
         let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
         let interleaved = self.config.pairing == Pairing::Interleaved;
-        Angles::new(
-            [rows, seq, self.config.rotary_size() / 2],
-            interleaved,
-            |token, cos, sin| {
-                let (position, length) = tokens[token];
-                let row = table.row(&self.config, position, length);
-                cos.copy_from_slice(row.0);
-                sin.copy_from_slice(row.1);
-            },
-        )
+        Angles::new([rows, seq, all_pairs[0]], interleaved, |token, cos, sin| {
+            let mut first = 0;
+            for (axis, count) in pairs_by_axis.iter().enumerate() {
+                let position = positions.at(axis, token / seq, token % seq);
+                let (all_cos, all_sin) = table.row(&self.config, position, lengths[token]);
+                let pairs = first..first + count;
+                cos[pairs.clone()].copy_from_slice(&all_cos[pairs.clone()]);
+                sin[pairs.clone()].copy_from_slice(&all_sin[pairs]);
+                first += count;
+            }
+        })
     }
 }

@@ -187,6 +187,7 @@ impl RopeScaling {
     }
 
     /// The longest sequence that keeps the usual frequencies, if longer ones get others.
+    #[cfg(feature = "text")]
     pub(crate) fn threshold(&self) -> Option<usize> {
         self.original_length()
             .filter(|&length| self.regime(length + 1) != 0)

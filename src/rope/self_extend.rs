@@ -138,6 +138,7 @@ impl SelfExtend {
     }
 
     /// The settings in words.
+    #[cfg(feature = "text")]
     pub(crate) fn describe(&self) -> String {
         let Self {
             trained_length,

@@ -37,7 +37,7 @@ impl Table {
         };
         let rotary_dim = config.rotary_size();
         let page = pages.entry(position / PAGE).or_insert_with(|| {
-            let frequencies = config.scaling.frequencies(config.base, rotary_dim, length);
+            let frequencies = config.frequencies(length);
             let magnitude = config.scaling.magnitude();
             let mut page = vec![0.0; PAGE * rotary_dim];
             for (i, row) in page.chunks_exact_mut(rotary_dim).enumerate() {

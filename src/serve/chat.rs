@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 
-use super::calls::{CLOSE, CallReader};
+use serde_json::{Map, Value};
+
+use super::choice::Choice;
 use super::error::ApiResult;
 use super::model::ServedModel;
 use super::options::Options;
-use super::reply::{Choice, Endpoint, Prepared, Reply};
-use super::tools::{self, Tools};
+use super::reply::{Endpoint, Prepared, Reply};
+use super::tools::Tools;
 use crate::data::read_turns;
-use crate::error::{Result, ensure, excerpt};
+use crate::error::{Result, ensure, excerpt, invalid};
+use crate::generate::{FinishReason, LogitsHook};
 use crate::json::Fields;
-use crate::text::{Conversation, Message, Role, Tokenizer};
+use crate::text::{CALL_TAGS, ChatTemplate, Conversation, Message, ReasoningParser};
 
-const FIELDS: [&str; 7] = [
+const FIELDS: [&str; 9] = [
     "messages",
     "max_completion_tokens",
     "top_logprobs",
@@ -21,6 +24,8 @@ const FIELDS: [&str; 7] = [
     "tool_choice",
     "parallel_tool_calls",
     "chat_template_kwargs",
+    "reasoning_effort",
+    "enable_thinking",
 ];
 /// The variables of a template that other fields fill.
 const OUR_VARIABLES: [&str; 4] = ["messages", "tools", "xml_tools", "add_generation_prompt"];
@@ -31,47 +36,64 @@ pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Pr
     if fields.flag("logprobs")? == Some(true) {
         options.ask_logprobs(fields, "top_logprobs")?;
     } else if fields.is_on("top_logprobs") {
-        return Err(fields
-            .refuse("top_logprobs", "it needs \"logprobs\": true")
-            .into());
+        let reason = "it needs \"logprobs\": true";
+        return Err(fields.refuse("top_logprobs", reason).into());
     }
 
     let tools = Tools::read(fields)?;
-    let mut spelled = Vec::new();
-    let has_tools = !tools.offered.is_empty();
-    if has_tools {
-        if options.schema.is_some() {
-            let reason = "it would rule out every tool call; leave it out, or set \"tool_choice\" to \"none\"";
-            return Err(fields.refuse("response_format", reason).into());
-        }
-        options.constrain(tools.constraint(model)?)?;
-        spelled = tools::special_tags(tokenizer);
-        if !tools.may_call_several && options.schema.is_none() {
-            options.config.stop.push(CLOSE.to_owned());
-        }
-    }
-
-    let mut conversation = conversation(fields, &tools, tokenizer)?;
-    let format = model.pretrained.record_format();
-    format.apply(&mut conversation.messages);
-    let turns = &conversation.messages;
-    model.check_bytes(turns.iter().map(|turn| turn.content.len()).sum())?;
-    check_nothing_is_lost(conversation.clone(), tokenizer)?;
-    let prompt = tokenizer.encode_untrusted(&conversation)?;
+    let prompt = prompt(fields, &tools, model)?;
     let asked = max_tokens(fields)?;
     let usual = model.pretrained.generation.max_tokens.unwrap_or(usize::MAX);
     let max_tokens = model.answer_length(prompt.len(), asked, usual)?;
     options.check_logprobs(max_tokens)?;
+    // Compiling the tools' schemas is the slowest step, so it waits until the prompt is known to fit.
+    let response_format = options.schema.take();
+    options.constrain(tools.constraint(response_format, model)?)?;
 
+    let choice = Choice::in_chat(ReasoningParser::new(tokenizer, &prompt)?, tools.reader());
     let mut requests = Vec::new();
-    let mut choices = Vec::new();
-    for request in options.requests(model, &prompt, max_tokens) {
-        requests.push(request.with_spelled_tokens(spelled.clone()));
-        let reader = has_tools.then(|| CallReader::new(&tools.offered));
-        choices.push(Choice::reading(reader));
+    for mut request in options.requests(model, &prompt, max_tokens, 0) {
+        if tools.allows_one_call() && !options.sampling.ignore_eos {
+            request = request.with_hook(end_after_a_call(model.clone(), choice.clone()));
+        }
+        requests.push(request.with_spelled_tokens(tools.special_tags(tokenizer)));
     }
-    let reply = Reply::new(Endpoint::Chat, model, &options, choices)?;
+    let choices = vec![choice; options.n];
+    let reply = Reply::new(Endpoint::Chat, model, options, choices)?;
     Ok(Prepared { requests, reply })
+}
+
+fn prompt(fields: &Fields, tools: &Tools, model: &ServedModel) -> ApiResult<Vec<u32>> {
+    let tokenizer = &model.pretrained.tokenizer;
+    let mut conversation = Conversation::new(messages(fields)?);
+    let turns = serde_json::to_string(&(&conversation.messages, &tools.offered));
+    model.check_bytes(turns.map_or(0, |text| text.len()))?;
+
+    conversation.tools.clone_from(&tools.offered);
+    if let Some(template) = tokenizer.template_for(!tools.offered.is_empty()) {
+        conversation.variables = variables(fields, template)?;
+    }
+    let format = model.pretrained.record_format();
+    format.check_first_question(&conversation.messages)?;
+    format.apply(&mut conversation.messages);
+    tokenizer.check_nothing_is_omitted(&conversation)?;
+    Ok(tokenizer.encode_untrusted(&conversation)?)
+}
+
+/// The request's `messages`. Clients send an answer in which the model said nothing back with null
+/// as its content, which in training data would be a fault.
+fn messages(fields: &Fields) -> Result<Vec<Message>> {
+    let mut turns = fields.get("messages").cloned().unwrap_or_default();
+    for turn in turns.as_array_mut().into_iter().flatten() {
+        if turn["role"] == "assistant" && turn["content"].is_null() {
+            turn["content"] = "".into();
+        }
+    }
+    let mut mended = Fields::default();
+    mended.set("messages", turns);
+    let messages = read_turns(&mended, "messages")?;
+    ensure!(!messages.is_empty(), "\"messages\" is empty");
+    Ok(messages)
 }
 
 /// It has an old name and a new one.
@@ -85,54 +107,62 @@ fn max_tokens(fields: &Fields) -> Result<Option<usize>> {
     Ok(old.or(new))
 }
 
-fn conversation(fields: &Fields, tools: &Tools, tokenizer: &Tokenizer) -> Result<Conversation> {
-    let mut conversation = Conversation::new(read_turns(fields, "messages")?);
-    ensure!(!conversation.messages.is_empty(), "\"messages\" is empty");
-    conversation.tools.clone_from(&tools.offered);
-    let template = tokenizer.template_for(!tools.offered.is_empty());
-    let mentions = |name: &str| template.is_some_and(|template| template.mentions(name));
-    if mentions("reasoning_content") {
-        conversation.messages.iter_mut().for_each(part_reasoning);
+/// The template's variables. One that it does not have changes nothing, and is refused only if it
+/// looks like a misspelling.
+fn variables(fields: &Fields, template: &ChatTemplate) -> Result<Map<String, Value>> {
+    let mut variables = Map::new();
+    if let Some(effort) = fields.text("reasoning_effort")? {
+        variables.insert("reasoning_effort".to_owned(), effort.into());
+        variables.insert("enable_thinking".to_owned(), (effort != "none").into());
     }
-    if let Some(variables) = fields.get("chat_template_kwargs") {
-        let variables = variables.as_object().cloned();
-        conversation.variables =
-            variables.ok_or_else(|| fields.refuse("chat_template_kwargs", "expected an object"))?;
+    if let Some(switch) = fields.flag("enable_thinking")? {
+        variables.insert("enable_thinking".to_owned(), switch.into());
     }
-    for name in conversation.variables.keys() {
-        ensure!(
-            mentions(name) && !OUR_VARIABLES.contains(&name.as_str()),
-            "the chat template has no variable {:?} that a request can set",
-            excerpt(name)
-        );
-    }
-    Ok(conversation)
-}
-
-/// Refuses a conversation of which the template would show only a part.
-fn check_nothing_is_lost(mut conversation: Conversation, tokenizer: &Tokenizer) -> Result<()> {
-    // Llama's template writes a call without the words before it, which were the model's own.
-    for turn in &mut conversation.messages {
-        if !turn.tool_calls.is_empty() {
-            turn.content.clear();
+    if let Some(given) = fields.get("chat_template_kwargs") {
+        let given = given.as_object();
+        let given =
+            given.ok_or_else(|| fields.refuse("chat_template_kwargs", "expected an object"))?;
+        let known = template.variables()?;
+        for name in given.keys().filter(|name| name.len() < 100) {
+            ensure!(
+                !OUR_VARIABLES.contains(&name.as_str()),
+                "the chat template has no variable {name:?} that a request can set"
+            );
+            let is_near = |own: &&String| own.len() > 5 && strsim::osa_distance(own, name) == 1;
+            if let Some(own) = known.iter().find(is_near).filter(|_| !known.contains(name)) {
+                let name = excerpt(name);
+                return Err(invalid!(
+                    "the chat template has no variable {name:?}; did you mean {own:?}?"
+                ));
+            }
         }
+        variables.extend(given.clone());
     }
-    ensure!(
-        !tokenizer.omits_turns(&conversation, conversation.messages.len())?,
-        "this model's chat template would leave out one of the messages"
-    );
-    Ok(())
+    Ok(variables)
 }
 
-/// A client sends an earlier answer back with its reasoning inside. A template would find that by
-/// its tags, but those are only text here.
-fn part_reasoning(message: &mut Message) {
-    if message.role == Role::Assistant
-        && message.reasoning.is_none()
-        && let Some((reasoning, answer)) = message.content.split_once("</think>")
-    {
-        let reasoning = reasoning.trim_start().trim_start_matches("<think>");
-        message.reasoning = Some(reasoning.trim().to_owned());
-        message.content = answer.trim_start().to_owned();
+/// Allows only an end token once the tag of a call has closed. A stop text would also end the
+/// answer at a call that is only considered in the reasoning. `empty` is a choice with no text yet.
+fn end_after_a_call(model: Arc<ServedModel>, empty: Choice) -> impl LogitsHook {
+    move |answer: &[u32], logits: &mut [f32]| -> Result<()> {
+        let tokenizer = &model.pretrained.tokenizer;
+        let last_tokens = &answer[answer.len().saturating_sub(CALL_TAGS[1].len())..];
+        let ending = tokenizer.decode_all(last_tokens)?;
+        if !ending.trim_end().ends_with(CALL_TAGS[1]) {
+            return Ok(());
+        }
+        let mut choice = empty.clone();
+        choice.add_text(&tokenizer.decode_all(answer)?);
+        choice.finish(FinishReason::Stop);
+        let end_tokens = &model.pretrained.generation.end_tokens;
+        if !choice.calls.is_empty() && !end_tokens.is_empty() {
+            logits.fill(f32::NEG_INFINITY);
+            for &id in end_tokens {
+                if let Some(logit) = logits.get_mut(id as usize) {
+                    *logit = 0.0;
+                }
+            }
+        }
+        Ok(())
     }
 }

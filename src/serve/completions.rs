@@ -5,12 +5,14 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::choice::Choice;
 use super::config::MOST_CHOICES;
 use super::error::ApiResult;
 use super::model::ServedModel;
 use super::options::Options;
-use super::reply::{Choice, Endpoint, Prepared, Reply};
+use super::reply::{Endpoint, Prepared, Reply};
 use crate::error::{Result, ensure, invalid};
+use crate::generate::JsonSchema;
 use crate::json::Fields;
 use crate::model::checked_id;
 
@@ -27,16 +29,14 @@ enum Prompt {
 
 pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Prepared> {
     let mut options = Options::read(fields, &FIELDS, model)?;
+    // A completion has no field for reasoning, so all of its text must fit the schema.
+    options.schema = options.schema.map(JsonSchema::without_reasoning);
     if fields.get("logprobs").is_some_and(|value| *value != false) {
         options.ask_logprobs(fields, "logprobs")?;
     }
-    if fields
-        .count("best_of")?
-        .is_some_and(|count| count > options.n)
-    {
-        return Err(fields
-            .refuse("best_of", "answers are not ranked; use \"n\"")
-            .into());
+    if fields.count("best_of")? > Some(options.n) {
+        let reason = "answers are not ranked; use \"n\"";
+        return Err(fields.refuse("best_of", reason).into());
     }
     let echo = fields.flag("echo")?.unwrap_or(false);
     let scores_prompt = echo && options.logprobs.is_some();
@@ -45,12 +45,12 @@ pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Pr
     let mut choices = Vec::new();
     let mut listed = 0;
     for prompt in prompts(fields, options.n)? {
-        let tokens = tokens(&prompt, model)?;
+        let tokens = tokens(&prompt, model, echo)?;
         let max_tokens =
             model.answer_length(tokens.len(), fields.count("max_tokens")?, USUAL_TOKENS)?;
         listed += max_tokens + if echo { tokens.len() } else { 0 };
         options.check_logprobs(listed)?;
-        for mut request in options.requests(model, &tokens, max_tokens) {
+        for mut request in options.requests(model, &tokens, max_tokens, requests.len()) {
             if scores_prompt {
                 request = request.with_prompt_scores();
             }
@@ -62,7 +62,7 @@ pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Pr
             });
         }
     }
-    let reply = Reply::new(Endpoint::Text, model, &options, choices)?;
+    let reply = Reply::new(Endpoint::Text, model, options, choices)?;
     Ok(Prepared { requests, reply })
 }
 
@@ -82,12 +82,19 @@ fn prompts(fields: &Fields, n: usize) -> Result<Vec<Prompt>> {
     Ok(prompts)
 }
 
-fn tokens(prompt: &Prompt, model: &ServedModel) -> ApiResult<Vec<u32>> {
+/// A model with no chat template is prompted only here, so here its text gets the format that it
+/// was trained on. A text that is echoed stays as it is.
+fn tokens(prompt: &Prompt, model: &ServedModel, echo: bool) -> ApiResult<Vec<u32>> {
     let tokens = match prompt {
         Prompt::Tokens(tokens) => tokens.clone(),
         Prompt::Text(text) => {
             model.check_bytes(text.len())?;
-            model.pretrained.tokenizer.encode_prompt(text)?
+            let own = &model.pretrained;
+            if own.record_format().prompt.is_some() && !own.tokenizer.is_for_chat() && !echo {
+                own.prompt(text, None)?
+            } else {
+                own.tokenizer.encode_prompt(text)?
+            }
         }
     };
     let size = model.pretrained.decoder.config().vocab_size;

@@ -3,30 +3,26 @@
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use derive_new::new;
 use serde_json::{Value, json};
 
-use crate::error::Error;
+use crate::error::{Diagnostic, Error, Setting};
 
 pub(super) type ApiResult<T> = Result<T, ApiError>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, new)]
+#[new(visibility = "pub(super)")]
 pub(super) struct ApiError {
     status: StatusCode,
     code: &'static str,
-    message: String,
+    #[new(into)]
+    message: Diagnostic,
 }
 
 impl ApiError {
-    pub(super) fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self {
-            status,
-            code,
-            message: message.to_string(),
-        }
-    }
-
     pub(super) fn internal(message: impl ToString) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
+        let status = StatusCode::INTERNAL_SERVER_ERROR;
+        Self::new(status, "internal_error", message.to_string())
     }
 
     pub(super) fn stopping() -> Self {
@@ -34,8 +30,14 @@ impl ApiError {
         Self::new(status, "shutting_down", "the server is shutting down")
     }
 
-    pub(super) fn too_long(message: impl ToString) -> Self {
+    pub(super) fn too_long(message: String) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message)
+    }
+
+    /// The same error, with each setting under the name that `spell` gives it.
+    pub(super) fn spelled(mut self, spell: fn(Setting) -> String) -> Self {
+        self.message = self.message.spelled(spell).into();
+        self
     }
 
     pub(super) fn body(&self) -> Value {
@@ -44,7 +46,7 @@ impl ApiError {
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": null, "code": self.code}})
+        json!({"error": {"message": *self.message, "type": kind, "param": null, "code": self.code}})
     }
 }
 

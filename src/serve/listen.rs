@@ -1,4 +1,4 @@
-//! Taking connections, with a limit on their number and on each one's patience.
+//! Taking connections, with a limit on their number and on how long each may stall.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,22 +15,25 @@ use tokio_io_timeout::TimeoutStream;
 
 use super::config::{MOST_CONNECTIONS, PATIENCE};
 
+type Signal = oneshot::Receiver<()>;
+
 /// How long clients have to take the ends of their replies, once the engine has stopped.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The two stages of stopping. Each begins when its sender is dropped.
-pub(super) struct Stop {
-    pub(super) accepting: oneshot::Receiver<()>,
-    pub(super) engine: oneshot::Receiver<()>,
-}
-
-pub(super) async fn listen(listener: TcpListener, routes: Router, mut stop: Stop) {
+/// Takes connections until the sender of `accepting` is dropped, and closes the open ones soon after
+/// that of `working` is.
+pub(super) async fn listen(
+    listener: TcpListener,
+    routes: Router,
+    mut accepting: Signal,
+    working: Signal,
+) {
     let permits = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     let connections = GracefulShutdown::new();
     loop {
         let (stream, permit) = tokio::select! {
             accepted = accept(&listener, &permits) => accepted,
-            _ = &mut stop.accepting => break,
+            _ = &mut accepting => break,
         };
         // Each token is sent at once.
         let _ = stream.set_nodelay(true);
@@ -52,8 +55,8 @@ pub(super) async fn listen(listener: TcpListener, routes: Router, mut stop: Stop
     }
     drop(listener);
     let closing = tokio::spawn(connections.shutdown());
-    let _ = stop.engine.await;
-    let _ = timeout(LAST_WORDS, closing).await;
+    let _ = working.await;
+    let _ = timeout(CLOSE_TIMEOUT, closing).await;
 }
 
 async fn accept(

@@ -2,54 +2,37 @@
 
 use std::sync::{Arc, OnceLock};
 
+use derive_new::new;
+
 use super::error::{ApiError, ApiResult};
 use crate::generate::{ModelId, SchemaCompiler, Vocabulary};
 use crate::pretrained::Pretrained;
 
+#[derive(new)]
 pub(super) struct ServedModel {
     pub(super) name: String,
     pub(super) id: ModelId,
-    pub(super) pretrained: Arc<Pretrained>,
+    pub(super) pretrained: Pretrained,
     /// The most tokens in a prompt and its answer together.
     pub(super) max_length: usize,
+    /// The most bytes that one token stands for.
     longest_token: usize,
     /// These two are made for the first request that needs them.
-    compiler: OnceLock<ApiResult<SchemaCompiler>>,
-    vocabulary: OnceLock<ApiResult<Vocabulary>>,
+    #[new(default)]
+    compiler: OnceLock<ApiResult<Arc<SchemaCompiler>>>,
+    #[new(default)]
+    vocabulary: OnceLock<ApiResult<Arc<Vocabulary>>>,
 }
 
 impl ServedModel {
-    pub(super) fn new(
-        name: String,
-        id: ModelId,
-        pretrained: Arc<Pretrained>,
-        max_length: usize,
-    ) -> Self {
-        Self {
-            name,
-            id,
-            max_length,
-            longest_token: pretrained.tokenizer.longest_token(),
-            pretrained,
-            compiler: OnceLock::new(),
-            vocabulary: OnceLock::new(),
-        }
+    pub(super) fn vocabulary(&self) -> ApiResult<Arc<Vocabulary>> {
+        let make = || Ok(Arc::new(Vocabulary::new(&self.pretrained)?));
+        self.vocabulary.get_or_init(make).clone()
     }
 
-    pub(super) fn vocabulary(&self) -> ApiResult<&Vocabulary> {
-        let make = || Ok(Vocabulary::new(&self.pretrained)?);
-        self.vocabulary
-            .get_or_init(make)
-            .as_ref()
-            .map_err(Clone::clone)
-    }
-
-    pub(super) fn compiler(&self) -> ApiResult<&SchemaCompiler> {
-        let make = || Ok(SchemaCompiler::new(&self.pretrained)?);
-        self.compiler
-            .get_or_init(make)
-            .as_ref()
-            .map_err(Clone::clone)
+    pub(super) fn compiler(&self) -> ApiResult<Arc<SchemaCompiler>> {
+        let make = || Ok(Arc::new(SchemaCompiler::new(&self.pretrained)?));
+        self.compiler.get_or_init(make).clone()
     }
 
     /// Refuses a text that cannot fit however it is tokenized, before time is spent on that.

@@ -3,15 +3,15 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::calls::CallReader;
+use super::choice::Choice;
 use super::error::ApiResult;
-use super::logprobs::{self, Listed};
+use super::logprobs::Logprobs;
 use super::model::ServedModel;
 use super::options::{Options, random};
-use crate::generate::{Completion, FinishReason, Request, Update};
-use crate::text::ToolCall;
+use crate::generate::{Request, TokenScore, Update, Vocabulary};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Endpoint {
@@ -25,56 +25,32 @@ pub(super) struct Prepared {
     pub(super) reply: Reply,
 }
 
-/// One answer. It holds what the client has not been sent yet.
-#[derive(Default)]
-pub(super) struct Choice {
-    text: String,
-    calls: Vec<ToolCall>,
-    tokens: Vec<Listed>,
-    finish_reason: Option<&'static str>,
-    reader: Option<CallReader>,
-    /// Where the next token starts in the text.
-    offset: isize,
-    has_begun: bool,
+/// A reply or a chunk, as it is sent.
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    model: &'a str,
+    choices: Vec<ChoiceJson>,
+    usage: Value,
 }
 
-impl Choice {
-    /// An answer in which `reader` looks for tool calls.
-    pub(super) fn reading(reader: Option<CallReader>) -> Self {
-        Self {
-            reader,
-            ..Self::default()
-        }
-    }
+#[derive(Serialize)]
+struct ChoiceJson {
+    index: usize,
+    #[serde(flatten)]
+    content: Content,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+}
 
-    /// An answer that starts with its prompt's text. The prompt's second token starts at
-    /// `offset`, which is negative if the tokenizer put something before the text.
-    pub(super) fn echoing(text: String, first_token: u32, offset: isize) -> Self {
-        let first = Listed {
-            token: first_token,
-            score: None,
-            offset: 0,
-        };
-        Self {
-            text,
-            tokens: vec![first],
-            offset,
-            ..Self::default()
-        }
-    }
-
-    fn finish(&mut self, reason: FinishReason) {
-        if let Some(reader) = self.reader.take() {
-            let (rest, calls) = reader.finish();
-            self.text += &rest;
-            self.calls = calls;
-        }
-        self.finish_reason = Some(match reason {
-            FinishReason::Stop if self.calls.is_empty() => "stop",
-            FinishReason::Stop => "tool_calls",
-            _ => "length",
-        });
-    }
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Content {
+    Text(String),
+    Message(Value),
+    Delta(Value),
 }
 
 pub(super) struct Reply {
@@ -83,11 +59,9 @@ pub(super) struct Reply {
     id: String,
     created: i64,
     choices: Vec<Choice>,
-    /// How many choices in a row share a prompt.
-    n: usize,
-    lists_logprobs: bool,
-    pub(super) is_stream: bool,
-    streams_usage: bool,
+    pub(super) options: Options,
+    /// It spells the tokens, if their log-probabilities are asked for.
+    vocabulary: Option<Arc<Vocabulary>>,
     prompt_tokens: usize,
     cached_tokens: usize,
     completion_tokens: usize,
@@ -97,13 +71,9 @@ impl Reply {
     pub(super) fn new(
         endpoint: Endpoint,
         model: &Arc<ServedModel>,
-        options: &Options,
+        options: Options,
         choices: Vec<Choice>,
     ) -> ApiResult<Self> {
-        if options.logprobs.is_some() {
-            // It spells the tokens, and is made now so that the HTTP thread never waits for it.
-            model.vocabulary()?;
-        }
         let kind = match endpoint {
             Endpoint::Chat => "chatcmpl",
             Endpoint::Text => "cmpl",
@@ -114,10 +84,9 @@ impl Reply {
             id: format!("{kind}-{:016x}", random()),
             created: jiff::Timestamp::now().as_second(),
             choices,
-            n: options.n,
-            lists_logprobs: options.logprobs.is_some(),
-            is_stream: options.stream,
-            streams_usage: options.stream_usage,
+            // It is made now so that the HTTP thread never waits for it.
+            vocabulary: options.logprobs.map(|_| model.vocabulary()).transpose()?,
+            options,
             prompt_tokens: 0,
             cached_tokens: 0,
             completion_tokens: 0,
@@ -133,102 +102,102 @@ impl Reply {
     pub(super) fn absorb(&mut self, index: usize, mut update: Update) -> ApiResult<()> {
         let completion = update.outcome.take().transpose()?;
         let choice = &mut self.choices[index];
-        choice.text += &match &mut choice.reader {
-            Some(reader) => reader.push(&update.text),
-            None => update.text,
-        };
-        if self.lists_logprobs {
-            let vocabulary = self.model.vocabulary()?;
+        choice.add_text(&update.text);
+        if let Some(vocabulary) = &self.vocabulary {
             let end_tokens = &self.model.pretrained.generation.end_tokens;
             if self.endpoint == Endpoint::Chat {
-                update
-                    .tokens
-                    .retain(|score| !end_tokens.contains(&score.token));
+                let is_text = |score: &TokenScore| !end_tokens.contains(&score.token);
+                update.tokens.retain(is_text);
             }
             for score in update.prompt_scores.into_iter().chain(update.tokens) {
-                let token = score.token;
-                choice.tokens.push(Listed {
-                    token,
-                    score: Some(score),
-                    offset: choice.offset.max(0).cast_unsigned(),
-                });
-                choice.offset += vocabulary.characters(token).cast_signed();
+                choice.add_token(score, vocabulary);
             }
         }
         if let Some(completion) = completion {
             choice.finish(completion.finish_reason);
-            self.count(index, &completion);
+            // Each prompt has `n` choices in a row, and counts once.
+            if index.is_multiple_of(self.options.n) {
+                self.prompt_tokens += completion.prompt_tokens.len();
+                self.cached_tokens += completion.cached_tokens;
+            }
+            self.completion_tokens += completion.tokens.len();
         }
         Ok(())
     }
 
-    fn count(&mut self, index: usize, completion: &Completion) {
-        if index.is_multiple_of(self.n) {
-            self.prompt_tokens += completion.prompt_tokens.len();
-            self.cached_tokens += completion.cached_tokens;
-        }
-        self.completion_tokens += completion.tokens.len();
+    /// The reply to a client that does not stream, once it is finished.
+    pub(super) fn whole(mut self) -> String {
+        let choices = Vec::from_iter((0..self.choices.len()).map(|index| self.take_choice(index)));
+        self.envelope(choices, self.usage())
     }
 
-    /// The reply to a client that does not stream, once it is finished.
-    pub(super) fn whole(mut self) -> ApiResult<Value> {
-        let mut choices = Vec::new();
-        for index in 0..self.choices.len() {
-            choices.push(self.take_choice(index)?);
+    /// The chunks that open a stream. Clients expect each choice of a chat to start with its role
+    /// alone, and in the order of the choices.
+    pub(super) fn opening_chunks(&self) -> Vec<String> {
+        if self.endpoint == Endpoint::Text {
+            return Vec::new();
         }
-        Ok(self.envelope(choices, self.usage()))
+        let chunk = |index| {
+            let choice = ChoiceJson {
+                index,
+                content: Content::Delta(json!({"role": "assistant", "content": null})),
+                logprobs: None,
+                finish_reason: None,
+            };
+            self.envelope(vec![choice], Value::Null)
+        };
+        (0..self.choices.len()).map(chunk).collect()
     }
 
     /// The chunks for what has been absorbed for the choice at `index`.
-    pub(super) fn take_chunks(&mut self, index: usize) -> ApiResult<Vec<Value>> {
+    pub(super) fn take_chunks(&mut self, index: usize) -> Vec<String> {
         let choice = &self.choices[index];
-        let has_tokens = self.lists_logprobs && !choice.tokens.is_empty();
+        let has_tokens = self.vocabulary.is_some() && !choice.tokens.is_empty();
         let mut chunks = Vec::new();
-        if has_tokens || !choice.text.is_empty() || choice.finish_reason.is_some() {
-            let choice = self.take_choice(index)?;
+        if has_tokens || choice.has_text() || choice.finish_reason.is_some() {
+            let choice = self.take_choice(index);
             chunks.push(self.envelope(vec![choice], Value::Null));
         }
-        if self.streams_usage && self.is_finished() {
+        if self.options.stream_usage && self.is_finished() {
             chunks.push(self.envelope(Vec::new(), self.usage()));
         }
-        Ok(chunks)
+        chunks
     }
 
-    fn take_choice(&mut self, index: usize) -> ApiResult<Value> {
+    fn take_choice(&mut self, index: usize) -> ChoiceJson {
         let choice = &mut self.choices[index];
-        let tokens = take(&mut choice.tokens);
-        let logprobs = match self.endpoint {
-            _ if !self.lists_logprobs => Value::Null,
-            Endpoint::Chat => logprobs::for_chat(&tokens, self.model.vocabulary()?),
-            Endpoint::Text => logprobs::for_text(&tokens, self.model.vocabulary()?),
+        let logprobs = self.vocabulary.clone().map(|vocabulary| Logprobs {
+            endpoint: self.endpoint,
+            tokens: take(&mut choice.tokens),
+            vocabulary,
+        });
+        let content = match self.endpoint {
+            Endpoint::Text => Content::Text(take(&mut choice.text)),
+            Endpoint::Chat if self.options.stream => Content::Delta(choice.take_message(true)),
+            Endpoint::Chat => Content::Message(choice.take_message(false)),
         };
-        let (key, content) = match self.endpoint {
-            Endpoint::Text => ("text", take(&mut choice.text).into()),
-            Endpoint::Chat if self.is_stream => ("delta", take_message(choice, true)),
-            Endpoint::Chat => ("message", take_message(choice, false)),
-        };
-        Ok(json!({
-            "index": index,
-            key: content,
-            "logprobs": logprobs,
-            "finish_reason": choice.finish_reason,
-        }))
+        ChoiceJson {
+            index,
+            content,
+            logprobs,
+            finish_reason: choice.finish_reason,
+        }
     }
 
-    fn envelope(&self, choices: Vec<Value>, usage: Value) -> Value {
-        let object = match self.endpoint {
-            Endpoint::Text => "text_completion",
-            Endpoint::Chat if self.is_stream => "chat.completion.chunk",
-            Endpoint::Chat => "chat.completion",
+    fn envelope(&self, choices: Vec<ChoiceJson>, usage: Value) -> String {
+        let envelope = Envelope {
+            id: &self.id,
+            object: match self.endpoint {
+                Endpoint::Text => "text_completion",
+                Endpoint::Chat if self.options.stream => "chat.completion.chunk",
+                Endpoint::Chat => "chat.completion",
+            },
+            created: self.created,
+            model: &self.model.name,
+            choices,
+            usage,
         };
-        json!({
-            "id": self.id,
-            "object": object,
-            "created": self.created,
-            "model": self.model.name,
-            "choices": choices,
-            "usage": usage,
-        })
+        serde_json::to_string(&envelope).expect("a reply has only string keys")
     }
 
     fn usage(&self) -> Value {
@@ -239,32 +208,4 @@ impl Reply {
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         })
     }
-}
-
-/// The assistant's turn, or the next part of it.
-fn take_message(choice: &mut Choice, is_stream: bool) -> Value {
-    let mut message = json!({});
-    if !std::mem::replace(&mut choice.has_begun, true) {
-        message["role"] = "assistant".into();
-    }
-    let text = take(&mut choice.text);
-    let has_content = !text.is_empty() || choice.calls.is_empty();
-    message["content"] = has_content.then_some(text).into();
-    let mut calls = Vec::new();
-    for (index, call) in take(&mut choice.calls).into_iter().enumerate() {
-        // Mistral's templates insist on ids of nine letters or digits.
-        let mut call = json!({
-            "id": format!("c{:08x}", random() as u32),
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments.to_string()},
-        });
-        if is_stream {
-            call["index"] = index.into();
-        }
-        calls.push(call);
-    }
-    if !calls.is_empty() {
-        message["tool_calls"] = calls.into();
-    }
-    message
 }

@@ -3,9 +3,8 @@
 use std::convert::Infallible;
 use std::sync::{Arc, mpsc};
 
-use axum::body::HttpBody;
 use axum::extract::{Request, State};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
@@ -15,25 +14,26 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
-use tokio::time::timeout;
 
-use super::config::{MOST_BODY_BYTES, PATIENCE};
+use super::body::Body;
+use super::config::ServerConfig;
 use super::error::{ApiError, ApiResult};
 use super::guard::Guard;
 use super::model::ServedModel;
 use super::reply::{Endpoint, Prepared, Reply};
 use super::worker::{Delivery, Job};
 use super::{chat, completions};
-use crate::error::{excerpt, invalid, size};
-use crate::json::Fields;
+use crate::error::{excerpt, invalid};
 
 pub(super) struct Service {
+    pub(super) config: ServerConfig,
     pub(super) guard: Guard,
     pub(super) models: Vec<Arc<ServedModel>>,
     pub(super) jobs: mpsc::Sender<Job>,
     /// One permit for each answer that may run or wait, of `max_queue` in all.
     pub(super) queue: Arc<Semaphore>,
-    pub(super) max_queue: usize,
+    /// One permit for each large body that may be in memory.
+    pub(super) large_bodies: Arc<Semaphore>,
     pub(super) started: i64,
 }
 
@@ -41,9 +41,10 @@ type Shared = State<Arc<Service>>;
 
 pub(super) fn router(service: Service) -> Router {
     let service = Arc::new(service);
-    let chat = |service: Shared, request| answer(service, request, Endpoint::Chat);
-    let text = |service: Shared, request| answer(service, request, Endpoint::Text);
-    Router::new()
+    let chat = |service: Shared, request| complete(service, request, Endpoint::Chat);
+    let text = |service: Shared, request| complete(service, request, Endpoint::Text);
+    let cors = service.guard.cors();
+    let router = Router::new()
         .route("/health", get(async || Json(json!({"status": "ok"}))))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(show_model))
@@ -59,14 +60,17 @@ pub(super) fn router(service: Service) -> Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", methods)
         })
         .layer(middleware::from_fn_with_state(service.clone(), admit))
-        .with_state(service)
+        .with_state(service);
+    match cors {
+        // A browser asks first, with no key, whether a page may send its request.
+        Some(cors) => router.layer(cors),
+        None => router,
+    }
 }
 
 async fn admit(service: Shared, request: Request, next: Next) -> ApiResult<Response> {
-    service.guard.check_origin(request.headers())?;
-    if request.uri().path() != "/health" {
-        service.guard.check_key(request.headers())?;
-    }
+    let admitted = service.guard.admit(&request);
+    admitted.map_err(|error| error.spelled(service.config.spell_setting))?;
     Ok(next.run(request).await)
 }
 
@@ -76,29 +80,33 @@ async fn list_models(service: Shared) -> Json<Value> {
 }
 
 async fn show_model(service: Shared, request: Request) -> ApiResult<Json<Value>> {
-    let name = request
-        .uri()
-        .path()
-        .strip_prefix("/v1/models/")
-        .unwrap_or_default();
+    let path = request.uri().path();
+    let name = path.strip_prefix("/v1/models/").unwrap_or_default();
     let name = percent_encoding::percent_decode_str(name).decode_utf8_lossy();
     Ok(Json(service.describe(service.model(&name)?)))
 }
 
+async fn complete(service: Shared, request: Request, endpoint: Endpoint) -> ApiResult<Response> {
+    let response = answer(service.0.clone(), request, endpoint).await;
+    response.map_err(|error| error.spelled(service.config.spell_setting))
+}
+
 async fn answer(
-    State(service): Shared,
+    service: Arc<Service>,
     request: Request,
     endpoint: Endpoint,
 ) -> ApiResult<Response> {
-    let body = read_body(request).await?;
-    let permit = service.take_permits(1)?;
+    let body = Body::read(request, &service.large_bodies).await?;
+    // The first permit is taken before the work of parsing, and the others once their number is known.
+    let mut permits = service.take_permits(1)?;
     let (updates, deliveries) = unbounded_channel();
     let (accepted, acceptance) = oneshot::channel();
     // Parsing, tokenizing and compiling a schema can take a while, and must not stop other replies.
     let prepare = move || {
         let Prepared { requests, reply } = service.prepare(&body, endpoint)?;
+        permits.merge(service.take_permits(requests.len() - 1)?);
         let job = Job {
-            permits: service.widen(permit, requests.len())?,
+            permits,
             requests,
             accepted,
             updates,
@@ -111,61 +119,35 @@ async fn answer(
     acceptance.await.map_err(|_| ApiError::stopping())??;
 
     let mut answering = Answering { reply, deliveries };
-    if answering.reply.is_stream {
+    if answering.reply.options.stream {
         return Ok(answering.into_events());
     }
     while !answering.reply.is_finished() {
         answering.receive().await?;
     }
-    Ok(Json(answering.reply.whole()?).into_response())
-}
-
-async fn read_body(request: Request) -> ApiResult<Vec<u8>> {
-    let declared = request.body().size_hint().lower() as usize;
-    let mut chunks = request.into_body().into_data_stream();
-    let mut body = Vec::new();
-    let read = async {
-        while declared.max(body.len()) <= MOST_BODY_BYTES
-            && let Some(chunk) = chunks.next().await
-        {
-            body.extend(chunk.map_err(|error| invalid!("the body cannot be read: {error}"))?);
-        }
-        ApiResult::Ok(())
-    };
-    timeout(PATIENCE, read).await.map_err(|_| {
-        let message = format!("the body did not arrive within {} s", PATIENCE.as_secs());
-        ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message)
-    })??;
-    if declared.max(body.len()) <= MOST_BODY_BYTES {
-        return Ok(body);
-    }
-    // Most clients read the refusal only after they have sent everything.
-    let discard = async move { while let Some(Ok(_)) = chunks.next().await {} };
-    tokio::spawn(timeout(PATIENCE, discard));
-    let message = format!(
-        "the body is over the limit of {}",
-        size(MOST_BODY_BYTES as u64)
-    );
-    Err(ApiError::new(
-        StatusCode::PAYLOAD_TOO_LARGE,
-        "body_too_large",
-        message,
-    ))
+    // A long list of log-probabilities takes a while to write.
+    let whole = tokio::task::spawn_blocking(|| answering.reply.whole()).await;
+    let text = whole.map_err(ApiError::internal)?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], text).into_response())
 }
 
 impl Service {
-    fn prepare(&self, body: &[u8], endpoint: Endpoint) -> ApiResult<Prepared> {
-        let value = serde_json::from_slice(body);
-        let fields =
-            Fields::from_json(value.map_err(|error| invalid!("the body is not JSON: {error}"))?)?;
+    fn prepare(&self, body: &Body, endpoint: Endpoint) -> ApiResult<Prepared> {
+        let fields = body.parse()?;
         let model = match fields.text("model")? {
             None | Some("") => &self.models[0],
             Some(name) => self.model(name)?,
         };
-        match endpoint {
-            Endpoint::Chat => chat::prepare(&fields, model),
-            Endpoint::Text => completions::prepare(&fields, model),
+        let prepared = match endpoint {
+            Endpoint::Chat => chat::prepare(&fields, model)?,
+            Endpoint::Text => completions::prepare(&fields, model)?,
+        };
+        let (count, most) = (prepared.requests.len(), self.config.max_queue);
+        if count > most {
+            let error = invalid!("{count} answers are asked for, and the whole queue holds {most}");
+            return Err(error.into());
         }
+        Ok(prepared)
     }
 
     /// A name is only ever compared with those on offer.
@@ -173,10 +155,8 @@ impl Service {
         let found = self.models.iter().find(|model| model.name == name);
         found.ok_or_else(|| {
             let names = Vec::from_iter(self.models.iter().map(|model| &model.name));
-            let message = format!(
-                "there is no model {:?}; this server has {names:?}",
-                excerpt(name)
-            );
+            let name = excerpt(name);
+            let message = format!("there is no model {name:?}; this server has {names:?}");
             ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message)
         })
     }
@@ -194,29 +174,10 @@ impl Service {
     fn take_permits(&self, count: usize) -> ApiResult<OwnedSemaphorePermit> {
         let permits = self.queue.clone().try_acquire_many_owned(count as u32);
         permits.map_err(|_| {
-            let message = format!(
-                "the queue of {} answers is full; try again soon",
-                self.max_queue
-            );
+            let most = self.config.max_queue;
+            let message = format!("the queue of {most} answers is full; try again soon");
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })
-    }
-
-    /// Makes one permit into `count`.
-    fn widen(
-        &self,
-        mut permit: OwnedSemaphorePermit,
-        count: usize,
-    ) -> ApiResult<OwnedSemaphorePermit> {
-        if count > self.max_queue {
-            let most = self.max_queue;
-            return Err(invalid!(
-                "{count} answers are asked for, and the whole queue holds {most}"
-            )
-            .into());
-        }
-        permit.merge(self.take_permits(count - 1)?);
-        Ok(permit)
     }
 }
 
@@ -237,12 +198,10 @@ impl Answering {
 
     /// The next lines of the stream, and itself if there will be more.
     async fn next_lines(mut self) -> (Vec<String>, Option<Self>) {
-        let received = self.receive().await;
-        let chunks = match received.and_then(|index| self.reply.take_chunks(index)) {
-            Ok(chunks) => chunks,
+        let mut lines = match self.receive().await {
+            Ok(index) => self.reply.take_chunks(index),
             Err(error) => return (vec![error.body().to_string()], None),
         };
-        let mut lines = Vec::from_iter(chunks.iter().map(Value::to_string));
         if self.reply.is_finished() {
             lines.push("[DONE]".to_owned());
             return (lines, None);
@@ -251,11 +210,11 @@ impl Answering {
     }
 
     fn into_events(self) -> Response {
+        let opening = stream::iter(self.reply.opening_chunks());
         let next = |answering: Option<Self>| async { Some(answering?.next_lines().await) };
-        let lines = stream::unfold(Some(self), next).flat_map(stream::iter);
+        let lines = opening.chain(stream::unfold(Some(self), next).flat_map(stream::iter));
         let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
-        Sse::new(events)
-            .keep_alive(KeepAlive::default())
-            .into_response()
+        let events = Sse::new(events).keep_alive(KeepAlive::default());
+        events.into_response()
     }
 }

@@ -3,17 +3,18 @@
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, mpsc};
 
+use itertools::Itertools;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::config::ServerConfig;
+use super::config::{MOST_LARGE_BODIES, ServerConfig};
 use super::guard::Guard;
-use super::listen::{Stop, listen};
+use super::listen::listen;
 use super::model::ServedModel;
 use super::routes::{Service, router};
-use super::worker::{Job, Worker};
+use super::worker::Worker;
 use crate::device::free_memory;
-use crate::error::{Error, Result, ensure, invalid, size};
+use crate::error::{Error, Result, Setting, diagnostic, ensure, invalid, size};
 use crate::generate::{Engine, ModelId};
 use crate::pretrained::Pretrained;
 use crate::watcher::Watcher;
@@ -34,50 +35,44 @@ const STACK_BYTES: usize = 8 << 20;
 /// server.run(&())?;
 /// # Ok::<(), rotary_lm::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(derive_more::Debug)]
 pub struct Server {
     listener: TcpListener,
-    setup: Setup,
-}
-
-#[derive(Debug)]
-struct Setup {
-    config: ServerConfig,
     address: SocketAddr,
-    models: Vec<(String, Arc<Pretrained>)>,
+    #[debug(skip)]
+    guard: Guard,
+    config: ServerConfig,
+    models: Vec<(String, Pretrained)>,
     draft: Option<Pretrained>,
 }
 
 impl Server {
-    /// Takes the port. Clients that connect now wait for [`Server::run`].
+    /// Takes the port. Clients that connect now wait for [`Server::run`]. An address that other
+    /// machines can reach needs `api_key` or `no_api_key`.
     pub fn bind(config: ServerConfig) -> Result<Self> {
         config.engine.check()?;
         ensure!(
             (1..=1 << 20).contains(&config.max_queue),
-            "`max_queue` must be from 1 to 1048576"
-        );
-        let is_usable =
-            |key: &str| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(
-            config.api_key.as_deref().is_none_or(is_usable),
-            "`api_key` must be ASCII with no spaces, and not empty"
+            "{} must be from 1 to 1048576"; Setting::MaxQueue
         );
         let ServerConfig { host, port, .. } = &config;
         let refused = |error| invalid!("cannot listen on {host:?}, port {port}: {error}");
         let listener = TcpListener::bind((host.as_str(), *port)).map_err(refused)?;
         listener.set_nonblocking(true).map_err(refused)?;
-        let setup = Setup {
-            address: listener.local_addr().map_err(refused)?,
+        let address = listener.local_addr().map_err(refused)?;
+        Ok(Self {
+            listener,
+            address,
+            guard: Guard::new(&config, address.ip())?,
             config,
             models: Vec::new(),
             draft: None,
-        };
-        Ok(Self { listener, setup })
+        })
     }
 
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
-        self.setup.address
+        self.address
     }
 
     /// Offers a model under `name`. The first also answers requests that name none.
@@ -85,135 +80,112 @@ impl Server {
     pub fn add_model(&mut self, name: &str, model: Pretrained) -> Result<()> {
         ensure!(!name.is_empty(), "a model's name cannot be empty");
         ensure!(
-            self.setup.models.iter().all(|(other, _)| other != name),
+            self.models.iter().all(|(other, _)| other != name),
             "two models are named {name:?}"
         );
-        self.setup.models.push((name.to_owned(), Arc::new(model)));
+        self.models.push((name.to_owned(), model));
         Ok(())
     }
 
     /// Sets a [draft model](Engine::with_draft) for all the models.
     pub fn set_draft(&mut self, draft: Pretrained) {
-        self.setup.draft = Some(draft);
+        self.draft = Some(draft);
     }
 
     /// Runs the models on this thread until `watcher` interrupts. The answers that are under way
-    /// then get five seconds to end.
-    pub fn run(self, watcher: &dyn Watcher) -> Result<()> {
-        let Self {
-            listener,
-            mut setup,
-        } = self;
-        let (_, first) = setup
-            .models
-            .first()
-            .ok_or_else(|| invalid!("the server has no model"))?;
-        if setup.config.engine.cache_bytes.is_none() {
-            let free = free_memory(&first.decoder.device());
-            setup.config.engine.cache_bytes = free.map(|free| free / 2);
-        }
-        let (engine, ids) = setup.engine()?;
+    /// then get five seconds to end. It stops with an error if a model's file is written to.
+    pub fn run(mut self, watcher: &dyn Watcher) -> Result<()> {
+        let (engine, models) = self.start_engine(watcher)?;
+        let (runtime, listener) = runtime(self.listener)
+            .map_err(|error| Error::Device(diagnostic!("the server cannot start: {error}")))?;
+        announce(&models, self.address, watcher);
         let (job_sender, jobs) = mpsc::channel();
-        let routes = router(setup.service(ids, job_sender, watcher));
-        let (runtime, listener) = runtime(listener)
-            .map_err(|error| Error::Device(format!("the server cannot start: {error}")))?;
-        setup.announce(watcher);
+        let routes = router(Service {
+            guard: self.guard,
+            models,
+            jobs: job_sender,
+            queue: Arc::new(Semaphore::new(self.config.max_queue)),
+            config: self.config,
+            large_bodies: Arc::new(Semaphore::new(MOST_LARGE_BODIES)),
+            started: jiff::Timestamp::now().as_second(),
+        });
 
         std::thread::scope(|scope| {
             let (accepting, stop_accepting) = oneshot::channel();
             let (_working, stop_working) = oneshot::channel();
-            let stop = Stop {
-                accepting: stop_accepting,
-                engine: stop_working,
-            };
             scope.spawn(move || {
-                runtime.block_on(listen(listener, routes, stop));
+                runtime.block_on(listen(listener, routes, stop_accepting, stop_working));
                 runtime.shutdown_background();
             });
             let mut worker = Worker::new(engine, watcher);
-            worker.serve(jobs);
+            let result = worker.serve(jobs);
             drop(accepting);
             worker.finish();
-        });
-        Ok(())
+            result
+        })
     }
-}
 
-impl Setup {
-    /// An engine with all the models, and their ids.
-    fn engine(&self) -> Result<(Engine<'_>, Vec<ModelId>)> {
-        let mut engine = Engine::new(&self.models[0].1, self.config.engine.clone())?;
-        let mut ids = vec![ModelId::default()];
-        for (_, model) in &self.models[1..] {
-            ids.push(engine.add_model(model)?);
+    /// An engine with all the models, and those models as requests see them.
+    fn start_engine(&mut self, watcher: &dyn Watcher) -> Result<(Engine, Vec<Arc<ServedModel>>)> {
+        ensure!(!self.models.is_empty(), "the server has no model");
+        let (_, first) = &self.models[0];
+        if self.config.engine.cache_bytes.is_none() {
+            let free = free_memory(&first.decoder.device());
+            self.config.engine.cache_bytes = free.map(|free| free / 2);
         }
+        let mut engine = Engine::new(first, self.config.engine.clone())?;
         if let Some(draft) = &self.draft {
             engine = engine.with_draft(draft)?;
         }
-        Ok((engine, ids))
-    }
-
-    fn service(
-        &self,
-        ids: Vec<ModelId>,
-        jobs: mpsc::Sender<Job>,
-        watcher: &dyn Watcher,
-    ) -> Service {
-        let config = &self.config;
         let mut models = Vec::new();
-        for ((name, model), id) in self.models.iter().cloned().zip(ids) {
+        for (name, model) in self.models.iter().cloned() {
+            let id = if models.is_empty() {
+                ModelId::default()
+            } else {
+                engine.add_model(&model)?
+            };
             let max_length = self.max_length(&name, &model, watcher);
-            let served = ServedModel::new(name, id, model, max_length);
+            let longest_token = model.tokenizer.longest_token();
+            let served = ServedModel::new(name, id, model, max_length, longest_token);
             models.push(Arc::new(served));
         }
-        Service {
-            guard: Guard {
-                api_key: config.api_key.clone(),
-                is_local: self.address.ip().is_loopback(),
-                host: config.host.clone(),
-            },
-            models,
-            jobs,
-            queue: Arc::new(Semaphore::new(config.max_queue)),
-            max_queue: config.max_queue,
-            started: jiff::Timestamp::now().as_second(),
-        }
+        Ok((engine, models))
     }
 
     /// The longest request, which must fit in the caches' memory when it is alone.
     fn max_length(&self, name: &str, model: &Pretrained, watcher: &dyn Watcher) -> usize {
-        let wanted = self
-            .config
-            .max_request_tokens
-            .unwrap_or(model.usual_length());
-        let models = self.draft.iter().chain([model]);
-        let per_token: u64 = models
-            .map(|model| model.decoder.cache_bytes_per_token())
-            .sum();
-        let bytes = self.config.engine.cache_bytes.unwrap_or(u64::MAX);
-        let fitting = wanted.min((bytes / per_token) as usize);
+        let config = &self.config;
+        let wanted = config.max_request_tokens.unwrap_or(model.usual_length());
+        let mut cache_size = model.decoder.cache_size();
+        if let Some(draft) = &self.draft {
+            cache_size = cache_size + draft.decoder.cache_size();
+        }
+        let bytes = config.engine.cache_bytes.unwrap_or(u64::MAX);
+        let fitting = wanted.min(cache_size.tokens_in(bytes));
         if fitting < wanted {
             watcher.note(&format!(
-                "{name} takes requests of up to {fitting} tokens, which is what {} of cache holds",
+                "{name} takes requests of up to {fitting} tokens, which is what {} of KV cache holds",
                 size(bytes)
             ));
         }
         fitting
     }
+}
 
-    fn announce(&self, watcher: &dyn Watcher) {
-        let address = self.address;
-        if !address.ip().is_loopback() && self.config.api_key.is_none() {
+fn announce(models: &[Arc<ServedModel>], address: SocketAddr, watcher: &dyn Watcher) {
+    for model in models {
+        if let Some(format) = &model.pretrained.record_format().prompt
+            && model.pretrained.tokenizer.is_for_chat()
+        {
             watcher.note(&format!(
-                "warning: anyone who can reach {address} can use the model; set a key with --api-key"
+                "{} was trained on prompts of the form {format}. Chats are put in that form; \
+                 /v1/completions uses neither it nor the chat template",
+                model.name
             ));
         }
-        let names = Vec::from_iter(self.models.iter().map(|(name, _)| name.as_str()));
-        watcher.note(&format!(
-            "serving {} at http://{address}/v1",
-            names.join(", ")
-        ));
     }
+    let names = models.iter().map(|model| &model.name).join(", ");
+    watcher.note(&format!("serving {names} at http://{address}/v1"));
 }
 
 /// What runs HTTP, on one thread.

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
+use derive_new::new;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
@@ -36,24 +37,19 @@ struct Client {
     _permit: Option<OwnedSemaphorePermit>,
 }
 
+#[derive(new)]
 pub(super) struct Worker<'a> {
-    engine: Engine<'a>,
+    engine: Engine,
+    #[new(default)]
     clients: HashMap<RequestId, Client>,
     watcher: &'a dyn Watcher,
 }
 
-impl<'a> Worker<'a> {
-    pub(super) fn new(engine: Engine<'a>, watcher: &'a dyn Watcher) -> Self {
-        Self {
-            engine,
-            clients: HashMap::new(),
-            watcher,
-        }
-    }
-
-    /// Works until the watcher interrupts.
-    pub(super) fn serve(&mut self, jobs: Receiver<Job>) {
+impl Worker<'_> {
+    /// Works until the watcher interrupts, or a model's file changes.
+    pub(super) fn serve(&mut self, jobs: Receiver<Job>) -> crate::Result<()> {
         while !self.watcher.interrupted() {
+            self.engine.check_files()?;
             if self.engine.is_idle()
                 && let Ok(job) = jobs.recv_timeout(POLL)
             {
@@ -64,6 +60,7 @@ impl<'a> Worker<'a> {
             }
             self.step();
         }
+        Ok(())
     }
 
     /// Gives the answers that are under way a moment to end.
@@ -126,10 +123,9 @@ impl<'a> Worker<'a> {
         self.watcher.note(&format!(
             "warning: a step failed, and with it every request: {cause}"
         ));
+        let failure = ApiError::internal("a step of the engine failed");
         for (_, client) in self.clients.drain() {
-            let _ = client
-                .updates
-                .send(Err(ApiError::internal("a step of the engine failed")));
+            let _ = client.updates.send(Err(failure.clone()));
         }
         self.engine.clear();
     }

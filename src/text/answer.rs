@@ -4,6 +4,7 @@
 //! The rest of this file is for those that do not.
 
 use super::message::{Message, Role};
+use super::reasoning::{END_THINK, THINK, split_reasoning};
 use super::render::Renderer;
 use super::tokenizer::Tokenizer;
 use crate::error::Result;
@@ -11,8 +12,6 @@ use crate::error::Result;
 /// Stands in for an answer's content, to find where the template puts it. It is a private-use
 /// character.
 const PROBE: &str = "\u{F8FE}";
-const THINK: &str = "<think>";
-const END_THINK: &str = "</think>";
 
 /// What a model writes.
 pub(super) struct Written {
@@ -24,7 +23,7 @@ pub(super) struct Written {
 
 /// The answer `message`, which is turn `index` of `chat` and is asked for by `prompt`.
 pub(super) fn answer(
-    chat: &Renderer,
+    chat: &mut Renderer,
     index: usize,
     message: &Message,
     prompt: &str,
@@ -46,7 +45,7 @@ pub(super) fn answer(
 }
 
 /// Where the answer starts in `finished`, which does not start with `prompt`.
-fn locate(chat: &Renderer, index: usize, prompt: &str, finished: &str) -> Result<usize> {
+fn locate(chat: &mut Renderer, index: usize, prompt: &str, finished: &str) -> Result<usize> {
     let probed = chat.first_and(index, &Message::new(Role::Assistant, PROBE))?;
     let Some((before, _)) = probed.split_once(PROBE) else {
         return Ok(finished.len());
@@ -74,12 +73,11 @@ fn locate(chat: &Renderer, index: usize, prompt: &str, finished: &str) -> Result
 fn with_reasoning(text: &str, message: &Message, prompt: &str, goes_on: bool) -> Written {
     let opened = prompt.trim_end().ends_with(THINK);
     let closed = prompt.trim_end().ends_with(END_THINK);
-    let inline = message.content.split_once(END_THINK);
-    let inline_reasoning = inline.map(|(before, _)| before.trim_start().trim_start_matches(THINK));
+    let inline = split_reasoning(&message.content);
     let reasoning = message
         .reasoning
         .as_deref()
-        .or(inline_reasoning)
+        .or(inline.map(|(reasoning, _)| reasoning))
         .unwrap_or("")
         .trim();
     let own_reply = inline.map_or(&*message.content, |(_, after)| after);

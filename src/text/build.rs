@@ -5,6 +5,7 @@ use tokenizers::models::TrainerWrapper;
 use tokenizers::models::bpe::BpeTrainer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
+use super::settings::byte_level_step;
 use super::tokenizer::{Tokenizer, failed};
 use crate::error::{Result, ensure};
 use crate::json::Fields;
@@ -17,24 +18,16 @@ impl Tokenizer {
         // The byte-level alphabet keeps printable bytes as they are, and moves the others to U+0100
         // and up.
         let mut moved = '\u{100}'..;
-        let printable = |byte: u8| matches!(byte, 33..=126 | 161..=172 | 174..);
-        let symbol = |byte: u8| {
-            if printable(byte) {
-                Some(char::from(byte))
-            } else {
-                moved.next()
-            }
-        };
-        let symbols = (0..=255)
-            .filter_map(symbol)
-            .map(String::from)
-            .chain([END.to_owned()]);
-        let mut description = byte_level(
-            symbols
-                .zip(0..)
-                .map(|(symbol, id)| (symbol, json!(id)))
-                .collect(),
-        );
+        let mut vocab = Map::new();
+        for byte in 0..=u8::MAX {
+            let symbol = match byte {
+                33..=126 | 161..=172 | 174.. => char::from(byte),
+                _ => moved.next().expect("there are enough characters"),
+            };
+            vocab.insert(symbol.into(), byte.into());
+        }
+        vocab.insert(END.to_owned(), 256.into());
+        let mut description = byte_level(vocab);
         description["added_tokens"] = json!([{
             "id": 256, "content": END, "special": true,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
@@ -64,7 +57,7 @@ impl Tokenizer {
 }
 
 fn byte_level(vocab: Map<String, Value>) -> Value {
-    let step = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true});
+    let step = byte_level_step(true);
     json!({
         "version": "1.0", "added_tokens": [], "pre_tokenizer": step, "decoder": step,
         "model": {"type": "BPE", "vocab": vocab, "merges": []},

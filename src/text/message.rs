@@ -1,6 +1,5 @@
 //! Conversations and their turns.
 
-use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
@@ -91,14 +90,10 @@ impl ToolCall {
 
 impl Serialize for ToolCall {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        if let Some(id) = &self.id {
-            map.serialize_entry("id", id)?;
-        }
-        map.serialize_entry("type", "function")?;
         let function = json!({"name": self.name, "arguments": self.arguments});
-        map.serialize_entry("function", &function)?;
-        map.end()
+        let id = self.id.as_ref().map(|id| ("id", json!(id)));
+        let others = [("type", json!("function")), ("function", function)];
+        serializer.collect_map(id.into_iter().chain(others))
     }
 }
 

@@ -2,28 +2,37 @@
 
 mod answer;
 mod build;
+mod files;
 mod gguf;
 mod jinja;
-mod markers;
 mod message;
-mod ollama;
 mod omissions;
 mod pieces;
 mod placeholders;
+mod reasoning;
 mod record_format;
 mod render;
 mod settings;
 mod stream;
 mod template;
 mod tokenizer;
+mod tool_calls;
 mod transcript;
 mod untrusted;
 mod window;
 
 pub use message::{Conversation, Message, Role, ToolCall};
 pub(crate) use placeholders::TextFormat;
+#[cfg(feature = "schema")]
+pub(crate) use reasoning::TAG_TOKENS;
+#[cfg(feature = "serve")]
+pub(crate) use reasoning::before_tag;
+pub(crate) use reasoning::{END_THINK, THINK, split_reasoning};
+pub use reasoning::{ParsedText, ReasoningParser};
 pub use record_format::RecordFormat;
 pub use stream::TextStream;
 pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;
+#[cfg(feature = "serve")]
+pub(crate) use tool_calls::{CALL_TAGS, CallFormat, LIST_TAGS};
 pub(crate) use transcript::{Transcriber, Transcript, Transcripts};

@@ -4,25 +4,32 @@
 use super::message::{Conversation, Role};
 use super::render::Renderer;
 use super::tokenizer::Tokenizer;
-use crate::error::{Result, invalid};
+use crate::error::{Result, Setting, ensure, invalid};
 
-#[derive(Clone, Copy)]
-enum Part {
-    Turn,
-    Tool,
-    ToolCall,
-    ToolResult,
-}
-
-/// Digits survive a change of case and any escaping.
-fn mark(index: usize) -> String {
-    format!("5081739{index:07}")
-}
+/// What [`mark_parts`] calls the text of a turn.
+const TURNS: &str = "turns";
 
 impl Tokenizer {
+    /// Refuses a prompt of which the template would show only a part.
+    pub(crate) fn check_nothing_is_omitted(&self, conversation: &Conversation) -> Result<()> {
+        let mut conversation = conversation.clone();
+        // Llama's template writes a call without the words before it, which were the model's own.
+        for turn in &mut conversation.messages {
+            if !turn.tool_calls.is_empty() {
+                turn.content.clear();
+            }
+        }
+        ensure!(
+            !self.omits_turns(&conversation, conversation.messages.len())?,
+            "the chat template leaves out the text of a turn, such as the system turn; move that text into a turn \
+             that it writes, or use another template, such as {} chatml or plain"; Setting::ChatTemplate
+        );
+        Ok(())
+    }
+
     /// Whether the template leaves out the text of one of the first `count` turns. Leaving out a
     /// tool, a call or a result is an error, since what remains would teach something else.
-    pub(crate) fn omits_turns(&self, conversation: &Conversation, count: usize) -> Result<bool> {
+    pub(super) fn omits_turns(&self, conversation: &Conversation, count: usize) -> Result<bool> {
         let mut marked = Conversation {
             messages: conversation.messages[..count].to_vec(),
             tools: conversation.tools.clone(),
@@ -42,43 +49,38 @@ impl Tokenizer {
                 return Ok(false);
             }
         }
-        for (_, part) in missing {
-            let name = match part {
-                Part::Turn => continue,
-                Part::Tool => "tools",
-                Part::ToolCall => "tool calls",
-                Part::ToolResult => "tool results",
-            };
+        if let Some((_, name)) = missing.iter().find(|(_, name)| *name != TURNS) {
             return Err(invalid!(
                 "the chat template leaves out this conversation's {name}; use one that writes them, \
-                 such as --chat-template chatml or plain"
+                 such as {} chatml or plain"; Setting::ChatTemplate
             ));
         }
         Ok(true)
     }
 }
 
-/// Replaces each part with a mark of its own, and lists them.
-fn mark_parts(conversation: &mut Conversation) -> Vec<(String, Part)> {
+/// Replaces each part with a mark of its own, and lists each mark with the name of its kind.
+fn mark_parts(conversation: &mut Conversation) -> Vec<(String, &'static str)> {
     let mut marks = Vec::new();
-    let mut next = |part: Part| {
-        let text = mark(marks.len());
-        marks.push((text.clone(), part));
+    let mut next = |kind| {
+        // Digits survive a change of case and any escaping.
+        let text = format!("5081739{:07}", marks.len());
+        marks.push((text.clone(), kind));
         text
     };
     for tool in &mut conversation.tools {
         if let Some(name) = tool.pointer_mut("/function/name") {
-            *name = next(Part::Tool).into();
+            *name = next("tools").into();
         }
     }
     for message in &mut conversation.messages {
         for call in &mut message.tool_calls {
-            call.name = next(Part::ToolCall);
+            call.name = next("tool calls");
         }
         if message.role == Role::Tool {
-            message.content = next(Part::ToolResult);
+            message.content = next("tool results");
         } else if !message.content.is_empty() {
-            message.content = next(Part::Turn);
+            message.content = next(TURNS);
         }
     }
     marks

@@ -7,7 +7,7 @@ use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use super::Tokenizer;
+use super::tokenizer::Tokenizer;
 use crate::error::{At, Error, Result, ensure};
 use crate::files::TextReader;
 
@@ -35,12 +35,8 @@ impl Tokenizer {
                 return emit(&[blocks.finish()?, after].concat(), read).map(drop);
             }
             read += piece.len() as u64;
-            flow = emit(
-                &blocks
-                    .push(piece)
-                    .map_err(|error| Error::file(path, format!("near byte {read}: {error}")))?,
-                read,
-            )?;
+            let near = |error| Error::file(path, format!("near byte {read}: {error}"));
+            flow = emit(&blocks.push(piece).map_err(near)?, read)?;
         }
         Ok(())
     }
@@ -103,12 +99,8 @@ impl<'a> Blocks<'a> {
 
     /// The remaining ids, if the text ends here.
     fn finish(&self) -> Result<Vec<u32>> {
-        Ok(self
-            .tokenizer
-            .encode_plain(&self.text)?
-            .into_iter()
-            .skip(self.covered)
-            .collect())
+        let ids = self.tokenizer.encode_plain(&self.text)?;
+        Ok(ids.into_iter().skip(self.covered).collect())
     }
 
     /// Where the next block starts, how many tokens the overlap has, and how many of those are left
@@ -116,17 +108,11 @@ impl<'a> Blocks<'a> {
     fn handover(&self, ids: &[u32]) -> Result<Option<(usize, usize, usize)>> {
         let text = &self.text;
         // In a run of one character, only a start that is in step with the run's tokens agrees.
-        for restart in (text.len() - OVERLAP..)
-            .filter(|&at| text.is_char_boundary(at))
-            .take(256)
-        {
+        let starts = (text.len() - OVERLAP..).filter(|&at| text.is_char_boundary(at));
+        for restart in starts.take(256) {
             let tail = self.tokenizer.encode_plain(&text[restart..])?;
-            let agreed = tail
-                .iter()
-                .rev()
-                .zip(ids.iter().rev())
-                .take_while(|(a, b)| a == b)
-                .count();
+            let from_end = tail.iter().rev().zip(ids.iter().rev());
+            let agreed = from_end.take_while(|(a, b)| a == b).count();
             if agreed >= 8 && agreed >= tail.len() / 2 {
                 return Ok(Some((restart, tail.len(), agreed / 2)));
             }

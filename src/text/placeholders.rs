@@ -6,10 +6,12 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
 use serde::de::IgnoredAny;
 use serde_json::{Deserializer, Value};
 
 use crate::error::{Result, ensure, excerpt, invalid};
+use crate::json;
 
 /// Takes a placeholder's place while JSON is looked for. It is valid inside a string and as a whole
 /// value, and nowhere else.
@@ -63,13 +65,14 @@ impl TextFormat {
 
     /// The columns that it names, each once.
     pub(crate) fn columns(&self) -> Vec<&str> {
-        let mut columns = Vec::new();
-        for Placeholder { column, .. } in &self.placeholders {
-            if !columns.contains(&column.as_str()) {
-                columns.push(column.as_str());
-            }
-        }
-        columns
+        let columns = self.placeholders.iter().map(|own| own.column.as_str());
+        columns.unique().collect()
+    }
+
+    /// Whether `column` stands as a value inside JSON, and not in a string or in plain text.
+    pub(crate) fn has_json_value(&self, column: &str) -> bool {
+        let mut placeholders = self.placeholders.iter();
+        placeholders.any(|own| own.column == column && own.place == Place::JsonValue)
     }
 
     /// The text, unless `value_of` lacks one of the columns.
@@ -221,15 +224,15 @@ fn as_text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Null => String::new(),
-        other => other.to_string(),
+        other => json::to_string(other),
     }
 }
 
-/// A cell has no type. So one that spells a number, a truth, a list or an object is that, an empty
+/// A cell has no type. So one that spells a number, a boolean, a list or an object is that, an empty
 /// one is null, and any other is a string.
 fn as_json(value: &Value) -> String {
     let Some(cell) = value.as_str().map(str::trim) else {
-        return value.to_string();
+        return json::to_string(value);
     };
     match cell.to_lowercase().as_str() {
         "" => "null".to_owned(),

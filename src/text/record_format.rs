@@ -8,10 +8,10 @@ use serde_json::Value;
 
 use super::message::{Message, Role};
 use super::placeholders::TextFormat;
-use crate::error::{Result, ensure, excerpt, invalid};
+use crate::error::{Result, Setting, ensure, excerpt, invalid};
 use crate::files;
-use crate::formats::RECORD_FORMAT_FILE;
-use crate::json::Fields;
+use crate::formats::{ModelFiles, RECORD_FORMAT_FILE};
+use crate::json::{self, Fields};
 
 const VERSION: u32 = 1;
 /// The parts of a record that a column can be.
@@ -52,14 +52,18 @@ pub struct RecordFormat {
     pub system: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    version: u32,
-    #[serde(flatten)]
-    format: RecordFormat,
+/// The setting that holds the format of `key`, which is `prompt` or `completion`.
+fn format_setting(key: &str) -> Setting {
+    match key {
+        "prompt" => Setting::PromptFormat,
+        _ => Setting::CompletionFormat,
+    }
 }
 
 impl RecordFormat {
+    /// The key under which a GGUF file holds the content of [`RECORD_FORMAT_FILE`].
+    pub(crate) const GGUF_KEY: &str = "rotary.record_format";
+
     /// Reads `key`, such as `prompt`, from `column`.
     pub fn with_column(mut self, key: impl Into<String>, column: impl Into<String>) -> Self {
         self.columns.insert(key.into(), column.into());
@@ -90,7 +94,8 @@ impl RecordFormat {
         for (key, format) in [("prompt", &self.prompt), ("completion", &self.completion)] {
             if let Some(format) = format {
                 let format = TextFormat::parse(format);
-                let format = format.map_err(|error| invalid!("`format.{key}`: {error}"))?;
+                let format =
+                    format.map_err(|error| invalid!("{}: {error}"; format_setting(key)))?;
                 parsed.push((key, format));
             }
         }
@@ -103,7 +108,7 @@ impl RecordFormat {
         for (key, _) in self.text_formats()? {
             ensure!(
                 !self.columns.contains_key(key),
-                "both `format.columns` and `format.{key}` give the {key}; keep one"
+                "both {} and {} give the {key}; keep one"; Setting::Columns, format_setting(key)
             );
         }
         Ok(())
@@ -113,9 +118,8 @@ impl RecordFormat {
         for key in self.columns.keys() {
             ensure!(
                 KEYS.contains(&key.as_str()),
-                "`format.columns` has the key {:?}; write KEY=COLUMN, where KEY is one of {}",
-                excerpt(key),
-                KEYS.join(", ")
+                "{} has the key {}; write KEY=COLUMN, where KEY is one of {}";
+                Setting::Columns, format!("{:?}", excerpt(key)), KEYS.join(", ")
             );
         }
         self.text_formats().map(drop)
@@ -149,7 +153,7 @@ impl RecordFormat {
         let Some(format) = format.transpose().ok()? else {
             return Some(text.to_owned());
         };
-        let object = text.parse().ok().map(Fields::from_json);
+        let object = json::parse(text).ok().map(Fields::from_json);
         if let Some(Ok(fields)) = object
             && let Some(filled) = format.fill(|column| fields.column(column))
         {
@@ -160,6 +164,20 @@ impl RecordFormat {
         }
         let value = Value::from(text);
         format.fill(|_| (format.columns().len() == 1).then_some(&value))
+    }
+
+    /// Refuses a conversation whose first question cannot be put in the prompt's format. A later
+    /// one may be a remark on an answer.
+    pub(crate) fn check_first_question(&self, messages: &[Message]) -> Result<()> {
+        let first = messages.iter().find(|turn| turn.role == Role::User);
+        if let (Some(usual), Some(first)) = (&self.prompt, first) {
+            ensure!(
+                self.format_prompt(&first.content).is_some(),
+                "the model was trained on prompts of the form {usual}; write yours so, give those columns as a JSON \
+                 object, or load the model with {}"; Setting::ForgetFormat
+            );
+        }
+        Ok(())
     }
 
     /// Puts the system turn and the prompt's format on turns that lack them.
@@ -173,9 +191,7 @@ impl RecordFormat {
     }
 
     pub(crate) fn add_system_turn(&self, messages: &mut Vec<Message>) {
-        let has_own = messages
-            .first()
-            .is_some_and(|turn| turn.role == Role::System);
+        let has_own = messages.first().map(|turn| turn.role) == Some(Role::System);
         if let Some(system) = self.system.as_ref().filter(|_| !has_own) {
             messages.insert(0, Message::new(Role::System, system));
         }
@@ -183,27 +199,19 @@ impl RecordFormat {
 
     /// What a model keeps, unless there is nothing to keep.
     pub(crate) fn to_saved(&self) -> Option<Value> {
-        let saved = Saved {
-            version: VERSION,
-            format: self.clone(),
-        };
-        (*self != Self::default()).then(|| serde_json::json!(saved))
+        let mut saved = serde_json::to_value(self).expect("it is plain data");
+        saved
+            .as_object_mut()?
+            .shift_insert(0, "version".into(), VERSION.into());
+        (*self != Self::default()).then_some(saved)
     }
 
-    /// From [`RecordFormat::to_saved`], which was found in the file `path`.
-    pub(crate) fn from_saved(saved: Value, path: &Path) -> Result<Self> {
-        let Saved { format, .. } = files::parse_versioned(saved, VERSION, path)?;
-        format.check_parts().map_err(|error| error.in_file(path))?;
+    /// The format that a model or an adapter was trained with.
+    pub(crate) fn read(files: &ModelFiles) -> Result<Self> {
+        let format: Self = files.versioned(RECORD_FORMAT_FILE, Self::GGUF_KEY, VERSION)?;
+        let path = files.path_of(RECORD_FORMAT_FILE);
+        format.check_parts().map_err(|error| error.in_file(&path))?;
         Ok(format)
-    }
-
-    /// That of a model's or an adapter's folder, if it has one.
-    pub(crate) fn in_folder(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(RECORD_FORMAT_FILE);
-        if !path.exists() {
-            return Ok(None);
-        }
-        Self::from_saved(files::read_json(&path)?, &path).map(Some)
     }
 
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {

@@ -1,18 +1,18 @@
 //! Conversations through the chat template, as transformers renders them.
 
-use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
 
-use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
+use serde_json::json;
 
 use super::jinja;
-use super::message::{Conversation, Message, Role};
+use super::message::{Conversation, Message, Role, ToolCall};
 use super::tokenizer::Tokenizer;
+use super::tool_calls::CallFormat;
 use super::window::Window;
-use crate::error::{Result, ensure, invalid, size};
+use crate::error::{Result, Setting, ensure, invalid, size};
 
 /// The most text in one conversation: a million tokens or so, which the tokenizer takes in one
 /// piece.
@@ -29,7 +29,8 @@ impl Tokenizer {
         self.render_conversation(&Conversation::new(messages.to_vec()), prompt_reply)
     }
 
-    /// [`Tokenizer::render_chat`] with tools and variables.
+    /// [`Tokenizer::render_chat`] with tools and variables. Where a template offers tools but ignores
+    /// a turn's calls, they are added to its content, as the model writes them.
     pub fn render_conversation(
         &self,
         conversation: &Conversation,
@@ -56,19 +57,19 @@ pub(super) struct Renderer {
     messages: Vec<Value>,
     /// Empty for a chat with tool calls, which a template may count, so that it gets no window.
     roles: Vec<Role>,
-    window: RefCell<Option<Window>>,
+    window: Option<Window>,
     /// The number of turns from which a new window is tried.
-    next_try: Cell<usize>,
+    next_try: usize,
 }
 
 impl Renderer {
     pub(super) fn new(tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Self> {
-        let Conversation {
-            messages, tools, ..
-        } = conversation;
+        let (messages, tools) = (&conversation.messages, &conversation.tools);
         let template = tokenizer.template_for(!tools.is_empty()).ok_or_else(|| {
-            let hint = "use its instruct version, or give one with --chat-template plain, chatml or FILE.jinja";
-            invalid!("this model has no chat template; {hint}")
+            invalid!(
+                "this model has no chat template; use its instruct version, or give one with {} plain, chatml or \
+                 FILE.jinja"; Setting::ChatTemplate
+            )
         })?;
         let bytes = messages.iter().map(|turn| turn.content.len() as u64).sum();
         ensure!(
@@ -88,12 +89,13 @@ impl Renderer {
         variables.insert("tools".to_owned(), ().into());
         if !tools.is_empty() {
             // SmolLM3's first template knows the tools only by this other name.
-            let only_xml = template.mentions("xml_tools") && !reads(&environment, "tools");
+            let only_xml =
+                template.mentions("xml_tools") && !template.variables()?.contains("tools");
             let name = if only_xml { "xml_tools" } else { "tools" };
-            variables.insert(name.to_owned(), Serde(tools).into());
+            variables.insert(name.to_owned(), jinja::value_of(tools));
         }
         for (name, value) in &conversation.variables {
-            variables.insert(name.clone(), Serde(value).into());
+            variables.insert(name.clone(), jinja::value_of(value));
         }
 
         let mut messages = messages.clone();
@@ -104,19 +106,38 @@ impl Renderer {
         for message in &mut messages {
             // transformers gives the reasoning under this name too.
             if let Some(reasoning) = &message.reasoning {
-                message
-                    .extra
-                    .insert("thinking".to_owned(), reasoning.as_str().into());
+                let thinking = reasoning.as_str().into();
+                message.extra.insert("thinking".to_owned(), thinking);
             }
         }
-        Ok(Self {
+        let mut renderer = Self {
             environment,
             variables,
             roles: Vec::from_iter(messages.iter().filter(|_| !has_calls).map(|turn| turn.role)),
-            window: RefCell::default(),
-            next_try: Cell::new(0),
-            messages: messages.iter().map(|turn| Serde(turn).into()).collect(),
-        })
+            window: None,
+            next_try: 0,
+            messages: messages.iter().map(jinja::value_of).collect(),
+        };
+        // SmolLM3's and Granite's templates offer tools, and expect calls in a turn's content.
+        let offers_tools = template.mentions("tools") || template.mentions("xml_tools");
+        if has_calls && offers_tools && renderer.drops_calls() {
+            for message in &mut messages {
+                CallFormat::of(Some(template)).write_into_content(message);
+            }
+            renderer.messages = messages.iter().map(jinja::value_of).collect();
+        }
+        Ok(renderer)
+    }
+
+    /// Whether the template writes a turn with a tool call just as one without.
+    fn drops_calls(&self) -> bool {
+        let with_answer = |answer: Message| {
+            let turns = [Message::new(Role::User, "a"), answer];
+            self.render(turns.iter().map(jinja::value_of).collect(), false)
+        };
+        let plain = Message::new(Role::Assistant, "");
+        let calling = plain.clone().with_tool_call(ToolCall::new("a", json!({})));
+        matches!((with_answer(plain), with_answer(calling)), (Ok(a), Ok(b)) if a == b)
     }
 
     /// The first `count` turns.
@@ -125,23 +146,15 @@ impl Renderer {
     }
 
     /// [`Renderer::whole`] for a caller that goes through the turns in order, through a [`Window`].
-    pub(super) fn first(&self, count: usize, prompt_reply: bool) -> Result<String> {
-        let mut window = self.window.borrow_mut();
-        if window
-            .as_ref()
-            .is_none_or(|window| window.counts.end <= count)
-            && count >= self.next_try.get()
-        {
-            *window = Window::new(&self.roles, count, |count, left_out| {
-                self.without(count, left_out, false).ok()
-            });
+    pub(super) fn first(&mut self, count: usize, prompt_reply: bool) -> Result<String> {
+        if count >= self.next_try {
+            let render = |count, left_out: &_| self.without(count, left_out, false).ok();
+            self.window = Window::new(&self.roles, count, render);
             // A template that allows no window now is not asked again at every turn.
-            self.next_try
-                .set(if window.is_some() { 0 } else { 2 * count });
+            self.next_try = self.window.as_ref().map_or(2 * count, |own| own.counts.end);
         }
-        if let Some(window) = window
-            .as_ref()
-            .filter(|window| window.counts.contains(&count))
+        if let Some(window) = &self.window
+            && window.counts.contains(&count)
             && let Some(text) =
                 window.restore(&self.without(count, &window.middle, prompt_reply)?)
         {
@@ -162,7 +175,7 @@ impl Renderer {
     /// The first `count` turns and then `last`.
     pub(super) fn first_and(&self, count: usize, last: &Message) -> Result<String> {
         let mut messages = self.messages[..count].to_vec();
-        messages.push(Serde(last).into());
+        messages.push(jinja::value_of(last));
         self.render(messages, false)
     }
 
@@ -171,27 +184,20 @@ impl Renderer {
         context.insert("messages".to_owned(), messages.into());
         context.insert("add_generation_prompt".to_owned(), prompt_reply.into());
         let mut out = Bounded(Vec::new());
-        let rendered = self
-            .environment
-            .get_template(jinja::NAME)
-            .and_then(|template| {
-                template
-                    .render_captured_to(Value::from(context), &mut out)
-                    .map(drop)
-            });
+        let template = self.environment.get_template(jinja::NAME);
+        let template = template.expect("it was compiled under this name");
+        let rendered = template.render_captured_to(Value::from(context), &mut out);
         rendered.map_err(|error| match error.kind() {
             ErrorKind::OutOfFuel | ErrorKind::WriteFailure => {
-                invalid!("the chat template does not finish; replace it with --chat-template, or skip it with --raw")
+                invalid!(
+                    "the chat template does not finish; replace it with {}, or skip it with {}";
+                    Setting::ChatTemplate, Setting::Raw
+                )
             }
             _ => invalid!("the chat template failed: {error}"),
         })?;
         Ok(String::from_utf8_lossy(&out.0).into_owned())
     }
-}
-
-fn reads(environment: &Environment, variable: &str) -> bool {
-    let template = environment.get_template(jinja::NAME);
-    template.is_ok_and(|template| template.undeclared_variables(false).contains(variable))
 }
 
 /// Gives an id to each call that has none, and to the result that follows it. Mistral's templates

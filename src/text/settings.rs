@@ -1,14 +1,13 @@
 //! What transformers does to a `tokenizer.json` because of the files beside it.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use serde_json::{Value, json};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use crate::error::{Result, excerpt, invalid};
-use crate::files;
+use crate::formats::ModelFiles;
 use crate::json::Fields;
 
 pub(super) const SETTINGS: &str = "tokenizer_config.json";
@@ -19,10 +18,10 @@ const CLASS_IS_IGNORED: [&str; 4] = ["granite", "mistral", "olmo2", "phi3"];
 
 /// Reads `tokenizer_config.json`. One that does not list the added tokens is from a time when the
 /// special ones had a file of their own, which then counts for more.
-pub(super) fn read(folder: &Path) -> Result<Fields> {
-    let mut settings = Fields::read_if_present(&folder.join(SETTINGS))?;
+pub(super) fn read(files: &ModelFiles) -> Result<Fields> {
+    let mut settings = files.fields(SETTINGS)?;
     let is_old = !settings.has(ADDED);
-    for (name, token) in Fields::read_if_present(&folder.join("special_tokens_map.json"))?.0 {
+    for (name, token) in files.fields("special_tokens_map.json")?.0 {
         if is_old || (name.ends_with("_token") && settings.get(&name).is_none()) {
             settings.set(&name, in_settings_form(token));
         }
@@ -59,13 +58,13 @@ pub(super) fn token_text(token: &Value) -> Option<&str> {
     token.get("content").unwrap_or(token).as_str()
 }
 
-/// Applies the settings of `folder`. Returns whether that changed anything.
+/// Applies the settings in `files`. Returns whether that changed anything.
 pub(super) fn apply(
     tokenizer: &mut tokenizers::Tokenizer,
     settings: &Fields,
-    folder: &Path,
+    files: &ModelFiles,
 ) -> Result<bool> {
-    let config = Fields::read_if_present(&folder.join("config.json"))?;
+    let config = files.fields("config.json")?;
     let family = config.text("model_type")?.unwrap_or_default();
     let class = settings.text("tokenizer_class")?.unwrap_or_default();
     let before = steps(tokenizer);
@@ -85,7 +84,7 @@ pub(super) fn apply(
     }
     tokenizer.set_encode_special_tokens(settings.flag("split_special_tokens")?.unwrap_or(false));
 
-    let tokens = tokens_to_add(tokenizer, settings, folder)?;
+    let tokens = tokens_to_add(tokenizer, settings, files)?;
     let changed = !tokens.is_empty() || steps(tokenizer) != before;
     if !tokens.is_empty() {
         tokenizer
@@ -115,6 +114,18 @@ fn rebuild_as_llama(tokenizer: &mut tokenizers::Tokenizer, settings: &Fields) ->
     } else {
         PrependScheme::First
     };
+    let decoder: DecoderWrapper =
+        serde_json::from_value(sentencepiece_decoder(prefix_space)).expect("a valid decoder");
+    tokenizer
+        .with_normalizer(None::<NormalizerWrapper>)
+        .map_err(|error| invalid!("{error}"))?
+        .with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)))
+        .with_decoder(Some(decoder));
+    Ok(())
+}
+
+/// SentencePiece's decoder, as `tokenizer.json` spells it.
+pub(super) fn sentencepiece_decoder(prefix_space: bool) -> Value {
     let mut decoders = vec![
         json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
         json!({"type": "ByteFallback"}),
@@ -123,15 +134,12 @@ fn rebuild_as_llama(tokenizer: &mut tokenizers::Tokenizer, settings: &Fields) ->
     if prefix_space {
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
-    let decoder: DecoderWrapper =
-        serde_json::from_value(json!({"type": "Sequence", "decoders": decoders}))
-            .expect("a valid decoder");
-    tokenizer
-        .with_normalizer(None::<NormalizerWrapper>)
-        .map_err(|error| invalid!("{error}"))?
-        .with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)))
-        .with_decoder(Some(decoder));
-    Ok(())
+    json!({"type": "Sequence", "decoders": decoders})
+}
+
+/// The byte-level pre-tokenizer or decoder, as `tokenizer.json` spells it.
+pub(super) fn byte_level_step(use_regex: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex})
 }
 
 fn set_prefix_space(step: &mut PreTokenizerWrapper, prefix_space: bool) {
@@ -151,7 +159,7 @@ fn set_prefix_space(step: &mut PreTokenizerWrapper, prefix_space: bool) {
 fn tokens_to_add(
     tokenizer: &tokenizers::Tokenizer,
     settings: &Fields,
-    folder: &Path,
+    files: &ModelFiles,
 ) -> Result<Vec<AddedToken>> {
     let added = tokenizer.get_added_vocabulary();
     let mut specials = Vec::from_iter(named_tokens(settings).map(|(_, token)| token));
@@ -160,7 +168,7 @@ fn tokens_to_add(
     specials.extend(list.into_iter().flatten());
 
     let mut listed = BTreeMap::new();
-    let old_file = folder.join("added_tokens.json");
+    let old_file = "added_tokens.json";
     if let Some(Value::Object(entries)) = settings.get(ADDED) {
         for (id, entry) in entries {
             let (Ok(id), Some(token)) = (id.parse::<u32>(), added_token(entry, false)) else {
@@ -168,8 +176,8 @@ fn tokens_to_add(
             };
             listed.insert(id, token);
         }
-    } else if old_file.exists() {
-        for (text, id) in files::read_json::<BTreeMap<String, u32>>(&old_file)? {
+    } else if files.has(old_file) {
+        for (text, id) in files.json::<BTreeMap<String, u32>>(old_file)? {
             let special = specials
                 .iter()
                 .any(|token| token_text(token) == Some(&text));

@@ -1,34 +1,34 @@
 //! Decoding tokens as they come.
 
-use super::Tokenizer;
+use super::tokenizer::Tokenizer;
 use crate::error::Result;
 
 /// Turns tokens into text one at a time. The pieces never split a character, and join to
 /// [`Tokenizer::decode`] of all.
 #[derive(Debug)]
-pub struct TextStream<'a> {
-    tokenizer: &'a Tokenizer,
+pub struct TextStream {
+    tokenizer: Tokenizer,
     /// The tokens of the last piece, which decide whether the next starts with a space, then those
     /// held back.
     window: Vec<u32>,
     shown: usize,
 }
 
-impl<'a> TextStream<'a> {
+impl TextStream {
     /// An empty stream.
-    pub fn new(tokenizer: &'a Tokenizer) -> Self {
+    pub fn new(tokenizer: &Tokenizer) -> Self {
         Self {
-            tokenizer,
+            tokenizer: tokenizer.clone(),
             window: Vec::new(),
             shown: 0,
         }
     }
 
     /// A stream that goes on from other text, so that its first word keeps the space before it.
-    pub fn continuing(tokenizer: &'a Tokenizer) -> Result<Self> {
+    pub fn continuing(tokenizer: &Tokenizer) -> Result<Self> {
         let window = tokenizer.encode_plain("a")?;
         Ok(Self {
-            tokenizer,
+            tokenizer: tokenizer.clone(),
             shown: window.len(),
             window,
         })
@@ -38,11 +38,8 @@ impl<'a> TextStream<'a> {
     pub fn push(&mut self, id: u32) -> Result<String> {
         // Special and spare ids have no text. Decoding drops them before it looks at their
         // neighbours.
-        let inner = &self.tokenizer.inner;
-        let Some(token) = inner
-            .id_to_token(id)
-            .filter(|token| !inner.get_added_vocabulary().is_special_token(token))
-        else {
+        let token = self.tokenizer.inner.id_to_token(id);
+        let Some(token) = token.filter(|_| !self.tokenizer.is_special(id)) else {
             return Ok(String::new());
         };
         self.window.push(id);
@@ -55,6 +52,13 @@ impl<'a> TextStream<'a> {
             return Ok(String::new());
         }
         self.window.drain(..self.shown);
+        self.shown = self.window.len();
+        Ok(piece)
+    }
+
+    /// The text that is held back, for a caller that is about to put text of its own after it.
+    pub(crate) fn flush(&mut self) -> Result<String> {
+        let piece = self.held()?;
         self.shown = self.window.len();
         Ok(piece)
     }

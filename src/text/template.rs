@@ -1,5 +1,6 @@
 //! Chat templates, and where a model keeps them.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -7,8 +8,9 @@ use minijinja::Environment;
 use serde_json::Value;
 
 use super::jinja;
-use crate::error::{Result, ensure, excerpt, invalid};
+use crate::error::{At, Result, ensure, excerpt, invalid};
 use crate::files;
+use crate::formats::{ModelFiles, TOOL_TEMPLATE_FILE};
 use crate::json::Fields;
 
 const CHATML: &str = include_str!("templates/chatml.jinja");
@@ -24,15 +26,25 @@ pub struct ChatTemplate {
     compiled: Arc<OnceLock<Result<Environment<'static>, String>>>,
     /// The one named `tool_use` in a model's list, which serves conversations with tools.
     for_tools: Option<Box<Self>>,
+    /// How older releases read this template, where they did so otherwise.
+    in_older_runs: Option<Box<Self>>,
 }
 
 impl ChatTemplate {
-    /// A template from its Jinja source.
+    /// A template from its Jinja source. As in Jinja2, every line end becomes `\n`.
     pub fn new(source: &str) -> Self {
+        Self {
+            in_older_runs: source.contains('\r').then(|| Self::verbatim(source).into()),
+            ..Self::verbatim(&source.replace("\r\n", "\n").replace('\r', "\n"))
+        }
+    }
+
+    fn verbatim(source: &str) -> Self {
         Self {
             source: source.into(),
             compiled: Arc::default(),
             for_tools: None,
+            in_older_runs: None,
         }
     }
 
@@ -68,11 +80,24 @@ impl ChatTemplate {
         let value = jinja::literal(value);
         let line =
             format!("{{% if {name} is not defined %}}{{% set {name} = {value} %}}{{% endif %}}");
-        let with_line = |template: &Self| Self::new(&format!("{line}\n{}", template.source));
-        Ok(Self {
-            for_tools: self.for_tools.as_deref().map(with_line).map(Box::new),
-            ..with_line(&self)
-        })
+        Ok(self.after(&line))
+    }
+
+    fn after(&self, line: &str) -> Self {
+        let after = |other: &Option<Box<Self>>| Some(other.as_ref()?.after(line).into());
+        Self {
+            for_tools: after(&self.for_tools),
+            in_older_runs: after(&self.in_older_runs),
+            ..Self::verbatim(&format!("{line}\n{}", self.source))
+        }
+    }
+
+    /// The template that a run of format version 1 or 2 began with. Those kept carriage returns,
+    /// and knew no file of a template for tools.
+    pub(crate) fn as_in_older_runs(&self) -> Self {
+        let older = self.in_older_runs.as_deref().unwrap_or(self).clone();
+        let for_tools = older.for_tools.as_deref().map(Self::as_in_older_runs);
+        older.with_tool_template(for_tools)
     }
 
     /// The Jinja source.
@@ -88,23 +113,23 @@ impl ChatTemplate {
         !name.is_empty() && words.any(|word| word == name)
     }
 
+    /// The variables that the template reads and does not set itself.
+    pub(crate) fn variables(&self) -> Result<HashSet<String>> {
+        let template = self.compiled()?.get_template(jinja::NAME);
+        Ok(template.map_or_else(|_| HashSet::new(), |own| own.undeclared_variables(false)))
+    }
+
     pub(super) fn with_tool_template(self, for_tools: Option<Self>) -> Self {
+        let with_it = |older: Box<Self>| older.with_tool_template(for_tools.clone()).into();
         Self {
+            in_older_runs: self.in_older_runs.map(with_it),
             for_tools: for_tools.map(Box::new),
             ..self
         }
     }
 
-    pub(super) fn tool_template(&self) -> Option<&Self> {
+    pub(crate) fn tool_template(&self) -> Option<&Self> {
         self.for_tools.as_deref()
-    }
-
-    /// The template that serves a conversation with or without tools.
-    pub(super) fn choose(&self, has_tools: bool) -> &Self {
-        match &self.for_tools {
-            Some(template) if has_tools => template,
-            _ => self,
-        }
     }
 
     pub(crate) fn compiled(&self) -> Result<&Environment<'static>> {
@@ -113,29 +138,41 @@ impl ChatTemplate {
         compiled.map_err(|error| invalid!("the chat template is faulty: {error}"))
     }
 
-    /// The template of a folder, from its own file or else from the tokenizer's `settings`. A list
+    /// The template of a model, from its own files or else from the tokenizer's `settings`. A list
     /// of templates counts only if one is named `default`.
-    pub(super) fn in_folder(folder: &Path, settings: &Fields) -> Result<Option<Self>> {
+    pub(super) fn read(files: &ModelFiles, settings: &Fields) -> Result<Option<Self>> {
         let listed = |name: &str| {
             let list = settings.get("chat_template")?.as_array()?;
             let entry = list.iter().find(|entry| entry["name"] == name)?;
             entry["template"].as_str().map(Self::new)
         };
-        let path = folder.join(jinja::NAME);
         let template = match settings.get("chat_template") {
-            _ if path.exists() => Some(Self::named(&path)?),
+            _ if files.has(jinja::NAME) => Some(Self::new(&files.text(jinja::NAME)?)),
             Some(Value::Array(_)) => listed("default"),
             _ => settings.text("chat_template")?.map(Self::new),
         };
-        Ok(template.map(|mut template| {
-            if listed("default").is_some_and(|default| default.source == template.source) {
-                template.for_tools = listed("tool_use").map(Box::new);
-            }
-            template
-        }))
+        let Some(mut template) = template else {
+            return Ok(None);
+        };
+        if listed("default").is_some_and(|default| default.source == template.source) {
+            template = template.with_tool_template(listed("tool_use"));
+        }
+        if files.has(TOOL_TEMPLATE_FILE) {
+            template = Self {
+                for_tools: Some(Self::new(&files.text(TOOL_TEMPLATE_FILE)?).into()),
+                in_older_runs: Some(template.as_in_older_runs().into()),
+                ..template
+            };
+        }
+        Ok(Some(template))
     }
 
     pub(crate) fn write(&self, folder: &Path) -> Result<()> {
+        if let Some(for_tools) = &self.for_tools {
+            let path = folder.join(TOOL_TEMPLATE_FILE);
+            std::fs::create_dir_all(files::folder_of(&path)).at(&path)?;
+            files::write(&path, for_tools.source())?;
+        }
         files::write(&folder.join(jinja::NAME), self.source())
     }
 }

@@ -1,6 +1,5 @@
 //! A model's `tokenizer.json`, with the special tokens and the template that come with it.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -10,24 +9,11 @@ use tokenizers::{
     PreTokenizerWrapper, TokenizerImpl,
 };
 
-use super::settings::{self, SETTINGS};
+use super::settings;
 use super::template::ChatTemplate;
-use crate::error::{At, Error, Result, ensure, invalid};
-use crate::files;
-use crate::formats::gguf::GgufFile;
-use crate::formats::{Checkpoint, Source, TOKENIZER_FILES};
-use crate::hub::Repository;
+use crate::error::{Error, Result, ensure, invalid};
+use crate::formats::{ModelFiles, TOOL_TEMPLATE_FILE};
 use crate::json::Fields;
-use crate::watcher::Watcher;
-
-const VOCABULARY: &str = "tokenizer.json";
-/// Files that other tools may need, and so are copied with a saved model.
-const COMPANIONS: [&str; 4] = [
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-];
 
 /// Nearly every model's tokenizer. Parsing it as such skips the copies that the library makes to
 /// tell the kinds apart.
@@ -39,97 +25,21 @@ type Bpe = TokenizerImpl<
     DecoderWrapper,
 >;
 
-/// Turns text into token ids and back.
+/// Turns text into token ids and back. Clones share the vocabulary.
 #[derive(Clone)]
 pub struct Tokenizer {
     pub(super) inner: Arc<tokenizers::Tokenizer>,
     /// `tokenizer.json` as it was read.
-    json: Arc<str>,
+    pub(super) json: Arc<str>,
     /// Whether the files beside it made `inner` differ from `json`.
-    adjusted: bool,
-    settings: Fields,
-    folder: Option<PathBuf>,
-    template: Option<ChatTemplate>,
+    pub(super) adjusted: bool,
+    pub(super) settings: Arc<Fields>,
+    /// Where it came from, for the files that are copied with a saved model.
+    pub(super) files: Option<ModelFiles>,
+    pub(super) template: Option<ChatTemplate>,
 }
 
 impl Tokenizer {
-    /// Reads the tokenizer of a model, without its weights.
-    pub fn open(source: &Source, watcher: &dyn Watcher) -> Result<Self> {
-        let found = source.find(download, watcher)?;
-        if let Some(path) = &found.gguf {
-            let metadata = GgufFile::open(path)?.metadata;
-            return Self::from_gguf(&metadata).map_err(|error| error.in_file(path));
-        }
-        let folder = found.folder;
-        // A tokenizer may be kept under any name, outside a model's folder.
-        let own_name = source.name.is_file() && !folder.join(VOCABULARY).exists();
-        Self::read(
-            &folder,
-            &if own_name {
-                source.name.clone()
-            } else {
-                folder.join(VOCABULARY)
-            },
-        )
-    }
-
-    pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Self> {
-        match &checkpoint.gguf {
-            Some((path, metadata)) => {
-                Self::from_gguf(metadata).map_err(|error| error.in_file(path))
-            }
-            None => Self::in_folder(&checkpoint.folder),
-        }
-    }
-
-    fn in_folder(folder: &Path) -> Result<Self> {
-        Self::read(folder, &folder.join(VOCABULARY))
-    }
-
-    fn read(folder: &Path, path: &Path) -> Result<Self> {
-        if !path.exists() {
-            let hint = "transformers writes one with AutoTokenizer.from_pretrained(...).save_pretrained(...)";
-            return Err(Error::file(folder, format!("no {VOCABULARY} here; {hint}")));
-        }
-        let in_settings = |error: Error| error.in_file(&folder.join(SETTINGS));
-        let settings = settings::read(folder)?;
-        let mut tokenizer = Self::from_json(&files::read_text(path)?, settings)
-            .map_err(|error| error.in_file(path))?;
-        let inner = Arc::make_mut(&mut tokenizer.inner);
-        tokenizer.adjusted =
-            settings::apply(inner, &tokenizer.settings, folder).map_err(in_settings)?;
-        tokenizer.template =
-            ChatTemplate::in_folder(folder, &tokenizer.settings).map_err(in_settings)?;
-        tokenizer.folder = Some(folder.to_owned());
-        Ok(tokenizer)
-    }
-
-    /// The tokenizer for a model under the adapter in `folder`. Trainers leave a template there, or
-    /// a whole tokenizer with new tokens.
-    pub(crate) fn for_adapter(&self, folder: &Path) -> Result<Self> {
-        let mut tokenizer = if folder.join(VOCABULARY).exists() {
-            Self::in_folder(folder)?
-        } else {
-            let own = settings::read(folder)?;
-            let template = ChatTemplate::in_folder(folder, &own);
-            let mut settings = self.settings.clone();
-            for (name, token) in settings::named_tokens(&own) {
-                if settings::token_text(token)
-                    .is_some_and(|text| self.inner.token_to_id(text).is_some())
-                {
-                    settings.set(name, token.clone());
-                }
-            }
-            Self {
-                template: template.map_err(|error| error.in_file(&folder.join(SETTINGS)))?,
-                settings,
-                ..self.clone()
-            }
-        };
-        tokenizer.template = tokenizer.template.or(self.template.clone());
-        Ok(tokenizer)
-    }
-
     /// Whether `other` has the same vocabulary and settings.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         self.json == other.json && self.settings == other.settings
@@ -145,6 +55,7 @@ impl Tokenizer {
     }
 
     /// What `tokenizer.json` would hold for this tokenizer as it is.
+    #[cfg(feature = "schema")]
     pub(crate) fn description(&self) -> Result<Value> {
         serde_json::to_value(&*self.inner).map_err(|error| failed(error.into()))
     }
@@ -155,15 +66,19 @@ impl Tokenizer {
             return Ok(self);
         }
         Ok(Self {
-            folder: self.folder,
+            files: self.files,
             template: self.template,
-            ..Self::from_json(&self.json, self.settings)?
+            ..Self::from_json(&self.json, Arc::unwrap_or_clone(self.settings))?
         })
     }
 
-    /// Whether the settings list chat templates by name, and none as the default.
-    pub(crate) fn lacks_default_template(&self) -> bool {
-        self.template.is_none() && self.settings.is_on("chat_template")
+    /// Whether this is a chat model's. One whose templates all have other names than `default` is,
+    /// though it has no [`template`](Tokenizer::template) until one is chosen.
+    pub(crate) fn is_for_chat(&self) -> bool {
+        let has_tool_file = |files: &ModelFiles| files.has(TOOL_TEMPLATE_FILE);
+        self.template.is_some()
+            || self.settings.is_on("chat_template")
+            || self.files.as_ref().is_some_and(has_tool_file)
     }
 
     pub(super) fn from_json(json: &str, settings: Fields) -> Result<Self> {
@@ -184,8 +99,8 @@ impl Tokenizer {
             inner: Arc::new(inner),
             json: json.into(),
             adjusted: false,
-            settings,
-            folder: None,
+            settings: settings.into(),
+            files: None,
             template: None,
         })
     }
@@ -193,22 +108,14 @@ impl Tokenizer {
     /// The ids of `text`, with the special tokens that the tokenizer itself adds, such as a start
     /// token.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self
-            .inner
-            .encode_fast(text, true)
-            .map_err(failed)?
-            .get_ids()
-            .to_vec())
+        let encoding = self.inner.encode_fast(text, true).map_err(failed)?;
+        Ok(encoding.get_ids().to_vec())
     }
 
     /// The ids of `text` and nothing else.
     pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self
-            .inner
-            .encode_fast(text, false)
-            .map_err(failed)?
-            .get_ids()
-            .to_vec())
+        let encoding = self.inner.encode_fast(text, false).map_err(failed)?;
+        Ok(encoding.get_ids().to_vec())
     }
 
     /// The text of `ids`, without special tokens. Ids that the tokenizer lacks are skipped, and bad
@@ -227,16 +134,21 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(failed)
     }
 
+    /// Whether [`Tokenizer::decode`] leaves this token out, though it has a spelling.
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        let added = self.inner.get_added_vocabulary();
+        let token = added.get_added_tokens_decoder().get(&id);
+        token.is_some_and(|token| added.is_special_token(&token.content))
+    }
+
     /// One more than the largest id.
     pub fn vocab_size(&self) -> usize {
-        self.inner
-            .get_vocab(true)
-            .into_values()
-            .max()
-            .map_or(0, |id| id as usize + 1)
+        let ids = self.inner.get_vocab(true).into_values();
+        ids.max().map_or(0, |id| id as usize + 1)
     }
 
     /// No token stands for more bytes than this.
+    #[cfg(feature = "serve")]
     pub(crate) fn longest_token(&self) -> usize {
         let tokens = self.inner.get_vocab(true).into_keys();
         tokens.map(|token| token.len()).max().unwrap_or(0)
@@ -247,7 +159,7 @@ impl Tokenizer {
     /// `Pretrained::add_tokens`.
     pub fn add_tokens(&mut self, tokens: &[impl AsRef<str>]) -> Result<Vec<u32>> {
         let mut inner = (*self.inner).clone();
-        let mut settings = self.settings.clone();
+        let mut settings = Fields::clone(&self.settings);
         let mut ids = Vec::new();
         for token in tokens {
             let text = token.as_ref();
@@ -267,12 +179,8 @@ impl Tokenizer {
             );
             // transformers takes the added tokens from this list, where the settings have one.
             if let Some(Value::Object(list)) = settings.0.get_mut("added_tokens_decoder") {
-                let entry = json!(
-                    inner
-                        .get_added_vocabulary()
-                        .get_added_tokens_decoder()
-                        .get(&id)
-                );
+                let added = inner.get_added_vocabulary().get_added_tokens_decoder();
+                let entry = json!(added.get(&id));
                 list.entry(id.to_string()).or_insert(entry);
             }
             ids.push(id);
@@ -280,9 +188,9 @@ impl Tokenizer {
         self.json = inner.to_string(false).map_err(failed)?.into();
         self.adjusted = false;
         self.inner = Arc::new(inner);
-        self.settings = settings;
+        self.settings = settings.into();
         // The companion files describe the old vocabulary.
-        self.folder = None;
+        self.files = None;
         Ok(ids)
     }
 
@@ -293,15 +201,15 @@ impl Tokenizer {
 
     /// The template that serves a conversation with or without tools.
     pub(crate) fn template_for(&self, has_tools: bool) -> Option<&ChatTemplate> {
-        Some(self.template()?.choose(has_tools))
+        let template = self.template()?;
+        let for_tools = template.tool_template().filter(|_| has_tools);
+        for_tools.or(Some(template))
     }
 
     /// The same tokenizer with another chat template.
-    pub fn with_template(self, template: ChatTemplate) -> Self {
-        Self {
-            template: Some(template),
-            ..self
-        }
+    pub fn with_template(mut self, template: ChatTemplate) -> Self {
+        self.template = Some(template);
+        self
     }
 
     /// The names and texts of the special tokens, such as `eos_token`, which templates refer to.
@@ -318,11 +226,10 @@ impl Tokenizer {
 
     /// Names the end token, where only the model's config knows it.
     pub(crate) fn default_end_token(&mut self, id: Option<u32>) {
-        if let Some(text) = id
-            .filter(|_| self.special_id("eos_token").is_none())
-            .and_then(|id| self.inner.id_to_token(id))
+        if self.special_id("eos_token").is_none()
+            && let Some(text) = id.and_then(|id| self.inner.id_to_token(id))
         {
-            self.settings.set("eos_token", text);
+            Arc::make_mut(&mut self.settings).set("eos_token", text);
         }
     }
 
@@ -332,60 +239,69 @@ impl Tokenizer {
         let ids = encoding.get_ids();
         let added = encoding.get_special_tokens_mask();
         let before = added.iter().take_while(|&&flag| flag == 1).count();
-        let after = added[before..]
-            .iter()
-            .rev()
-            .take_while(|&&flag| flag == 1)
-            .count();
+        let from_end = added[before..].iter().rev();
+        let after = from_end.take_while(|&&flag| flag == 1).count();
         Ok((ids[..before].to_vec(), ids[ids.len() - after..].to_vec()))
     }
 
-    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
-        if self.adjusted {
-            let json = self.inner.to_string(false).map_err(failed)?;
-            files::write(&folder.join(VOCABULARY), json)?;
-        } else {
-            files::write(&folder.join(VOCABULARY), &*self.json)?;
+    /// The spelling of an added token, such as `<|im_end|>`, unless it is only white space.
+    pub(crate) fn marker(&self, id: u32) -> Option<&str> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let text = added.get(&id)?.content.as_str();
+        (!text.trim().is_empty()).then_some(text)
+    }
+
+    /// The markers that `text` spells, in order.
+    pub(crate) fn markers_in(&self, text: &str) -> Vec<u32> {
+        let mut ids = self.encode_plain(text).unwrap_or_default();
+        ids.retain(|&id| self.marker(id).is_some_and(|marker| text.contains(marker)));
+        ids
+    }
+
+    /// The spellings of the special tokens, which decoding drops.
+    pub(crate) fn special_spellings(&self) -> Vec<&str> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let special = added.values().filter(|token| token.special);
+        special.map(|token| token.content.as_str()).collect()
+    }
+
+    /// The id of `tag`, if it is a special token.
+    pub(crate) fn special_token_id(&self, tag: &str) -> Option<u32> {
+        let is_special = self.inner.get_added_vocabulary().is_special_token(tag);
+        self.inner.token_to_id(tag).filter(|_| is_special)
+    }
+
+    /// The ids of a text that a model is to go on from. Unlike [`Tokenizer::encode`], it adds no
+    /// end token, and no start token to a text that has its own.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let (start, _) = self.wrapping()?;
+        let ids = self.encode_long(text)?;
+        if ids.starts_with(&start) {
+            return Ok(ids);
         }
-        let mut settings = self.settings.clone();
-        if settings.get("tokenizer_class").is_none() {
-            settings.set("tokenizer_class", "PreTrainedTokenizerFast");
-        }
-        if let Some(template) = &self.template {
-            template.write(folder)?;
-            // Older tools read the template only from here. A list of named templates stays as it
-            // is.
-            if !matches!(settings.get("chat_template"), Some(Value::Array(_))) {
-                settings.set("chat_template", template.source());
+        Ok([start, ids].concat())
+    }
+
+    /// The ids of `text` in the middle of another: without the space that some tokenizers put at a
+    /// text's start.
+    pub(crate) fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
+        // The first of these that does not merge with the text will do.
+        for before in ["\n", "0", "a"] {
+            let joined = self.encode_long(&format!("{before}{text}"))?;
+            if let Some(ids) = joined.strip_prefix(&self.encode_plain(before)?[..]) {
+                return Ok(ids.to_vec());
             }
         }
-        files::write_json(&folder.join(SETTINGS), &settings.0)?;
-        for name in COMPANIONS {
-            if let Some(path) = self
-                .folder
-                .as_ref()
-                .map(|original| original.join(name))
-                .filter(|path| path.exists())
-            {
-                files::write(&folder.join(name), std::fs::read(&path).at(&path)?)?;
-            }
-        }
-        Ok(())
+        self.encode_long(text)
     }
 }
 
 impl std::fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_struct("Tokenizer")
-            .field("folder", &self.folder)
+            .field("folder", &self.files.as_ref().map(|files| &files.path))
             .finish_non_exhaustive()
     }
-}
-
-/// Fetches the files of a tokenizer.
-fn download(repository: &mut dyn Repository) -> Result<()> {
-    repository.required(VOCABULARY)?;
-    repository.optional(&TOKENIZER_FILES)
 }
 
 pub(super) fn failed(error: tokenizers::Error) -> Error {

@@ -10,7 +10,7 @@ use super::answer::answer;
 use super::message::{Conversation, Message, Role};
 use super::render::Renderer;
 use super::tokenizer::Tokenizer;
-use crate::error::{Result, invalid};
+use crate::error::{Result, Setting, diagnostic, ensure, invalid};
 
 /// A run of tokens, and which of them the assistant writes.
 #[derive(Clone, Default)]
@@ -23,9 +23,27 @@ pub(crate) struct Transcript {
 #[derive(Default)]
 pub(crate) struct Transcripts {
     pub(crate) all: Vec<Transcript>,
-    pub(crate) cut: bool,
+    pub(crate) truncated: bool,
     pub(crate) lost_turn: bool,
     pub(crate) lost_reasoning: bool,
+}
+
+impl Transcripts {
+    /// Refuses a conversation that has lost a part to the chat template.
+    pub(crate) fn check_complete(&self) -> Result<()> {
+        let other_template = diagnostic!("use one that writes it, such as {} chatml or plain"; Setting::ChatTemplate);
+        ensure!(
+            !self.lost_turn,
+            "the chat template leaves out the text of a turn, such as the system turn; {}, or move that \
+             text into a turn that this one writes"; other_template
+        );
+        ensure!(
+            !self.lost_reasoning,
+            "the chat template leaves out this answer's reasoning; {}, switch thinking on if \
+             it is off, or remove the reasoning from the records"; other_template
+        );
+        Ok(())
+    }
 }
 
 pub(crate) struct Transcriber<'a> {
@@ -67,14 +85,14 @@ impl<'a> Transcriber<'a> {
         self.stops.iter().find_map(strip).unwrap_or(text)
     }
 
-    /// Answers that end past `limit` tokens are left out, except that a first one is cut there.
+    /// Answers that end past `limit` tokens are left out, except that a first one is truncated there.
     pub(crate) fn transcribe(
         &self,
         conversation: &Conversation,
         limit: usize,
     ) -> Result<Transcripts> {
         let conversation = self.without_stops(conversation);
-        let chat = Renderer::new(self.tokenizer, &conversation)?;
+        let mut chat = Renderer::new(self.tokenizer, &conversation)?;
         let mut found = Transcripts::default();
         let mut seam: Option<Seam> = None;
         let mut turns_used = 0;
@@ -99,16 +117,16 @@ impl<'a> Transcriber<'a> {
             let tail_ids = self.tokenizer.encode_plain(tail)?;
             let start = kept + tail_ids.len();
             if start >= limit {
-                found.cut = true;
+                found.truncated = true;
                 break;
             }
 
-            let answer = answer(&chat, index, message, &prompt)?;
+            let answer = answer(&mut chat, index, message, &prompt)?;
             let (body, stop) = self.split_at_stop(&answer.text, message)?;
             let stop_text = self.tokenizer.marker(stop).unwrap_or_default();
             let (mut ids, is_as_joined) = self.encode_answer(tail, &tail_ids, body, stop)?;
             let fits = start + ids.len() <= limit;
-            found.cut |= !fits;
+            found.truncated |= !fits;
             if !fits && !found.all.is_empty() {
                 continue;
             }
@@ -157,12 +175,9 @@ impl<'a> Transcriber<'a> {
         stop: u32,
     ) -> Result<(Vec<u32>, bool)> {
         if let Some(stop_text) = self.tokenizer.marker(stop) {
-            let joined = self
-                .tokenizer
-                .encode_plain(&format!("{before}{body}{stop_text}"))?;
-            if let Some(ids) = joined
-                .strip_prefix(before_ids)
-                .filter(|ids| ids.last() == Some(&stop))
+            let text = format!("{before}{body}{stop_text}");
+            if let Some(ids) = self.tokenizer.encode_plain(&text)?.strip_prefix(before_ids)
+                && ids.last() == Some(&stop)
             {
                 return Ok((ids.to_vec(), true));
             }

@@ -7,9 +7,10 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::message::Conversation;
+use super::message::{Conversation, Role};
+use super::reasoning::{END_THINK, THINK};
 use super::tokenizer::Tokenizer;
 use crate::error::{Result, ensure, invalid};
 
@@ -19,6 +20,7 @@ const GUARDS: std::ops::RangeInclusive<char> = '\u{FDD0}'..='\u{FDEF}';
 impl Tokenizer {
     /// [`Tokenizer::encode_conversation`] in which only the template writes control tokens: the
     /// special ones, and the added ones that it spells. In a turn or a tool, `<|im_end|>` is text.
+    /// An earlier answer keeps the `<think>` tags around its reasoning.
     ///
     /// ```
     /// use rotary_lm::{ChatTemplate, Conversation, Message, Role, Tokenizer};
@@ -68,21 +70,18 @@ struct Guard<'a> {
 
 impl<'a> Guard<'a> {
     fn new(spellings: Vec<&'a str>, conversation: &Conversation) -> Result<Self> {
-        let Conversation {
-            messages,
-            tools,
-            variables,
-        } = conversation;
-        let all = serde_json::json!([messages, tools, variables]).to_string();
-        let mark = GUARDS
-            .into_iter()
-            .find(|&mark| !all.contains(mark) && !all.contains(&escaped(mark)));
+        let parts = json!([
+            conversation.messages,
+            conversation.tools,
+            conversation.variables
+        ]);
+        let all = parts.to_string();
+        let is_unused = |&mark: &char| !all.contains(mark) && !all.contains(&escaped(mark));
+        let mark = GUARDS.into_iter().find(is_unused);
+        let first_characters = spellings.iter().filter_map(|text| text.chars().next());
         Ok(Self {
             mark: mark.ok_or_else(|| invalid!("the text holds all of U+FDD0 to U+FDEF"))?,
-            first_characters: spellings
-                .iter()
-                .filter_map(|text| text.chars().next())
-                .collect(),
+            first_characters: first_characters.collect(),
             spellings,
         })
     }
@@ -95,7 +94,10 @@ impl<'a> Guard<'a> {
     fn conversation(&self, conversation: &Conversation) -> Conversation {
         let mut guarded = conversation.clone();
         for message in &mut guarded.messages {
-            message.content = self.text(&message.content);
+            message.content = match message.role {
+                Role::Assistant => self.answer(&message.content),
+                _ => self.text(&message.content),
+            };
             message.reasoning = message.reasoning.as_deref().map(|text| self.text(text));
             message.extra = self.object(&message.extra);
             for call in &mut message.tool_calls {
@@ -108,6 +110,15 @@ impl<'a> Guard<'a> {
             *tool = self.value(tool);
         }
         guarded.variables = self.object(&guarded.variables);
+        guarded
+    }
+
+    /// The model wrote the tags of its reasoning, and templates find the reasoning by them.
+    fn answer(&self, text: &str) -> String {
+        let mut guarded = self.text(text);
+        for tag in [THINK, END_THINK] {
+            guarded = guarded.replace(&self.text(tag), tag);
+        }
         guarded
     }
 

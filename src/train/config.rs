@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use super::Training;
-use crate::error::{Error, Result, ensure, excerpt, invalid};
+use crate::error::{Error, Result, Setting, diagnostic, ensure, excerpt, invalid};
 use crate::files;
 use crate::model::{DecoderConfig, RopeOverride};
 use crate::nn::{LoraConfig, MultiHeadAttentionConfig};
@@ -58,6 +58,9 @@ pub struct ModelShape {
     pub tied: Option<bool>,
     /// The standard deviation of the random weights, if not 0.02.
     pub init_std: Option<f64>,
+    /// The tokens in a packed sequence, where `seq_len` is not set, and so the model's length. It
+    /// is 512 if not given. A longer pair or chat stays whole, and lengthens the model.
+    pub length: Option<usize>,
 }
 
 /// The tokenizer of a new model. With neither field set, it has one token per byte.
@@ -86,6 +89,7 @@ impl ModelShape {
             feed_forward_width: None,
             tied: None,
             init_std: None,
+            length: None,
         }
     }
 
@@ -114,13 +118,9 @@ impl TrainConfig {
             Some((_, text)) if !path.is_file() => (*text).to_owned(),
             _ if path.exists() => files::read_text(path)?,
             _ => {
-                return Err(Error::file(
-                    path,
-                    format!(
-                        "no such file; the stock configs are {}",
-                        STOCK.map(|s| s.0).join(", ")
-                    ),
-                ));
+                let names = STOCK.map(|(name, _)| name).join(", ");
+                let message = format!("no such file; the stock configs are {names}");
+                return Err(Error::file(path, message));
             }
         };
         Self::parse(&text).map_err(|error| error.in_file(path))
@@ -145,19 +145,27 @@ impl TrainConfig {
 fn lowercased(table: Table) -> Result<Table> {
     let mut lower = Table::new();
     for (key, value) in table {
-        let value = if let Value::Table(inner) = value {
-            Value::Table(lowercased(inner)?)
-        } else {
-            value
+        let value = match value {
+            Value::Table(inner) => Value::Table(lowercased(inner)?),
+            other => other,
         };
-        ensure!(
-            lower
-                .insert(key.to_lowercase().replace('-', "_"), value)
-                .is_none(),
-            "the key {key:?} is given twice"
-        );
+        let earlier = lower.insert(key.to_lowercase().replace('-', "_"), value);
+        ensure!(earlier.is_none(), "the key {key:?} is given twice");
     }
     Ok(lower)
+}
+
+/// The keys at the top level, whose section is empty, and then each section's own.
+fn keys_of(config: &serde_json::Value) -> Vec<(String, String)> {
+    let mut top = Vec::new();
+    let mut inner = Vec::new();
+    for (section, value) in config.as_object().into_iter().flatten() {
+        top.push((String::new(), section.clone()));
+        for (key, _) in value.as_object().into_iter().flatten() {
+            inner.push((section.clone(), key.clone()));
+        }
+    }
+    [top, inner].concat()
 }
 
 /// Refuses the first unknown key, and suggests the nearest known one from any section.
@@ -166,33 +174,9 @@ fn check_keys(table: &Table, text: &str) -> Result<()> {
         model: Some(ModelShape::new(1, 1, 1)),
         ..Default::default()
     });
-    let keys_of = |value: &serde_json::Value| {
-        Vec::from_iter(
-            value
-                .as_object()
-                .into_iter()
-                .flat_map(|map| map.keys().cloned()),
-        )
-    };
-    let mut known: Vec<(String, String)> = Vec::new();
-    for section in keys_of(&example) {
-        known.extend(
-            keys_of(&example[&section])
-                .into_iter()
-                .map(|key| (section.clone(), key)),
-        );
-        known.push((String::new(), section));
-    }
-    let inner = table.iter().flat_map(|(section, value)| {
-        value
-            .as_table()
-            .into_iter()
-            .flat_map(move |t| t.keys().map(move |key| (&**section, key)))
-    });
-    let mut given = table.keys().map(|key| ("", key)).chain(inner);
-    let Some((section, key)) =
-        given.find(|(section, key)| !known.iter().any(|(s, k)| s == section && k == *key))
-    else {
+    let known = keys_of(&example);
+    let given = keys_of(&serde_json::json!(table));
+    let Some((section, key)) = given.iter().find(|key| !known.contains(key)) else {
         return Ok(());
     };
     let key = excerpt(key);
@@ -216,9 +200,9 @@ fn check_keys(table: &Table, text: &str) -> Result<()> {
         nearest => format!("[{}]", nearest.map_or("training", |(_, name)| name)),
     };
     let suggestion = if key == "dtype" {
-        "the flag --dtype".to_owned()
+        diagnostic!("{}, which is set outside the config"; Setting::WeightType)
     } else {
-        nearest
+        nearest.into()
     };
     let starts_with_key = |line: &str| {
         line.trim_start_matches([' ', '\t', '['])
@@ -236,7 +220,7 @@ fn check_keys(table: &Table, text: &str) -> Result<()> {
         format!(" in [{section}]")
     };
     Err(invalid!(
-        "{line}unknown key `{key}`{place}; did you mean {suggestion}?"
+        "{line}unknown key `{key}`{place}; did you mean {}?"; suggestion
     ))
 }
 
@@ -271,7 +255,7 @@ mod tests {
             ),
             ("steps = 3", "did you mean `steps` in [training]?"),
             ("[modle]\nlayers = 2", "did you mean [model]?"),
-            ("[training]\ndtype = \"q4\"", "the flag --dtype"),
+            ("[training]\ndtype = \"q4\"", "`weight_type`"),
             ("version = 2", "version 2"),
             ("[training]\nsteps = \"many\"", "training.steps"),
         ] {

@@ -1,32 +1,48 @@
 //! What a run would train on, and what it would need.
 
 use std::fmt;
+use std::time::Instant;
 
+use burn::module::Module;
+use burn::tensor::Device;
 use serde::Serialize;
 
-use super::job::TrainJob;
-use super::prepare::Prepared;
-use super::trial::time_batch;
-use crate::data::{TARGET, id, inputs};
+use super::clock::Deadline;
+use super::gradients::GradientSum;
+use super::manifest::Manifest;
+use super::objective::{Objective, Prediction, Sft};
+use super::optimizer::{self, Optimizer};
+use super::prepare::{Prepared, prepare};
+use super::ranks::Ranks;
+use super::setup::Setup;
+use super::source::{BatchSource, Item};
+use super::state::States;
+use super::{TrainJob, folder};
+use crate::data::{self, Batch, TARGET, id, inputs};
 use crate::error::{Result, size};
+use crate::files;
+use crate::model::Decoder;
+use crate::pretrained::Pretrained;
 use crate::text::Tokenizer;
 use crate::watcher::Watcher;
 
 /// The most examples that are shown.
 const SHOWN: usize = 16;
+/// The most inputs that are timed at once.
+const MOST_TIMED: usize = 1024;
 
 /// What a run would do and need.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DryRun {
     /// The data's first record, with its targets between `«` and `»`. If it became several
-    /// examples, a blank line parts them.
+    /// examples, a blank line separates them.
     pub example: String,
     /// The same as tokens.
     pub examples: Vec<Example>,
     /// Optimizer steps.
     pub steps: usize,
-    /// Rows of training data.
+    /// The packed sequences of the training data, or under DPO its pairs.
     pub rows: usize,
     /// The parameters that would change.
     pub trainable_parameters: usize,
@@ -75,49 +91,58 @@ impl Example {
     }
 }
 
-pub(super) fn dry_run(job: &TrainJob, prepared: Prepared, watcher: &dyn Watcher) -> Result<DryRun> {
+impl TrainJob {
+    /// Reads the data and times one batch, to say what the run would need. Nothing is written to
+    /// `out`.
+    pub fn dry_run(&self, device: &Device, watcher: &dyn Watcher) -> Result<DryRun> {
+        self.check()?;
+        folder::check_usable(self)?;
+        files::check_writable(&self.out)?;
+        let alone = Ranks::alone();
+        let mut setup = Setup::new(self, Manifest::read(&self.out)?, &alone, device, watcher);
+        setup.deadline = Deadline::default();
+        let prepared = prepare(&setup, &std::env::temp_dir())?;
+        if let Some(saved) = &setup.saved {
+            saved.check(&self.out, &prepared.identity)?;
+            States::open(&self.out, setup.format, &prepared.layout, watcher)?;
+        }
+        estimate(&setup, prepared)
+    }
+}
+
+fn estimate(setup: &Setup, prepared: Prepared) -> Result<DryRun> {
     let Prepared {
         model,
-        data,
+        mut source,
         mut plan,
         workload,
         ..
     } = prepared;
-    let settings = &job.config.training;
-    let corpus = &data.corpora[0];
+    let settings = setup.settings;
+    let corpus = &source.data().corpora[0];
     let first = corpus.first_examples().iter().take(SHOWN);
     let examples = Vec::from_iter(first.map(|&span| Example::new(corpus.tokens(span))));
-    let shown: Result<Vec<String>> = examples
-        .iter()
-        .map(|example| example.show(&model.tokenizer))
-        .collect();
+    let shown = examples.iter().map(|own| own.show(&model.tokenizer));
+    let example = shown.collect::<Result<Vec<_>>>()?.join("\n\n");
 
-    let rows = plan.rows(0).into_iter().take(settings.batch_size);
-    let rows = Vec::from_iter(rows.map(|row| &data.train[row]));
-    let width = rows.iter().map(|row| inputs(row)).max().unwrap_or(1);
-    let times = time_batch(model.decoder, &data, &rows, job, watcher)?;
+    let items = plan.items(0).into_iter().take(settings.batch_size);
+    let items = Vec::from_iter(items.map(Item::Train));
+    let cost = source.cost(&items, plan.steps * settings.grad_accum);
+    let times = time_batch(setup, model, &mut *source, &items)?;
 
-    let mut batch_inputs = (rows.len() * width) as f64;
-    let mut reference_inputs = 0.0;
-    if data.are_pairs {
-        // Pairs are not padded, and the starting model scores each of them once.
-        let all: usize = data.train.iter().map(|row| inputs(row)).sum();
-        batch_inputs = (rows.len() * all) as f64 / data.train.len() as f64;
-        let trained = (plan.steps * settings.grad_accum) as f64 * batch_inputs;
-        reference_inputs = trained.min(all as f64) + data.valid_inputs() as f64;
-    }
-    let step = settings.grad_accum as f64 * batch_inputs * times.training + times.update;
+    let data = source.data();
+    let step = settings.grad_accum as f64 * cost.batch_inputs * times.training + times.update;
     let between = plan.steps.saturating_sub(1).checked_div(plan.eval_every);
     let validations = 2 + between.unwrap_or(0);
     let validation = data.valid_inputs() as f64 * times.validation;
-    let reference = reference_inputs * times.validation;
+    let in_source = cost.own_inputs * times.validation;
     Ok(DryRun {
-        example: shown?.join("\n\n"),
+        example,
         examples,
         steps: plan.steps,
         rows: data.train.len(),
         trainable_parameters: workload.trainable,
-        seconds: plan.steps as f64 * step + validations as f64 * validation + reference,
+        seconds: plan.steps as f64 * step + validations as f64 * validation + in_source,
         memory_bytes: workload.memory(),
         disk_bytes: workload.disk(),
     })
@@ -130,21 +155,110 @@ impl fmt::Display for DryRun {
             ..7200.0 => format!("{:.0} min", self.seconds / 60.0),
             _ => format!("{:.1} h", self.seconds / 3600.0),
         };
+        let Self { steps, rows, .. } = self;
+        let example = &self.example;
+        let trained = self.trainable_parameters;
         writeln!(
             f,
-            "The first record, with its targets in « »:\n\n{}\n",
-            self.example
+            "The first record, with its targets in « »:\n\n{example}\n"
         )?;
         writeln!(
             f,
-            "steps   {} over {} rows, training {} parameters",
-            self.steps, self.rows, self.trainable_parameters
+            "steps   {steps} over {rows} sequences, training {trained} parameters"
         )?;
-        writeln!(
-            f,
-            "time    about {time}\nmemory  about {}\ndisk    up to {}",
-            size(self.memory_bytes),
-            size(self.disk_bytes)
-        )
+        writeln!(f, "time    about {time}")?;
+        writeln!(f, "memory  about {}", size(self.memory_bytes))?;
+        writeln!(f, "disk    up to {}", size(self.disk_bytes))
     }
+}
+
+/// In seconds.
+struct Times {
+    /// The forward and backward pass, for each input.
+    training: f64,
+    /// The forward pass, for each input.
+    validation: f64,
+    /// The optimizer's update.
+    update: f64,
+}
+
+/// Times a batch without training. A large one is timed in part.
+fn time_batch(
+    setup: &Setup,
+    model: Pretrained,
+    source: &mut dyn BatchSource,
+    items: &[Item],
+) -> Result<Times> {
+    let data = source.data();
+    let all = items.iter().map(|&item| data.examples(item));
+    let longest = all
+        .max_by_key(|item| inputs(item))
+        .expect("a step has items");
+    if let fitting @ 1.. = MOST_TIMED / inputs(longest) {
+        let batch = source.batch(&model, &items[..items.len().min(fitting)])?;
+        return Ok(time(setup, model.decoder, &batch, &*setup.objective)?.1);
+    }
+    // Cross-entropy stands in for an objective that needs whole items, as its targets cost the same.
+    let objective: &dyn Objective = if setup.objective.takes_preferences() {
+        &Sft
+    } else {
+        &*setup.objective
+    };
+    let last = |count: usize| Batch::of(&data.corpora[0], [&data::last_inputs(longest, count)]);
+    let (model, half) = time(setup, model.decoder, &last(MOST_TIMED / 2), objective)?;
+    let (_, whole) = time(setup, model, &last(MOST_TIMED), objective)?;
+    // Attention makes the time for each input grow in a straight line with an example's length.
+    let lengths = longest.iter().map(|span| span.len as usize);
+    let length = lengths.max().unwrap_or(0);
+    let halves = length.saturating_sub(MOST_TIMED) as f64 / (MOST_TIMED / 2) as f64;
+    let stretch = |half: f64, whole: f64| whole + (whole - half).max(0.0) * halves;
+    Ok(Times {
+        training: stretch(half.training, whole.training),
+        validation: stretch(half.validation, whole.validation),
+        update: whole.update,
+    })
+}
+
+fn time(
+    setup: &Setup,
+    mut model: Decoder,
+    batch: &Batch,
+    objective: &dyn Objective,
+) -> Result<(Decoder, Times)> {
+    let Setup {
+        settings, watcher, ..
+    } = *setup;
+    let count = batch.inputs.len() * batch.inputs[0].len();
+    watcher.note(&format!("timing a step on {count} tokens"));
+    let mut optimizer = Optimizer::new(&model);
+    let began = Instant::now();
+    let mut passes = 0.0;
+    let mut update = 0.0;
+    // The first pass also faults memory in and compiles kernels, so a quick one is repeated.
+    for _ in (0..4).take_while(|&pass| pass == 0 || began.elapsed().as_secs() < 5) {
+        watcher.check()?;
+        let clock = Instant::now();
+        let mut sum = GradientSum::new(1.0);
+        let places = Some(batch.places.as_slice().into());
+        sum.add(
+            &model.with_dropout_by(0, places),
+            batch,
+            objective,
+            settings.recompute,
+        )?;
+        passes = clock.elapsed().as_secs_f64();
+        let grads = sum.total(&model, &Ranks::alone());
+        let scale = optimizer::clip(optimizer::norm(&grads), 1.0);
+        model = optimizer.step(model, (grads, scale), 1, 0.0, settings);
+        update = clock.elapsed().as_secs_f64() - passes;
+    }
+    let clock = Instant::now();
+    let loss = objective.loss(&Prediction::in_run(&model.valid(), batch)?)?;
+    loss.sum.into_data();
+    let times = Times {
+        training: passes / count as f64,
+        validation: clock.elapsed().as_secs_f64() / count as f64,
+        update,
+    };
+    Ok((model, times))
 }

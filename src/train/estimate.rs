@@ -4,16 +4,16 @@ use std::path::Path;
 
 use burn::tensor::Device;
 
-use super::parameters;
+use super::parameters::Layout;
 use super::ranks::Ranks;
-use super::rows::Rows;
 use super::settings::Training;
-use crate::data::inputs;
+use super::source::RunData;
+use crate::data::Corpus;
 use crate::device::{free_memory, gpu_count, is_gpu, processes_on_gpu, scratch_limit};
-use crate::error::{Error, Result, size};
-use crate::model::DecoderConfig;
-use crate::ops::{BLOCK_LEN, has_kernels};
-use crate::pretrained::Pretrained;
+use crate::error::{Diagnostic, Error, Result, Setting, diagnostic, size};
+use crate::model::{Decoder, DecoderConfig};
+use crate::ops::{BLOCK_LEN, Weight, has_kernels};
+use crate::quant::WeightType;
 
 /// The program, the tokenizer and the kernels' scratch memory.
 const OVERHEAD: f64 = 100e6;
@@ -28,44 +28,39 @@ pub(super) struct Workload {
     frozen_bytes: usize,
     token_bytes: usize,
     kernels: bool,
+    can_quantize: bool,
     in_16_bits: bool,
     has_dropout: bool,
     /// The values of one block of logits or scores.
     scratch: f64,
     batch_size: usize,
-    /// The rows of a step, over all ranks and on this one.
-    rows_per_step: usize,
-    own_rows: usize,
+    /// The items of a step, over all ranks and on this one.
+    items_per_step: usize,
+    own_items: usize,
     seq: usize,
+    longest_record: usize,
     recompute: bool,
 }
 
 impl Workload {
-    pub(super) fn new(model: &Pretrained, data: &Rows, settings: &Training, ranks: usize) -> Self {
-        let rows_per_step = settings.batch_size * settings.grad_accum;
+    pub(super) fn new(model: &Decoder, data: &RunData, settings: &Training, ranks: usize) -> Self {
+        let lora = model.lora_config();
+        let longest_records = data.corpora.iter().map(Corpus::longest_record);
         Self {
-            config: model.decoder.config().clone(),
-            trainable: parameters::values(&model.decoder)
-                .iter()
-                .map(|value| value.dims()[0])
-                .sum(),
-            frozen_bytes: if model.decoder.lora_config().is_some() {
-                model.decoder.weight_bytes()
-            } else {
-                0
-            },
-            token_bytes: data.bytes(),
-            kernels: has_kernels(&model.decoder.device()),
-            in_16_bits: model.decoder.computes_in_16_bits(),
-            has_dropout: model
-                .decoder
-                .lora_config()
-                .is_some_and(|lora| lora.dropout > 0.0),
-            scratch: scratch_limit(&model.decoder.device()) as f64,
+            config: model.config().clone(),
+            trainable: Layout::of(model).len(),
+            frozen_bytes: lora.map_or(0, |_| model.weight_bytes()),
+            token_bytes: data.corpora.iter().map(Corpus::bytes).sum(),
+            kernels: has_kernels(&model.device()),
+            can_quantize: Weight::check_type(WeightType::Q8, &model.device()).is_ok(),
+            in_16_bits: model.computes_in_16_bits(),
+            has_dropout: lora.is_some_and(|lora| lora.dropout > 0.0),
+            scratch: scratch_limit(&model.device()) as f64,
             batch_size: settings.batch_size,
-            rows_per_step,
-            own_rows: rows_per_step.div_ceil(ranks),
-            seq: data.train.iter().map(|row| inputs(row)).max().unwrap_or(0),
+            items_per_step: settings.items_per_step(),
+            own_items: settings.items_per_step().div_ceil(ranks),
+            seq: data.most_inputs(),
+            longest_record: longest_records.max().unwrap_or(0),
             recompute: settings.recompute,
         }
     }
@@ -80,7 +75,7 @@ impl Workload {
             config.vocab_size,
         ]
         .map(|n| n as f64);
-        let tokens = (self.batch_size.min(self.own_rows) * self.seq) as f64;
+        let tokens = (self.batch_size.min(self.own_items) * self.seq) as f64;
         // Values that one block keeps per token for its backward pass.
         let heads = ((attention.heads + attention.key_head_count()) * attention.head_size()) as f64;
         let kept = 4.0 * width + 3.0 * heads + 3.0 * inner;
@@ -109,12 +104,12 @@ impl Workload {
         }
         // Weights, two moments and the gradient, and a second gradient while the first is being
         // added to.
-        let copies = if self.own_rows > self.batch_size && !self.recompute {
+        let copies = if self.own_items > self.batch_size && !self.recompute {
             5.0
         } else {
             4.0
         };
-        // The backward pass keeps the trained weights as the products took them.
+        // The backward pass keeps the trained weights as the matmuls took them.
         let copies = if self.in_16_bits && !self.kernels {
             copies + 0.5
         } else {
@@ -180,16 +175,18 @@ impl MemoryBudget {
         Self(settings.max_memory.or_else(share))
     }
 
-    fn refuse(needed: u64, budget: u64, way_out: &str) -> Error {
-        Error::Device(format!(
-            "this run needs about {} of memory, but has {}; {way_out}",
-            size(needed),
-            size(budget)
+    fn refuse(needed: u64, budget: u64, way_out: Diagnostic) -> Error {
+        Error::Device(diagnostic!(
+            "this run needs about {} of memory, but has {}; {}"; size(needed), size(budget), way_out
         ))
     }
 
     /// Refuses before the weights are allocated, if they and their optimizer state cannot fit.
-    pub(super) fn check_full_training(&self, config: &DecoderConfig, way_out: &str) -> Result<()> {
+    pub(super) fn check_full_training(
+        &self,
+        config: &DecoderConfig,
+        way_out: Diagnostic,
+    ) -> Result<()> {
         let needed = (config.parameters() as u64).saturating_mul(16);
         match self.0 {
             Some(budget) if needed > budget => Err(Self::refuse(needed, budget, way_out)),
@@ -197,17 +194,17 @@ impl MemoryBudget {
         }
     }
 
-    /// Refuses a run that does not fit, with the mildest flags under which it would.
+    /// Refuses a run that does not fit, with the mildest settings under which it would.
     pub(super) fn check(&self, workload: &Workload) -> Result<()> {
         let Some(budget) = self.0.filter(|&budget| workload.memory() > budget) else {
             return Ok(());
         };
-        let rows = workload.rows_per_step;
+        let items = workload.items_per_step;
         let seq = workload.seq;
         let sizes = || {
             (1..=workload.batch_size)
                 .rev()
-                .filter(|size| rows.is_multiple_of(*size))
+                .filter(|size| items.is_multiple_of(*size))
         };
         let same_length = [workload.recompute, true]
             .into_iter()
@@ -227,23 +224,28 @@ impl MemoryBudget {
             });
         let way_out = match options.find(|option| option.memory() <= budget) {
             Some(fit) => {
-                let recompute = if fit.recompute { " --recompute" } else { "" };
-                let length = if fit.seq < seq {
-                    format!(" --seq-len {}", fit.seq)
-                } else {
-                    String::new()
-                };
-                format!(
-                    "it would fit with --batch-size {} --grad-accum {}{recompute}{length}",
-                    fit.batch_size,
-                    rows / fit.batch_size
-                )
+                let (size, passes, length) = (fit.batch_size, items / fit.batch_size, fit.seq);
+                let mut settings =
+                    diagnostic!("{} {size} {} {passes}"; Setting::BatchSize, Setting::GradAccum);
+                if fit.recompute {
+                    settings = settings.and(" ").and(Setting::Recompute);
+                }
+                if length < seq {
+                    settings = diagnostic!("{} {} {length}"; settings, Setting::SeqLen);
+                    if length < workload.longest_record {
+                        settings = settings.and(" ").and(Setting::SkipLong);
+                    }
+                }
+                diagnostic!("it would fit with {}"; settings)
             }
-            None if workload.frozen_bytes > 0 => {
-                "hold the base with --dtype q8 or q4, or use a smaller model".to_owned()
+            None if workload.frozen_bytes == 0 => {
+                "train a LoRA adapter, or use a smaller model".into()
             }
-            None => "train a LoRA adapter, or use a smaller model".to_owned(),
+            None if workload.can_quantize => {
+                diagnostic!("hold the base with {} q8 or q4, or use a smaller model"; Setting::WeightType)
+            }
+            None => "use a smaller model".into(),
         };
-        Err(Self::refuse(workload.memory(), budget, &way_out))
+        Err(Self::refuse(workload.memory(), budget, way_out))
     }
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use super::manifest::{self, Manifest};
 use super::{Start, TrainJob};
-use crate::error::{At, Error, Result};
+use crate::error::{At, Error, Result, Setting, diagnostic};
 use crate::files::{self, Lock, TEMPORARY_PREFIX};
 use crate::watcher::Watcher;
 
@@ -17,7 +17,7 @@ const LOCK: &str = "run.lock";
 
 /// A folder that this process alone may write to.
 pub(super) struct RunFolder {
-    pub(super) path: PathBuf,
+    path: PathBuf,
     created: bool,
     _lock: File,
 }
@@ -28,18 +28,12 @@ pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
         return Ok(());
     };
     if let Start::Lora(options) | Start::Full(options) = &job.start {
-        let read = options
-            .model
-            .iter()
-            .chain(&options.adapter)
-            .filter_map(|source| fs::canonicalize(&source.name).ok());
-        if read
-            .into_iter()
-            .any(|path| path == out || (path.is_file() && path.parent() == Some(&out)))
-        {
+        let is_out = |path: PathBuf| path == out || (path.is_file() && path.parent() == Some(&out));
+        let mut sources = options.model.iter().chain(&options.adapter);
+        if sources.any(|source| fs::canonicalize(&source.name).is_ok_and(is_out)) {
             return Err(Error::file(
                 &job.out,
-                "--out is the model or adapter being read; choose another folder",
+                diagnostic!("{} is the model or adapter being read; choose another folder"; Setting::Out),
             ));
         }
     }
@@ -50,13 +44,12 @@ pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
     {
         None => return Ok(()),
         Some(other) if !out.join(manifest::FILE).exists() => {
-            format!(
+            diagnostic!(
                 "holds {other} and no run.json, so it is not a training run; choose a new or empty folder"
             )
         }
         Some(_) if !job.resume => {
-            "already holds a run; add --resume to go on with it, or choose another folder"
-                .to_owned()
+            diagnostic!("already holds a run; add {} to go on with it, or choose another folder"; Setting::Resume)
         }
         Some(_) => return Manifest::read(&out).map(drop),
     };
@@ -68,7 +61,7 @@ impl RunFolder {
         let path = job.out.clone();
         let created = !job.out.exists();
         let lock_path = path.join(LOCK);
-        // A stranger's folder is not given a lock file, and a run in progress is reported as such.
+        // A folder that holds something else is not given a lock file, and a run in progress is reported as such.
         if !lock_path.exists() {
             check_usable(job)?;
         }

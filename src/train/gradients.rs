@@ -1,6 +1,6 @@
 //! The gradient of the summed loss, accumulated over batches and ranks.
 
-use burn::module::Module;
+use burn::module::{Flag, Module, ModuleVisitor, Param};
 use burn::tensor::{Gradients, Tensor};
 
 use super::objective::{Loss, Objective, Prediction};
@@ -46,42 +46,43 @@ impl GradientSum {
         recompute: bool,
     ) -> Result<Loss> {
         if recompute {
-            return self.add_block_by_block(model, batch, objective);
+            return self.add_with_checkpointing(model, batch, objective);
         }
         let loss = objective.loss(&Prediction::in_run(model, batch)?)?;
         self.absorb(model, &mut self.scaled(&loss)?.backward());
         Ok(loss)
     }
 
-    /// Keeps only each block's input on the way forward. On the way back, each block is run again
-    /// with a graph.
-    fn add_block_by_block(
+    /// Gradient checkpointing. The forward pass builds no graph, and keeps only each block's input. The
+    /// backward pass recomputes one block at a time with a graph.
+    fn add_with_checkpointing(
         &mut self,
         model: &Decoder,
         batch: &Batch,
         objective: &dyn Objective,
     ) -> Result<Loss> {
-        let plain = model.valid();
-        let (x, context) = plain.begin((&batch.inputs).into(), &batch.layout, 0)?;
-        let context = context.with_repeats(batch.repeats.as_ref());
-        let mut x = context.leave_out_repeats(x);
+        ensure!(
+            !has_training_mode(model),
+            "gradient checkpointing computes each block twice, so it cannot be used with layers that act differently \
+             in training, such as attention dropout"
+        );
+        let mut plan = batch.plan()?;
+        let embedded = plan.share_prefixes(model.embed_rows((&batch.inputs).into())?);
         let mut inputs = Vec::new();
-        for block in plain.blocks() {
-            inputs.push(x.clone());
-            x = block.forward_rows(x, &context, None);
-        }
-        let last = x.autodiff().require_grad();
-        let output = context.restore_repeats(last.clone());
-        let loss = objective.loss(&Prediction::from_output(model, batch, output))?;
+        let keep = |input: &Tensor<2>| inputs.push(input.clone());
+        let x = embedded.clone().without_autodiff();
+        let last = model.valid().run_blocks(x, &mut plan, &mut [], keep)?;
+
+        let last = last.autodiff().require_grad();
+        let output = plan.expand_prefixes(last.clone());
+        let loss = objective.loss(&Prediction::new(model, batch, output))?;
         let mut upstream = self.back_to(model, &self.scaled(&loss)?, last);
         for (block, input) in model.blocks().iter().zip(inputs).rev() {
             let input = input.autodiff().require_grad();
-            let output = block.forward_rows(input.clone(), &context, None);
+            let output = block.forward_rows(input.clone(), &plan, &mut [], None);
             upstream = self.back_to(model, &(output * upstream).sum(), input);
         }
-        let embedded: Tensor<2> = model.embed(&batch.inputs)?.flatten(0, 1);
         if embedded.is_tracked() {
-            let embedded = context.leave_out_repeats(embedded);
             self.absorb(model, &mut (embedded * upstream).sum().backward());
         }
         Ok(loss)
@@ -134,4 +135,17 @@ impl GradientSum {
         }
         totals
     }
+}
+
+/// Whether a layer such as Burn's `Dropout` is switched to its behaviour for training.
+fn has_training_mode(model: &Decoder) -> bool {
+    struct AnyFlag(bool);
+    impl ModuleVisitor for AnyFlag {
+        fn visit_flag(&mut self, flag: &Param<Flag>) {
+            self.0 |= flag.is_enabled();
+        }
+    }
+    let mut found = AnyFlag(false);
+    model.visit(&mut found);
+    found.0
 }

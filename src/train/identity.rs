@@ -2,24 +2,23 @@
 
 use serde_json::json;
 
-use super::manifest::{COMPUTE, DROPOUT, Identity, OBJECTIVE, STEPS_WANTED, differences};
+use super::manifest::{COMPUTE, DROPOUT, Identity, OBJECTIVE, STEPS_WANTED, TOKENS, differences};
 use super::plan::Plan;
-use super::ranks::Ranks;
-use super::rows::Rows;
-use super::settings::{Schedule, Training};
+use super::settings::Schedule;
 use super::setup::Setup;
-use crate::error::{Error, Result};
+use super::source::RunData;
+use crate::error::{Result, ensure};
 use crate::nn::LoraConfig;
 use crate::pretrained::Pretrained;
 
 pub(super) fn identity(
     setup: &Setup,
     model: &Pretrained,
-    data: &Rows,
+    data: &RunData,
     plan: &Plan,
     weights: String,
 ) -> Identity {
-    let settings = &setup.job.config.training;
+    let settings = setup.settings;
     let config = model.decoder.config();
     let attention = &config.attention;
     let rope = config.attention.rope_config();
@@ -36,52 +35,40 @@ pub(super) fn identity(
     // At a constant rate, the steps so far do not depend on how many follow, so a run can be made
     // longer.
     let open_ended = settings.schedule == Schedule::Constant && plan.epochs.is_none();
+    let lora = model.decoder.lora_config();
+    let dropout = lora.unwrap_or(&setup.job.config.lora).dropout;
+    let shape = [
+        config.layers,
+        attention.width,
+        attention.heads,
+        config.parameters(),
+    ];
+    let tokens = Vec::from_iter(data.corpora.iter().map(|corpus| &corpus.fingerprint));
+    let held_out: usize = data.valid.iter().map(Vec::len).sum();
+    let steps = if open_ended {
+        json!("any")
+    } else {
+        json!(plan.steps)
+    };
     let entries = [
         ("model weights", json!(weights)),
-        (
-            "model shape",
-            json!([
-                config.layers,
-                attention.width,
-                attention.heads,
-                config.parameters()
-            ]),
-        ),
+        ("model shape", json!(shape)),
         ("initial deviation", json!(config.init_std)),
         ("dtype", json!(setup.job.weight_type().to_string())),
         (COMPUTE, json!(setup.compute())),
         ("rope base", json!(rope.base)),
         ("rope scaling", json!(scaling)),
-        (
-            "lora",
-            json!(model.decoder.lora_config().map(LoraConfig::to_string)),
-        ),
-        (DROPOUT, json!(setup.job.config.lora.dropout)),
-        (OBJECTIVE, json!(setup.job.objective().name())),
-        (
-            "data (tokens)",
-            data.corpora
-                .iter()
-                .map(|corpus| corpus.fingerprint.clone())
-                .collect(),
-        ),
-        (
-            "validation examples",
-            json!(data.valid.iter().map(Vec::len).sum::<usize>()),
-        ),
+        ("lora", json!(lora.map(LoraConfig::to_string))),
+        (DROPOUT, json!(dropout)),
+        (OBJECTIVE, json!(setup.objective.name())),
+        (TOKENS, json!(tokens)),
+        ("validation examples", json!(held_out)),
         ("seq_len", json!(data.seq_len)),
         ("pack", json!(settings.pack)),
-        (
-            "steps",
-            if open_ended {
-                json!("any")
-            } else {
-                json!(plan.steps)
-            },
-        ),
-        (STEPS_WANTED, json!(data.pace.map(|pace| pace.wanted))),
+        ("steps", steps),
+        (STEPS_WANTED, json!(data.steps_wanted)),
         ("epochs", json!(plan.epochs)),
-        ("batch_size x grad_accum", json!(plan.rows_per_step)),
+        ("batch_size x grad_accum", json!(plan.items_per_step)),
         ("lr", json!(plan.lr)),
         ("schedule", json!(settings.schedule)),
         ("warmup_steps", json!(plan.warmup)),
@@ -90,37 +77,27 @@ pub(super) fn identity(
         ("clip_norm", json!(settings.clip_norm)),
         ("seed", json!(settings.seed)),
     ];
-    entries
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value))
-        .collect()
+    Identity::from_iter(entries.map(|(name, value)| (name.to_owned(), value)))
 }
 
 /// Ranks must agree on the result, and on every setting that decides when they next wait for each
 /// other.
-pub(super) fn check_agreement(
-    identity: &Identity,
-    plan: &Plan,
-    settings: &Training,
-    ranks: &Ranks,
-) -> Result<()> {
+pub(super) fn check_agreement(setup: &Setup, identity: &Identity, plan: &Plan) -> Result<()> {
+    let settings = setup.settings;
     let mut ours = identity.clone();
     ours.insert("steps".into(), plan.steps.into());
     ours.insert("eval_every".into(), plan.eval_every.into());
+    ours.insert("export".into(), json!(plan.export));
     ours.insert("save_every".into(), settings.save_every.into());
     ours.insert("batch_size".into(), settings.batch_size.into());
-    let first = ranks.share(0, &ours)?;
-    for rank in 1..ranks.size() {
-        let lines = differences(
-            &first,
-            &ranks.share(rank, &ours)?,
-            ["on rank 0", &format!("on rank {rank}")],
+    let first = setup.ranks.share(0, &ours)?;
+    for rank in 1..setup.ranks.size() {
+        let theirs = setup.ranks.share(rank, &ours)?;
+        let lines = differences(&first, &theirs, ["on rank 0", &format!("on rank {rank}")]);
+        ensure!(
+            lines.is_empty(),
+            "the ranks disagree; give each the same model, data and settings:{lines}"
         );
-        if !lines.is_empty() {
-            return Err(Error::Invalid(format!(
-                "the ranks disagree; give each the same model, data and flags:{lines}"
-            )));
-        }
     }
     Ok(())
 }

@@ -4,16 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::config::TrainConfig;
-use super::objective::{Dpo, Objective, Sft};
+use super::objective::Objective;
 use super::settings::ObjectiveKind;
 use crate::data::{DataOptions, Record};
-use crate::error::{Result, ensure};
+use crate::error::{Result, Setting, ensure};
 use crate::ops::Compute;
-use crate::pretrained::LoadOptions;
+use crate::pretrained::{LoadOptions, Pretrained};
 use crate::quant::WeightType;
-
-/// DPO's default, as in its paper.
-const BETA: f64 = 0.1;
 
 /// Which weights a run starts from, and which it changes.
 #[derive(Clone, Debug)]
@@ -26,6 +23,20 @@ pub enum Start {
     Lora(LoadOptions),
     /// Every weight of a model. The result is a model.
     Full(LoadOptions),
+    /// A model in memory, which `Start::from` wraps. The run trains those of its parameters that are
+    /// trainable, or a new adapter if none is, and returns the result as
+    /// [`TrainReport::model`](crate::TrainReport::model). The model that you pass in is not changed,
+    /// and a resume needs that same model again.
+    ///
+    /// The result is also written to the run's folder, unless neither a model folder nor an adapter
+    /// can hold it. That is so for a decoder with a token mixer of your own.
+    Model(Box<Pretrained>),
+}
+
+impl From<Pretrained> for Start {
+    fn from(model: Pretrained) -> Self {
+        Self::Model(Box::new(model))
+    }
 }
 
 /// One training run.
@@ -135,53 +146,44 @@ impl TrainJob {
         );
         ensure!(
             self.valid.is_none() || self.valid_records.is_empty(),
-            "a job takes `valid` or `valid_records`, not both"
+            "a job takes {} or `valid_records`, not both"; Setting::Valid
         );
         ensure!(
             self.valid.is_none() || settings.valid_fraction.is_none(),
-            "`valid` replaces the share that `valid_fraction` holds out; give one of them"
+            "{} replaces the share that {} holds out; give one of them"; Setting::Valid, Setting::ValidFraction
         );
         Ok(())
-    }
-
-    pub(super) fn objective(&self) -> Arc<dyn Objective> {
-        let settings = &self.config.training;
-        match (&self.objective, settings.objective) {
-            (Some(own), _) => own.clone(),
-            (None, ObjectiveKind::Sft) => Arc::new(Sft),
-            (None, ObjectiveKind::Dpo) => Arc::new(Dpo {
-                beta: settings.beta.unwrap_or(BETA),
-            }),
-        }
     }
 
     /// How the frozen weights are held, if there are any.
     pub(super) fn weight_type(&self) -> WeightType {
         match &self.start {
             Start::Lora(options) => options.weight_type,
-            Start::Scratch | Start::Full(_) => WeightType::Auto,
+            _ => WeightType::Auto,
         }
     }
 
-    fn may_be_quantized(&self) -> bool {
-        let Start::Lora(options) = &self.start else {
-            return false;
-        };
-        let is_gguf = options.model.as_ref().is_some_and(|model| model.is_gguf());
-        is_gguf || options.weight_type.is_quantized()
-    }
-
-    /// The number type that is asked for. It is auto only where that may mean integers.
+    /// The compute dtype that is asked for. It is auto only where that may mean integers.
     pub(super) fn compute(&self) -> Compute {
-        let asked = match &self.start {
-            Start::Lora(options) | Start::Full(options) if options.compute != Compute::Auto => {
+        match (&self.start, self.config.training.compute) {
+            (Start::Lora(options) | Start::Full(options), _)
+                if options.compute != Compute::Auto =>
+            {
                 options.compute
             }
-            _ => self.config.training.compute,
-        };
-        if asked == Compute::Auto && !self.may_be_quantized() {
-            return Compute::F32;
+            (Start::Lora(options), Compute::Auto) if may_be_quantized(options) => Compute::Auto,
+            (Start::Model(model), Compute::Auto) if model.decoder.computes_in_f16() => Compute::F16,
+            (Start::Model(model), Compute::Auto) if model.decoder.computes_in_16_bits() => {
+                Compute::Bf16
+            }
+            (Start::Model(_), asked) => asked,
+            (_, Compute::Auto) => Compute::F32,
+            (_, asked) => asked,
         }
-        asked
     }
+}
+
+fn may_be_quantized(options: &LoadOptions) -> bool {
+    let is_gguf = options.model.as_ref().is_some_and(|model| model.is_gguf());
+    is_gguf || options.weight_type.is_quantized()
 }

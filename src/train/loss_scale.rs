@@ -2,7 +2,7 @@
 //!
 //! Small gradients vanish in f16, so the loss is multiplied by a power of two before the backward
 //! pass, and the gradients are divided by it after. Where they overflow instead, the step is taken
-//! again at half the scale, so that no rows are skipped.
+//! again at half the scale, so that no data is skipped.
 
 use serde::{Deserialize, Serialize};
 

@@ -5,18 +5,18 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::data::Rules;
+use super::job::TrainJob;
+use super::legacy::VERSION;
 use crate::error::{Error, Result};
 use crate::files;
 
 pub(super) const FILE: &str = crate::formats::RUN_FILE;
-/// A run keeps the version that it began with, which says how it reads data and plans its steps.
-const VERSION: u32 = 2;
 
 /// Whatever decides a run's result, by a name that a user would know. Ranks must agree on it, and
 /// so must a resume.
 pub(super) type Identity = Map<String, Value>;
 
+pub(super) const TOKENS: &str = "data (tokens)";
 pub(super) const COMPUTE: &str = "compute";
 pub(super) const OBJECTIVE: &str = "objective";
 pub(super) const DROPOUT: &str = "lora dropout";
@@ -35,13 +35,10 @@ pub(super) fn differences(ours: &Identity, other: &Identity, [here, there]: [&st
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
-    version: u32,
+    pub(super) version: u32,
     /// For a person who finds the folder later. A resume does not compare these two.
     model: String,
     data: PathBuf,
-    /// The fingerprints of the training files, which `evaluate` warns of.
-    #[serde(default)]
-    training_files: Vec<String>,
     pub(super) identity: Identity,
 }
 
@@ -61,25 +58,15 @@ impl Manifest {
         Ok(Some(manifest))
     }
 
-    /// Writes the manifest of a new run, or checks that of an old one.
-    pub(super) fn record(
-        folder: &Path,
-        model: &str,
-        data: &Path,
-        training_files: &[String],
-        identity: &Identity,
-    ) -> Result<()> {
-        let Some(saved) = Self::read(folder)? else {
-            let manifest = Self {
-                version: VERSION,
-                model: model.to_owned(),
-                data: PathBuf::from(&*data.to_string_lossy()),
-                training_files: training_files.to_vec(),
-                identity: identity.clone(),
-            };
-            return files::write_json(&folder.join(FILE), &manifest);
+    /// Writes that of a new run.
+    pub(super) fn write(job: &TrainJob, model: &str, identity: &Identity) -> Result<()> {
+        let manifest = Self {
+            version: VERSION,
+            model: model.to_owned(),
+            data: PathBuf::from(&*job.data.to_string_lossy()),
+            identity: identity.clone(),
         };
-        saved.check(folder, identity)
+        files::write_json(&job.out.join(FILE), &manifest)
     }
 
     /// Refuses a job that would not go on with this run, which is in `folder`.
@@ -87,19 +74,11 @@ impl Manifest {
         let lines = differences(identity, &self.identity, ["now", "then"]);
         if !lines.is_empty() {
             let mut message = format!("cannot resume, as this differs from the saved run:{lines}");
-            if lines.contains("data (tokens)") {
+            if identity.get(TOKENS) != self.identity.get(TOKENS) {
                 message += "\nthe tokens depend on the data, its encoding, columns and formats, the system turn, the template and its variables";
             }
             return Err(Error::file(folder, message));
         }
         Ok(())
-    }
-
-    pub(super) fn rules(&self) -> Rules {
-        if self.version == 1 {
-            Rules::Version1
-        } else {
-            Rules::Current
-        }
     }
 }

@@ -1,6 +1,9 @@
 //! AdamW as PyTorch computes it, with clipping by the norm of all gradients together.
 
+use std::mem::take;
+
 use burn::tensor::Tensor;
+use itertools::izip;
 
 use super::{Training, parameters};
 use crate::model::Decoder;
@@ -53,32 +56,21 @@ impl Optimizer {
         rate: f64,
         settings: &Training,
     ) -> Decoder {
-        let Training {
-            beta1,
-            beta2,
-            weight_decay,
-            ..
-        } = *settings;
+        let Training { beta1, beta2, .. } = *settings;
         let step = AdamStep {
             grad_scale: scale as f32,
             beta1,
             beta2,
             epsilon: EPSILON,
-            keep: (1.0 - rate * weight_decay) as f32,
+            keep: (1.0 - rate * settings.weight_decay) as f32,
             step_size: (rate / (1.0 - beta1.powf(count as f64))) as f32,
             correction: (1.0 - beta2.powf(count as f64)).sqrt().recip() as f32,
         };
-        let mut old = std::mem::take(&mut self.means)
-            .into_iter()
-            .zip(std::mem::take(&mut self.variances))
-            .zip(grads);
+        let mut old = izip!(take(&mut self.means), take(&mut self.variances), grads);
         parameters::update(model, |weight, is_matrix| {
-            let ((mean, variance), grad) = old.next().expect("one entry per parameter");
-            let step = if is_matrix {
-                step
-            } else {
-                AdamStep { keep: 1.0, ..step }
-            };
+            let (mean, variance, grad) = old.next().expect("one entry per parameter");
+            let keep = if is_matrix { step.keep } else { 1.0 };
+            let step = AdamStep { keep, ..step };
             let [weight, mean, variance] = ops::adamw([weight, mean, variance], grad, step);
             self.means.push(mean);
             self.variances.push(variance);

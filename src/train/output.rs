@@ -1,63 +1,51 @@
 //! Everything that rank 0 writes during a run.
 
-use super::folder::RunFolder;
-use super::job::TrainJob;
 use super::manifest::Manifest;
-use super::metrics::Metrics;
-use super::parameters::Layout;
+use super::metrics::MetricsFile;
 use super::prepare::Prepared;
 use super::settings::Export;
+use super::setup::Setup;
 use super::state::States;
-use crate::error::{Result, ensure, invalid};
-use crate::watcher::Watcher;
+use crate::error::{Result, Setting, ensure, invalid};
 
 pub(super) struct Output {
     pub(super) states: States,
-    pub(super) metrics: Metrics,
-    /// Holds the lock.
-    _folder: RunFolder,
+    pub(super) metrics: MetricsFile,
 }
 
 impl Output {
     /// Checks that any saved run agrees with this one and can go on, and only then changes a file.
-    pub(super) fn open(
-        job: &TrainJob,
-        prepared: &Prepared,
-        layout: &Layout,
-        folder: RunFolder,
-        watcher: &dyn Watcher,
-    ) -> Result<Self> {
-        Manifest::record(
-            &folder.path,
-            prepared.model.name(),
-            &job.data,
-            &prepared.training_files,
-            &prepared.identity,
-        )?;
-        let states = States::open(&folder.path, prepared.rules, layout, watcher)?;
+    pub(super) fn open(setup: &Setup, prepared: &Prepared) -> Result<Self> {
+        let Setup { job, watcher, .. } = *setup;
+        let (identity, layout) = (&prepared.identity, &prepared.layout);
+        match &setup.saved {
+            Some(saved) => saved.check(&job.out, identity)?,
+            None => Manifest::write(job, prepared.model.name(), identity)?,
+        }
+        let states = States::open(&job.out, setup.format, layout, watcher)?;
         let progress = states.latest.as_ref().map(|save| &save.progress);
         let step = progress.map_or(0, |progress| progress.step);
         let steps = prepared.plan.steps;
         ensure!(
             step <= steps,
-            "the saved run is at step {step}, past --steps {steps}"
+            "the saved run is at step {step}, past {} {steps}"; Setting::Steps
         );
-        if job.config.training.export == Export::Best
+        if prepared.plan.export != Export::Last
             && let Some((best, _)) = progress.and_then(|progress| progress.best)
             && best != step
             && let Err(error) = states.verified(best, layout)
         {
             return Err(invalid!(
-                "the save of step {best}, which is the best, cannot be used ({error}); --export last goes on without it"
+                "the save of step {best}, which is the best, cannot be used ({error}); {} last goes on without it";
+                Setting::Export
             ));
         }
-        if let Some(warning) = prepared.workload.disk_warning(&folder.path) {
+        if let Some(warning) = prepared.workload.disk_warning(&job.out) {
             watcher.note(&warning);
         }
         Ok(Self {
             states,
-            metrics: Metrics::open(&folder.path, step)?,
-            _folder: folder,
+            metrics: MetricsFile::open(&job.out, step)?,
         })
     }
 }

@@ -7,13 +7,14 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::{Gradients, Tensor};
 
 use crate::model::Decoder;
+use crate::ops::Host;
 
 fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     let len = tensor.shape().num_elements();
     tensor.reshape([len])
 }
 
-/// A lazy parameter is a frozen weight, which asking it would widen.
+/// A lazy parameter is frozen, and `is_require_grad` would convert it to f32.
 fn is_trained<const D: usize>(param: &Param<Tensor<D>>) -> bool {
     param.is_initialized() && param.is_require_grad()
 }
@@ -33,6 +34,20 @@ pub(super) fn values(model: &Decoder) -> Vec<Tensor<1>> {
     collect.0
 }
 
+/// A checksum of every parameter, frozen ones too.
+pub(super) fn checksum(model: &Decoder) -> u32 {
+    struct Hash(crc32fast::Hasher);
+    impl ModuleVisitor for Hash {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0
+                .update(bytemuck::cast_slice(&Host::take(param.val())));
+        }
+    }
+    let mut hash = Hash(crc32fast::Hasher::new());
+    model.visit(&mut hash);
+    hash.0.finalize()
+}
+
 /// The parameters as they are saved, which does not depend on the device: a matrix that is held in
 /// shards is one.
 #[derive(Default)]
@@ -45,10 +60,11 @@ pub(super) struct Layout {
 
 impl Layout {
     pub(super) fn of(model: &Decoder) -> Self {
-        struct Collect(Vec<String>, Layout);
+        /// The path has each module's name, and the type that it is a field of.
+        struct Collect(Vec<(String, String)>, Layout);
         impl ModuleVisitor for Collect {
-            fn enter_module(&mut self, name: &str, _container: &str) {
-                self.0.push(name.to_owned());
+            fn enter_module(&mut self, name: &str, container: &str) {
+                self.0.push((name.to_owned(), container.to_owned()));
             }
 
             fn exit_module(&mut self, _name: &str, _container: &str) {
@@ -66,8 +82,16 @@ impl Layout {
         collect.1
     }
 
-    fn add(&mut self, path: &[String], shape: &[usize]) {
-        let shard = path.last().and_then(|last| last.parse::<usize>().ok());
+    fn add(&mut self, path: &[(String, String)], shape: &[usize]) {
+        // Only our own matrices have shards. A list in a user's mixer holds separate parameters.
+        let shard: Option<usize> = match path {
+            [.., (_, owner), (index, _)]
+                if owner == "Struct:Linear" || owner == "Struct:Decoder" =>
+            {
+                index.parse().ok()
+            }
+            _ => None,
+        };
         if let (Some(1..), Some((_, whole)), Some(shards)) =
             (shard, self.listing.last_mut(), self.shards.last_mut())
         {
@@ -75,7 +99,8 @@ impl Layout {
             shards.end += 1;
             return;
         }
-        let name = path[..path.len() - usize::from(shard.is_some())].join(".");
+        let names = &path[..path.len() - usize::from(shard.is_some())];
+        let name = Vec::from_iter(names.iter().map(|(name, _)| name.as_str())).join(".");
         let first = self.shards.last().map_or(0, |shards| shards.end);
         self.listing.push((name, shape.to_vec()));
         self.shards.push(first..first + 1);

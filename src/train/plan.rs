@@ -8,73 +8,72 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
 use super::job::Start;
-use super::pace;
-use super::rows::Rows;
-use super::settings::Schedule;
+use super::settings::{Export, Schedule};
 use super::setup::Setup;
-use crate::data::Rules;
+use super::source::RunData;
+use crate::model::Decoder;
 
-/// A step's rows and rate depend on its number alone, so there is no generator to save and ranks
+/// Validation data of fewer parts than this says too little about other data.
+const LEAST_PARTS: usize = 10;
+
+/// A step's items and rate depend on its number alone, so there is no generator to save and ranks
 /// need not talk to agree.
 #[derive(Clone, Debug)]
 pub(super) struct Plan {
     pub(super) steps: usize,
-    pub(super) rows_per_step: usize,
+    pub(super) items_per_step: usize,
     /// Set where the run is a whole number of passes, whose last step may be short.
     pub(super) epochs: Option<usize>,
     pub(super) lr: f64,
     pub(super) warmup: usize,
     pub(super) eval_every: usize,
+    /// How many parts the validation data is scored in.
+    pub(super) valid_parts: usize,
+    pub(super) export: Export,
     schedule: Schedule,
     seed: u64,
-    /// The shuffled rows of one epoch, and which epoch that is.
+    /// The shuffled items of one epoch, and which epoch that is.
     order: Vec<u32>,
     shuffled_for: Option<usize>,
 }
 
 impl Plan {
-    pub(super) fn new(setup: &Setup, data: &Rows) -> Self {
-        let rows = data.train.len();
-        let settings = &setup.job.config.training;
-        let rows_per_step = settings.batch_size * settings.grad_accum;
-        let enough = match data.pace {
-            Some(pace) => pace.epochs,
-            None if data.are_pairs => pace::epochs_for_pairs(settings, rows),
-            None => pace::epochs_for_text(settings, rows),
-        };
-        let epochs = settings
-            .steps
-            .is_none()
-            .then(|| settings.epochs.unwrap_or(enough));
+    /// `model` is the one that the run starts from.
+    pub(super) fn new(setup: &Setup, model: &Decoder, data: &RunData) -> Self {
+        let items = data.train.len();
+        let settings = setup.settings;
+        let items_per_step = settings.items_per_step();
+        let epochs = settings.epochs.unwrap_or(data.epochs);
         let steps = settings
             .steps
-            .unwrap_or((epochs.unwrap_or(1) * rows).div_ceil(rows_per_step));
-        let lr = match (&setup.job.start, data.are_pairs) {
-            (Start::Scratch, false) => 1e-3,
-            (Start::Lora(_), false) => 5e-4,
-            (Start::Full(_), false) => 5e-5,
-            (Start::Scratch, true) => 1e-4,
-            (Start::Lora(_), true) => 5e-5,
-            (Start::Full(_), true) => 5e-6,
+            .unwrap_or((epochs * items).div_ceil(items_per_step));
+        let lr = match setup.job.start {
+            Start::Scratch => 1e-3,
+            _ if model.lora_config().is_some() => 5e-4,
+            _ => 5e-5,
         };
         // A run at a constant rate may be made longer, and then keeps the warm-up that it had.
         let constant = settings.schedule == Schedule::Constant;
         let saved_warmup = setup.saved_count("warmup_steps").filter(|_| constant);
         let warmup = saved_warmup.unwrap_or((steps / 10).min(100));
-        let eval_every = match setup.rules() {
-            Rules::Version1 => (steps / 10).max(10),
-            Rules::Current => (steps / 10).max(1),
+        let eval_every = (steps / 10).max(setup.format.least_eval_every);
+        let valid_parts = data.valid.len().min(setup.format.most_valid_parts);
+        let export = match settings.export {
+            Export::Auto if valid_parts < LEAST_PARTS => Export::Last,
+            asked => asked,
         };
         Self {
             steps,
-            rows_per_step,
-            epochs,
-            lr: settings.lr.unwrap_or(lr),
+            export,
+            items_per_step,
+            epochs: settings.steps.is_none().then_some(epochs),
+            valid_parts,
+            lr: settings.lr.unwrap_or(lr / data.lr_divisor),
             warmup: settings.warmup_steps.unwrap_or(warmup),
             eval_every: settings.eval_every.unwrap_or(eval_every),
             schedule: settings.schedule,
             seed: settings.seed,
-            order: (0..rows as u32).collect(),
+            order: (0..items as u32).collect(),
             shuffled_for: None,
         }
     }
@@ -100,24 +99,24 @@ impl Plan {
         generator.random()
     }
 
-    /// The training rows of the steps from `first` on.
-    pub(super) fn rows_from(&mut self, first: usize) -> BTreeSet<usize> {
-        let mut rows = BTreeSet::new();
+    /// The training items of the steps from `first` on.
+    pub(super) fn items_from(&mut self, first: usize) -> BTreeSet<usize> {
+        let mut items = BTreeSet::new();
         for step in first..self.steps {
-            if rows.len() == self.order.len() {
+            if items.len() == self.order.len() {
                 break;
             }
-            rows.extend(self.rows(step));
+            items.extend(self.items(step));
         }
-        rows
+        items
     }
 
-    /// The rows of a step, over all ranks.
-    pub(super) fn rows(&mut self, step: usize) -> Vec<usize> {
+    /// The items of a step, over all ranks.
+    pub(super) fn items(&mut self, step: usize) -> Vec<usize> {
         let count = self.order.len();
-        let end = ((step + 1) * self.rows_per_step)
+        let end = ((step + 1) * self.items_per_step)
             .min(self.epochs.map_or(usize::MAX, |epochs| epochs * count));
-        let row = |place: usize| {
+        let item = |place: usize| {
             if self.shuffled_for.replace(place / count) != Some(place / count) {
                 let mut generator = ChaCha8Rng::seed_from_u64(self.seed);
                 generator.set_stream(1 + (place / count) as u64);
@@ -126,6 +125,6 @@ impl Plan {
             }
             self.order[place % count] as usize
         };
-        (step * self.rows_per_step..end).map(row).collect()
+        (step * self.items_per_step..end).map(item).collect()
     }
 }

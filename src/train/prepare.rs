@@ -1,4 +1,4 @@
-//! Everything before the first step: the model, the rows, the plan, and what identifies the run.
+//! Everything before the first step: the model, the batch source, the plan, and what identifies the run.
 
 use std::path::{Path, PathBuf};
 
@@ -8,77 +8,67 @@ use super::estimate::{MemoryBudget, Workload};
 use super::identity::identity;
 use super::job::Start;
 use super::manifest::Identity;
+use super::objective::Prediction;
+use super::parameters::Layout;
 use super::plan::Plan;
-use super::rows::{Rows, Sources, find_files, read_data};
 use super::settings::Export;
 use super::setup::Setup;
-use super::start::{Started, loaded_model, new_model};
-use crate::data::{Rules, fingerprint};
-use crate::error::{Result, ensure};
+use super::source::{self, BatchSource, Item, Reader, find_files};
+use super::start::starting_model;
+use crate::data::Dataset;
+use crate::error::{Result, Setting, diagnostic, ensure};
 use crate::pretrained::Pretrained;
-
-/// The most training files that a run records.
-const NOTED_FILES: usize = 100;
 
 pub(super) struct Prepared {
     /// With autodiff on.
     pub(super) model: Pretrained,
-    pub(super) data: Rows,
+    pub(super) layout: Layout,
+    pub(super) source: Box<dyn BatchSource>,
     pub(super) plan: Plan,
     pub(super) identity: Identity,
     pub(super) workload: Workload,
-    pub(super) rules: Rules,
-    /// The fingerprints of the first [`NOTED_FILES`].
-    pub(super) training_files: Vec<String>,
+    /// Whether the result can be written as a model folder or an adapter.
+    pub(super) is_exported: bool,
     /// See [`TrainReport::held_out`](crate::TrainReport::held_out).
     pub(super) held_out: Option<PathBuf>,
 }
 
 /// Tokens go into a nameless file in `scratch`.
 pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
-    let Setup {
-        job,
-        ranks,
-        watcher,
-        ..
-    } = *setup;
-    let settings = &job.config.training;
-    let memory = MemoryBudget::of(settings, &setup.device, ranks);
-    let wait_for_downloads = || drop(ranks.broadcast(0, Vec::new()));
-    if setup.offline() {
+    let Setup { job, watcher, .. } = *setup;
+    let memory = MemoryBudget::of(setup.settings, &setup.device, setup.ranks);
+    let wait_for_downloads = || drop(setup.ranks.broadcast(0, Vec::new()));
+    if setup.offline {
         wait_for_downloads();
     }
     let files = find_files(setup)?;
-    let sources = Sources::new(job, &files);
-    let Started {
-        model,
-        seq_len,
-        weights,
-    } = match &job.start {
-        Start::Scratch => new_model(setup, sources.train, &memory)?,
-        Start::Lora(options) | Start::Full(options) => loaded_model(setup, options, &memory)?,
-    };
-    if !setup.offline() {
+    let dataset = Dataset::new(&files.train, &job.records, &setup.data_options);
+    let started = starting_model(setup, dataset, &memory)?;
+    if !setup.offline {
         wait_for_downloads();
     }
 
-    let mut model = model.with_record_format(&job.data_options.format)?;
-    let data = read_data(setup, &model, sources, seq_len, scratch)?;
-    let longest = data
-        .train
-        .iter()
-        .flatten()
-        .map(|span| seq_len.min(span.len as usize))
-        .max()
-        .unwrap_or(0);
-    model.warn_if_past(longest, watcher);
+    let mut model = started.model.with_record_format(&job.data_options.format)?;
+    let mut source = source::open(&Reader {
+        setup,
+        model: &model,
+        files: &files,
+        seq_len: started.seq_len,
+        scratch,
+    })?;
+    let data = source.data();
+    let lengths = data.train.iter().flatten().map(|span| span.len as usize);
+    let longest = lengths.max().unwrap_or(0).min(data.corpora[0].seq_len);
+    if !matches!(job.start, Start::Scratch) {
+        model.warn_if_past(longest, watcher);
+    }
     let mut config = model.decoder.config().clone();
     config.lengthen(longest);
     model.decoder = model
         .decoder
         .with_rope(config.attention.rope_config(), config.max_length)?
         .train();
-    model.check_config()?;
+    let is_exported = can_export(setup, &model)?;
     if let Some(rule) = config.attention.self_extend {
         let length = rule.trained_length;
         watcher.note(&format!(
@@ -86,36 +76,77 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
              model only up to {length} tokens"
         ));
         if longest <= length {
-            watcher.note(&format!(
+            watcher.advise(&diagnostic!(
                 "no example is longer than {length} tokens, so self-extend changes nothing in this training; it \
-                 starts at --max-length"
+                 starts at {}"; Setting::MaxLength
             ));
         }
     }
 
-    let plan = Plan::new(setup, &data);
+    let plan = Plan::new(setup, &model.decoder, data);
     ensure!(
-        settings.export == Export::Last || !data.valid.is_empty(),
+        plan.export == Export::Last || !data.valid.is_empty(),
         "exporting the best state needs validation data"
     );
-    let workload = Workload::new(&model, &data, settings, ranks.size());
+    let workload = Workload::new(&model.decoder, data, setup.settings, setup.ranks.size());
     memory.check(&workload)?;
-    let identity = identity(setup, &model, &data, &plan, weights);
-    let has_own_split = !files.test.is_empty() || (job.valid.is_none() && !files.valid.is_empty());
-    let held_out = has_own_split
+    let identity = identity(setup, &model, data, &plan, started.weights);
+    let records = data.corpora[0].records_of(data.train.iter().flatten());
+    model.decoder.add_trained_records(&records);
+    let has_held_out = !files.test.is_empty() || (job.valid.is_none() && !data.valid.is_empty());
+    let held_out = (has_held_out && !files.train.is_empty())
         .then(|| job.data.clone())
         .or(job.valid.clone());
     let held_out = held_out.filter(|_| data.corpora[0].has_answers());
-    let noted = files.train.iter().take(NOTED_FILES);
-    let training_files = noted.filter_map(|file| fingerprint(file)).collect();
+    if job.objective.is_some() {
+        check_has_no_parameters(setup, &model, &mut *source)?;
+    }
     Ok(Prepared {
+        layout: Layout::of(&model.decoder),
         model,
-        data,
+        source,
         plan,
         identity,
         workload,
-        rules: setup.rules(),
-        training_files,
+        is_exported,
         held_out,
     })
+}
+
+/// A run whose result could not be written is refused before it begins, unless it returns the model.
+fn can_export(setup: &Setup, model: &Pretrained) -> Result<bool> {
+    if !matches!(setup.job.start, Start::Model(_)) {
+        return model.check_config().map(|()| true);
+    }
+    let mut base = model.decoder.clone();
+    let has_changed_base = base.detach_lora().is_some()
+        && !(base.param_ids().is_empty() && (model.name().is_empty() || base.is_unchanged()));
+    let reason = match model.check_config() {
+        Err(error) => error.to_string(),
+        Ok(()) if has_changed_base => {
+            "its own weights are trained too, and an adapter does not hold them".to_owned()
+        }
+        Ok(()) => return Ok(true),
+    };
+    let message =
+        format!("the trained model is returned, and not written to the run's folder: {reason}");
+    setup.watcher.note(&message);
+    Ok(false)
+}
+
+/// Refuses an objective whose loss needs a gradient even where nothing in the model does.
+fn check_has_no_parameters(
+    setup: &Setup,
+    model: &Pretrained,
+    source: &mut dyn BatchSource,
+) -> Result<()> {
+    let batch = source.batch(model, &[Item::Train(0)])?;
+    let frozen = model.decoder.clone().no_grad();
+    let prediction = Prediction::in_run(&frozen, &batch)?;
+    ensure!(
+        !setup.objective.loss(&prediction)?.sum.is_tracked(),
+        "the objective has trainable parameters of its own, which a job would neither train nor save; freeze them \
+         with `no_grad`, or train them with the model in a loop of your own"
+    );
+    Ok(())
 }

@@ -6,7 +6,7 @@ use mpi::{
     collective::SystemOperation, environment::Universe, topology::SimpleCommunicator, traits::*,
 };
 
-use crate::error::{Result, invalid};
+use crate::error::{Result, Setting, invalid};
 
 /// What `mpirun`, `mpiexec` and `srun` set to the number of processes that they started.
 const LAUNCHERS: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
@@ -49,7 +49,8 @@ impl Ranks {
     #[cfg(not(feature = "mpi"))]
     fn connect(count: usize) -> Result<Self> {
         Err(invalid!(
-            "started as one of {count} ranks, but this build has no MPI; rebuild with `cargo build --release --features mpi`, or pass --alone if this process runs by itself"
+            "started as one of {count} ranks, but this build has no MPI; rebuild with `cargo build --release --features mpi`, \
+             or use {} if this process runs by itself"; Setting::Alone
         ))
     }
 
@@ -65,7 +66,8 @@ impl Ranks {
         drop(local);
         if size != count {
             return Err(invalid!(
-                "{count} processes were started, but MPI sees {size}; under Slurm use `srun --mpi=pmix`, or pass --alone if this process runs by itself"
+                "{count} processes were started, but MPI sees {size}; under Slurm use `srun --mpi=pmix`, \
+                 or use {} if this process runs by itself"; Setting::Alone
             ));
         }
         Ok(Self {
@@ -140,6 +142,12 @@ impl Ranks {
             return total;
         }
         values.to_vec()
+    }
+
+    /// Whether any rank has set each of `flags`.
+    pub(super) fn any<const N: usize>(&self, flags: [bool; N]) -> [bool; N] {
+        let votes = self.sum(&flags.map(f64::from));
+        std::array::from_fn(|index| votes[index] > 0.0)
     }
 
     /// The bytes that rank `root` passed.

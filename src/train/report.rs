@@ -6,6 +6,8 @@ use serde::Serialize;
 
 use super::samples::SampleAnswer;
 use super::tally::describe;
+use crate::pretrained::Pretrained;
+use crate::watcher::NamedMetrics;
 
 /// Why a run ended. In each case its state is saved and its result exported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -30,26 +32,34 @@ pub struct TrainReport {
     pub planned_steps: usize,
     /// The step that this call started from: 0 for a new run.
     pub resumed_from_step: usize,
-    /// The last step's mean loss per target, or per pair.
+    /// The last step's mean loss.
     pub train_loss: Option<f64>,
-    /// That of the validation data, at the last step. Absent without such data or after an
-    /// interrupt.
+    /// That of the validation data, with the weights of the result. Absent without such data, or if
+    /// that step was not validated, as after an interrupt.
     pub valid_loss: Option<f64>,
-    /// The mean margin of the last step's preferences, in nats.
+    /// The same at the last step.
+    pub last_valid_loss: Option<f64>,
+    /// The means of the objective's [metrics](crate::Loss::with_metric) over the last step.
+    #[serde(skip_serializing_if = "NamedMetrics::is_empty")]
+    pub metrics: NamedMetrics,
+    /// Their means over the validation data, with the weights of the result.
+    #[serde(skip_serializing_if = "NamedMetrics::is_empty")]
+    pub valid_metrics: NamedMetrics,
+    /// The entry `margin` of `metrics`, which under DPO is the mean margin in nats.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub margin: Option<f64>,
-    /// The share of them whose margin is above zero.
+    /// The entry `accuracy`, which under DPO is the share of margins that are above zero.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub accuracy: Option<f64>,
-    /// The mean margin of the validation data, at the last step.
+    /// The entry `margin` of `valid_metrics`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub valid_margin: Option<f64>,
-    /// The accuracy on the validation data, at the last step.
+    /// The entry `accuracy` of `valid_metrics`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub valid_accuracy: Option<f64>,
     /// The lowest validation loss so far.
     pub best_valid_loss: Option<f64>,
-    /// The step whose weights are at the folder's top level.
+    /// The step whose weights are the result.
     pub exported_step: usize,
     /// Input tokens over all ranks, per second spent in steps.
     pub tokens_per_second: f64,
@@ -61,9 +71,17 @@ pub struct TrainReport {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sample_answers: Vec<SampleAnswer>,
     /// Data with answers that were not trained on, for [`evaluate`](crate::Pretrained::evaluate): the
-    /// job's `data` if that has a split for it, or else its `valid`.
+    /// job's `data` if some of that was held out, or else its `valid`.
     #[serde(skip)]
     pub held_out: Option<PathBuf>,
+    /// The result of a run that [started from a model in memory](crate::Start::Model), with
+    /// autodiff off.
+    #[serde(skip)]
+    pub model: Option<Pretrained>,
+    /// Whether the result is at the top level of `out`. Only a model from memory may have no format
+    /// to be written in.
+    #[serde(skip)]
+    pub is_exported: bool,
 }
 
 impl std::fmt::Display for TrainReport {
@@ -72,32 +90,36 @@ impl std::fmt::Display for TrainReport {
             writeln!(f, "{sample}")?;
         }
         write!(f, "step {} of {}", self.steps, self.planned_steps)?;
-        for (name, loss, margin, accuracy) in [
-            ("training", self.train_loss, self.margin, self.accuracy),
-            (
-                "validation",
-                self.valid_loss,
-                self.valid_margin,
-                self.valid_accuracy,
-            ),
-        ] {
-            if let Some(loss) = loss {
-                write!(f, ", {name} {}", describe(loss, margin, accuracy))?;
-            }
+        if let Some(loss) = self.train_loss {
+            write!(f, ", training {}", describe(loss, &self.metrics))?;
         }
         if self.steps > self.resumed_from_step {
             write!(f, ", {:.0} tokens/s", self.tokens_per_second)?;
         }
-        writeln!(
+        let out = if self.is_exported {
+            self.out.display().to_string()
+        } else {
+            "memory".to_owned()
+        };
+        write!(
             f,
-            "\nthe weights of step {} are in {}",
-            self.exported_step,
-            self.out.display()
+            "\nthe weights of step {} are in {out}",
+            self.exported_step
         )?;
+        if let Some(loss) = self.valid_loss {
+            let described = describe(loss, &self.valid_metrics);
+            write!(f, ", with validation {described}")?;
+        }
+        if let Some(last) = self.last_valid_loss
+            && self.exported_step != self.steps
+        {
+            write!(f, "; the last step had {last:.4}")?;
+        }
+        writeln!(f)?;
         if self.ending == Ending::Finished {
             Ok(())
         } else {
-            writeln!(f, "stopped early; the same command with --resume goes on")
+            writeln!(f, "stopped early; the run can be resumed")
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::rows::Rows;
+use super::source::RunData;
 use crate::data::{TARGET, id};
 use crate::error::Result;
 use crate::generate::{FinishReason, GenerateConfig};
@@ -16,7 +16,7 @@ const LONGEST_PROMPT: usize = 1024;
 /// The most tokens of an answer that are shown.
 const LONGEST_ANSWER: usize = 64;
 
-/// A held-out prompt with its answers. A text that is cut short starts or ends with `...`.
+/// A held-out prompt with its answers. A text that is truncated starts or ends with `...`.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct SampleAnswer {
@@ -40,7 +40,7 @@ impl Samples {
     /// Has the starting model answer up to `count` prompts from all over the validation data.
     pub(super) fn before(
         model: &Pretrained,
-        data: &Rows,
+        data: &RunData,
         count: usize,
         watcher: &dyn Watcher,
     ) -> Result<Self> {
@@ -55,28 +55,21 @@ impl Samples {
             }
         }
         let count = count.min(usable.len());
-        let mut samples = Self::default();
-        for index in 0..count {
-            let (question, (prompt, rest)) = usable[index * usable.len() / count];
-            let answer = rest.iter().take_while(|&token| token & TARGET != 0);
-            let answer = Vec::from_iter(answer.copied().map(id));
-            let shown = &answer[..answer.len().min(LONGEST_ANSWER)];
-            let expected = model.tokenizer.decode(shown)?;
-            samples
-                .prompts
-                .push(prompt.iter().copied().map(id).collect());
-            samples.answers.push(SampleAnswer {
+        let chosen = (0..count).map(|index| usable[index * usable.len() / count]);
+        let ids = |tokens: &[u32]| Vec::from_iter(tokens.iter().copied().map(id));
+        let prompts = Vec::from_iter(chosen.clone().map(|(_, (prompt, _))| ids(prompt)));
+        let mut answers = Vec::new();
+        for ((question, (_, rest)), before) in chosen.zip(answer(model, &prompts, watcher)?) {
+            let length = rest.iter().take_while(|&token| token & TARGET != 0).count();
+            let shown = ids(&rest[..length.min(LONGEST_ANSWER)]);
+            answers.push(SampleAnswer {
                 prompt: question.to_owned(),
-                expected: with_ellipsis(expected, shown.len() < answer.len()),
-                before: String::new(),
+                expected: with_ellipsis(model.tokenizer.decode(&shown)?, shown.len() < length),
+                before,
                 after: String::new(),
             });
         }
-        let texts = samples.answer(model, watcher)?;
-        for (sample, text) in samples.answers.iter_mut().zip(texts) {
-            sample.before = text;
-        }
-        Ok(samples)
+        Ok(Self { prompts, answers })
     }
 
     pub(super) fn after(
@@ -84,31 +77,32 @@ impl Samples {
         model: &Pretrained,
         watcher: &dyn Watcher,
     ) -> Result<Vec<SampleAnswer>> {
-        let texts = self.answer(model, watcher)?;
+        let texts = answer(model, &self.prompts, watcher)?;
         for (sample, text) in self.answers.iter_mut().zip(texts) {
             sample.after = text;
         }
         Ok(self.answers)
     }
-
-    fn answer(&self, model: &Pretrained, watcher: &dyn Watcher) -> Result<Vec<String>> {
-        if self.prompts.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut model = model.clone();
-        model.decoder = model.decoder.for_inference().into_owned();
-        let greedy = GenerateConfig::new().with_max_tokens(LONGEST_ANSWER);
-        let completions = model.generate(&self.prompts, &greedy, &mut |_, _| {}, watcher)?;
-        let texts = completions.into_iter().map(|completion| {
-            let is_cut = completion.finish_reason != FinishReason::Stop;
-            with_ellipsis(completion.text, is_cut)
-        });
-        Ok(texts.collect())
-    }
 }
 
-fn with_ellipsis(text: String, is_cut: bool) -> String {
-    if is_cut { text + "..." } else { text }
+fn answer(model: &Pretrained, prompts: &[Vec<u32>], watcher: &dyn Watcher) -> Result<Vec<String>> {
+    if prompts.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut model = model.clone();
+    model.decoder = model.decoder.for_inference().into_owned();
+    model.generation.make_plain();
+    let greedy = GenerateConfig::new().with_max_tokens(LONGEST_ANSWER);
+    let completions = model.generate(prompts, &greedy, &mut |_, _| {}, watcher)?;
+    let texts = completions.into_iter().map(|completion| {
+        let is_truncated = completion.finish_reason != FinishReason::Stop;
+        with_ellipsis(completion.text, is_truncated)
+    });
+    Ok(texts.collect())
+}
+
+fn with_ellipsis(text: String, is_truncated: bool) -> String {
+    if is_truncated { text + "..." } else { text }
 }
 
 impl fmt::Display for SampleAnswer {

@@ -1,9 +1,10 @@
 //! One saved step: a folder with `progress.json` and three files of tensors, which are the
 //! trainable parameters and AdamW's two moments.
 //!
-//! In version 2 these are safetensors, by the parameters' paths in the module, and `progress.json`
-//! has the CRC-32 of each file and of its own values. In version 1 they are bare little-endian f32,
-//! end to end in the order of the forward pass, so only their length can be checked.
+//! Since version 2 these are safetensors, by the parameters' paths in the module, and
+//! `progress.json` has the CRC-32 of each file and of its own values. Version 3 adds the losses on
+//! the parts of the validation data. In version 1 the tensors are bare little-endian f32, end to end
+//! in the order of the forward pass, so only their length can be checked.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -17,14 +18,14 @@ use serde::{Deserialize, Serialize};
 use super::loss_scale::LossScale;
 use super::parameters::Layout;
 use super::ranks::Ranks;
-use super::tally::Preferences;
-use crate::error::{At, Error, Result};
+use crate::error::{At, Error, Result, Setting, diagnostic};
 use crate::files;
 use crate::formats::{TensorFiles, write_tensors};
 use crate::ops::{Host, upload};
 use crate::quant::{FloatType, RawTensor};
+use crate::watcher::NamedMetrics;
 
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 3;
 pub(super) const WEIGHTS: &str = "weights";
 pub(super) const MEANS: &str = "means";
 pub(super) const VARIANCES: &str = "variances";
@@ -37,11 +38,23 @@ pub(super) struct Progress {
     pub(super) train_loss: Option<f64>,
     /// At this very step.
     pub(super) valid_loss: Option<f64>,
-    /// Only where the run is on preferences, and the losses above are there.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) train_preferences: Option<Preferences>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) valid_preferences: Option<Preferences>,
+    /// The mean loss on each part of the validation data, where that has several.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) valid_parts: Vec<f64>,
+    /// The objective's metrics beside those two losses. Their keys in the file are those of the
+    /// first saves that had any.
+    #[serde(
+        default,
+        rename = "train_preferences",
+        skip_serializing_if = "NamedMetrics::is_empty"
+    )]
+    pub(super) train_metrics: NamedMetrics,
+    #[serde(
+        default,
+        rename = "valid_preferences",
+        skip_serializing_if = "NamedMetrics::is_empty"
+    )]
+    pub(super) valid_metrics: NamedMetrics,
     /// The step with the lowest loss of the planned validations, and that loss.
     pub(super) best: Option<(usize, f64)>,
     /// Only where the run computes in f16.
@@ -104,7 +117,7 @@ impl Save {
         crc32fast::hash(serde_json::json!(self.progress).to_string().as_bytes())
     }
 
-    /// Whether a later release wrote the folder, which is then not ours to call damaged.
+    /// Whether a later release wrote the folder, which must then not be skipped as damaged.
     pub(super) fn is_from_later_release(folder: &Path) -> bool {
         let value = files::read_json::<serde_json::Value>(&folder.join(PROGRESS));
         value.is_ok_and(|value| value["version"].as_u64() > Some(VERSION.into()))
@@ -137,10 +150,8 @@ impl Save {
                 let found = path.metadata().at(&path)?.len();
                 let expected = 4 * layout.len() as u64;
                 if found != expected {
-                    return Err(damaged(
-                        &name,
-                        &format!("it has {found} bytes, not {expected}"),
-                    ));
+                    let how = format!("it has {found} bytes, not {expected}");
+                    return Err(damaged(&name, &how));
                 }
                 continue;
             }
@@ -154,12 +165,10 @@ impl Save {
     }
 
     fn file_name(&self, part: &str) -> String {
-        let extension = if self.version == 1 {
-            "f32"
-        } else {
-            "safetensors"
-        };
-        format!("{part}.{extension}")
+        match self.version {
+            1 => format!("{part}.f32"),
+            _ => format!("{part}.safetensors"),
+        }
     }
 }
 
@@ -195,11 +204,8 @@ pub(super) fn load(
             let own = rest
                 .split_off(..4 * tensor.dims()[0])
                 .expect("the shards make up the shape");
-            *tensor = upload(
-                bytemuck::pod_collect_to_vec(own),
-                tensor.dims(),
-                &tensor.device(),
-            );
+            let values = bytemuck::pod_collect_to_vec(own);
+            *tensor = upload(values, tensor.dims(), &tensor.device());
         }
     }
     Ok(())
@@ -212,12 +218,9 @@ fn write_values(path: &Path, layout: &Layout, tensors: &[Tensor<1>], step: usize
         for shard in &tensors[layout.shards[index].clone()] {
             values.extend_from_slice(&Host::read(shard));
         }
-        // With no branch, this runs on whole vectors.
-        finite.set(
-            values
-                .iter()
-                .fold(finite.get(), |all, value| all & value.is_finite()),
-        );
+        // Unlike `all`, a fold has no early exit, so it is vectorized.
+        let is_finite = values.iter().fold(true, |all, x| all & x.is_finite());
+        finite.set(finite.get() && is_finite);
         RawTensor::from_f32(values, layout.listing[index].1.clone())
     })?;
     if !finite.get() {
@@ -241,7 +244,7 @@ fn file_checksum(path: &Path) -> Result<u32> {
 }
 
 pub(super) fn not_finite(what: &str, step: usize) -> Error {
-    Error::NonFinite(format!(
-        "{what} is not finite at step {step}; earlier saves are intact. Try a lower --lr"
+    Error::NonFinite(diagnostic!(
+        "{what} is not finite at step {step}; earlier saves are intact. Try a lower {}"; Setting::Lr
     ))
 }

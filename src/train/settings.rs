@@ -6,8 +6,8 @@ use std::str::FromStr;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result, ensure, invalid};
-use crate::nn::positive;
+use crate::data::MAX_SEQ_LEN;
+use crate::error::{Error, Result, Setting, ensure, invalid};
 use crate::ops::Compute;
 use crate::quant::FloatType;
 
@@ -29,6 +29,9 @@ pub enum Schedule {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Export {
+    /// Those with the lowest validation loss, if the validation data shows that they are better than
+    /// the last step's beyond chance. Otherwise those of the last step.
+    Auto,
     /// Those of the last step.
     Last,
     /// Those with the lowest validation loss.
@@ -82,13 +85,17 @@ pub struct Training {
     /// Passes over the data. With neither this nor `steps`: 2 (for preferences 1), or up to 10 for
     /// little data.
     pub epochs: Option<usize>,
-    /// Rows that go through the model at once.
+    /// Packed sequences, or pairs under DPO, that go through the model at once.
     pub batch_size: usize,
-    /// Batches per step. A step is `batch_size * grad_accum` rows, over all ranks.
+    /// Batches per step. A step is `batch_size * grad_accum` sequences, over all ranks.
     pub grad_accum: usize,
-    /// Tokens per row. The default is the new length under a RoPE scaling, twice the model's under
-    /// self-extend, and otherwise 512 (1024 for each side of a preference) or the model's length.
+    /// The most tokens in a packed sequence, or in each side of a preference. Without it, a pair or
+    /// a chat may be as long as the model allows, and text and shorter records are packed to 512
+    /// tokens. Under a RoPE scaling they are packed to the new length, which for self-extend is twice
+    /// the model's.
     pub seq_len: Option<usize>,
+    /// Leaves out the pairs and chats that are too long. Without this, one is an error.
+    pub skip_long: bool,
     /// The peak learning rate. The default is 1e-3 from scratch, 5e-4 for LoRA and 5e-5 for a full
     /// fine-tune, and a tenth of that for preferences.
     pub lr: Option<f64>,
@@ -113,13 +120,14 @@ pub struct Training {
     pub save_every: usize,
     /// Seconds between saves.
     pub save_interval: f64,
-    /// Whether short examples share rows. Unless `steps` is given, prompts with answers share them
-    /// only as far as leaves the run 50 steps for each nat of their starting loss, up to 200.
+    /// Whether short examples are packed into one sequence. Unless `steps` is given, prompts with
+    /// answers are packed only as far as leaves the run 50 steps for each nat of their starting loss,
+    /// up to 200.
     pub pack: bool,
-    /// Keeps only each block's input and computes the rest again: far less memory for about a third
-    /// more time.
+    /// Turns on gradient checkpointing, which keeps only each block's input and computes the rest
+    /// again. That takes far less memory, and about a third more time.
     pub recompute: bool,
-    /// The number type of the products, where the load options leave it on auto.
+    /// The compute dtype of the matmuls, where the load options leave it on auto.
     pub compute: Compute,
     /// Decides the random weights, the validation split and the order of the data.
     pub seed: u64,
@@ -143,6 +151,7 @@ impl Default for Training {
             batch_size: 2,
             grad_accum: 1,
             seq_len: None,
+            skip_long: false,
             lr: None,
             schedule: Schedule::Cosine,
             warmup_steps: None,
@@ -159,7 +168,7 @@ impl Default for Training {
             compute: Compute::Auto,
             seed: 0,
             save_dtype: FloatType::F32,
-            export: Export::Last,
+            export: Export::Auto,
             max_time: None,
             max_memory: None,
         }
@@ -167,6 +176,11 @@ impl Default for Training {
 }
 
 impl Training {
+    /// The items of a step, over all ranks.
+    pub(super) fn items_per_step(&self) -> usize {
+        self.batch_size * self.grad_accum
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         ensure!(
             self.steps.is_none() || self.epochs.is_none(),
@@ -175,16 +189,16 @@ impl Training {
         if let Some(beta) = self.beta {
             ensure!(
                 self.objective == ObjectiveKind::Dpo,
-                "`beta` is for the `objective` dpo"
+                "{} is for {} dpo"; Setting::Beta, Setting::Objective
             );
-            positive("`beta`", beta)?;
+            ensure!(beta > 0.0 && beta.is_finite(), "{} must be above 0, not {beta}"; Setting::Beta);
         }
         let counts = [
             ("steps", self.steps, 1, 1 << 30),
             ("epochs", self.epochs, 1, 1 << 20),
             ("batch_size", Some(self.batch_size), 1, 1 << 16),
             ("grad_accum", Some(self.grad_accum), 1, 1 << 12),
-            ("seq_len", self.seq_len, 2, 1 << 24),
+            ("seq_len", self.seq_len, 2, MAX_SEQ_LEN),
         ];
         for (name, value, low, high) in counts {
             let value = value.unwrap_or(low);

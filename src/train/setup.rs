@@ -1,40 +1,78 @@
-//! What the work before the first step goes by.
+//! A job, together with where it runs and what it resumes.
+
+use std::sync::Arc;
+use std::time::Instant;
 
 use burn::tensor::Device;
 
-use super::deadline::Deadline;
+use super::clock::Deadline;
 use super::job::TrainJob;
+use super::legacy::{RunFormat, VERSION};
 use super::manifest::{COMPUTE, Manifest};
+use super::objective::{self, Objective};
 use super::ranks::Ranks;
-use crate::data::Rules;
+use super::settings::Training;
+use crate::data::DataOptions;
 use crate::ops::Compute;
 use crate::watcher::Watcher;
 
 pub(super) struct Setup<'a> {
     pub(super) job: &'a TrainJob,
+    pub(super) settings: &'a Training,
+    pub(super) objective: Arc<dyn Objective>,
     /// The run that this one resumes.
     pub(super) saved: Option<Manifest>,
+    pub(super) format: RunFormat,
+    pub(super) data_options: DataOptions,
+    /// Rank 0 downloads, and the others then read the cache.
+    pub(super) offline: bool,
     pub(super) ranks: &'a Ranks,
-    /// With autodiff off.
+    /// It has autodiff off.
     pub(super) device: Device,
+    pub(super) started: Instant,
     pub(super) deadline: Deadline,
     pub(super) watcher: &'a dyn Watcher,
 }
 
-impl Setup<'_> {
-    pub(super) fn rules(&self) -> Rules {
-        self.saved.as_ref().map_or(Rules::Current, Manifest::rules)
+impl<'a> Setup<'a> {
+    pub(super) fn new(
+        job: &'a TrainJob,
+        saved: Option<Manifest>,
+        ranks: &'a Ranks,
+        device: &Device,
+        watcher: &'a dyn Watcher,
+    ) -> Self {
+        let settings = &job.config.training;
+        let format = RunFormat::of(saved.as_ref().map_or(VERSION, |saved| saved.version));
+        let offline = ranks.rank() > 0;
+        let mut data_options = job.data_options.clone();
+        data_options.offline |= offline;
+        data_options.rules = format.data_rules;
+        let started = Instant::now();
+        Self {
+            job,
+            settings,
+            objective: job
+                .objective
+                .clone()
+                .unwrap_or_else(|| objective::built_in(settings)),
+            saved,
+            format,
+            data_options,
+            offline,
+            ranks,
+            device: device.clone().without_autodiff(),
+            started,
+            deadline: Deadline::new(started, settings.max_time),
+            watcher,
+        }
     }
 
-    /// A run that computed in f32 goes on so where the job leaves the type on auto.
+    /// A run that computed in f32 goes on so where the job leaves the compute dtype on auto.
     pub(super) fn compute(&self) -> Compute {
-        let was_f32 = self
-            .saved
-            .as_ref()
-            .is_some_and(|saved| saved.identity[COMPUTE] == "f32");
-        match self.job.compute() {
-            Compute::Auto if was_f32 => Compute::F32,
-            asked => asked,
+        match (self.job.compute(), &self.saved) {
+            (Compute::Auto, Some(saved)) if saved.identity[COMPUTE] == "f32" => Compute::F32,
+            (asked, _) => asked,
         }
     }
 
@@ -43,8 +81,11 @@ impl Setup<'_> {
         Some(self.saved.as_ref()?.identity.get(name)?.as_u64()? as usize)
     }
 
-    /// Rank 0 downloads, and the others then read the cache.
-    pub(super) fn offline(&self) -> bool {
-        self.ranks.rank() > 0
+    /// The `seq_len` that the job sets. A run that truncates its records always has one.
+    pub(super) fn seq_len(&self) -> Option<usize> {
+        let saved = self.saved_count("seq_len");
+        self.settings
+            .seq_len
+            .or(saved.filter(|_| self.format.truncates))
     }
 }

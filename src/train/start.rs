@@ -3,39 +3,56 @@
 use std::time::{Duration, Instant};
 
 use burn::module::Module;
+use itertools::Itertools;
 use sha2::{Digest, Sha256};
 
 use super::estimate::MemoryBudget;
 use super::job::Start;
-use super::parameters;
+use super::parameters::{self, Layout};
 use super::setup::Setup;
-use crate::data::{self, Dataset, Rules};
-use crate::error::{Result, ensure, invalid};
+use crate::data::{self, Dataset, MAX_SEQ_LEN};
+use crate::error::{Result, Setting, diagnostic, ensure, invalid};
 use crate::formats::{AdapterFolder, Source};
-use crate::model::{RopeOverride, ScalingKind};
+use crate::model::{Decoder, DecoderConfig, RopeOverride, ScalingKind};
 use crate::nn::{LoraConfig, Mode};
-use crate::ops::Host;
+use crate::ops::{Compute, Host};
 use crate::pretrained::{LoadOptions, Pretrained};
 use crate::quant::WeightType;
 use crate::text::{ChatTemplate, RecordFormat, Tokenizer};
 use crate::watcher::{Task, Watcher};
 
-/// The default length of a row.
+/// The default length of a packed sequence.
 const SEQ_LEN: usize = 512;
-/// That of each side of a preference, as in TRL. Its answers may part late.
-const PREFERENCE_LEN: usize = 1024;
 /// How many bytes of the data a new tokenizer learns from.
 const BPE_SAMPLE: usize = 32 << 20;
 
 pub(super) struct Started {
     pub(super) model: Pretrained,
-    /// The tokens per row.
+    /// The tokens that a packed sequence is filled to.
     pub(super) seq_len: usize,
     /// A fingerprint of the starting weights.
     pub(super) weights: String,
 }
 
-pub(super) fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) -> Result<Started> {
+pub(super) fn starting_model(
+    setup: &Setup,
+    dataset: Dataset,
+    memory: &MemoryBudget,
+) -> Result<Started> {
+    let config = &setup.job.config;
+    let for_new_model = config.model.is_some() || config.tokenizer != Default::default();
+    ensure!(
+        !for_new_model || matches!(setup.job.start, Start::Scratch),
+        "the config's [model] and [tokenizer] describe a new model; use it with `train`, or remove them"
+    );
+    match &setup.job.start {
+        Start::Scratch => new_model(setup, dataset, memory),
+        Start::Lora(options) | Start::Full(options) => loaded_model(setup, options, memory),
+        Start::Model(model) => given_model(setup, model),
+    }
+}
+
+fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) -> Result<Started> {
     let Setup { job, watcher, .. } = *setup;
     let config = &job.config;
     let choice = &job.config.tokenizer;
@@ -45,38 +62,36 @@ pub(super) fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) 
         .ok_or_else(|| invalid!("training from scratch needs a [model] section in the config"))?;
     let mut tokenizer = match (&choice.from, choice.bpe) {
         (Some(_), Some(_)) => return Err(invalid!("[tokenizer] takes `from` or `bpe`, not both")),
-        (Some(name), None) => Tokenizer::open(
-            &Source {
-                offline: setup.offline(),
-                ..Source::new(name)
-            },
-            watcher,
-        )?,
+        (Some(name), None) => {
+            let mut source = Source::new(name);
+            source.offline = setup.offline;
+            Tokenizer::open(&source, watcher)?
+        }
         (None, Some(size)) => {
-            let texts = data::sample_texts(dataset, setup.rules(), BPE_SAMPLE)?;
+            let texts = data::sample_texts(dataset, BPE_SAMPLE)?;
+            let learn = |watcher: &dyn Watcher| learn_bpe(texts, size, watcher);
             setup
                 .deadline
-                .bound("learning the tokenizer", watcher, |watcher| {
-                    learn_bpe(texts, size, watcher)
-                })?
+                .bound("learning the tokenizer", watcher, learn)?
         }
         (None, None) => Tokenizer::bytes()?,
     };
-    if setup.rules() == Rules::Version1 {
+    if !setup.format.adjusts_tokenizer {
         tokenizer = tokenizer.unadjusted()?;
     }
-    let seq_len = config.training.seq_len.unwrap_or(SEQ_LEN);
+    let seq_len = setup.seq_len().or(shape.length).unwrap_or(SEQ_LEN);
+    ensure!(
+        (2..=MAX_SEQ_LEN).contains(&seq_len),
+        "the [model]'s length must be from 2 to {MAX_SEQ_LEN}, not {seq_len}"
+    );
     let decoder = shape.decoder(tokenizer.vocab_size(), seq_len);
     decoder.check()?;
-    memory.check_full_training(&decoder, "make the [model] smaller")?;
+    memory.check_full_training(&decoder, "make the [model] smaller".into())?;
     let mut decoder = config
         .rope
         .apply(&decoder)?
         .init(config.training.seed, &setup.device)?;
-    decoder.set_compute(setup.compute());
-    if let Some(note) = setup.compute().replacement_note(&setup.device) {
-        watcher.note(&note);
-    }
+    set_compute(setup, &mut decoder);
     let mut model = Pretrained::new(decoder, tokenizer)?;
     let template = choice
         .chat_template
@@ -109,37 +124,28 @@ fn learn_bpe(texts: Vec<String>, size: usize, watcher: &dyn Watcher) -> Result<T
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-pub(super) fn loaded_model(
-    setup: &Setup,
-    options: &LoadOptions,
-    memory: &MemoryBudget,
-) -> Result<Started> {
+fn loaded_model(setup: &Setup, options: &LoadOptions, memory: &MemoryBudget) -> Result<Started> {
     let Setup { job, watcher, .. } = *setup;
     let config = &job.config;
     let full = matches!(job.start, Start::Full(_));
-    let for_new_model = config.model.is_some() || config.tokenizer != Default::default();
-    ensure!(
-        !for_new_model,
-        "the config's [model] and [tokenizer] describe a new model; use it with `train`, or remove them"
-    );
     let mut options = options.clone();
     options.rope = options.rope.or(config.rope);
     options.compute = setup.compute();
     for source in options.model.iter_mut().chain(&mut options.adapter) {
-        source.offline |= setup.offline();
+        source.offline |= setup.offline;
     }
-    let resolved = options.resolve(watcher)?;
+    let mut resolved = options.resolve(watcher)?;
     let new_lora = config.lora != LoraConfig::default();
     let reshapes_lora = config.lora.clone().with_dropout(0.0) != LoraConfig::default();
     config.lora.check()?;
     if full {
         ensure!(
             options.adapter.is_none(),
-            "--full cannot start from an adapter; `rotary merge` it first"
+            "{} cannot start from an adapter; merge it first with {}"; Setting::Full, Setting::MergeLora
         );
         ensure!(
             !new_lora,
-            "--full trains every weight, so the LoRA settings do not apply; remove them"
+            "{} trains every weight, so the LoRA settings do not apply; remove them"; Setting::Full
         );
         let as_f32 = matches!(
             options.weight_type,
@@ -147,10 +153,11 @@ pub(super) fn loaded_model(
         );
         ensure!(
             as_f32,
-            "--full trains in f32; --dtype {} is for a frozen LoRA base",
-            options.weight_type
+            "{} trains in f32; {} {} is for a frozen LoRA base";
+            Setting::Full, Setting::WeightType, options.weight_type.to_string()
         );
-        memory.check_full_training(&resolved.config, "leave out --full to train a LoRA adapter")?;
+        let way_out = diagnostic!("leave out {} to train a LoRA adapter"; Setting::Full);
+        memory.check_full_training(&resolved.config, way_out)?;
     }
     ensure!(
         !reshapes_lora || options.adapter.is_none(),
@@ -161,23 +168,32 @@ pub(super) fn loaded_model(
             .adapter
             .as_ref()
             .is_some_and(AdapterFolder::has_modules),
-        "this adapter replaces whole modules of its base, which a new one would lose; `rotary merge` it, and train the result"
+        "this adapter replaces whole modules of its base, which a new one would lose; merge it with {}, and train \
+         the result"; Setting::MergeLora
     );
+    let mut hasher = Sha256::new();
+    if setup.format.hashes_all_weights {
+        hasher.update(bytemuck::cast_slice(&resolved.checkpoint.read_checksums()));
+    } else {
+        for values in resolved.checkpoint.samples() {
+            hasher.update(bytemuck::cast_slice(&values));
+        }
+    }
     let mode = if full {
         Mode::Trainable
     } else {
-        Mode::Frozen(options.weight_type)
+        Mode::Frozen(resolved.weight_type)
     };
-    let mut model = Pretrained::assemble(
-        &resolved,
-        &options,
-        mode,
-        Mode::Trainable,
-        &setup.device,
-        watcher,
-    )?;
-    if setup.rules() == Rules::Version1 {
+    let device = &setup.device;
+    let mut model =
+        Pretrained::assemble(&resolved, &options, mode, Mode::Trainable, device, watcher)?;
+    if !setup.format.adjusts_tokenizer {
         model.tokenizer = model.tokenizer.unadjusted()?;
+    }
+    if !setup.format.has_current_template
+        && let Some(template) = model.tokenizer.template().map(|own| own.as_in_older_runs())
+    {
+        model.tokenizer = model.tokenizer.with_template(template);
     }
     if !full && model.decoder.lora_config().is_none() {
         attach_lora(setup, &mut model)?;
@@ -195,44 +211,78 @@ pub(super) fn loaded_model(
         watcher.note("the formats and the system turn that the model was trained with stay, unless others are given");
     }
 
-    let mut hasher = Sha256::new();
-    for values in resolved.checkpoint.samples() {
-        hasher.update(bytemuck::cast_slice(&values));
-    }
     if options.adapter.is_some() {
         for factor in parameters::values(&model.decoder.clone().train()) {
             hasher.update(bytemuck::cast_slice(&Host::take(factor)));
         }
     }
-    let stretched = matches!(options.rope, RopeOverride { scaling: Some(kind), .. } if kind != ScalingKind::None);
-    let length = resolved.config.usual_length();
-    let usual = if stretched || options.rope.max_length.is_some() {
-        length
-    } else if job.objective().takes_preferences() {
-        length.min(PREFERENCE_LEN)
-    } else {
-        length.min(SEQ_LEN)
-    };
     Ok(Started {
         model,
-        seq_len: config.training.seq_len.unwrap_or(usual).max(2),
+        seq_len: seq_len(setup, options.rope, &resolved.config),
         weights: format!("{:x}", hasher.finalize())[..16].to_owned(),
     })
+}
+
+fn given_model(setup: &Setup, given: &Pretrained) -> Result<Started> {
+    let config = &setup.job.config;
+    let mut decoder = given.decoder.valid();
+    if decoder.device() != setup.device {
+        decoder = decoder.fork(&setup.device);
+    }
+    decoder.override_rope(&config.rope)?;
+    set_compute(setup, &mut decoder);
+    let trainable = Layout::of(&decoder.clone().train()).len();
+    let weights = format!(
+        "{:08x}, {trainable} trainable",
+        parameters::checksum(&decoder)
+    );
+    let mut model = given.clone().with_decoder(decoder)?;
+    if trainable == 0 {
+        attach_lora(setup, &mut model)?;
+    } else {
+        ensure!(
+            config.lora == LoraConfig::default(),
+            "this model has trainable parameters, so it gets no new adapter; remove the LoRA settings, or freeze it \
+             with `no_grad`"
+        );
+    }
+    Ok(Started {
+        seq_len: seq_len(setup, config.rope, model.decoder.config()),
+        model,
+        weights,
+    })
+}
+
+/// On auto, a decoder keeps the compute dtype that it has.
+fn set_compute(setup: &Setup, decoder: &mut Decoder) {
+    let compute = setup.compute();
+    if compute != Compute::Auto {
+        decoder.set_compute(compute);
+    }
+    if let Some(note) = compute.replacement_note(&setup.device) {
+        setup.watcher.note(&note);
+    }
+}
+
+/// A model that is being lengthened trains at its new length by default.
+fn seq_len(setup: &Setup, rope: RopeOverride, config: &DecoderConfig) -> usize {
+    let is_scaled = rope.scaling.is_some_and(|kind| kind != ScalingKind::None);
+    let mut usual = config.usual_length();
+    if !is_scaled && rope.max_length.is_none() {
+        usual = usual.min(SEQ_LEN);
+    }
+    setup.seq_len().unwrap_or(usual).max(2)
 }
 
 fn attach_lora(setup: &Setup, model: &mut Pretrained) -> Result<()> {
     let config = &setup.job.config;
     let mut lora = config.lora.clone();
     let untrained = model.untrained_tokens();
-    if lora.tokens.is_none() && !untrained.is_empty() && setup.rules() == Rules::Current {
-        let names = Vec::from_iter(
-            untrained
-                .iter()
-                .filter_map(|&id| model.tokenizer.marker(id)),
-        );
+    if lora.tokens.is_none() && !untrained.is_empty() && setup.format.trains_template_tokens {
+        let marker = |&id: &u32| model.tokenizer.marker(id);
+        let names = untrained.iter().filter_map(marker).join(" ");
         setup.watcher.note(&format!(
-            "the model has not learnt to stop as this template does, so the adapter also trains the tokens {}",
-            names.join(" ")
+            "the model has not learnt to stop as this template does, so the adapter also trains the tokens {names}"
         ));
         lora.tokens = Some(untrained);
     }

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
+use super::legacy::RunFormat;
 use super::metrics;
 use super::parameters::Layout;
 use super::save::{Progress, Save, VERSION};
-use crate::data::Rules;
 use crate::error::{At, Error, Result};
 use crate::files;
 use crate::watcher::Watcher;
@@ -46,7 +46,7 @@ impl States {
     /// Finds the newest whole save. With none, a run that has anything to lose is refused.
     pub(super) fn open(
         run: &Path,
-        rules: Rules,
+        format: RunFormat,
         layout: &Layout,
         watcher: &dyn Watcher,
     ) -> Result<Self> {
@@ -81,8 +81,7 @@ impl States {
                 reached: step,
                 step,
             }));
-            // Version 1 kept no record, not even of a result at step 0.
-            let is_known = recorded.is_some() || rules == Rules::Version1;
+            let is_known = recorded.is_some() || !format.records_result;
             has_trained_result = !is_known || result.is_none_or(|result| result.reached > 0);
             states.result = result;
         }
@@ -163,14 +162,10 @@ impl States {
     fn remove_old_saves(&self, progress: &Progress) -> Result<()> {
         let previous = self.previous(progress.step)?;
         let earlier = previous.and_then(|step| Save::open(&self.folder_of(step)).ok());
+        let best = [progress.best, earlier.and_then(|save| save.progress.best)];
         let mut kept = vec![progress.step];
         kept.extend(previous);
-        kept.extend(progress.best.map(|(step, _)| step));
-        kept.extend(
-            earlier
-                .and_then(|save| save.progress.best)
-                .map(|(step, _)| step),
-        );
+        kept.extend(best.into_iter().flatten().map(|(step, _)| step));
         for step in self.steps()? {
             if !kept.contains(&step) {
                 files::remove(&self.folder_of(step))?;

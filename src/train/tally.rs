@@ -1,23 +1,20 @@
-//! What the losses of some batches add up to.
-
-use serde::{Deserialize, Serialize};
+//! What the losses and the metrics of some batches add up to.
 
 use super::objective::Loss;
 use super::ranks::Ranks;
 use crate::data::Batch;
 use crate::error::{Result, ensure};
 use crate::ops::Host;
+use crate::watcher::NamedMetrics;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(super) struct Tally {
     loss: f64,
-    /// The terms of `loss`: targets, or pairs.
+    /// The number of terms in `loss`.
     pub(super) count: f64,
     pub(super) tokens: f64,
-    margin: f64,
-    /// The margins, and those of them that are above zero.
-    pairs: f64,
-    wins: f64,
+    /// Each metric's name, the sum of its values, and their number.
+    metrics: Vec<(String, [f64; 2])>,
 }
 
 impl Tally {
@@ -29,59 +26,72 @@ impl Tally {
         self.loss += f64::from(Host::take(loss.sum)[0]);
         self.count += loss.count as f64;
         self.tokens += batch.token_count as f64;
-        for margin in loss.margins {
-            self.margin += f64::from(margin);
-            self.pairs += 1.0;
-            self.wins += f64::from(margin > 0.0);
+        for (name, values) in loss.metrics {
+            let [sum, count] = self.metric(&name);
+            *count += values.len() as f64;
+            for value in values {
+                *sum += f64::from(value);
+            }
         }
         Ok(())
     }
 
-    pub(super) fn over_ranks(self, ranks: &Ranks) -> Self {
-        let own = [
-            self.loss,
-            self.count,
-            self.tokens,
-            self.margin,
-            self.pairs,
-            self.wins,
-        ];
-        let totals = ranks.sum(&own);
-        let [loss, count, tokens, margin, pairs, wins] = std::array::from_fn(|index| totals[index]);
-        Self {
-            loss,
-            count,
-            tokens,
-            margin,
-            pairs,
-            wins,
+    fn metric(&mut self, name: &str) -> &mut [f64; 2] {
+        let found = self.metrics.iter().position(|(own, _)| own == name);
+        let index = found.unwrap_or_else(|| {
+            self.metrics.push((name.to_owned(), [0.0; 2]));
+            self.metrics.len() - 1
+        });
+        &mut self.metrics[index].1
+    }
+
+    pub(super) fn absorb(&mut self, other: &Self) {
+        self.loss += other.loss;
+        self.count += other.count;
+        self.tokens += other.tokens;
+        for (name, [other_sum, other_count]) in &other.metrics {
+            let [sum, count] = self.metric(name);
+            *sum += other_sum;
+            *count += other_count;
         }
+    }
+
+    /// Adds the tallies of the other ranks. A rank may lack a metric, as it does when it had no
+    /// batch, so all keep the same list of the `names` that any has seen, and sum in that order.
+    pub(super) fn sum_over_ranks(&mut self, names: &mut Vec<String>, ranks: &Ranks) -> Result<()> {
+        let own = Vec::from_iter(self.metrics.iter().map(|(name, _)| name.clone()));
+        if ranks.any([own.iter().any(|name| !names.contains(name))]) == [true] {
+            for rank in 0..ranks.size() {
+                let mut theirs = ranks.share(rank, &own)?;
+                theirs.retain(|name| !names.contains(name));
+                names.extend(theirs);
+            }
+        }
+        let mut values = vec![self.loss, self.count, self.tokens];
+        values.extend(names.iter().flat_map(|name| *self.metric(name)));
+        let totals = ranks.sum(&values);
+        [self.loss, self.count, self.tokens] = [totals[0], totals[1], totals[2]];
+        let metrics = totals[3..].chunks(2).map(|pair| [pair[0], pair[1]]);
+        self.metrics = names.iter().cloned().zip(metrics).collect();
+        Ok(())
     }
 
     pub(super) fn mean_loss(&self) -> f64 {
         self.loss / self.count
     }
 
-    pub(super) fn preferences(&self) -> Option<Preferences> {
-        (self.pairs > 0.0).then(|| Preferences {
-            margin: self.margin / self.pairs,
-            accuracy: self.wins / self.pairs,
-        })
+    pub(super) fn mean_metrics(&self) -> NamedMetrics {
+        let metrics = self.metrics.iter().cloned();
+        metrics
+            .map(|(name, [sum, count])| (name, sum / count))
+            .collect()
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Preferences {
-    /// The mean.
-    pub(super) margin: f64,
-    pub(super) accuracy: f64,
-}
-
-/// A loss for a person to read, with a margin and an accuracy if there are any.
-pub(super) fn describe(loss: f64, margin: Option<f64>, accuracy: Option<f64>) -> String {
-    let mut text = format!("loss {loss:.4}");
-    if let Some((margin, accuracy)) = margin.zip(accuracy) {
-        text += &format!(" (margin {margin:.2}, accuracy {:.0}%)", 100.0 * accuracy);
+/// A loss and its metrics, for a person to read.
+pub(super) fn describe(loss: f64, metrics: &NamedMetrics) -> String {
+    if metrics.is_empty() {
+        return format!("loss {loss:.4}");
     }
-    text
+    format!("loss {loss:.4} ({metrics})")
 }

@@ -33,7 +33,7 @@ fn settings_that_cannot_be_honoured_are_refused_by_name() {
         (json!({"hidden_act": "gelu"}), ["hidden_act", "gelu"]),
         (
             json!({"quantization_config": {"bits": 4}}),
-            ["quantization_config", "--dtype q8"],
+            ["quantization_config", "`weight_type` q8"],
         ),
         (
             json!({"attn_logit_softcapping": 30}),
@@ -143,7 +143,7 @@ fn broken_folders_name_their_cause() {
             climbing.as_bytes(),
             "outside the model's folder",
         ),
-        ("adapter_config.json", b"{}", "--adapter"),
+        ("adapter_config.json", b"{}", "`adapter`"),
     ];
     for (name, content, cause) in cases {
         let scratch = Scratch::new();
@@ -170,7 +170,6 @@ fn damaged_weights_are_an_error_and_not_token_zero() {
     );
 }
 
-#[cfg(any(feature = "flex", feature = "ndarray"))]
 #[test]
 fn each_weight_type_stays_near_the_file() {
     let checkpoint = Checkpoint::open(&Source::new(fixture("models/llama")), &()).unwrap();
@@ -179,7 +178,7 @@ fn each_weight_type_stays_near_the_file() {
     for (held_as, tolerance) in [
         (float(FloatType::F16), 0.02),
         (float(FloatType::Bf16), 0.15),
-        (WeightType::Q8, 0.3),
+        (rounded_type(), 0.3),
     ] {
         let mut model = checkpoint.load(held_as, &device()).unwrap();
         // This bounds the weights' rounding. `precision.rs` bounds what integer products add.

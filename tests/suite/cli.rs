@@ -202,16 +202,15 @@ fn piped_text_comes_before_the_prompt() {
     assert_eq!(with_input(&scratch, line, "").json()["prompt"], "why");
 
     // A pipe that stays open and says nothing.
-    for (flag, warned) in [("", cfg!(unix)), ("--no-stdin", false)]
-        .into_iter()
-        .skip(usize::from(!cfg!(unix)))
-    {
+    let with_silent_pipe = |flag: &str| {
         let mut command = scratch.command(&format!("{line} {flag}"));
         let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
         let _open = child.stdin.take();
-        let outcome = Outcome::of(child);
-        assert_eq!(outcome.stderr.contains("nothing came"), warned);
-        assert_eq!(outcome.json()["prompt"], "why");
+        Outcome::of(child)
+    };
+    assert_eq!(with_silent_pipe("--no-stdin").json()["prompt"], "why");
+    if cfg!(unix) {
+        with_silent_pipe("").refused(&["--stdin", "--no-stdin"]);
     }
 }
 

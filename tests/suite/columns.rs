@@ -181,8 +181,9 @@ fn wrong_columns_are_refused_with_the_right_ones() {
 fn train_with_formats(scratch: &Scratch, flags: &str) -> Vec<u32> {
     let base = load(&LoadOptions::new(scratch.model("chat")));
     scratch.write("a.csv", SHEET);
+    scratch.write("train.csv", "Sea Name,Salt,Says\nsouth,4,yes\n");
     let line = format!(
-        "finetune -m chat --data a.csv --valid a.csv --out out --steps 2 --system salty {flags}"
+        "finetune -m chat --data train.csv --valid a.csv --out out --steps 2 --system salty {flags}"
     );
     let mut command = scratch.command(&line);
     command.args([
@@ -322,13 +323,12 @@ fn a_format_whose_columns_are_missing_is_never_dropped_in_silence() {
         "generate -n 1 --prompts",
         "finetune --out next --dry-run --data",
     ] {
-        let outcome = scratch.run(&format!("{line} typo.csv --adapter out")).ok();
-        assert_says(&outcome.stderr, &["not in the model's format"]);
-        assert_eq!(
-            outcome.stderr.contains("not used: \"tabel\""),
-            !line.starts_with("generate")
-        );
+        let outcome = scratch.run(&format!("{line} typo.csv --adapter out"));
+        outcome.refused(&["line 2", "{Table}:{Question}", "--forget-format"]);
     }
+    scratch
+        .run("generate --adapter out -p b")
+        .refused(&["{Table}:{Question}", "--forget-format"]);
     scratch.write("short.csv", "Table,Question\na,b\n");
     let outcome = scratch.run("evaluate --adapter out --data short.csv");
     outcome.refused(&["no column \"sql\""]);
@@ -341,7 +341,7 @@ fn parquet_times_in_nanoseconds_are_times() {
         .with_completion("{log.0.at}");
     let options = DataOptions::default().with_format(format);
     let found = Record::read_all_with(fixture("tables/nanoseconds.parquet"), &options);
-    let expected = Record::pair("2024-05-06 07:08:00.000000 +00:00", "07:08:00.000000");
+    let expected = Record::pair("2024-05-06 07:08:00", "07:08:00");
     assert_eq!(found.unwrap(), [expected]);
 }
 
@@ -367,6 +367,40 @@ fn answers_keep_the_fields_of_their_records() {
             .stdout
             .starts_with("{\"ID\":7,\"price\":0.5,")
     );
+}
+
+#[test]
+fn a_blank_prompt_gets_an_empty_answer_in_its_place() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    for (name, content, flags) in [
+        ("a.csv", "id,prompt\n1,say\n2,\n3,sea\n", ""),
+        ("a.csv", "prompt\nsay\n\"\"\nsea\n", "--raw"),
+        (
+            "a.csv",
+            "id,Q\n1,say\n2, \n3,sea\n",
+            "--prompt-format Q:{Q} --system salty",
+        ),
+        (
+            "a.jsonl",
+            r#"{"prompt": "say"} {"prompt": null} {"prompt": "sea"}"#,
+            "",
+        ),
+    ] {
+        scratch.write(name, content);
+        let found = scratch
+            .run(&format!(
+                "generate -m chat -n 1 --json --prompts {name} {flags}"
+            ))
+            .json();
+        let results = found["results"].as_array().unwrap();
+        let lengths = results
+            .iter()
+            .map(|answer| list::<u32>(&answer["tokens"]).len());
+        assert_eq!(Vec::from_iter(lengths), [1, 0, 1], "{content}");
+        assert_eq!(results[1]["text"], "");
+        assert!(text(&results[2]["prompt"]).ends_with("sea"));
+    }
 }
 
 #[test]

@@ -8,6 +8,9 @@
 //! programs in `fixtures/pin` had the release write those two, and `chats-v1` and `chats-v2`:
 //! half-finished runs of each version of the run format. `self-extend` has the two files that record
 //! that rule, and `formatted` a DPO run with dropout and the two files that hold a record format.
+//! `tables-v2` has runs of version 2 on folders and tables that are now read otherwise.
+//! `long-v2` has runs of version 2 on data that a new run would refuse or read otherwise, and
+//! `whole-v3` the run, the adapter and the histories that version 3 writes.
 
 use burn::config::Config;
 use burn::module::Module;
@@ -139,7 +142,7 @@ fn the_full_run_and_the_run_from_scratch_resume_to_the_same_weights() {
 
 #[test]
 fn runs_on_chats_keep_the_tokens_and_the_plan_of_their_own_version() {
-    for version in ["chats-v1", "chats-v2"] {
+    for version in ["chats-v1", "chats-v2", "tables-v2"] {
         let scratch = Scratch::new();
         for name in ["saved-v1/runs/base", version] {
             copy_folder(&fixture(name), &scratch.path(name));
@@ -150,6 +153,7 @@ fn runs_on_chats_keep_the_tokens_and_the_plan_of_their_own_version() {
             for _ in 0..2 {
                 let mut command =
                     scratch.command(&format!("{} --resume --json", text(&expected["command"])));
+                command.env("HF_HUB_CACHE", "cache");
                 let report = Outcome::of(command.current_dir(&folder).spawn().unwrap()).json();
                 assert!(report["resumed_from_step"].as_u64() > Some(0));
                 assert_close(
@@ -160,6 +164,75 @@ fn runs_on_chats_keep_the_tokens_and_the_plan_of_their_own_version() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn runs_of_version_2_keep_their_truncated_records_and_end_with_their_last_step() {
+    assert_runs_resume("long-v2");
+}
+
+#[cfg(any(feature = "flex", feature = "ndarray"))]
+#[test]
+fn a_run_of_version_3_resumes_to_its_best_step_and_its_results_keep_their_history() {
+    assert_runs_resume("whole-v3");
+
+    let scratch = Scratch::new();
+    copy_folder(&fixture("saved-v1/runs/base"), &scratch.path("base"));
+    copy_folder(&fixture("whole-v3"), &scratch.path(""));
+    let with_adapter = |line: &str| scratch.run(&format!("{line} -m base --adapter adapter"));
+    let scores = with_adapter("perplexity --data valid.jsonl --compute f32 --json").json();
+    let expected = &read_json(scratch.path("expected.json"))["run"]["valid_loss"];
+    assert!((scores["loss"].as_f64().unwrap() - expected.as_f64().unwrap()).abs() < 1e-5);
+    let scored = with_adapter("evaluate --data train.jsonl -n 1 --json").json();
+    assert_eq!(scored["records"], 1);
+
+    let history = scratch.path("base/rotary_history.json");
+    std::fs::rename(scratch.path("merged-history.json"), &history).unwrap();
+    with_adapter("generate -p a").refused(&["merged into the model already"]);
+    edit_json(&history, &serde_json::json!({"version": 2}));
+    let later = scratch.run("inspect -m base");
+    later.refused(&["rotary_history.json", "version 2"]);
+}
+
+#[test]
+fn a_result_of_version_2_is_not_scored_on_its_training_file() {
+    let scratch = Scratch::new();
+    for name in ["saved-v1/model", "formatted"] {
+        copy_folder(&fixture(name), &scratch.path(name));
+    }
+    let run = scratch.path("formatted/run");
+    copy_folder(&scratch.path("formatted/adapter"), &run);
+    let line = "evaluate -m saved-v1/model --adapter formatted/run --data formatted/data.csv -n 1";
+    scratch.run(line).refused(&["--include-trained"]);
+    scratch.run(&format!("{line} --include-trained")).ok();
+}
+
+/// Finishes each run of a fixture that `pin/long_runs.py` or its like wrote.
+fn assert_runs_resume(version: &str) {
+    let scratch = Scratch::new();
+    for name in ["saved-v1/runs/base", version] {
+        copy_folder(&fixture(name), &scratch.path(name));
+    }
+    let folder = scratch.path(version);
+    for (name, expected) in read_json(folder.join("expected.json")).as_object().unwrap() {
+        let line = format!("{} --resume --json", text(&expected["command"]));
+        let report =
+            Outcome::of(scratch.command(&line).current_dir(&folder).spawn().unwrap()).json();
+        assert!(report["resumed_from_step"].as_u64() > Some(0));
+        assert_eq!(report["exported_step"], expected["exported_step"], "{name}");
+        let run = folder.join(name);
+        assert_close(
+            &metric(&run, "train_loss"),
+            &list(&expected["losses"]),
+            PARITY,
+            name,
+        );
+        let valid_loss =
+            |report: &serde_json::Value| [report["valid_loss"].as_f64().unwrap_or(0.0) as f32];
+        assert_close(&valid_loss(&report), &valid_loss(expected), PARITY, name);
+        let end = read_tensors(folder.join(format!("{name}-end.safetensors")));
+        assert_same_tensors(&folder_tensors(&run), &end, 1e-3);
     }
 }
 

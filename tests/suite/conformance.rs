@@ -104,7 +104,7 @@ fn cached_decode(device: &Device) {
             let layout =
                 TokenLayout::default().with_positions(Positions::offset(at).with_lengths(vec![40]));
             let logits = model
-                .forward(&[&tokens[at..at + piece]], &layout, Some(&mut cache))
+                .logits(&[&tokens[at..at + piece]], &layout, Some(&mut cache))
                 .unwrap();
             found.extend(picked(logits, &tokens[at + 1..]));
         }
@@ -122,7 +122,7 @@ fn padded_batch(device: &Device) {
                 (0..40).collect(),
             ]))
             .with_mask(AttentionMask::left_padded(&[24, 0]));
-        let logits = model.forward(&rows, &layout, None).unwrap();
+        let logits = model.logits(&rows, &layout, None).unwrap();
         assert!(
             values(logits.clone()).iter().all(|value| value.is_finite()),
             "{name}"
@@ -290,7 +290,7 @@ fn adapters(device: &Device) {
         );
         let layout = rotary_lm::TokenLayout::default();
         let [logits, merged] = [model.decoder(), &merged]
-            .map(|model| values(model.forward(&[tokens()], &layout, None).unwrap()));
+            .map(|model| values(model.logits(&[tokens()], &layout, None).unwrap()));
         assert_close(&logits, &merged, PARITY, "logits");
         if fixture(&format!("gradients/{name}.safetensors")).exists() {
             check_gradients(model.decoder().clone(), name, &folder_tensors(&folder));
@@ -324,7 +324,7 @@ fn wgpu_splits_a_vocabulary_above_its_limits() {
         let logits = values(
             decoder(&folder, &device())
                 .unwrap()
-                .forward(&[ids], &TokenLayout::default(), None)
+                .logits(&[ids], &TokenLayout::default(), None)
                 .unwrap(),
         );
 
@@ -356,7 +356,7 @@ fn wgpu_splits_a_vocabulary_above_its_limits() {
         assert_close(&large.log_probs(&moved).unwrap(), &expected, 2e-3, "split");
         let wide = values(
             large
-                .forward(&[&moved[..2]], &TokenLayout::default(), None)
+                .logits(&[&moved[..2]], &TokenLayout::default(), None)
                 .unwrap(),
         );
         assert_close(

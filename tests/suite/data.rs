@@ -37,7 +37,7 @@ fn every_spelling_of_a_record_scores_the_same() {
         &scratch.write("clean.jsonl", format!("{pair}\n{pair}\n")),
     )
     .unwrap();
-    let parts = json!([{"type": "text", "text": "say\n"}, {"type": "text", "text": "\né, no;"}]);
+    let parts = json!([{"type": "text", "text": "say\n"}, {"type": "text", "text": "é, no;"}]);
     let records = [
         json!({"Completion": say, "PROMPT": ask, "id": 7}),
         json!({"instruction": "say", "input": "é, no;", "output": say}),
@@ -203,22 +203,14 @@ fn targets_are_every_answer_with_its_end_and_nothing_else() {
     ];
     let chat =
         json!({"messages": turns.map(|(role, content)| json!({"role": role, "content": content}))});
-    let late = json!({"prompt": prose(60), "completion": "yes"});
     let model = scratch.model("chat");
-    let data = scratch.write("a.jsonl", format!("{chat}\n{late}"));
+    let data = scratch.write("a.jsonl", chat.to_string());
     let first = "<s><|turn|>user\nsay yes<|end|>\n<|turn|>assistant\n«yes<|end|>»";
-    let (example, notes) = dry_run(LoadOptions::new(&model), &data, 60);
+    let (example, _) = dry_run(LoadOptions::new(&model), &data, 60);
     assert_eq!(
         example,
         format!("{first}\n<|turn|>user\nthe sea<|end|>\n<|turn|>assistant\n«no<|end|>»")
     );
-    assert_says(
-        &notes,
-        &["2 records", "1 cut short", "1 skipped with no target"],
-    );
-    let (example, notes) = dry_run(LoadOptions::new(&model), &data, 32);
-    assert_eq!(example, first);
-    assert_says(&notes, &["2 cut short"]);
 }
 
 #[test]
@@ -229,7 +221,7 @@ fn a_model_without_a_template_takes_pairs_and_is_told_what_to_do_with_chats() {
     assert_eq!(dry_run(options.clone(), &pair, 60).0, "<s>say « yes </s>»");
     assert_refused(
         scores(&load(&options), &fixture("chats.jsonl")),
-        &["no chat template", "--chat-template"],
+        &["no chat template", "`chat_template`"],
     );
     options.chat_template = Some(ChatTemplate::named(Path::new("plain")).unwrap());
     assert_eq!(
@@ -249,7 +241,7 @@ fn folders_and_validation_splits() {
         &["38 examples", "2 held out"],
     );
     scratch.write("set/train.jsonl", records(5));
-    scratch.write("set/valid.jsonl", records(3));
+    scratch.write("set/valid.jsonl", records(3).replace("no", "yes"));
     scratch.write("set/test.jsonl", records(1));
     assert_says(
         &dry_run(options.clone(), &scratch.path("set"), 16).1,

@@ -121,7 +121,7 @@ fn what_does_not_fit_is_an_error_and_leaves_the_cache_usable() {
     let plain = TokenLayout::default;
     let mut cache = DecoderCache::default();
     model
-        .forward(&[&tokens[..5]], &plain(), Some(&mut cache))
+        .logits(&[&tokens[..5]], &plain(), Some(&mut cache))
         .unwrap();
 
     let next = [&tokens[5..7]];
@@ -153,13 +153,13 @@ fn what_does_not_fit_is_an_error_and_leaves_the_cache_usable() {
         ),
         (plain().with_blocked(blocked), "`blocked` is [1, 4, 2, 7]"),
     ] {
-        assert_refused(model.forward(&next, &layout, Some(&mut cache)), &[words]);
+        assert_refused(model.logits(&next, &layout, Some(&mut cache)), &[words]);
     }
     assert_refused(
-        model.forward(&[[1], [2]], &plain(), Some(&mut cache)),
+        model.logits(&[[1], [2]], &plain(), Some(&mut cache)),
         &["1 rows", "has 2"],
     );
-    assert_refused(model.forward(&[[67]], &plain(), Some(&mut cache)), &["67"]);
+    assert_refused(model.logits(&[[67]], &plain(), Some(&mut cache)), &["67"]);
     let negative = Tensor::<2, Int>::from_ints([[-1]], &device);
     assert_refused(model.logits(negative, &plain(), Some(&mut cache)), &["-1"]);
     let narrow = Tensor::<3>::zeros([1, 2, 5], &device);
@@ -168,16 +168,16 @@ fn what_does_not_fit_is_an_error_and_leaves_the_cache_usable() {
         &["width of 5"],
     );
     assert_refused(
-        load("qwen3").forward(&next, &plain(), Some(&mut cache)),
-        &["2 key heads"],
+        load("qwen3").logits(&next, &plain(), Some(&mut cache)),
+        &["another model"],
     );
     assert_refused(
-        load("smollm3").forward(&next, &plain(), Some(&mut cache)),
+        load("smollm3").logits(&next, &plain(), Some(&mut cache)),
         &["2 layers"],
     );
     cache.reserve(usize::MAX);
     assert_refused(
-        model.forward(&[&tokens[5..]], &plain(), Some(&mut cache)),
+        model.logits(&[&tokens[5..]], &plain(), Some(&mut cache)),
         &["reserve"],
     );
     cache.reserve(0);
@@ -274,8 +274,8 @@ proptest! {
             layout = layout.with_bias(noise(shape, 0, &device()));
         }
         let mut cache = DecoderCache::default();
-        model.forward(&vec![[1]; batch], &TokenLayout::default(), Some(&mut cache)).unwrap();
-        match model.forward(&vec![[2, 3]; batch], &layout, Some(&mut cache)) {
+        model.logits(&vec![[1]; batch], &TokenLayout::default(), Some(&mut cache)).unwrap();
+        match model.logits(&vec![[2, 3]; batch], &layout, Some(&mut cache)) {
             Ok(logits) => prop_assert!(cache.len() == 3 && values(logits).iter().all(|value| value.is_finite())),
             Err(_) => prop_assert_eq!(cache.len(), 1),
         }

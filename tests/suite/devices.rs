@@ -1,4 +1,4 @@
-//! 16-bit products, quantized weights and loss scaling on the backends that can drive a GPU.
+//! 16-bit matmuls, quantized weights and loss scaling on the backends that can drive a GPU.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -17,6 +17,7 @@ use crate::training::{metric, reference_job};
 fn half_types(device: &Device) -> Vec<(Compute, f32)> {
     let mut types = vec![(Compute::F16, 0.03), (Compute::Bf16, 0.2)];
     types.retain(|&(compute, _)| compute.used_on(device) == compute);
+    assert!(!types.is_empty(), "the device has no 16-bit type");
     types
 }
 
@@ -28,7 +29,7 @@ fn decoded(model: &Decoder) -> Vec<f32> {
     for piece in [30, 1, 1, 7] {
         let at = cache.len();
         let row = [&tokens[at..at + piece]];
-        let logits = model.forward(&row, &TokenLayout::default(), Some(&mut cache));
+        let logits = model.logits(&row, &TokenLayout::default(), Some(&mut cache));
         found.extend(picked(logits.unwrap(), &tokens[at + 1..]));
     }
     found
@@ -54,7 +55,7 @@ pub fn scores_in_16_bits(device: &Device) {
     }
 }
 
-/// Keys turn inside a cache of 16 bits, and gradients flow through parts in 16 bits.
+/// Keys are rotated inside a cache of 16 bits, and gradients flow through parts in 16 bits.
 pub fn self_extend_in_16_bits(own_device: &Device) {
     let load = |device: &Device| {
         let model = checkpoint("llama").load_trainable(device).unwrap();
@@ -147,9 +148,7 @@ impl Watcher for StopAfter {
 
 /// A step that overflows is taken again, and a resume goes on with the scale that was reached.
 pub fn loss_scaling(device: &Device) {
-    if Compute::F16.used_on(device) != Compute::F16 {
-        return;
-    }
+    assert_eq!(Compute::F16.used_on(device), Compute::F16);
     let scratch = Scratch::new();
     let [mut exact, mut unbroken, mut resumed] =
         ["exact", "unbroken", "resumed"].map(|out| reference_job(&scratch, "lora", out));

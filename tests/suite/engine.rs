@@ -1,4 +1,4 @@
-//! The engine: requests that share steps, prefixes, guesses, hooks and schemas.
+//! The engine: requests that share steps and prefixes, speculative decoding, hooks and schemas.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,8 @@ use burn::tensor::Device;
 use proptest::prelude::*;
 use rotary_lm::{
     Backend, Completion, Engine, EngineConfig, Error, FinishReason, GenerateConfig, LoadOptions,
-    Pretrained, Request, RequestId, RopeOverride, ScalingKind, SchemaCompiler, Source, Update,
-    WeightType,
+    ModelId, Pretrained, Request, RequestId, RopeOverride, ScalingKind, SchemaCompiler, Source,
+    Update, WeightType,
 };
 use serde_json::{Value, json};
 
@@ -131,13 +131,13 @@ proptest! {
         quantized in any::<bool>(),
     ) {
         let scratch = Scratch::new();
-        let weights = if quantized { WeightType::Q8 } else { WeightType::Auto };
+        let weights = if quantized { rounded_type() } else { WeightType::Auto };
         let model = load(&roomy(&scratch).with_weight_type(weights));
         let ask = |&(kind, len, new, samples): &(usize, usize, usize, bool)| {
             let config = greedy(new).with_temperature(f64::from(samples)).with_seed(len as u64);
             (prompt(kind, len), config)
         };
-        let is_exact = matches!(Backend::compiled()[0], Backend::Flex | Backend::NdArray);
+        let is_exact = matches!(backend(), Backend::Flex | Backend::NdArray);
         let config = EngineConfig::new().with_chunk_tokens(chunk_tokens);
         let asks = Vec::from_iter(asks.iter().map(ask));
         assert_as_alone(&model, config, &asks, if is_exact { 0.0 } else { 0.05 });
@@ -387,6 +387,53 @@ fn adapters_on_one_base_answer_as_when_loaded_alone() {
 }
 
 #[test]
+fn an_engine_owns_its_models_and_changes_them_while_it_runs() {
+    struct Application {
+        engine: Engine,
+    }
+    fn is_owned<T: Send + 'static>(_: &T) {}
+
+    let scratch = Scratch::new();
+    let options = LoadOptions::new(scratch.model("llama"));
+    let adapted = options.clone().with_adapter(fixture("adapters/llama-lora"));
+    let expected = [&options, &adapted].map(|own| alone(&load(own), &tokens(), &greedy(6)));
+    assert_ne!(expected[0].logprobs, expected[1].logprobs);
+
+    let engine = Engine::new(&load(&options), EngineConfig::new()).unwrap();
+    let mut application = Application { engine };
+    is_owned(&application);
+    let engine = &mut application.engine;
+    let request = || Request::new(tokens(), greedy(6));
+    let first = ModelId::default();
+    let mut outcomes = Outcomes::default();
+    let on_base = engine.add(request()).unwrap();
+    outcomes.add(engine.step(&()));
+    assert_refused(engine.remove_model(first), &["add another"]);
+
+    // The adapter's model has the very parameters of the base, and no copy of them.
+    let gain = |model: &Pretrained| format!("{:?}", model.decoder().blocks()[0].mixer_norm);
+    let shared = engine.model().load_sharing(&adapted, &()).unwrap();
+    assert_eq!(gain(&shared), gain(engine.model()));
+    let rounded = adapted.with_weight_type(rounded_type());
+    assert_ne!(
+        gain(&shared.load_sharing(&rounded, &()).unwrap()),
+        gain(&shared)
+    );
+
+    let second = engine.add_model(&shared).unwrap();
+    drop(shared);
+    engine.remove_model(first).unwrap();
+    assert!(engine.get_model(first).is_none() && engine.get_model(second).is_some());
+    assert_refused(engine.add(request().with_model(first)), &["removed"]);
+    let on_adapter = engine.add(request()).unwrap();
+    outcomes.drain(engine);
+    for (id, expected) in [on_base, on_adapter].iter().zip(&expected) {
+        let found = outcomes.ended[id].as_ref().unwrap();
+        assert_close(&found.logprobs, &expected.logprobs, PARITY, "an answer");
+    }
+}
+
+#[test]
 fn sampled_answers_fit_a_schema_with_either_kind_of_tokenizer() {
     let schema = json!({
         "type": "object",
@@ -434,17 +481,146 @@ fn sampled_answers_fit_a_schema_with_either_kind_of_tokenizer() {
     }
 }
 
+/// The values of several random answers under `schema`.
+fn sampled_values(model: &Pretrained, schema: &Value, favoured: &str) -> Vec<Value> {
+    let compiled = SchemaCompiler::new(model).unwrap().compile(schema).unwrap();
+    let favoured = Vec::from_iter(
+        favoured
+            .split(' ')
+            .map(|own| *model.tokenizer().encode(own).unwrap().last().unwrap()),
+    );
+    let request = |seed| {
+        let favoured = favoured.clone();
+        let favour = move |_: &[u32], logits: &mut [f32]| {
+            favoured.iter().for_each(|&id| logits[id as usize] += 12.0);
+            Ok(())
+        };
+        let config = greedy(200).with_temperature(1.0).with_seed(seed);
+        Request::new(prompt(1, 4), config)
+            .with_hook(favour)
+            .with_schema(&compiled)
+    };
+    let mut engine = Engine::new(model, EngineConfig::new()).unwrap();
+    let answers = engine.complete((0..4).map(request).collect(), &mut |_, _| {}, &());
+    let parse = |answer: Completion| answer.text.parse().expect(&answer.text);
+    answers.unwrap().into_iter().map(parse).collect()
+}
+
+#[test]
+fn what_pydantic_and_zod_write_is_enforced() {
+    let scratch = Scratch::new();
+    let model = load(&roomy(&scratch));
+    let case = |tone: &str| json!({"type": "object", "properties": {"tone": {"const": tone}}, "required": ["tone"], "additionalProperties": false});
+    let map = |names: Value| json!({"type": "object", "propertyNames": names, "additionalProperties": {"const": 1}, "minProperties": 1, "maxProperties": 1});
+    type Check = fn(&Value) -> bool;
+    let cases: [(Value, Check); 7] = [
+        (
+            json!({
+                "oneOf": [{"$ref": "#/$defs/F"}, {"$ref": "#/$defs/C"}], "$defs": {"F": case("formal"), "C": case("casual")},
+                "discriminator": {"propertyName": "tone", "mapping": {"formal": "#/$defs/F", "casual": "#/$defs/C"}},
+            }),
+            |value| ["formal", "casual"].contains(&text(&value["tone"])),
+        ),
+        (map(json!({"type": "string"})), |value| {
+            value.as_object().unwrap().values().eq([1].iter())
+        }),
+        (map(json!({"enum": ["ebb", "flow"]})), |value| {
+            *value == json!({"ebb": 1}) || *value == json!({"flow": 1})
+        }),
+        (
+            map(json!({"type": "string", "pattern": "^Z{2}$"})),
+            |value| *value == json!({"ZZ": 1}),
+        ),
+        (
+            json!({"type": "string", "format": "starts_with", "pattern": "^sea.*"}),
+            |value| text(value).starts_with("sea"),
+        ),
+        (json!({"type": "string", "format": "uuid4"}), |value| {
+            text(value).len() == 36 && text(value)[13..].starts_with("-4")
+        }),
+        (
+            json!({"anyOf": [{"not": {}}, {"type": "null"}]}),
+            Value::is_null,
+        ),
+    ];
+    for (schema, fits) in cases {
+        for value in sampled_values(&model, &schema, "\"") {
+            assert!(fits(&value), "{value} under {schema}");
+        }
+    }
+}
+
+#[test]
+fn a_set_repeats_no_item_and_ends_when_it_has_them_all() {
+    let scratch = Scratch::new();
+    let model = load(&roomy(&scratch));
+    let pair = json!({"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": false});
+    // The model would write a comma for ever, and the same item after each.
+    for (items, count) in [
+        (json!({"type": "string", "maxLength": 1}), 5),
+        (json!({"enum": ["ebb", "ebbs", "eddy"]}), 3),
+        (json!({"type": "integer", "minimum": 9, "maximum": 11}), 3),
+        (pair, 2),
+    ] {
+        let list = json!({"type": "array", "items": items, "minItems": 1, "maxItems": 5});
+        let schema = json!({
+            "type": "object", "required": ["set", "list"], "additionalProperties": false,
+            "properties": {"set": {"$ref": "#/$defs/set"}, "list": {"const": [1, 1]}},
+            "$defs": {"set": {"allOf": [list], "uniqueItems": true}},
+        });
+        for value in sampled_values(&model, &schema, ", \"") {
+            let items = value["set"].as_array().unwrap();
+            let distinct = std::collections::HashSet::<&Value>::from_iter(items);
+            assert_eq!((items.len(), distinct.len()), (count, count), "{value}");
+        }
+    }
+}
+
+#[test]
+fn an_added_token_counts_as_the_text_that_it_decodes_to() {
+    let scratch = Scratch::new();
+    let options = roomy(&scratch);
+    copy_folder(&fixture("tokenizers/byte-fallback"), &scratch.path("chat"));
+    let spaces = json!({"275": {"content": "▁▁", "special": false, "normalized": false}});
+    edit_json(
+        &scratch.path("chat/tokenizer_config.json"),
+        &json!({"added_tokens_decoder": spaces}),
+    );
+    let model = load(&options);
+    for value in sampled_values(
+        &model,
+        &json!({"type": "string", "pattern": "^[^ ]{2,6}$"}),
+        "▁▁",
+    ) {
+        assert!(!text(&value).contains(' '), "{value}");
+    }
+    let blank = json!({"type": "string", "pattern": "^ {2}$"});
+    assert_eq!(sampled_values(&model, &blank, "▁▁")[0], "  ");
+}
+
 #[test]
 fn a_schema_that_cannot_be_enforced_is_refused() {
     let scratch = Scratch::new();
     let compiler = SchemaCompiler::new(&load(&roomy(&scratch))).unwrap();
     for (schema, word) in [
-        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (
-            json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}),
+            json!({"contains": {"const": 1}, "x-guidance": {"lenient": true}}),
+            "contains",
+        ),
+        (json!({"type": "string", "format": "regex"}), "regex"),
+        (json!({"type": "string", "format": "datetime"}), "date-time"),
+        (
+            json!({"propertyNames": {"pattern": "a", "maxLength": 3}}),
+            "propertyNames",
+        ),
+        (
+            json!({"$ref": "#/parts/a", "parts": {"a": {"maxLenght": 3}}}),
+            "maxLength",
+        ),
+        (
+            json!({"$ref": "#a", "$defs": {"a": {"$anchor": "a", "uniqueItems": true}}}),
             "uniqueItems",
         ),
-        (json!({"type": "string", "format": "shanty"}), "shanty"),
         (
             json!({"type": "integer", "minimum": 3, "maximum": 2}),
             "cannot be enforced",
@@ -480,6 +656,9 @@ fn a_schema_that_cannot_be_enforced_is_refused() {
         json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX}),
         json!({"type": "array", "uniqueItems": false, "default": {"maxLenght": 1e300}}),
         json!({"properties": {"formats": {"type": "string"}, "enum": {"maximum": 3e38}}}),
+        json!({"type": "string", "format": "path", "uniqueItems": true, "deprecated": true}),
+        json!({"type": "object", "not": false, "if": {"required": ["a"]}, "dependentRequired": {}}),
+        json!({"type": "object", "x-notes": {"formal": 1}, "unevaluatedProperties": true}),
         chain(2490),
     ] {
         compiler.compile(&schema).unwrap();

@@ -2,8 +2,8 @@
 
 use burn::tensor::Device;
 use rotary_lm::{
-    Chat, Completion, FinishReason, GenerateConfig, LoadOptions, Pretrained, RopeOverride,
-    ScalingKind, TokenLayout,
+    Chat, Completion, Engine, EngineConfig, FinishReason, GenerateConfig, LoadOptions, LogitsHook,
+    Pretrained, Request, RopeOverride, ScalingKind, SchemaCompiler, TokenLayout,
 };
 use serde_json::json;
 
@@ -26,6 +26,17 @@ fn answer(model: &Pretrained, prompt: &[u32], config: &GenerateConfig) -> Comple
         .remove(0);
     assert_eq!(streamed, answer.text);
     answer
+}
+
+/// Makes an answer start with these tokens.
+pub fn script(tokens: &[u32]) -> impl LogitsHook + use<> {
+    let tokens = tokens.to_vec();
+    move |answer: &[u32], logits: &mut [f32]| {
+        if let Some(&id) = tokens.get(answer.len()) {
+            logits[id as usize] += 1000.0;
+        }
+        Ok(())
+    }
 }
 
 /// transformers answered each prompt alone. Here prompts of different lengths go together.
@@ -159,6 +170,124 @@ fn sampling_repeats_by_seed_and_stop_texts_cut_the_stream() {
 }
 
 #[test]
+fn a_stop_text_may_hold_special_tokens() {
+    for tokenizer in ["byte-level", "byte-fallback"] {
+        let scratch = Scratch::new();
+        let folder = scratch.model("chat");
+        copy_folder(&fixture("tokenizers").join(tokenizer), &folder);
+        let model = load(&LoadOptions::new(folder));
+        let mut tokens = model
+            .tokenizer()
+            .encode("x\n<|turn|>y<pad>z<|turn|>w<|end|>")
+            .unwrap();
+        // The start token, and the spaces that SentencePiece puts after special tokens.
+        tokens.retain(|&id| id != 1 && (tokenizer == "byte-level" || id != 261));
+        for (stop, expected) in [
+            ("<|turn|>", "x\n"),
+            ("\n<|turn|>y", "x"),
+            ("<|turn|>w", "x\nyz"),
+            ("w<|end|>", "x\nyz"),
+            ("yz", "x\n"),
+            ("turn", "x\nyzw"),
+            ("<|turn|>never", "x\nyzw"),
+        ] {
+            let config = twelve().with_stop(vec![stop.into()]);
+            let request = Request::new(vec![1], config).with_hook(script(&tokens));
+            let mut streamed = String::new();
+            let mut engine = Engine::new(&model, EngineConfig::new()).unwrap();
+            let answers = engine.complete(vec![request], &mut |_, piece| streamed += piece, &());
+            let found = answers.unwrap().remove(0);
+            assert_eq!(
+                (&*found.text, &*streamed),
+                (expected, expected),
+                "{tokenizer}, {stop:?}"
+            );
+            assert_eq!(found.finish_reason, FinishReason::Stop);
+        }
+    }
+}
+
+#[test]
+fn equal_prompts_get_independent_samples_that_repeat_by_seed() {
+    let scratch = Scratch::new();
+    let model = load(&LoadOptions::new(scratch.model("chat")));
+    let prompt = model.prompt("yes", None).unwrap();
+    let warm = twelve().with_temperature(3.0);
+    let alone = Vec::from_iter(
+        (7..11).map(|seed| answer(&model, &prompt, &warm.clone().with_seed(seed)).tokens),
+    );
+    assert_eq!(
+        std::collections::HashSet::<&Vec<u32>>::from_iter(&alone).len(),
+        4
+    );
+
+    let together = model.generate(&vec![prompt; 4], &warm.with_seed(7), &mut |_, _| {}, &());
+    assert_eq!(
+        Vec::from_iter(together.unwrap().into_iter().map(|own| own.tokens)),
+        alone
+    );
+
+    scratch.write("prompts.txt", "yes\n".repeat(4));
+    let line = "generate -m chat --prompts prompts.txt -n 12 --temperature 3 --seed 7 --batch-size 3 --json";
+    let printed = scratch.run(line).json();
+    for (index, tokens) in alone.iter().enumerate() {
+        let result = &printed["results"][index];
+        assert_eq!(
+            (&result["tokens"], &result["seed"]),
+            (&json!(tokens), &json!(7 + index))
+        );
+    }
+}
+
+#[test]
+fn a_models_rules_for_tokens_give_transformers_answers() {
+    let scratch = Scratch::new();
+    let options = LoadOptions::new(scratch.model("chat"));
+    for case in cases("decoding.jsonl") {
+        scratch.write("chat/generation_config.json", case["settings"].to_string());
+        let model = load(&options);
+        let found = answer(&model, &list(&case["prompt"]), &model.generation_defaults());
+        assert_eq!(
+            found.tokens,
+            list::<u32>(&case["tokens"]),
+            "{}",
+            case["settings"]
+        );
+    }
+
+    // They give way where a schema leaves nothing else.
+    let strict = json!({"min_new_tokens": 50, "no_repeat_ngram_size": 1});
+    scratch.write("chat/generation_config.json", strict.to_string());
+    let model = load(&options);
+    let schema = SchemaCompiler::new(&model)
+        .unwrap()
+        .compile(&json!({"const": "ZZ"}));
+    let request = Request::new(vec![1], twelve()).with_schema(&schema.unwrap());
+    let mut engine = Engine::new(&model, EngineConfig::new()).unwrap();
+    let answers = engine.complete(vec![request], &mut |_, _| {}, &());
+    assert_eq!(answers.unwrap()[0].text, "\"ZZ\"");
+}
+
+#[test]
+fn a_way_to_decode_that_we_lack_is_refused_where_it_would_apply() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    scratch.write("text.txt", prose(20));
+    let generate = |flags: &str| scratch.run(&format!("generate -m chat -p yes -n 1 {flags}"));
+    scratch.write("chat/generation_config.json", r#"{"num_beams": 4}"#);
+    generate("").refused(&["num_beams", "--plain-decoding"]);
+    generate("--plain-decoding").ok();
+    scratch.run("perplexity -m chat --data text.txt").ok();
+
+    scratch.write(
+        "chat/generation_config.json",
+        r#"{"num_beams": 1, "typical_p": 0.5}"#,
+    );
+    generate("").ok();
+    generate("--temperature 1").refused(&["typical_p"]);
+}
+
+#[test]
 fn dynamic_ntk_switches_once_to_the_planned_length() {
     let scratch = Scratch::new();
     let rope = RopeOverride::default().with_scaling(ScalingKind::Dynamic, 4.0);
@@ -191,7 +320,7 @@ fn a_long_prompt_goes_in_chunks_with_the_frequencies_of_the_whole() {
     let all = [ids, found.tokens].concat();
     let logits = model
         .decoder()
-        .forward(&[&all], &TokenLayout::default(), None)
+        .logits(&[&all], &TokenLayout::default(), None)
         .unwrap();
     let rows = values(burn::tensor::activation::log_softmax(logits, 2));
     let expected: Vec<f32> = rows

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use rotary_lm::{
-    ChatTemplate, DecoderConfig, GgufType, LoadOptions, MultiHeadAttentionConfig, Pretrained,
-    RopeOverride, ScalingKind, Source, Tokenizer, Watcher, WeightType,
+    ChatTemplate, DecoderConfig, ExportOptions, GgufType, LoadOptions, MultiHeadAttentionConfig,
+    Pretrained, RecordFormat, RopeOverride, ScalingKind, Source, Tokenizer, Watcher, WeightType,
 };
 use serde_json::{Value, json};
 
@@ -340,12 +340,14 @@ fn a_templates_text_stays_text_in_the_modelfile() {
     let modelfile = |source: &str| {
         let scratch = Scratch::new();
         let notes = Notes::default();
+        let mut options = ExportOptions::default();
+        options.allow_differences = true;
         let tokenizer = Tokenizer::bytes()
             .unwrap()
             .with_template(ChatTemplate::new(source));
         let model = Pretrained::new(wide_model().into_decoder(), tokenizer).unwrap();
         let path = model
-            .export_gguf(scratch.path("a.gguf"), GgufType::F16, &notes)
+            .export_gguf(scratch.path("a.gguf"), options, &notes)
             .unwrap();
         let again = Tokenizer::open(&Source::new(scratch.path("a.gguf")), &()).unwrap();
         assert_eq!(again.template().unwrap().source(), source);
@@ -402,4 +404,144 @@ fn a_failed_export_leaves_nothing_and_replaces_nothing() {
     );
     assert_eq!(fs::read_to_string(edited).unwrap(), "mine");
     assert!(!out.exists());
+}
+
+/// Does something once the first tensor has been written.
+struct Midway<F>(F);
+
+impl<F: Fn()> Watcher for Midway<F> {
+    fn advance(&self, _: rotary_lm::Task, done: u64, _: u64, _: &str) {
+        if done == 1 {
+            self.0();
+        }
+    }
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
+    let mut names = Vec::from_iter(entries.map(|entry| entry.file_name().into_string().unwrap()));
+    names.sort();
+    names
+}
+
+#[test]
+fn a_file_that_appears_during_an_export_wins() {
+    let model = wide_model();
+    for name in ["a.gguf", "a.Modelfile"] {
+        let scratch = Scratch::new();
+        let intruder = Midway(|| drop(scratch.write(name, "mine")));
+        let result = model.export_gguf(scratch.path("a.gguf"), GgufType::F16, &intruder);
+        assert_refused(result, &[name, "exists already"]);
+        assert_eq!(names_in(&scratch.path("")), [name]);
+        assert_eq!(fs::read_to_string(scratch.path(name)).unwrap(), "mine");
+    }
+
+    let scratch = Scratch::new();
+    let out = scratch.path("a.gguf");
+    let rival = Midway(|| drop(model.export_gguf(&out, GgufType::Q8_0, &()).unwrap()));
+    assert_refused(
+        model.export_gguf(&out, GgufType::F16, &rival),
+        &["exists already"],
+    );
+    assert_eq!(names_in(&scratch.path("")), ["a.Modelfile", "a.gguf"]);
+    let summary = scratch.run("inspect -m a.gguf --json").json();
+    assert_eq!(summary["stored_blocks"], json!(["Q8_0"]));
+}
+
+#[test]
+fn an_export_clears_what_a_killed_writer_left() {
+    let scratch = Scratch::new();
+    scratch.write(".rotary-tmp-half", "GGUF");
+    scratch.write(".rotary-tmp-empty", "");
+    scratch.write(".rotary-tmp-merge/config.json", "{}");
+    let living = fs::File::create(scratch.path(".rotary-tmp-living")).unwrap();
+    living.lock().unwrap();
+    wide_model()
+        .export_gguf(scratch.path("a.gguf"), GgufType::F16, &())
+        .unwrap();
+    assert_eq!(
+        names_in(&scratch.path("")),
+        [".rotary-tmp-living", "a.Modelfile", "a.gguf"]
+    );
+}
+
+/// `tests/gguf_interop.py` has llama.cpp run the same template.
+#[test]
+fn the_exported_template_prompts_as_training_did() {
+    let scratch = Scratch::new();
+    let system = "Say \"\"\"aye\"";
+    let format = RecordFormat::default()
+        .with_system(system)
+        .with_prompt("Sea: {Bearing}?");
+    let model = load(&LoadOptions::new(scratch.model("chat")))
+        .with_record_format(&format)
+        .unwrap();
+    let out = scratch.path("a.gguf");
+    let modelfile = model.export_gguf(&out, GgufType::F16, &()).unwrap();
+    assert_says(
+        &fs::read_to_string(modelfile).unwrap(),
+        &[
+            r#"{{- else }}{{- "<|turn|>system\nSay \u0022\u0022\u0022aye\u0022<|end|>"#,
+            r#"{{- "Sea: " }}{{ .Content }}{{- "?" }}"#,
+        ],
+    );
+
+    let bytes = fs::read(&out).unwrap();
+    let key = b"tokenizer.chat_template";
+    let at = bytes.windows(key.len()).position(|own| own == key).unwrap();
+    // After the key come the value's type and its length.
+    let (length, rest) = bytes[at + key.len() + 4..].split_first_chunk().unwrap();
+    let source = str::from_utf8(&rest[..u64::from_le_bytes(*length) as usize]).unwrap();
+    let mut options = LoadOptions::new(scratch.path("chat"));
+    options.chat_template = Some(ChatTemplate::new(source));
+    let [theirs, ours] = [options, LoadOptions::new(&out)].map(|options| load(&options));
+    for (question, system) in [
+        ("north", None),
+        ("Sea: north?", None),
+        ("north", Some("no")),
+    ] {
+        let expected = model.prompt(question, system).unwrap();
+        assert_eq!(theirs.prompt(question, system).unwrap(), expected);
+        assert_eq!(ours.prompt(question, system).unwrap(), expected);
+    }
+    let source_of = |model: &Pretrained| model.tokenizer().template().unwrap().source().to_owned();
+    assert_eq!(source_of(&ours), source_of(&model));
+}
+
+#[test]
+fn what_would_be_prompted_or_decoded_differently_needs_a_flag() {
+    let numbered = "{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}";
+    let columns = r#"{"version": 1, "prompt": "{Table}:{Request}"}"#;
+    for (file, content, cause) in [
+        ("chat_template.jinja", numbered, "too irregular"),
+        ("rotary_data.json", columns, "{Table}:{Request}"),
+        (
+            "generation_config.json",
+            r#"{"stop_strings": "\"\"\""}"#,
+            "stop string",
+        ),
+        (
+            "generation_config.json",
+            r#"{"no_repeat_ngram_size": 1}"#,
+            "no_repeat_ngram_size",
+        ),
+    ] {
+        let scratch = Scratch::new();
+        scratch.model("chat");
+        scratch.write(&format!("chat/{file}"), content);
+        scratch
+            .run("export -m chat --out a.gguf")
+            .refused(&[cause, "--allow-differences"]);
+        assert_eq!(names_in(&scratch.path("")), ["chat"]);
+        let done = scratch
+            .run("export -m chat --out a.gguf --allow-differences")
+            .ok();
+        assert_says(&done.stderr, &[cause]);
+        let ask = |model: &str| {
+            scratch
+                .run(&format!("generate -m {model} -p a:b -n 12 --json"))
+                .json()
+        };
+        assert_eq!(ask("a.gguf")["tokens"], ask("chat")["tokens"]);
+    }
 }

@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use burn::tensor::Device;
 use proptest::prelude::*;
 use rotary_lm::{
-    Checkpoint, Compute, FloatType, LoadOptions, Pretrained, Source, Tokenizer, WeightType,
+    Checkpoint, Compute, Engine, EngineConfig, FinishReason, FloatType, GenerateConfig,
+    LoadOptions, Pretrained, Request, Source, Tokenizer, WeightType,
 };
 use serde_json::json;
 
+use crate::generation::script;
 use crate::support::*;
 
 /// A matrix of every type, written by the `gguf` package.
@@ -128,6 +130,98 @@ fn llama_cpps_test_vocabularies() {
     }
 }
 
+/// One Gemma 3, as `tests/fixtures/make/converters.py` has each converter write it.
+#[test]
+fn every_converters_file_has_transformers_tokens_and_scores() {
+    let expected = read_json(fixture("gguf/converters.json"));
+    let [eos, end_of_turn, eom, done] = [1, 4, 5, 6];
+    for name in [
+        "llama-cpp",
+        "listed-heads",
+        "untyped",
+        "ollama",
+        "ollama-merges",
+        "ollama-old",
+    ] {
+        let model = load(&LoadOptions::new(fixture(&format!("gguf/{name}.gguf"))));
+        assert_scores(model.decoder(), &list(&expected["logprobs"]), name);
+        let prompt = model.prompt(text(&expected["prompt"]), None).unwrap();
+        assert_eq!(prompt, list::<u32>(&expected["prompt_tokens"]), "{name}");
+        assert_eq!(model.tokenizer().encode("b").unwrap(), [2, 14], "{name}");
+
+        // The file names `<eos>`, and Ollama's list `<done>` too. `</s>` is HTML here.
+        let mut ends = vec![eos, end_of_turn, eom];
+        ends.extend(["ollama", "ollama-merges"].contains(&name).then_some(done));
+        let config = GenerateConfig::new().with_max_tokens(2);
+        let requests =
+            (0..10).map(|id| Request::new(vec![2], config.clone()).with_hook(script(&[id; 2])));
+        let mut engine = Engine::new(&model, EngineConfig::new()).unwrap();
+        let answers = engine.complete(requests.collect(), &mut |_, _| {}, &());
+        let stopped = answers
+            .unwrap()
+            .into_iter()
+            .filter(|own| own.finish_reason == FinishReason::Stop);
+        assert_eq!(
+            Vec::from_iter(stopped.map(|own| own.tokens[0])),
+            ends,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_file_that_names_no_way_to_split_text_is_judged_by_its_merges() {
+    let tokenizer = |text: &str| {
+        let scratch = Scratch::new();
+        let own = Tokenizer::train_bpe(&[text.repeat(9)], 270).unwrap();
+        let config = rotary_lm::MultiHeadAttentionConfig::new(8, 2);
+        let decoder = rotary_lm::DecoderConfig::new(270, 1, 8, config).init(0, &device());
+        let model = Pretrained::new(decoder.unwrap(), own.clone()).unwrap();
+        let path = scratch.path("a.gguf");
+        model
+            .export_gguf(&path, rotary_lm::GgufType::F16, &())
+            .unwrap();
+        (own, fs::read(path).unwrap())
+    };
+    let replace = |bytes: &mut Vec<u8>, old: &[u8], new: &[u8]| {
+        let at = bytes.windows(old.len()).position(|own| own == old).unwrap();
+        bytes.splice(at..at + old.len(), new.iter().copied());
+    };
+    let unnamed = |mut bytes: Vec<u8>| {
+        // Two more bytes here, and two fewer in a key that nothing reads.
+        replace(
+            &mut bytes,
+            b"\x05\0\0\0\0\0\0\0gpt-2",
+            b"\x07\0\0\0\0\0\0\0default",
+        );
+        replace(
+            &mut bytes,
+            b"\x11\0\0\0\0\0\0\0general.file_type",
+            b"\x0f\0\0\0\0\0\0\0general.file_ty",
+        );
+        bytes
+    };
+    let (own, bytes) = tokenizer("at 1900 it's 19 ");
+    let mut bytes = unnamed(bytes);
+    let text = "it's  1900.";
+    assert_eq!(
+        open(&bytes).unwrap().tokenizer().encode(text).unwrap(),
+        own.encode(text).unwrap()
+    );
+    replace(&mut bytes, b"\0a t", b"\0( t");
+    assert_refused(open(&bytes), &["does not say how to split"]);
+}
+
+#[test]
+fn layers_of_different_sizes_are_refused() {
+    let mut bytes = fs::read(fixture("gguf/listed-heads.gguf")).unwrap();
+    let key = b"head_count_kv";
+    let at = bytes.windows(key.len()).position(|own| own == key).unwrap();
+    // After the key come the type of a list, that of its values, and its length.
+    bytes[at + key.len() + 16] = 2;
+    assert_refused(open(&bytes), &["head_count_kv", "[2,1]", "every layer"]);
+}
+
 #[test]
 fn a_lying_file_is_refused_by_its_cause() {
     let huge = &(1_u64 << 60).to_le_bytes()[..];
@@ -198,7 +292,7 @@ fn a_file_is_known_by_its_content_and_ignores_its_neighbours() {
     scratch.write("blobs/sha256-0a1b", fs::read(every_type()).unwrap());
     let summary = scratch.run("inspect -m blobs/sha256-0a1b --json").json();
     assert_eq!(summary["chat_template"], false);
-    assert_eq!(summary["stored_blocks"].as_array().unwrap().len(), 9);
+    assert_eq!(summary["stored_blocks"].as_array().unwrap().len(), 10);
     let answer = scratch
         .run("generate -m blobs/sha256-0a1b -p abc -n 2 --json")
         .json();

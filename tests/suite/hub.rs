@@ -122,6 +122,7 @@ fn serve(mut client: TcpStream, files: &std::path::Path, store: &str, record: &M
     let refusal = |status, code: &str| (status, format!("x-error-code: {code}\r\n"), Vec::new());
     let mut fault = None;
     let (status, headers, mut body) = match (path.split('/').nth(2), fs::read(files.join(name))) {
+        _ if head.contains("bearer expired") => (401, String::new(), Vec::new()),
         (Some("gated"), _) => refusal(403, "GatedRepo"),
         (Some("missing"), _) => refusal(401, "RepoNotFound"),
         _ if path.contains("/resolve/v9/") => refusal(404, "RevisionNotFound"),
@@ -185,6 +186,20 @@ fn assert_answers(outcome: Outcome) {
 }
 
 #[test]
+fn an_expired_token_does_not_keep_a_public_model_away() {
+    let mock = Mock::new(&[]);
+    let run = |model: &str| {
+        let mut command = mock.command(model);
+        Outcome::of(command.env("HF_TOKEN", "expired").spawn().unwrap())
+    };
+    assert_answers(run("mock/chat"));
+    let requests = mock.requests("");
+    let with_token = requests.iter().filter(|head| head.contains("expired"));
+    assert_eq!(with_token.count(), 1);
+    run("mock/missing").refused(&["not found", "may have expired"]);
+}
+
+#[test]
 fn passing_faults_are_retried_and_the_token_stays_with_the_hub() {
     let mock = Mock::new(&[Fault::Status(503), Fault::Drop, Fault::Status(429)]);
     assert_answers(Outcome::of(
@@ -209,6 +224,16 @@ fn passing_faults_are_retried_and_the_token_stays_with_the_hub() {
         before,
         "a cached model needs no request"
     );
+}
+
+#[test]
+fn a_template_for_tools_is_fetched_with_the_tokenizer() {
+    let mock = Mock::new(&[]);
+    // The mock finds a file by the last part of its path.
+    mock.scratch.write("chat/tool_use.jinja", "{{ tools }}");
+    assert_answers(Outcome::of(mock.start("mock/chat")));
+    let path = format!("snapshots/{COMMIT}/additional_chat_templates/tool_use.jinja");
+    assert_eq!(fs::read(mock.cache(&path)).unwrap(), b"{{ tools }}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
+use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -15,7 +16,11 @@ const MAIN: &str = "0123456789abcdef0123456789abcdef01234567";
 const CONVERTED: &str = "89abcdef0123456789abcdef0123456789abcdef";
 
 /// The card and the files of a repository, on its main branch or on that of the hub's conversion.
-fn repository(name: &str, converted: bool) -> Option<(Value, &'static [&'static str])> {
+fn repository(name: &str, converted: bool) -> Option<(Value, Vec<String>)> {
+    if let Some(index) = name.strip_prefix("layout-").filter(|_| !converted) {
+        let layout = &cases("layouts.jsonl")[index.parse::<usize>().unwrap()];
+        return Some((json!(null), list(&layout["files"])));
+    }
     let configs = json!({"configs": [
         {"config_name": "en", "data_files": [
             {"split": "train", "path": "en/a-*"},
@@ -32,7 +37,7 @@ fn repository(name: &str, converted: bool) -> Option<(Value, &'static [&'static 
         "en/c.csv",
         "fr/x/y.parquet",
     ];
-    Some(match (name, converted) {
+    let (card, files): (_, &[&str]) = match (name, converted) {
         ("carded", false) => (configs, carded),
         ("bare", false) => (
             json!(null),
@@ -40,15 +45,15 @@ fn repository(name: &str, converted: bool) -> Option<(Value, &'static [&'static 
                 ".gitattributes",
                 "README.md",
                 "../train-evil.csv",
-                "test.csv",
-                "train.csv",
-                "train.parquet",
+                "Test.csv",
+                "Train.csv",
             ],
         ),
-        ("packed" | "private", false) => (json!({}), &["train.jsonl.gz"]),
+        ("packed" | "private", false) => (json!({}), &["train.jsonl.xz", "notes.txt"]),
         ("packed", true) => (json!({}), &["default/partial-train/0000.parquet"]),
         _ => return None,
-    })
+    };
+    Some((card, files.iter().map(|&file| file.to_owned()).collect()))
 }
 
 /// A table's one prompt is its own name.
@@ -56,7 +61,17 @@ fn content(file: &str) -> Vec<u8> {
     if file.ends_with(".parquet") {
         return fs::read(fixture("tables/snappy.parquet")).unwrap();
     }
-    format!("prompt,completion\n{file},yes\n").into()
+    let table = if file.contains(".json") {
+        json!({"prompt": file, "completion": "yes"}).to_string()
+    } else {
+        format!("prompt,completion\n{file},yes\n")
+    };
+    if !file.ends_with(".gz") {
+        return table.into();
+    }
+    let mut encoder = GzEncoder::new(Vec::new(), Default::default());
+    encoder.write_all(table.as_bytes()).unwrap();
+    encoder.finish().unwrap()
 }
 
 fn reply(path: &str) -> (u16, String, Vec<u8>) {
@@ -65,7 +80,7 @@ fn reply(path: &str) -> (u16, String, Vec<u8>) {
     let (name, revision, file) = match parts[..] {
         ["api", "datasets", "mock", name, "revision", revision] => (name, revision, None),
         ["datasets", "mock", name, "resolve", revision, ref file @ ..] => {
-            (name, revision, Some(file.join("/")))
+            (name, revision, Some(file.join("/").replace("%20", " ")))
         }
         _ => return (404, String::new(), Vec::new()),
     };
@@ -81,7 +96,7 @@ fn reply(path: &str) -> (u16, String, Vec<u8>) {
             (200, String::new(), info.to_string().into())
         }
         (Some((_, files)), Some(file)) => {
-            assert!(files.contains(&&*file) && revision == commit, "{path}");
+            assert!(files.contains(&file) && revision == commit, "{path}");
             let body = content(&file);
             let etag = Sha256::digest(&body);
             (
@@ -204,18 +219,35 @@ fn subsets_and_splits_come_from_the_card_the_names_or_the_conversion() {
         mock.prompts("hf:mock/carded/en:train"),
         ["en/a-1.csv", "en/a-2.csv"]
     );
-    assert_eq!(mock.prompts("hf://datasets/mock/bare"), ["test.csv"]);
+    assert_eq!(mock.prompts("hf://datasets/mock/bare"), ["Test.csv"]);
     assert_eq!(
         mock.prompts(&format!("hf:mock/bare:train@{MAIN}")),
-        ["train.csv"]
+        ["Train.csv"]
     );
+    assert_eq!(mock.prompts("hf:mock/bare/Train.csv"), ["Train.csv"]);
     for data in [
         "hf:mock/carded/fr",
-        "hf:mock/packed:train",
-        "hf:mock/packed --offline",
+        "hf:mock/packed:partial-train",
+        "hf:mock/packed:partial-train --offline",
     ] {
         let line = format!("perplexity -m chat --max-windows 2 --data {data}");
         assert_says(&mock.run(&line).ok().stderr, &["2 records (messages)"]);
+    }
+}
+
+#[test]
+fn files_without_a_card_make_the_splits_that_datasets_finds() {
+    let mock = Mock::new();
+    for (index, layout) in cases("layouts.jsonl").iter().enumerate() {
+        let splits = layout["splits"].as_object().unwrap();
+        for (split, files) in splits {
+            let found = mock.prompts(&format!("hf:mock/layout-{index}:{split}"));
+            assert_eq!(json!(found), *files, "{layout}");
+        }
+        let line = format!("perplexity -m chat --data hf:mock/layout-{index}:none");
+        let message = mock.run(&line).stderr;
+        let (_, names) = message.split_once("it has ").unwrap();
+        assert_eq!(names.split(", ").count(), splits.len(), "{message}");
     }
 }
 
@@ -233,6 +265,8 @@ fn each_refusal_names_the_way_out() {
             "mock/gated",
             &["huggingface.co/datasets/mock/gated", "HF_TOKEN"],
         ),
+        ("mock/packed:train", &["only their start", ":partial-train"]),
+        ("mock/layout-0", &["name a split or a file", "it has test"]),
         ("mock/absent", &["not found on the hub"]),
         ("mock/private", &["no conversion to Parquet"]),
         ("mock/bare --offline", &["not cached"]),

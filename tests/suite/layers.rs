@@ -169,7 +169,7 @@ fn layers_made_from_configs_take_the_weights_of_a_loaded_block() {
     let gemma = checkpoint("gemma3")
         .load(WeightType::Auto, &device)
         .unwrap();
-    let own = gemma.blocks()[0].feed_forward();
+    let own = &gemma.blocks()[0].feed_forward;
     let config = FeedForwardConfig::new(18, 28).with_activation(Activation::GeluTanh);
     let copy = config
         .init(&device)

@@ -399,11 +399,9 @@ fn rope_flags_say_which_layers_they_change() {
         assert_says(&notes.take(), &words);
     }
     scratch.model_with("gemma3", &json!({"sliding_window_pattern": 6}));
-    scratch.run("inspect -m gemma3 --rope-base 500").refused(&[
-        "`rope.base`",
-        "change nothing",
-        "--rope-base",
-    ]);
+    scratch
+        .run("inspect -m gemma3 --rope-base 500")
+        .refused(&["change nothing", "--rope-base"]);
 }
 
 #[test]

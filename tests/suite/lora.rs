@@ -2,7 +2,9 @@
 
 use burn::module::{Module, ParamGroup};
 use burn::optim::{AdamWConfig, GradientsParams};
-use rotary_lm::{Decoder, LoadOptions, LoraConfig, RopeOverride, ScalingKind, Source, WeightType};
+use rotary_lm::{
+    Decoder, DecoderCache, LoadOptions, LoraConfig, RopeOverride, ScalingKind, Source, WeightType,
+};
 
 use crate::own_model::leave_for_transformers;
 use crate::support::*;
@@ -157,7 +159,7 @@ fn an_adapter_is_not_saved_for_a_base_that_has_changed() {
     assert!(!out.exists());
 
     // Widening changes no value.
-    let rounded = checkpoint("qwen3").load(WeightType::Q8, &device()).unwrap();
+    let rounded = checkpoint("qwen3").load(rounded_type(), &device()).unwrap();
     save(rounded.unfreeze()).unwrap();
     frozen("qwen3").load_lora(&Source::new(&out), &()).unwrap();
 }
@@ -182,4 +184,81 @@ fn an_adapter_for_a_model_of_ones_own_names_no_base() {
     );
     let options = LoadOptions::default().with_adapter(&out);
     assert_refused(options.inspect(&()), &["does not name its base"]);
+}
+
+#[test]
+fn a_cache_serves_only_the_weights_that_filled_it() {
+    let next = |model: &Decoder, cache: &DecoderCache| {
+        let logits = model.last_logits(&[[7]], &Default::default(), Some(&mut cache.clone()));
+        logits.map(values)
+    };
+    let filled_by = |model: &Decoder| {
+        let mut cache = DecoderCache::default();
+        let logits = model.last_logits(&[[5, 17]], &Default::default(), Some(&mut cache));
+        logits.map(|_| cache).unwrap()
+    };
+    let mut model = frozen("llama");
+    let of_base = filled_by(&model);
+    let expected = next(&model.valid(), &of_base).unwrap();
+    model.load_lora(&adapter("llama-lora").0, &()).unwrap();
+    let of_first = filled_by(&model);
+    let first = model.load_lora(&adapter("llama-rslora").0, &()).unwrap();
+    for cache in [&of_base, &of_first] {
+        assert_refused(next(&model, cache), &["adapter", "truncate(0)"]);
+    }
+
+    model.swap_lora(&first.unwrap()).unwrap();
+    next(&model, &of_first).unwrap();
+    assert_refused(next(&trained(model.clone()), &of_first), &["weights"]);
+    let mut merged = model.clone();
+    merged.merge_lora().unwrap();
+    assert_refused(next(&merged, &of_base), &["weights"]);
+    model.detach_lora();
+    assert_eq!(next(&model, &of_base).unwrap(), expected);
+
+    let stretched = RopeOverride::default().with_scaling(ScalingKind::Linear, 2.0);
+    model.override_rope(&stretched).unwrap();
+    let mut cache = of_base;
+    assert_refused(next(&model, &cache), &["RoPE"]);
+    cache.truncate(0);
+    next(&model, &cache).unwrap();
+}
+
+#[test]
+fn a_saved_optimizer_goes_on_with_a_saved_adapter_or_model() {
+    for whole in [false, true] {
+        let scratch = Scratch::new();
+        let [base, saved] = [scratch.model("llama"), scratch.path("saved")];
+        let start = load(&LoadOptions::new(&base));
+        let mut model = start.decoder().clone().train();
+        if whole {
+            model = model.unfreeze();
+        } else {
+            model.attach_lora(&LoraConfig::default(), 0).unwrap();
+        }
+        let grads = |model: &Decoder| GradientsParams::from_grads(loss(model).backward(), model);
+        let mut optimizer = AdamWConfig::new().init();
+        for _ in 0..2 {
+            model = optimizer.step(0.01, model.clone(), grads(&model));
+        }
+        optimizer.save(scratch.path("optimizer.bpk")).unwrap();
+
+        let resumed = if whole {
+            let trained = start.with_decoder(model.clone()).unwrap();
+            trained.save(&saved, None).unwrap();
+            decoder(&saved, &device().autodiff()).unwrap().unfreeze()
+        } else {
+            model.save_lora(&saved).unwrap();
+            let mut resumed = decoder(&base, &device().autodiff()).unwrap();
+            resumed.load_lora(&Source::new(&saved), &()).unwrap();
+            resumed
+        };
+        let mut loaded = AdamWConfig::new()
+            .init()
+            .load(scratch.path("optimizer.bpk"))
+            .unwrap();
+        let resumed = loaded.step(0.01, resumed.clone(), grads(&resumed));
+        let unbroken = optimizer.step(0.01, model.clone(), grads(&model));
+        assert_same_tensors(&weights(&resumed), &weights(&unbroken), 1e-6);
+    }
 }

@@ -4,12 +4,15 @@
 //! Expected values come from f64 maths in the test itself, or from transformers, PEFT and PyTorch
 //! through the files that `tests/fixtures/make` wrote.
 
+mod adapter_base;
 mod attention;
+mod best_step;
 mod checkpoints;
 mod cli;
 mod columns;
 mod compatibility;
 mod conformance;
+mod cross_attention;
 mod data;
 mod decoder;
 #[cfg(any(feature = "cube", feature = "tch"))]
@@ -21,14 +24,18 @@ mod gguf_export;
 mod gguf_read;
 mod hub;
 mod hub_data;
+mod in_memory;
 mod layers;
 mod long_context;
+mod long_records;
 mod lora;
 mod model_files;
 mod module;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod own_mixer;
 mod own_model;
+mod parts;
 #[cfg(all(unix, any(feature = "flex", feature = "ndarray")))]
 mod precision;
 mod preferences;
@@ -37,10 +44,13 @@ mod records;
 mod recovery;
 mod resume;
 mod rope;
+mod saved_modules;
 mod self_extend;
 mod self_extend_verbs;
 mod serve;
+mod settings;
 mod support;
+mod tables;
 mod targets;
 mod text;
 mod training;

@@ -1,5 +1,7 @@
 //! A model's and an adapter's own files are followed as transformers and PEFT follow them.
 
+mod changes;
+
 use std::fs;
 
 use rotary_lm::{ChatTemplate, LoadOptions, LoraConfig, Pretrained, Source, Tokenizer, WeightType};
@@ -53,7 +55,7 @@ fn the_files_beside_a_tokenizer_give_the_ids_of_transformers_and_are_saved() {
 }
 
 #[test]
-fn sampling_defaults_are_those_of_transformers_and_the_rest_are_named() {
+fn sampling_defaults_are_those_of_transformers() {
     let scratch = Scratch::new();
     let options =
         LoadOptions::new(scratch.model_with("chat", &json!({"do_sample": true, "top_p": 0.5})));
@@ -72,17 +74,10 @@ fn sampling_defaults_are_those_of_transformers_and_the_rest_are_named() {
         "suppress_tokens": [7], "no_repeat_ngram_size": 3,
     });
     scratch.write("chat/generation_config.json", file.to_string());
-    let notes = Notes::default();
-    let defaults = Pretrained::load(&options, &device(), &notes)
-        .unwrap()
-        .generation_defaults();
+    let defaults = load(&options).generation_defaults();
     assert_eq!(
         (defaults.top_k, defaults.top_p, defaults.stop),
         (0, 1.0, vec!["\n".to_owned()])
-    );
-    assert_says(
-        &notes.take(),
-        &["not applied: no_repeat_ngram_size, suppress_tokens\n"],
     );
 }
 
@@ -130,10 +125,54 @@ fn bare_tensor_names_and_a_list_of_templates_with_no_default_load() {
         let all = std::mem::take(tensors).into_iter();
         tensors.extend(all.map(|(name, tensor)| (name.replacen("model.", "", 1), tensor)));
     });
-    let notes = Notes::default();
-    let model = Pretrained::load(&LoadOptions::new(folder), &device(), &notes).unwrap();
+    let model = load(&LoadOptions::new(folder));
     assert_scores(model.decoder(), &expected_log_probs("llama"), "bare names");
-    assert_says(&notes.take(), &["named \"default\""]);
+    assert_refused(model.prompt("a", None), &["no chat template"]);
+}
+
+#[test]
+fn a_templates_line_ends_are_those_of_jinja2() {
+    let scratch = Scratch::new();
+    let folder = scratch.base_model();
+    let source = "{% if true %}\r\na\r\n{{ 'b\r\nc\\r' }}\rd\r\n{% endif %}\r\n";
+    edit_json(
+        &folder.join("tokenizer_config.json"),
+        &json!({"chat_template": source}),
+    );
+    let model = load(&LoadOptions::new(folder));
+    assert_eq!(
+        model.tokenizer().render_chat(&[], true).unwrap(),
+        "a\nb\nc\r\nd\n"
+    );
+}
+
+#[test]
+fn a_template_for_tools_is_read_from_its_file_and_saved() {
+    let scratch = Scratch::new();
+    let folder = scratch.model("chat");
+    scratch.write("chat/chat_template.jinja", "plain");
+    scratch.write(
+        "chat/additional_chat_templates/tool_use.jinja",
+        "{{ tools[0].name }}",
+    );
+    let model = load(&LoadOptions::new(folder));
+    model.save(scratch.path("new"), None).unwrap();
+    fs::create_dir(scratch.path("empty")).unwrap();
+    model.save(scratch.path("empty"), None).unwrap();
+    for name in ["chat", "new", "empty"] {
+        let tokenizer =
+            rotary_lm::Tokenizer::open(&rotary_lm::Source::new(scratch.path(name)), &()).unwrap();
+        let mut conversation = rotary_lm::Conversation::new(Vec::new());
+        assert_eq!(
+            tokenizer.render_conversation(&conversation, true).unwrap(),
+            "plain"
+        );
+        conversation.tools.push(json!({"name": "pay"}));
+        assert_eq!(
+            tokenizer.render_conversation(&conversation, true).unwrap(),
+            "pay"
+        );
+    }
 }
 
 #[test]

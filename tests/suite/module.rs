@@ -1,8 +1,8 @@
 //! A loaded model as a Burn module: records, optimizers, devices and threads.
 
-use burn::module::{Module, ParamGroup};
+use burn::module::{Module, ModuleMapper, Param, ParamGroup};
 use burn::optim::{GradientsParams, SgdConfig};
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 use rotary_lm::{
     Backend, Compute, Decoder, DecoderCache, FloatType, Pretrained, TokenLayout, WeightType,
 };
@@ -191,4 +191,34 @@ fn two_threads_share_one_model() {
             });
         }
     });
+}
+
+#[test]
+fn a_mapper_that_passes_over_lazy_parameters_leaves_every_frozen_one_alone() {
+    struct Halve(usize);
+    impl ModuleMapper for Halve {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            if !param.is_initialized() {
+                return param;
+            }
+            self.0 += 1;
+            param.map(|value| value / 2.0)
+        }
+    }
+    let checkpoint = checkpoint("llama-bias");
+    for device in [device(), device().autodiff()] {
+        let packed = checkpoint.load(WeightType::Auto, &device);
+        for model in [packed, checkpoint.load_trainable(&device)] {
+            let mut model = model.unwrap();
+            let before = weights(&model);
+            let config = rotary_lm::LoraConfig::default().with_targets(["q_proj"]);
+            model.attach_lora(&config, 0).unwrap();
+            model.log_probs(&tokens()).unwrap();
+            let mut halve = Halve(0);
+            let mut model = model.map(&mut halve);
+            assert_eq!(halve.0, 2 * checkpoint.config().layers);
+            model.detach_lora();
+            assert_same_tensors(&weights(&model), &before, 0.0);
+        }
+    }
 }

@@ -87,7 +87,11 @@ fn dpo_and_dropout_on_two_ranks_equal_one_process() {
     for kind in ["--full", "--lora-dropout 0.3"] {
         let scratch = dpo_workshop();
         let settings = DPO_RUN.replace("24", "6");
-        let settings = settings.replace("--valid-fraction 0", "--valid preferences.jsonl");
+        let pairs = ["a", "b", "c"].map(|prompt| {
+            serde_json::json!({"prompt": prompt, "chosen": "yes", "rejected": "no"}).to_string()
+        });
+        scratch.write("valid.jsonl", pairs.join("\n"));
+        let settings = settings.replace("--valid-fraction 0", "--valid valid.jsonl");
         let line = format!("{settings} {kind} --eval-every 3");
         let alone = scratch.run(&format!("{line} --out 1")).json();
         let line = format!("{line} --out 2");

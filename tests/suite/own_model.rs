@@ -185,12 +185,15 @@ fn records_in_memory_train_as_their_file_does() {
     let start = Start::Lora(LoadOptions::new(scratch.model("chat")));
     let chats = fs::read(fixture("chats.jsonl")).unwrap();
     scratch.write("data/train.jsonl", &chats);
-    scratch.write("data/valid.jsonl", &chats);
+    scratch.write(
+        "data/valid.jsonl",
+        r#"{"prompt": "say", "completion": "no"}"#,
+    );
     let records = Record::read_all(fixture("chats.jsonl")).unwrap();
     let from_files = TrainJob::new(start.clone(), scratch.path("data"), scratch.path("files"));
     let mut from_memory =
         TrainJob::from_records(start.clone(), records.clone(), scratch.path("memory"));
-    from_memory.valid_records = records.clone();
+    from_memory.valid_records = vec![Record::pair("say", "no")];
 
     for mut job in [from_files.clone(), from_memory] {
         job.config.training.steps = Some(3);

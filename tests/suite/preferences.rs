@@ -1,14 +1,16 @@
 //! DPO against PyTorch, the forms of its records, objectives of one's own, and LoRA's dropout.
 
+use std::cell::RefCell;
 use std::fs;
 use std::sync::Arc;
 
+use burn::module::{Module, Param};
 use burn::optim::{GradientsParams, SgdConfig};
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{Device, Int, Tensor};
 use rotary_lm::{
-    Decoder, LoadOptions, LoraConfig, Loss, Objective, ObjectiveKind, Prediction, Pretrained,
-    Record, RopeOverride, ScalingKind, Source, Start, TrainJob, Training,
+    Decoder, LoadOptions, LoraConfig, Loss, NamedMetrics, Objective, ObjectiveKind, Prediction,
+    Pretrained, Record, RopeOverride, ScalingKind, Source, Start, TrainJob, Training, Watcher,
 };
 use serde_json::{Value, json};
 
@@ -30,7 +32,12 @@ pub fn dpo_workshop() -> Scratch {
 fn dpo_job(scratch: &Scratch, kind: &str) -> TrainJob {
     let mut job = reference_job(scratch, kind, "out");
     job.data = fixture("preferences.jsonl");
-    job.valid = Some(job.data.clone());
+    // Validation data is never trained on, so it has each pair the other way round.
+    for mut pair in cases("preferences.jsonl") {
+        let chosen = pair["chosen"].take();
+        pair["chosen"] = std::mem::replace(&mut pair["rejected"], chosen);
+        job.valid_records.push(Record::from_json(pair).unwrap());
+    }
     let settings = &mut job.config.training;
     settings.objective = ObjectiveKind::Dpo;
     settings.beta = Some(0.3);
@@ -57,8 +64,11 @@ fn assert_matches_pytorch(device: &Device, change: impl Fn(&mut Training)) {
         assert_same_tensors(&folder_tensors(&job.out), &expected, 2e-4);
 
         let margin = list::<f64>(&case["final_margins"]).iter().sum::<f64>() / 3.0;
-        assert!((report.valid_margin.unwrap() - margin).abs() < 2e-3);
-        assert_eq!([report.accuracy, report.valid_accuracy], [Some(1.0); 2]);
+        assert!((report.valid_margin.unwrap() + margin).abs() < 2e-3);
+        assert_eq!(
+            [report.accuracy, report.valid_accuracy],
+            [Some(1.0), Some(0.0)]
+        );
     }
 }
 
@@ -205,6 +215,117 @@ fn dpo_and_dropout_resume_exactly() {
     }
 }
 
+/// Cross-entropy, with each token's loss as a metric, and two metrics that have no mean.
+#[derive(Debug)]
+struct Measured;
+
+impl Objective for Measured {
+    fn name(&self) -> String {
+        "measured".to_owned()
+    }
+
+    fn loss(&self, prediction: &Prediction) -> rotary_lm::Result<Loss> {
+        let losses = -prediction.token_log_probs()?;
+        let count = prediction.batch().target_count;
+        Ok(Loss::new(losses.clone().sum(), count)
+            .with_metric("surprise", values(losses))
+            .with_metric("undefined", vec![f32::NAN])
+            .with_metric("unseen", Vec::new()))
+    }
+}
+
+#[derive(Default)]
+struct Surprises(RefCell<Vec<f32>>);
+
+impl Watcher for Surprises {
+    fn named_metrics(&self, _: usize, training: &NamedMetrics, _: &NamedMetrics) {
+        let surprise = training.get("surprise");
+        self.0.borrow_mut().extend(surprise.map(|mean| mean as f32));
+    }
+}
+
+#[test]
+fn a_named_metric_is_a_mean_over_batches_and_is_reported_everywhere() {
+    let scratch = Scratch::new();
+    let mut job = reference_job(&scratch, "full", "out");
+    job.objective = Some(Arc::new(Measured));
+    job.valid_records = vec![
+        Record::pair("say", "no"),
+        Record::pair("sea", "salt, says the user"),
+    ];
+    job.resume = true;
+    let settings = &mut job.config.training;
+    (settings.batch_size, settings.grad_accum) = (1, 3);
+    settings.valid_fraction = None;
+    let watcher = Surprises::default();
+    let report = job.run(&device(), &watcher).unwrap();
+
+    let case = cases("runs.jsonl")
+        .into_iter()
+        .find(|case| case["name"] == "full");
+    let expected = list(&case.unwrap()["losses"]);
+    assert_close(&watcher.0.take(), &expected, PARITY, "the watcher's");
+    let lines = read_lines(job.out.join("metrics.jsonl"));
+    let logged = lines
+        .iter()
+        .filter_map(|line| line["metrics"]["surprise"].as_f64());
+    let logged = Vec::from_iter(logged.map(|mean| mean as f32));
+    assert_close(&logged, &expected, PARITY, "the file's");
+    let valid = report.valid_metrics.get("surprise").unwrap();
+    assert!((valid - report.valid_loss.unwrap()).abs() < 1e-5);
+    assert_eq!(json!(report)["valid_metrics"], json!({"surprise": valid}));
+    assert_eq!(lines[5]["valid_metrics"], json!({"surprise": valid}));
+    assert_says(&report.to_string(), &[&format!("(surprise {valid:.2})")]);
+
+    let resumed = job.run(&device(), &()).unwrap();
+    assert_eq!(
+        (resumed.resumed_from_step, resumed.metrics),
+        (5, report.metrics)
+    );
+}
+
+/// Cross-entropy from the hidden states and a copy of the frozen head, `[width, vocab]`.
+#[derive(Debug)]
+struct OwnHead(Tensor<2>);
+
+impl Objective for OwnHead {
+    fn name(&self) -> String {
+        "own head".to_owned()
+    }
+
+    fn loss(&self, prediction: &Prediction) -> rotary_lm::Result<Loss> {
+        let batch = prediction.batch();
+        let hidden = prediction.hidden_states();
+        let mut terms = Vec::new();
+        for (row, targets) in batch.targets.iter().enumerate() {
+            let states: Tensor<2> = hidden.clone().narrow(0, row, 1).squeeze_dim(0);
+            let log_probs = log_softmax(states.matmul(self.0.clone()), 1);
+            for (at, target) in targets.iter().enumerate() {
+                let of = |id: u32| log_probs.clone().narrow(0, at, 1).narrow(1, id as usize, 1);
+                terms.extend(target.map(of));
+            }
+        }
+        Ok(Loss::new(-Tensor::cat(terms, 0).sum(), batch.target_count))
+    }
+}
+
+#[test]
+fn a_loss_on_hidden_states_trains_as_pytorch_does() {
+    for recompute in [false, true] {
+        let scratch = Scratch::new();
+        let mut job = reference_job(&scratch, "lora", "out");
+        let stored = folder_tensors(&scratch.path("chat"));
+        let head = stored.get("lm_head.weight");
+        let (shape, head) = head.unwrap_or(&stored["model.embed_tokens.weight"]);
+        let head = Tensor::<1>::from_floats(&head[..], &device()).reshape([shape[0], shape[1]]);
+        job.objective = Some(Arc::new(OwnHead(head.transpose())));
+        job.config.training.recompute = recompute;
+        job.run(&device(), &()).unwrap();
+        let expected = read_tensors(fixture("trained/lora.safetensors"));
+        assert_same_tensors(&folder_tensors(&job.out), &expected, 1e-4);
+    }
+}
+
 /// Cross-entropy, by each of the ways that a prediction offers.
 #[derive(Debug)]
 struct Spelt(&'static str);
@@ -249,12 +370,42 @@ fn an_objective_of_ones_own_trains_as_pytorch_does() {
     assert_refused(job.run(&device(), &()), &["does not depend"]);
 }
 
+/// Cross-entropy of the logits times a parameter.
+#[derive(Debug)]
+struct Tempered(Param<Tensor<1>>);
+
+impl Objective for Tempered {
+    fn name(&self) -> String {
+        "tempered".to_owned()
+    }
+
+    fn loss(&self, prediction: &Prediction) -> rotary_lm::Result<Loss> {
+        let sum = prediction.cross_entropy()? * self.0.val();
+        Ok(Loss::new(sum, prediction.batch().target_count))
+    }
+}
+
+#[test]
+fn an_objective_with_a_trainable_parameter_is_refused() {
+    let scratch = Scratch::new();
+    let mut job = reference_job(&scratch, "lora", "out");
+    let scale = Param::from_tensor(Tensor::ones([1], &device().autodiff()));
+    job.objective = Some(Arc::new(Tempered(scale.clone())));
+    assert_refused(
+        job.run(&device(), &()),
+        &["trainable parameters", "no_grad"],
+    );
+    assert!(!job.out.exists());
+    job.objective = Some(Arc::new(Tempered(scale.no_grad())));
+    assert_eq!(job.run(&device(), &()).unwrap().steps, 5);
+}
+
 pub fn dropout_steps(device: &Device) {
     let run = |dropout: f64, change: &dyn Fn(&mut Training)| {
         let scratch = Scratch::new();
         let mut job = reference_job(&scratch, "lora", "out");
         job.config.lora.dropout = dropout;
-        job.valid = Some(job.data.clone());
+        job.valid_records = vec![Record::pair("say", "the sea")];
         job.config.training.valid_fraction = None;
         change(&mut job.config.training);
         job.run(device, &()).unwrap();
@@ -265,10 +416,7 @@ pub fn dropout_steps(device: &Device) {
     };
     let ([train, valid], weights) = run(0.4, &|_| {});
     let without = list::<f32>(&cases("runs.jsonl")[1]["losses"])[0];
-    assert!(
-        (valid - without).abs() < PARITY,
-        "validation has no dropout"
-    );
+    assert_eq!(valid, run(0.0, &|_| {}).0[1], "validation has no dropout");
     assert!((train - without).abs() > 10.0 * PARITY, "training has");
 
     let (_, one_by_one) = run(0.4, &|settings| {
@@ -306,4 +454,22 @@ fn a_loop_of_ones_own_turns_dropout_on_for_a_step() {
     assert_eq!(step(1), step(1));
     assert_ne!(step(1), step(2));
     assert!(step(1)[0] < values(loss(&model))[0]);
+}
+
+#[test]
+fn a_stepped_copy_with_dropout_has_none_without_autodiff() {
+    let mut model = decoder(&fixture("models/llama"), &device().autodiff()).unwrap();
+    let config = LoraConfig::default().with_dropout(0.5);
+    model.attach_lora(&config, 0).unwrap();
+    let model = crate::lora::trained(model.with_dropout(1));
+    let mut merged = model.clone();
+    merged.merge_lora().unwrap();
+    let expected = merged.log_probs(&tokens()).unwrap();
+    assert_scores(&model, &expected, "scoring");
+    let sum = -expected.iter().sum::<f32>();
+    assert_close(&values(loss(&model.valid())), &[sum], 1e-2, "valid");
+    assert!(
+        (values(loss(&model))[0] - sum).abs() > 0.1,
+        "training has it"
+    );
 }

@@ -3,10 +3,9 @@
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use rotary_lm::Backend;
 use serde_json::Value;
 
-use crate::support::{Scratch, assert_says};
+use crate::support::{Scratch, assert_says, backend};
 
 pub const ROTARY: &str = env!("CARGO_BIN_EXE_rotary");
 
@@ -82,16 +81,16 @@ impl Scratch {
     }
 }
 
-/// A command line's words. Unless it names a backend, it gets the first, which starts faster than a
-/// search for a GPU.
+/// A command line's words. Unless it names a backend, it gets the suite's, which starts faster than
+/// a search for a GPU.
 pub fn words(line: &str) -> Vec<String> {
     let named = line.contains("--backend") || line.starts_with("completions");
-    let backend = if named {
+    let flag = if named {
         String::new()
     } else {
-        format!("--backend {}", Backend::compiled()[0])
+        format!("--backend {}", backend())
     };
-    format!("{line} {backend}")
+    format!("{line} {flag}")
         .split_whitespace()
         .map(str::to_owned)
         .collect()

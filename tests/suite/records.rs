@@ -231,14 +231,163 @@ fn a_table_gives_every_row_or_names_the_line() {
 }
 
 #[test]
-fn two_stray_quotes_draw_a_warning_and_prose_on_several_lines_does_not() {
-    let (_, notes) = shown("a.csv", "prompt,completion\na,b\nc,\"d\ne,f, too\ng,5\"\n");
-    assert_says(
-        &notes,
-        &["line 3: a quoted cell holds lines that look like rows"],
+fn two_stray_quotes_are_refused_and_a_text_on_several_lines_is_not() {
+    let rows = "\na,b\nc,\"d\ne,f, too\n\ng,5\"\n";
+    assert_refused(
+        read("a.csv", format!("prompt,completion{rows}")),
+        &[
+            "line 3: a quoted cell holds lines that look like rows",
+            "`trust_quotes`",
+        ],
     );
-    let (_, notes) = shown("a.csv", "prompt,completion\nc,\"Dear Ann,\nyes, please\"\n");
-    assert!(!notes.contains("warning"), "{notes}");
+    let spaced = "prompt, completion\n\"5 inch, pipe\nlong, hose\nsize 3\", nut\n";
+    assert_refused(read("a.csv", spaced), &["look like rows"]);
+    let scratch = Scratch::new();
+    let path = scratch.write("a.csv", format!("prompt,completion{rows}"));
+    let mut trusting = DataOptions::default();
+    trusting.trust_quotes = true;
+    assert_eq!(Record::read_all_with(path, &trusting).unwrap().len(), 2);
+    assert_eq!(
+        read("a.csv", format!("\"prompt\",\"completion\"{rows}"))
+            .unwrap()
+            .len(),
+        2
+    );
+    for text in [
+        "Dear Ann,\nyes, please",
+        "Done.\nThanks,",
+        "def f():\n  return a,b",
+        "yes\n",
+        "Total:\n$1,200",
+        "x = 1\nprint(x,y)",
+        "ANN:\nBut hear me,--",
+    ] {
+        let found = read("a.csv", format!("prompt,completion\nc,\"{text}\"\n"));
+        assert_eq!(found.unwrap(), [Record::pair("c", text)]);
+    }
+}
+
+#[test]
+fn a_label_beside_a_text_is_never_passed_over() {
+    for (name, content, column) in [
+        ("a.csv", "text,label\nsea,salt\n", "label"),
+        ("a.csv", "id,text,Department\n1,sea,salt\n", "department"),
+        ("a.jsonl", r#"{"text": "sea", "label_id": 0}"#, "label_id"),
+        ("a.csv", "text,class_id\nsea,0\n", "class_id"),
+        ("a.csv", "id,text,language\n1,sea,en\n", "language"),
+        (
+            "a.jsonl",
+            r#"{"text": "sea", "entities": [{"a": 1}]}"#,
+            "entities",
+        ),
+    ] {
+        assert_refused(
+            read(name, content),
+            &[&format!("prompt=text,completion={column}"), "text=text"],
+        );
+    }
+    let corpus = r#"{"text": "sea", "id": 1, "source_url": "a", "token_count": 1, "title": "a", "meta": {"a": 1}}"#;
+    assert_eq!(read("a.jsonl", corpus).unwrap().len(), 1);
+
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    scratch.write("a.csv", "text,label\nthe sea,salt\n");
+    let line = "finetune -m chat --data a.csv --out out --dry-run";
+    scratch.run(line).refused(&["--columns"]);
+    assert_says(
+        &scratch
+            .run(&format!("{line} --columns text=text"))
+            .ok()
+            .stdout,
+        &["«the sea"],
+    );
+    scratch.run("perplexity -m chat --data a.csv").ok();
+}
+
+#[test]
+fn text_parts_start_lines_and_long_integers_keep_their_digits() {
+    let parts = ["Sum these", "12", "30"].map(|text| json!({"type": "text", "text": text}));
+    let record = json!({"messages": [{"role": "user", "content": parts}, turn("assistant", "42")]});
+    assert_eq!(
+        shown("a.jsonl", record.to_string()).0,
+        "U:Sum these\n12\n30 A:«42</s>»"
+    );
+
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    let template = "{% set a = messages[1].tool_calls[0].function.arguments if messages[1] %}\
+        {{ messages[0].content }}{% if a %}{{ messages[1].tool_calls[0].function.name }}\
+        {{ a | tojson }} {{ a.n }} {{ a }}{{ eos_token }}{% endif %}";
+    scratch.write("chat/chat_template.jinja", template);
+    for digits in [
+        "89014103211118510720".to_owned(),
+        format!("-{}", "7".repeat(40)),
+    ] {
+        let arguments = format!(r#"{{"n": {digits}}}"#);
+        for written in [arguments.clone(), json!(arguments).to_string()] {
+            let call = format!(
+                r#"{{"role": "assistant", "tool_calls": [{{"name": "f", "arguments": {written}}}]}}"#
+            );
+            let data = scratch.write(
+                "a.jsonl",
+                format!(r#"{{"messages": [{}, {call}]}}"#, turn("user", "q")),
+            );
+            let (example, _) = dry_run(LoadOptions::new(scratch.path("chat")), &data, 400);
+            assert_eq!(
+                example,
+                format!("q«f{arguments} {digits} {{'n': {digits}}}</s>»")
+            );
+        }
+    }
+}
+
+#[test]
+fn a_speaker_who_follows_itself_in_a_transcript_goes_on_with_its_turn() {
+    let start = "\n\nHuman: q\n\nAssistant: a\n\nAssistant: ";
+    let record = json!({"chosen": format!("{start}b"), "rejected": format!("{start}c")});
+    let side = |end: &str| {
+        json!([
+            turn("user", "q"),
+            turn("assistant", &format!("a\n\nAssistant: {end}"))
+        ])
+    };
+    assert_eq!(
+        Record::from_json(record).unwrap(),
+        Record::from_json(json!({"chosen": side("b"), "rejected": side("c")})).unwrap()
+    );
+}
+
+#[test]
+fn a_folder_gives_its_data_and_not_its_notes_or_its_held_out_files() {
+    let shard = |split: &str, hash: &str| format!("data/{split}-00000-of-00001-{hash}.jsonl");
+    let shards = [
+        shard("training", "a1b"),
+        shard("testing", "c2d"),
+        shard("train_gen", "e3f"),
+    ];
+    for names in [
+        &[
+            "data.jsonl",
+            "DATASHEET.md",
+            "requirements.txt",
+            "README_zh.txt",
+            "config.json",
+            "notes.txt",
+        ][..],
+        &["alpaca_data.jsonl", "heldout_eval.jsonl", "squad-dev.jsonl"],
+        &["data.jsonl", "data.jsonl.gz"],
+        &["book.txt", "README.md", "LICENSE.txt"],
+        &shards.each_ref().map(String::as_str),
+    ] {
+        let scratch = Scratch::new();
+        for name in names {
+            scratch.write(&format!("set/{name}"), json!({"text": name}).to_string());
+        }
+        assert_eq!(
+            Record::read_all(scratch.path("set")).unwrap(),
+            [Record::text(names[0])]
+        );
+    }
 }
 
 #[test]
@@ -359,7 +508,7 @@ fn limits_allow_their_own_number() {
     let nested = |levels: usize| {
         let inner = levels - 1;
         format!(
-            "{{\"text\": \"a\", \"more\": {}{}}}",
+            "{{\"text\": \"a\", \"meta\": {}{}}}",
             "[".repeat(inner),
             "]".repeat(inner)
         )

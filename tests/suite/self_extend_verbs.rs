@@ -37,7 +37,7 @@ fn every_family_is_unchanged_inside_its_length_and_decodes_as_it_scores() {
             let mut decoded = Vec::new();
             for at in 0..39 {
                 let row = [&tokens[at..=at]];
-                let logits = model.forward(&row, &TokenLayout::default(), Some(&mut cache));
+                let logits = model.logits(&row, &TokenLayout::default(), Some(&mut cache));
                 decoded.extend(picked(logits.unwrap(), &tokens[at + 1..]));
             }
             assert_close(&decoded, &whole, tolerance, format!("{name}, {compute}"));

@@ -1,11 +1,17 @@
 //! The server over a socket: its guards, its limits and its ending. `tests/openai_client.py` checks
 //! the replies' shapes with the official client.
 
+mod reasoning;
+pub mod scripted;
+mod tools;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, ChildStderr};
 
-use rotary_lm::{ChatTemplate, Conversation, LoadOptions, Message, Role, ToolCall};
+use rotary_lm::{
+    ChatTemplate, Conversation, LoadOptions, Message, Role, Server, ServerConfig, ToolCall,
+};
 use serde_json::{Value, json};
 
 use crate::program::*;
@@ -63,6 +69,45 @@ impl Served {
         reply(self.send(route, "", &body.to_string()))
     }
 
+    fn answered(&self, body: &Value) -> Value {
+        let (status, reply) = self.ask(CHAT, body);
+        assert_eq!(status, 200, "{reply} for {body}");
+        reply
+    }
+
+    fn message(&self, body: &Value) -> Value {
+        self.answered(body)["choices"][0]["message"].take()
+    }
+
+    fn prompt_length(&self, body: &Value) -> usize {
+        let length = self.answered(body)["usage"]["prompt_tokens"].as_u64();
+        length.unwrap() as usize
+    }
+
+    /// The choice of each chunk of a stream.
+    fn stream(&self, body: &Value) -> Vec<Value> {
+        let body = with(body.clone(), json!({"stream": true}));
+        let lines = BufReader::new(self.send(CHAT, "", &body.to_string())).lines();
+        let chunk = |line: String| line.strip_prefix("data: ")?.parse::<Value>().ok();
+        let chunks = lines.filter_map(|line| chunk(line.unwrap()));
+        chunks.map(|mut chunk| chunk["choices"][0].take()).collect()
+    }
+
+    /// A stream's parts, joined as clients join them.
+    fn streamed_message(&self, body: &Value) -> Value {
+        let mut message = json!({});
+        for choice in self.stream(body) {
+            for (key, part) in choice["delta"].as_object().unwrap() {
+                match (&mut message[key], part) {
+                    (_, Value::Null) => {}
+                    (Value::String(so_far), Value::String(more)) => *so_far += more,
+                    (empty, part) => *empty = part.clone(),
+                }
+            }
+        }
+        message
+    }
+
     /// Starts an answer that would go on for hours, and waits for its first token.
     fn occupy(&self) -> BufReader<TcpStream> {
         let endless = json!({"prompt": "a", "max_tokens": 400_000, "ignore_eos": true, "stream": true, "logprobs": 0});
@@ -91,11 +136,18 @@ fn say(content: &str) -> Value {
     json!({"messages": [{"role": "user", "content": content}], "max_tokens": 12})
 }
 
+fn with(mut body: Value, fields: Value) -> Value {
+    for (key, value) in fields.as_object().unwrap() {
+        body[key] = value.clone();
+    }
+    body
+}
+
 #[test]
 fn bad_requests_are_refused_by_name_and_the_next_is_answered() {
     let server = Served::start("");
     let tools = json!([{"type": "function", "function": {"name": "tide"}}]);
-    let unique = json!({"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": true}}});
+    let containing = json!({"type": "json_schema", "json_schema": {"schema": {"type": "array", "contains": {"const": 1}}}});
     let picture = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]);
     for (key, value, status, word) in [
         ("model", json!("./chat"), 404, "no model"),
@@ -112,10 +164,11 @@ fn bad_requests_are_refused_by_name_and_the_next_is_answered() {
         ("temperature", json!(-1), 400, "temperature"),
         ("temprature", json!(1), 400, "not supported"),
         ("n", json!(65), 400, "64"),
-        ("stop", json!([""]), 400, "stop"),
+        ("stop", json!([1]), 400, "stop"),
+        ("modalities", json!(["text", "audio"]), 400, "not supported"),
         ("logit_bias", json!({"290": 1}), 400, "logit_bias"),
         ("top_logprobs", json!(2), 400, "needs"),
-        ("response_format", unique, 400, "uniqueItems"),
+        ("response_format", containing, 400, "contains"),
         ("tools", tools, 400, "leaves out"),
         ("tool_choice", json!("required"), 400, "tool_choice"),
         (
@@ -170,6 +223,104 @@ fn bad_requests_are_refused_by_name_and_the_next_is_answered() {
         answer["choices"][0]["message"]["content"],
         cases("answers.jsonl")[0]["text"]
     );
+}
+
+#[test]
+fn a_field_that_cannot_change_the_answer_is_ignored() {
+    let server = Served::start("");
+    for fields in [
+        json!({"reasoning_effort": "none"}),
+        json!({"modalities": ["text"], "functions": [], "prediction": {"type": "content", "content": "a"}}),
+        json!({"stream_options": {"include_obfuscation": false}}),
+        json!({"top_p": 0, "temperature": 2}),
+        json!({"stop": ""}),
+        json!({"typical_p": 1, "length_penalty": 1.0, "use_beam_search": false}),
+        json!({"chat_template_kwargs": {"enable_thinking": false}}),
+    ] {
+        let message = server.message(&with(say("yes"), fields));
+        assert_eq!(message["content"], cases("answers.jsonl")[0]["text"]);
+    }
+    let after = |content: Value| {
+        let user = json!({"role": "user", "content": "a"});
+        let turns = json!([user, {"role": "assistant", "content": content}, user]);
+        server.prompt_length(&with(say(""), json!({"messages": turns})))
+    };
+    assert_eq!(after(Value::Null), after("".into()));
+}
+
+#[test]
+fn each_choice_of_a_stream_opens_with_its_role_alone() {
+    let choices = Served::start("").stream(&with(say("yes"), json!({"n": 3, "logprobs": true})));
+    for (index, choice) in choices[..3].iter().enumerate() {
+        let delta = json!({"role": "assistant", "content": null});
+        let opening =
+            json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
+        assert_eq!(*choice, opening);
+    }
+    assert!(
+        choices[3..]
+            .iter()
+            .all(|own| own["delta"]["role"].is_null())
+    );
+}
+
+#[test]
+fn what_cannot_fit_is_refused_before_it_is_built_or_compiled() {
+    let server = Served::start("");
+    let ids = format!(r#"{{"prompt": [{}1]}}"#, "1,".repeat(2_000_000));
+    let (status, answer) = reply(server.send(TEXT, "", &ids));
+    assert_eq!(status, 400);
+    assert_says(text(&answer["error"]["message"]), &["300000 JSON values"]);
+
+    // This schema would be refused too, for `not`, if it were ever compiled.
+    let parameters = json!({"not": {}, "description": "a".repeat(100_000)});
+    let tools =
+        json!({"tools": [{"name": "a", "parameters": parameters}], "tool_choice": "required"});
+    let (_, answer) = server.ask(CHAT, &with(say("yes"), tools));
+    assert_eq!(answer["error"]["code"], "context_length_exceeded");
+}
+
+#[test]
+fn an_open_address_needs_a_key_or_a_word_that_none_is_wanted() {
+    let bind = |change: fn(&mut ServerConfig)| {
+        let mut config = ServerConfig::default();
+        (config.host, config.port) = ("0.0.0.0".to_owned(), 0);
+        change(&mut config);
+        Server::bind(config)
+    };
+    assert_refused(bind(|_| {}), &["`api_key`", "`no_api_key`"]);
+    assert!(bind(|config| config.no_api_key = true).is_ok());
+    assert!(bind(|config| config.api_key = Some("sesame".to_owned())).is_ok());
+}
+
+#[test]
+fn the_origins_and_hosts_that_are_allowed_are_answered() {
+    let flags = "--allow-origin https://App.example/ --allow-host host.docker.internal";
+    let server = Served::start(flags);
+    let head = |route: &str, headers: &str| {
+        let mut all = String::new();
+        let mut stream = server.send(route, headers, "");
+        stream.read_to_string(&mut all).unwrap();
+        all
+    };
+    let page = "Origin: https://app.example\r\nSec-Fetch-Site: cross-site\r\n";
+    let allowed = "access-control-allow-origin: https://app.example";
+    assert_says(&head("GET /v1/models", page), &["200 OK", allowed]);
+    let asking = format!(
+        "{page}Access-Control-Request-Method: POST\r\nAccess-Control-Request-Headers: authorization\r\n"
+    );
+    assert_says(
+        &head("OPTIONS /v1/completions", &asking),
+        &["200 OK", allowed, "allow-headers: authorization"],
+    );
+    assert_says(
+        &head("GET /v1/models", "Host: host.docker.internal:1\r\n"),
+        &["200 OK"],
+    );
+    for other in ["Origin: http://app.example\r\n", "Host: site.example\r\n"] {
+        let refusal = head("GET /v1/models", other);
+        assert!(refusal.contains(" 403 ") && !refusal.contains("access-control-allow-origin"));
+    }
 }
 
 #[test]
@@ -264,6 +415,32 @@ fn sigterm_ends_the_streams_and_then_the_server() {
 }
 
 #[test]
+fn the_server_stops_when_its_models_file_is_written_to() {
+    let mut server = Served::start("");
+    server._scratch.write("chat/model.safetensors", "other");
+    assert_eq!(server.child.wait().unwrap().code(), Some(1));
+    let said = std::io::read_to_string(&mut server._stderr).unwrap();
+    assert_says(&said, &["model.safetensors", "changed"]);
+}
+
+#[test]
+fn equal_prompts_in_one_request_get_independent_samples() {
+    let server = Served::start("");
+    let texts = |changes: Value| {
+        let body = json!({"prompt": "yes", "max_tokens": 8, "temperature": 2, "seed": 7});
+        let (_, reply) = server.ask(TEXT, &with(body, changes));
+        Vec::from_iter(
+            list::<Value>(&reply["choices"])
+                .iter()
+                .map(|own| own["text"].clone()),
+        )
+    };
+    let found = texts(json!({"prompt": ["yes", "yes"], "n": 2}));
+    assert_eq!(found, texts(json!({"n": 4})));
+    assert_ne!(found[..2], found[2..]);
+}
+
+#[test]
 fn no_part_of_a_clients_conversation_becomes_a_control_token() {
     let scratch = Scratch::new();
     let source = "<|turn|>{{ tools | tojson }}{{ note | tojson(ensure_ascii=true) }}{{ messages | tojson | replace('/think', '') }}<|end|>";
@@ -340,4 +517,39 @@ fn a_chat_gets_the_format_that_its_model_remembers() {
         let expected = plain.prompt("the sea says", Some(system)).unwrap();
         assert_eq!(reply["usage"]["prompt_tokens"], expected.len());
     }
+}
+
+#[test]
+fn a_first_question_that_cannot_get_the_format_is_refused() {
+    let scratch = Scratch::new();
+    let folder = scratch.model("chat");
+    let format = json!({"version": 1, "prompt": "{a} and {b}"});
+    scratch.write("chat/rotary_data.json", format.to_string());
+    let model = load(&LoadOptions::new(folder));
+    assert_refused(model.prompt("sea", None), &["{a} and {b}"]);
+    let refusal = scratch.run("chat -m chat -p sea");
+    refusal.refused(&["{a} and {b}", "--forget-format"]);
+
+    let served = Served::start_in(scratch, "");
+    let (status, reply) = served.ask(CHAT, &say("sea"));
+    assert_eq!(status, 400);
+    assert_says(text(&reply["error"]["message"]), &["{a} and {b}"]);
+    let columns = say(r#"{"a": "sea", "b": "salt"}"#);
+    let expected = model.prompt("sea and salt", None).unwrap();
+    assert_eq!(served.prompt_length(&columns), expected.len());
+    let turns = [("user", "a and b"), ("assistant", "no"), ("user", "why")];
+    let turns = turns.map(|(role, content)| json!({"role": role, "content": content}));
+    served.answered(&with(say(""), json!({"messages": turns})));
+}
+
+#[test]
+fn a_model_with_no_template_gets_its_format_in_completions() {
+    let scratch = Scratch::new();
+    let plain = load(&LoadOptions::new(scratch.base_model()));
+    let format = json!({"version": 1, "prompt": "the {x} says"});
+    scratch.write("chat/rotary_data.json", format.to_string());
+    let served = Served::start_in(scratch, "");
+    let (_, reply) = served.ask(TEXT, &json!({"prompt": "sea", "max_tokens": 1}));
+    let expected = plain.prompt("the sea says", None).unwrap();
+    assert_eq!(reply["usage"]["prompt_tokens"], expected.len());
 }

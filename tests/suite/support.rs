@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{Device, Tensor, TensorData};
 use proptest::test_runner::{Config, RngSeed};
 use rotary_lm::{
-    Backend, Checkpoint, Decoder, LoadOptions, Pretrained, Source, Watcher, WeightType,
+    Backend, Checkpoint, Decoder, FloatType, LoadOptions, Pretrained, Source, Watcher, WeightType,
 };
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -19,8 +19,24 @@ use serde_json::Value;
 /// more.
 pub const PARITY: f32 = 2e-4;
 
+/// The backend that `ROTARY_TEST_BACKEND` names, or else the first in the build.
+pub fn backend() -> Backend {
+    match std::env::var("ROTARY_TEST_BACKEND") {
+        Ok(name) => name.parse().unwrap(),
+        Err(_) => Backend::compiled()[0],
+    }
+}
+
 pub fn device() -> Device {
-    Backend::compiled()[0].open().unwrap().device
+    backend().open().unwrap().device
+}
+
+/// q8, or bf16 on libtorch, which has no quantized weights.
+pub fn rounded_type() -> WeightType {
+    match backend() {
+        Backend::Tch => WeightType::Float(FloatType::Bf16),
+        _ => WeightType::Q8,
+    }
 }
 
 pub fn seeded(cases: u32) -> Config {

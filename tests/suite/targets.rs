@@ -86,6 +86,7 @@ proptest! {
         let name = if fallback { "byte-fallback" } else { "byte-level" };
         let model = load(&options(&scratch, name, Some(source)));
         let tokenizer = model.tokenizer();
+        let system = system && source != NO_SYSTEM;
         let mut messages = Vec::from_iter(system.then(|| Message::new(Role::System, "no")));
         let mut expected = Vec::new();
         for (index, (text, context_only)) in turns.iter().enumerate() {
@@ -129,8 +130,17 @@ fn shown(tokenizer: &str, source: Option<&str>, record: &Value) -> (String, Stri
     dry_run(options(&scratch, tokenizer, source), &data, 400)
 }
 
+#[track_caller]
+fn assert_left_out(source: &str, record: &Value, what: &str) {
+    let scratch = Scratch::new();
+    let model = load(&options(&scratch, "byte-level", Some(source)));
+    let records = [Record::from_json(record.clone()).unwrap()];
+    let batches = model.batches(&records, &BatchConfig::new(), &());
+    assert_refused(batches, &["leaves out", what, "`chat_template`"]);
+}
+
 #[test]
-fn reasoning_is_learnt_where_the_prompt_allows_it_and_counted_where_not() {
+fn reasoning_is_learnt_where_the_prompt_allows_it_and_refused_where_not() {
     let opening = "<|turn|>user\nq<|end|>\n<|turn|>assistant\n";
     let inline = chat(&[("user", "q"), ("assistant", "<think>\nhm\n</think>\n\nyes")]);
     let mut apart = chat(&[("user", "q"), ("assistant", "yes")]);
@@ -139,55 +149,33 @@ fn reasoning_is_learnt_where_the_prompt_allows_it_and_counted_where_not() {
     repeated["messages"][1]["reasoning_content"] = "yes".into();
     let mut switched_off = apart.clone();
     switched_off["chat_template_kwargs"] = json!({"enable_thinking": false});
-    for (source, record, expected, lost) in [
-        (
-            THINKS_LAST,
-            &apart,
-            "«<think>\nhm\n</think>\n\nyes<|end|>»",
-            false,
-        ),
-        (
-            THINKS_LAST,
-            &switched_off,
-            "<think>\n\n</think>\n\n«yes<|end|>»",
-            true,
-        ),
+    for (source, record, expected) in [
+        (THINKS_LAST, &apart, "«<think>\nhm\n</think>\n\nyes<|end|>»"),
         (
             DROPS_REASONING,
             &inline,
             "<think>\n«hm\n</think>\n\nyes<|end|>»",
-            false,
         ),
         (
             DROPS_REASONING,
             &apart,
             "<think>\n«hm\n</think>\n\nyes<|end|>»",
-            false,
         ),
-        (NO_SYSTEM, &repeated, "«yes<|end|>»", true),
-        (NO_SYSTEM, &apart, "«yes<|end|>»", true),
     ] {
-        let (example, notes) = shown("byte-level", Some(source), record);
+        let (example, _) = shown("byte-level", Some(source), record);
         assert_eq!(example, format!("{opening}{expected}"));
-        assert_eq!(
-            notes.contains("no place for the reasoning"),
-            lost,
-            "{notes}"
-        );
     }
+    assert_left_out(THINKS_LAST, &switched_off, "reasoning");
+    assert_left_out(NO_SYSTEM, &repeated, "reasoning");
+    assert_left_out(NO_SYSTEM, &apart, "reasoning");
 }
 
 #[test]
-fn a_system_turn_is_kept_or_counted() {
+fn a_system_turn_is_kept_or_the_record_is_refused() {
     let record = chat(&[("system", "no"), ("user", "q"), ("assistant", "yes")]);
-    let (example, notes) = shown("byte-level", Some(LATE_SYSTEM), &record);
+    let (example, _) = shown("byte-level", Some(LATE_SYSTEM), &record);
     assert_eq!(example, "Q: no q A:«yes</s>»");
-    assert!(!notes.contains("leaves out"), "{notes}");
-    let (_, notes) = shown("byte-level", Some(NO_SYSTEM), &record);
-    assert_says(
-        &notes,
-        &["in 1 of the records the chat template leaves out a turn"],
-    );
+    assert_left_out(NO_SYSTEM, &record, "system turn");
 }
 
 #[test]
@@ -283,13 +271,17 @@ fn every_prompt_of_a_long_chat_is_that_of_generation() {
                 ["a", "a", "s"][index % 3],
             )
         };
-        let mut messages = vec![Message::new(Role::System, "no")];
+        let system = (source != NO_SYSTEM).then(|| Message::new(Role::System, "no"));
+        let mut messages = Vec::from_iter(system);
+        let first_answer = messages.len() + 1;
         messages.extend((0..140).map(turn));
         let mut found = answers(&model, Record::chat(messages.clone()));
         found.sort_by_key(|(prompt, _)| prompt.len());
         assert_eq!(found.len(), 70);
         for (index, (prompt, _)) in found.iter().enumerate() {
-            let expected = model.tokenizer().encode_chat(&messages[..2 * index + 2]);
+            let expected = model
+                .tokenizer()
+                .encode_chat(&messages[..2 * index + first_answer]);
             assert!(
                 *prompt == expected.unwrap(),
                 "answer {index} under {source}"
@@ -306,8 +298,9 @@ fn only_the_turns_that_fit_are_rendered() {
     let model = load(&options(&scratch, "byte-level", Some(source)));
     let turn = |index: usize| Message::new([Role::User, Role::Assistant][index % 2], "a");
     let record = Record::conversation(Conversation::new((0..4000).map(turn).collect()));
-    let batches = model.batches(&[record], &BatchConfig::new().with_seq_len(40), &());
-    assert_eq!(batches.unwrap()[0].target_count, 20);
+    let config = BatchConfig::new().with_skip_longer_than(Some(40));
+    let batches = model.batches(&[record, Record::pair("a", "a")], &config, &());
+    assert_eq!(batches.unwrap()[0].target_count, 2);
 }
 
 /// The base model's own end token is `</s>`, and its template ends turns with `<|end|>`.

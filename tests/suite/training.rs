@@ -2,9 +2,14 @@
 
 use std::path::Path;
 
+use burn::module::Module;
 use burn::tensor::Device;
 use rotary_lm::eval::PerplexityConfig;
-use rotary_lm::{Ending, Export, LoadOptions, ModelShape, Start, TrainJob, Training};
+use rotary_lm::{
+    Backend, DecoderConfig, Ending, Export, LoadOptions, ModelShape, MultiHeadAttentionConfig,
+    Pairing, Pretrained, Record, RotaryEncodingConfig, Schedule, Source, Start, Tokenizer,
+    TrainJob, Training,
+};
 use serde_json::json;
 
 use crate::support::*;
@@ -108,7 +113,10 @@ fn a_new_adapter_starts_from_the_base_and_remembers_it() {
     let mut job = reference_job(&scratch, "full", "out");
     job.start = Start::Lora(LoadOptions::new(scratch.path("chat")));
     job.config.lora.targets = vec!["lm_head".into()];
-    assert_refused(job.run(&device(), &()), &["lm_head", "q_proj", "--full"]);
+    assert_refused(
+        job.run(&device(), &()),
+        &["lm_head", "q_proj", "`Start::Full`"],
+    );
     assert!(!job.out.exists());
     job.config.lora.targets = vec!["v_proj".into(), "down_proj".into()];
     job.run(&device(), &()).unwrap();
@@ -191,7 +199,7 @@ fn a_loss_that_is_not_finite_stops_the_run_with_a_good_save() {
     let mut job = reference_job(&scratch, "full", "out");
     job.config.training.lr = Some(1e30);
     job.config.training.save_every = 1;
-    assert_refused(job.run(&device(), &()), &["not finite", "--lr"]);
+    assert_refused(job.run(&device(), &()), &["not finite", "`lr`"]);
     let step = &read_json(job.out.join("state/latest.json"))["step"];
     let saved = read_tensors(
         job.out
@@ -223,7 +231,17 @@ fn a_run_too_large_for_memory_is_given_flags_that_fit() {
     let scratch = Scratch::new();
     scratch.model("chat");
     scratch.write("a.txt", prose(2000));
-    let line = "finetune -m chat --data a.txt --out out --seq-len 128 --max-memory 97M";
+    let line = "finetune -m chat --data a.txt --out out --seq-len 128 --max-memory";
+    let hopeless = scratch.run(&format!("{line} 50M"));
+    assert_eq!(hopeless.stderr.contains("q8"), backend() != Backend::Tch);
+    hopeless.refused(&["use a smaller model"]);
+
+    // The libraries of the other backends take memory of their own.
+    let mib = match backend() {
+        Backend::Flex | Backend::NdArray => 97,
+        _ => 200,
+    };
+    let line = format!("{line} {mib}M");
     let refusal = scratch.run(&format!("{line} --batch-size 64"));
     let flags = refusal
         .stderr
@@ -237,6 +255,109 @@ fn a_run_too_large_for_memory_is_given_flags_that_fit() {
             .run(&format!("{line} {flags} --dry-run --json"))
             .json()["memory_bytes"]
             .as_u64()
-            <= Some(97 << 20)
+            <= Some(mib << 20)
     );
+}
+
+#[test]
+fn a_model_in_memory_trains_as_pytorch_does_and_is_returned() {
+    for kind in ["full", "lora"] {
+        let scratch = Scratch::new();
+        let mut job = reference_job(&scratch, kind, "out");
+        let loaded = load(&LoadOptions::new(scratch.path("chat")));
+        let mut decoder = loaded.decoder().clone();
+        if kind == "full" {
+            decoder = decoder.unfreeze();
+        } else {
+            let adapter = Source::new(fixture("adapters/chat-lora"));
+            decoder.load_lora(&adapter, &()).unwrap();
+        }
+        let before = weights(&decoder);
+        job.start = loaded.with_decoder(decoder.clone()).unwrap().into();
+        assert_eq!(job.dry_run(&device(), &()).unwrap().steps, 5);
+        let report = job.run(&device(), &()).unwrap();
+
+        let expected = read_tensors(fixture(&format!("trained/{kind}.safetensors")));
+        assert_same_tensors(&folder_tensors(&job.out), &expected, 1e-4);
+        let written = match kind {
+            "full" => LoadOptions::new(&job.out),
+            _ => LoadOptions::new(scratch.path("chat")).with_adapter(&job.out),
+        };
+        let returned = weights(report.model.unwrap().decoder());
+        assert_same_tensors(&returned, &weights(load(&written).decoder()), 0.0);
+        assert_same_tensors(&weights(&decoder), &before, 0.0);
+    }
+}
+
+#[test]
+fn a_frozen_model_in_memory_gets_the_adapter_that_its_files_would() {
+    let scratch = Scratch::new();
+    let mut options = LoadOptions::new(scratch.model("chat"));
+    options.weight_type = rounded_type();
+    let [from_files, from_memory] = [
+        ("files", Start::Lora(options.clone())),
+        ("memory", load(&options).into()),
+    ]
+    .map(|(out, start)| {
+        let mut job = TrainJob::new(start, fixture("chats.jsonl"), scratch.path(out));
+        job.config.training.steps = Some(3);
+        job.run(&device(), &()).unwrap();
+        folder_tensors(&job.out)
+    });
+    assert_same_tensors(&from_memory, &from_files, 0.0);
+}
+
+#[test]
+fn an_adapter_with_unfrozen_weights_is_returned_and_not_written() {
+    let scratch = Scratch::new();
+    let mut job = reference_job(&scratch, "full", "out");
+    let loaded = load(&LoadOptions::new(scratch.path("chat")));
+    let mut decoder = loaded.decoder().clone();
+    decoder.attach_lora(&job.config.lora, 0).unwrap();
+    job.start = loaded.with_decoder(decoder.unfreeze()).unwrap().into();
+    let report = job.run(&device(), &()).unwrap();
+    assert!(!report.is_exported && !job.out.join("adapter_model.safetensors").exists());
+    report
+        .model
+        .unwrap()
+        .save(scratch.path("whole"), None)
+        .unwrap();
+
+    job.out = scratch.path("other");
+    job.config.lora.rank += 1;
+    assert_refused(job.run(&device(), &()), &["no new adapter"]);
+}
+
+#[test]
+fn a_model_of_no_family_is_returned_and_resumes_exactly() {
+    let scratch = Scratch::new();
+    let rope = RotaryEncodingConfig::new(4).with_pairing(Pairing::Interleaved);
+    let attention = MultiHeadAttentionConfig::new(8, 2).with_rope(Some(rope));
+    let config = DecoderConfig::new(257, 1, 8, attention);
+    let notes = Notes::default();
+    let run = |seed: u64, out: &str, steps: usize| {
+        let model = Pretrained::new(config.init(seed, &device())?, Tokenizer::bytes()?)?;
+        let records = (0..20).map(|n| Record::pair(format!("{n}+1="), (n + 1).to_string()));
+        let mut job = TrainJob::from_records(model.into(), records, scratch.path(out));
+        job.resume = true;
+        let settings = &mut job.config.training;
+        settings.steps = Some(steps);
+        settings.lr = Some(0.01);
+        settings.schedule = Schedule::Constant;
+        settings.warmup_steps = Some(0);
+        job.run(&device(), &notes)
+    };
+    let whole = run(0, "whole", 6).unwrap();
+    assert_says(&notes.take(), &["not written", "no family"]);
+    assert!(!scratch.path("whole/model.safetensors").exists());
+    assert_says(&whole.to_string(), &["step 6 are in memory"]);
+    let losses = metric(&scratch.path("whole"), "valid_loss");
+    assert!(losses[losses.len() - 1] < losses[0]);
+
+    run(0, "parts", 3).unwrap();
+    assert_refused(run(1, "parts", 6), &["cannot resume", "model weights"]);
+    let resumed = run(0, "parts", 6).unwrap();
+    assert_eq!(resumed.resumed_from_step, 3);
+    let [whole, resumed] = [whole, resumed].map(|report| weights(report.model.unwrap().decoder()));
+    assert_same_tensors(&resumed, &whole, 0.0);
 }

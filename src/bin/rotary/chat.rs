@@ -1,6 +1,6 @@
 //! `rotary chat`
 
-use rotary_lm::{Chat, Result, Watcher};
+use rotary_lm::{Chat, Error, Result, Watcher};
 
 use crate::draft_flags::DraftFlags;
 use crate::line_editor::Turns;
@@ -36,8 +36,7 @@ pub struct Flags {
 impl Flags {
     pub fn run(mut self, terminal: &Terminal) -> Result<()> {
         let model = self.model.load(terminal)?;
-        let draft = self.draft.load(&self.model, &model, terminal)?;
-        let engine = self.draft.engine(&model, draft.as_ref(), 1)?;
+        let engine = self.draft.engine(&self.model, &model, 1, terminal)?;
         let mut config = self.sampling.config(&model);
         let mut chat = Chat::on(engine, self.system.as_deref())?;
         let schema = self.sampling.schema(&model)?;
@@ -64,10 +63,17 @@ impl Flags {
                     terminal.note(&format!("there is no command {word}; /help lists them"));
                 }
                 _ => {
-                    generate::warn_if_unformatted(&model, &turn, terminal);
                     let answer = process::gracefully(|| {
                         chat.send(&turn, &config, &mut |piece| terminal.print(piece), terminal)
-                    })?;
+                    });
+                    let answer = match answer {
+                        // Someone at a terminal can put the turn in other words.
+                        Err(error @ Error::Invalid(_)) if turns.is_typed() => {
+                            terminal.advise(&error.diagnostic());
+                            continue;
+                        }
+                        answer => answer?,
+                    };
                     terminal.print("\n");
                     terminal.note(&generate::summary(&answer, has_schema));
                     config.seed = config.seed.wrapping_add(1);

@@ -49,6 +49,9 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
+        if let Some(folder) = &self.out {
+            ContextReport::check_folder(folder)?;
+        }
         let model = self.model.load(terminal)?;
         let config = ContextConfig::new(self.seq_len)
             .with_compare(self.compare)
@@ -61,16 +64,10 @@ impl Flags {
             if let Some(row) = report.rows.last().filter(|_| !report.complete) {
                 terminal.note(&format!("{}: loss {:.4}", row.label(), row.loss));
             }
-            self.out
-                .as_deref()
-                .map_or(Ok(()), |folder| report.write(folder))
+            self.out.iter().try_for_each(|folder| report.write(folder))
         };
-        terminal.report(
-            &process::gracefully(|| {
-                model.compare_scalings(&self.data, &config, &mut keep, terminal)
-            })?,
-            self.json,
-        );
+        let compare = || model.compare_scalings(&self.data, &config, &mut keep, terminal);
+        terminal.report(&process::gracefully(compare)?, self.json);
         Ok(())
     }
 }

@@ -27,9 +27,12 @@ pub struct DataFlags {
     /// The encoding of data that has no byte-order mark, such as cp1252, utf-16le or shift_jis.
     #[arg(long, value_name = "NAME", default_value_t)]
     encoding: Encoding,
+    /// Read a quoted CSV cell as one cell even if its lines look like rows.
+    #[arg(long)]
+    trust_quotes: bool,
 }
 
-/// A comma parts two entries only where an `=` follows, so a column's name may hold one.
+/// A comma separates two entries only where an `=` follows, so a column's name may hold one.
 fn columns(text: &str) -> Result<BTreeMap<String, String>, String> {
     let mut entries: Vec<(String, String)> = Vec::new();
     for part in text.trim_end_matches([',', ' ']).split(',') {
@@ -55,12 +58,10 @@ impl DataFlags {
     pub fn options(&self, model: Option<&ModelFlags>) -> DataOptions {
         let mut options = DataOptions::default().with_encoding(self.encoding);
         options.format.columns = self.columns.clone().unwrap_or_default();
-        options.format.prompt.clone_from(&self.prompt_format);
-        options
-            .format
-            .completion
-            .clone_from(&self.completion_format);
-        options.format.system.clone_from(&self.system);
+        options.format.prompt = self.prompt_format.clone();
+        options.format.completion = self.completion_format.clone();
+        options.format.system = self.system.clone();
+        options.trust_quotes = self.trust_quotes;
         options.offline = model.is_some_and(|flags| flags.offline);
         options.refresh = model.is_some_and(|flags| flags.refresh);
         options

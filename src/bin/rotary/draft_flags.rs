@@ -1,4 +1,4 @@
-//! The flags for guessing tokens ahead, which `generate`, `chat` and `serve` share.
+//! The flags for speculative decoding, which `generate`, `chat` and `serve` share.
 
 use std::path::PathBuf;
 
@@ -8,12 +8,13 @@ use crate::model_flags::ModelFlags;
 use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Guessing ahead (it changes the speed, and no answer)")]
+#[command(next_help_heading = "Speculative decoding (it changes the speed, and never the answer)")]
 pub struct DraftFlags {
-    /// A smaller model of the same family, to guess what the context does not suggest.
+    /// A draft model: a smaller one of the same family, which proposes tokens where prompt lookup
+    /// finds none.
     #[arg(long, value_name = "MODEL", conflicts_with = "no_speculate")]
     draft: Option<PathBuf>,
-    /// Make no guesses, so that each token takes a pass.
+    /// Turn speculative decoding off, prompt lookup too, so that each token takes a forward pass.
     #[arg(long)]
     pub no_speculate: bool,
 }
@@ -37,16 +38,17 @@ impl DraftFlags {
     }
 
     /// An engine for `batch_size` answers at a time.
-    pub fn engine<'a>(
+    pub fn engine(
         &self,
-        model: &'a Pretrained,
-        draft: Option<&'a Pretrained>,
+        flags: &ModelFlags,
+        model: &Pretrained,
         batch_size: usize,
-    ) -> Result<Engine<'a>> {
+        terminal: &Terminal,
+    ) -> Result<Engine> {
         let config = EngineConfig::for_batches(batch_size).with_speculate(!self.no_speculate);
         let engine = Engine::new(model, config)?;
-        match draft {
-            Some(draft) => engine.with_draft(draft),
+        match self.load(flags, model, terminal)? {
+            Some(draft) => engine.with_draft(&draft),
             None => Ok(engine),
         }
     }

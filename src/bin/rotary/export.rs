@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use rotary_lm::{Error, GgufType, Result, WeightType};
+use rotary_lm::{ExportOptions, GgufType, Result, WeightType};
 
 use crate::model_flags::ModelFlags;
 use crate::next_steps::{plain_name, quoted};
 use crate::process;
-use crate::terminal::Terminal;
+use crate::terminal::{Terminal, invalid};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -17,6 +17,9 @@ pub struct Flags {
     /// The type of the matrices: f16, bf16, q8_0 or q4_0.
     #[arg(long = "type", value_name = "TYPE", default_value_t)]
     kind: GgufType,
+    /// Export even if llama.cpp or Ollama cannot prompt the model, or decode, as rotary does.
+    #[arg(long)]
+    allow_differences: bool,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -28,10 +31,13 @@ impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         if self.model.dtype != WeightType::Auto {
             let message = "export takes the file's type from --type; leave --dtype out";
-            return Err(Error::Invalid(message.to_owned()));
+            return Err(invalid(message));
         }
         let model = self.model.load_to_write(terminal)?;
-        let modelfile = process::gracefully(|| model.export_gguf(&self.out, self.kind, terminal))?;
+        let mut options = ExportOptions::default();
+        options.kind = self.kind;
+        options.allow_differences = self.allow_differences;
+        let modelfile = process::gracefully(|| model.export_gguf(&self.out, options, terminal))?;
         terminal.clear_progress();
         let out = self.out.display().to_string();
         if self.json {
@@ -43,9 +49,12 @@ impl Flags {
         }
         let name = plain_name(&self.out);
         let system = model.record_format().system.as_ref();
-        let system = system.map_or(String::new(), |text| format!(" -sys {}", quoted(text)));
+        let mut flags = system.map_or(String::new(), |text| format!(" -sys {}", quoted(text)));
+        for stop in model.generation_defaults().stop {
+            flags += &format!(" -r {}", quoted(&stop));
+        }
         terminal.print_escaped(&format!(
-            "wrote {out} and {}. Run it with either of:\n  llama-cli -m {}{system}\n  ollama create {name} -f {} && ollama run {name}\n",
+            "wrote {out} and {}. Run it with either of:\n  llama-cli -m {}{flags}\n  ollama create {name} -f {} && ollama run {name}\n",
             modelfile.display(),
             quoted(&self.out),
             quoted(&modelfile)

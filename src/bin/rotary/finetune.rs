@@ -52,17 +52,14 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        let mut config = self
-            .config
-            .map(TrainConfig::open)
-            .transpose()?
-            .unwrap_or_default();
+        let mut config = match self.config {
+            Some(path) => TrainConfig::open(path)?,
+            None => TrainConfig::default(),
+        };
         let lora = &mut config.lora;
         lora.rank = self.lora_rank.unwrap_or(lora.rank);
         lora.alpha = self.lora_alpha.or(lora.alpha);
-        lora.targets = self
-            .lora_targets
-            .unwrap_or(std::mem::take(&mut lora.targets));
+        lora.targets = self.lora_targets.unwrap_or(lora.targets.clone());
         lora.tokens = self.lora_tokens.or(lora.tokens.take());
         lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
         lora.rank_stabilized |= self.rslora;

@@ -1,11 +1,11 @@
 //! `rotary generate`
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rotary_lm::{
-    Completion, Engine, FinishReason, GenerateConfig, JsonSchema, Pretrained, Prompt, Request,
-    Result, Task, Watcher,
+    Completion, Engine, FinishReason, GenerateConfig, JsonSchema, Prompt, Request, Result, Task,
+    Watcher,
 };
 use serde_json::{Map, json};
 
@@ -45,22 +45,6 @@ pub struct Flags {
     draft: DraftFlags,
 }
 
-/// How every prompt is answered.
-struct RequestSettings {
-    config: GenerateConfig,
-    schema: Option<JsonSchema>,
-}
-
-impl RequestSettings {
-    fn request(&self, tokens: Vec<u32>) -> Request {
-        let request = Request::new(tokens, self.config.clone());
-        match &self.schema {
-            Some(schema) => request.with_schema(schema),
-            None => request,
-        }
-    }
-}
-
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let options = self.reading.options(Some(&self.model));
@@ -68,51 +52,64 @@ impl Flags {
         if self.prompts.is_none() {
             prompt = self.input.read(&options, terminal)?;
         }
-        let model = self
-            .model
-            .load(terminal)?
-            .with_record_format(&options.format)?;
-        let draft = self.draft.load(&self.model, &model, terminal)?;
-        let engine = self
-            .draft
-            .engine(&model, draft.as_ref(), self.batch_size.into())?;
-        let settings = RequestSettings {
+        let model = self.model.load(terminal)?;
+        let model = model.with_record_format(&options.format)?;
+        let size = self.batch_size.into();
+        let mut generator = Generator {
+            engine: self.draft.engine(&self.model, &model, size, terminal)?,
             config: self.sampling.config(&model),
             schema: self.sampling.schema(&model)?,
+            json: self.json,
+            terminal,
         };
-        match &self.prompts {
-            Some(path) => self.answer_file(path, engine, &settings, terminal),
-            None => self.answer(prompt, engine, &settings, terminal),
+        if let Some(path) = &self.prompts {
+            let prompts = model.read_prompts(path, self.raw, &options, terminal)?;
+            let answers = process::gracefully(|| generator.answer_all(prompts, size))?;
+            generator.report(&answers);
+            return Ok(());
+        }
+        let tokens = if self.raw {
+            model.tokenizer().encode_prompt(&prompt)?
+        } else {
+            model.prompt(&prompt, None)?
+        };
+        generator.answer(prompt, tokens)
+    }
+}
+
+struct Generator<'a> {
+    engine: Engine,
+    config: GenerateConfig,
+    schema: Option<JsonSchema>,
+    json: bool,
+    terminal: &'a Terminal,
+}
+
+impl Generator<'_> {
+    fn request(&self, index: usize, tokens: Vec<u32>) -> Request {
+        let request = Request::new(tokens, self.config.for_prompt(index));
+        match &self.schema {
+            Some(schema) => request.with_schema(schema),
+            None => request,
         }
     }
 
-    fn answer(
-        &self,
-        prompt: String,
-        mut engine: Engine,
-        settings: &RequestSettings,
-        terminal: &Terminal,
-    ) -> Result<()> {
-        let model = engine.model();
-        let tokens = if self.raw {
-            model.tokenizer().encode_prompt(&prompt)
-        } else {
-            warn_if_unformatted(model, &prompt, terminal);
-            model.prompt(&prompt, None)
-        }?;
+    /// Answers one prompt, and shows the text as it comes.
+    fn answer(&mut self, prompt: String, tokens: Vec<u32>) -> Result<()> {
+        let terminal = self.terminal;
+        let requests = vec![self.request(0, tokens)];
         let mut show = |_, piece: &str| {
             if !self.json {
                 terminal.print(piece);
             }
         };
-        let requests = vec![settings.request(tokens)];
         let completion =
-            process::gracefully(|| engine.complete(requests, &mut show, terminal))?.remove(0);
-        let summary = summary(&completion, settings.schema.is_some());
+            process::gracefully(|| self.engine.complete(requests, &mut show, terminal))?.remove(0);
+        let summary = summary(&completion, self.schema.is_some());
         if self.json {
             terminal.print_json(&Answer {
                 prompt,
-                seed: settings.config.seed,
+                seed: self.config.seed,
                 completion,
                 fields: Map::new(),
             })
@@ -123,129 +120,88 @@ impl Flags {
         Ok(())
     }
 
-    fn answer_file(
-        &self,
-        path: &Path,
-        engine: Engine,
-        settings: &RequestSettings,
-        terminal: &Terminal,
-    ) -> Result<()> {
-        let options = self.reading.options(Some(&self.model));
-        let prompts = engine
-            .model()
-            .read_prompts_with(path, self.raw, &options, terminal)?;
-        let results = process::gracefully(|| self.answer_all(prompts, engine, settings, terminal))?;
-        terminal.clear_progress();
-        let cut = results
-            .iter()
-            .filter(|answer| answer.completion.finish_reason == FinishReason::Length)
-            .count();
-        terminal.note(&format!(
-            "{} answers, of which {cut} reached --max-tokens",
-            results.len()
-        ));
-        if self.json {
-            let results = Vec::from_iter(results.iter().map(Answer::to_json));
-            terminal.print_json(&json!({ "results": results }));
-        }
-        Ok(())
-    }
-
     /// Starts a prompt whenever an answer ends, and shows the answers in the file's order.
-    fn answer_all(
-        &self,
-        prompts: Vec<Prompt>,
-        mut engine: Engine,
-        settings: &RequestSettings,
-        terminal: &Terminal,
-    ) -> Result<Vec<Answer>> {
+    fn answer_all(&mut self, prompts: Vec<Prompt>, batch_size: usize) -> Result<Vec<Answer>> {
+        let terminal = self.terminal;
         let total = prompts.len() as u64;
-        let mut prompts = prompts.into_iter();
+        let mut prompts = prompts.into_iter().enumerate();
+        let mut answers = Vec::new();
+        // Each request's row in `answers`. Those before the first running row can be shown.
         let mut running = BTreeMap::new();
-        let mut finished = BTreeMap::new();
-        let mut results = Vec::new();
+        let mut shown = 0;
         loop {
-            while running.len() < self.batch_size.into()
+            while running.len() < batch_size
                 && !terminal.interrupted()
-                && let Some(Prompt {
-                    text,
-                    tokens,
-                    fields,
-                    ..
-                }) = prompts.next()
+                && let Some((row, prompt)) = prompts.next()
             {
-                running.insert(engine.add(settings.request(tokens))?, (text, fields));
-                terminal.advance(
-                    Task::Generate,
-                    (results.len() + finished.len()) as u64,
-                    total,
-                    "",
-                );
-            }
-            if running.is_empty() {
-                return Ok(results);
-            }
-            let updates = if terminal.interrupted() {
-                engine.cancel_all()
-            } else {
-                engine.step(terminal)
-            };
-            for update in updates {
-                if let Some(completion) = update.outcome.transpose()? {
-                    let (prompt, fields) = running.remove(&update.id).unwrap_or_default();
-                    let answer = Answer {
-                        prompt,
-                        fields,
-                        seed: settings.config.seed,
-                        completion,
-                    };
-                    finished.insert(update.id, answer);
+                if !prompt.tokens.is_empty() {
+                    running.insert(self.engine.add(self.request(row, prompt.tokens))?, row);
                 }
+                answers.push(Answer {
+                    prompt: prompt.text,
+                    fields: prompt.fields,
+                    seed: self.config.for_prompt(row).seed,
+                    completion: Completion::default(),
+                });
+                let done = answers.len() - running.len();
+                terminal.advance(Task::Generate, done as u64, total, "");
             }
-            while let Some(first) = finished.first_entry()
-                && running.keys().all(|id| id > first.key())
-            {
-                let answer = first.remove();
-                if !self.json {
+            let ready = running.values().next().copied().unwrap_or(answers.len());
+            if !self.json {
+                for answer in &answers[shown..ready] {
                     terminal.print_escaped(&answer.to_text());
                 }
-                results.push(answer);
+            }
+            shown = ready;
+            if running.is_empty() {
+                return Ok(answers);
+            }
+            let updates = if terminal.interrupted() {
+                self.engine.cancel_all()
+            } else {
+                self.engine.step(terminal)
+            };
+            for update in updates {
+                if let Some(completion) = update.outcome.transpose()?
+                    && let Some(row) = running.remove(&update.id)
+                {
+                    answers[row].completion = completion;
+                }
             }
         }
     }
-}
 
-/// Says so if a prompt cannot be put in the format that the model was trained on.
-pub fn warn_if_unformatted(model: &Pretrained, prompt: &str, terminal: &Terminal) {
-    let format = model.record_format();
-    if let (Some(usual), None) = (&format.prompt, format.format_prompt(prompt)) {
-        terminal.note(&format!(
-            "warning: the model was trained on prompts of the form {usual}; write yours so, or give those columns as a JSON object"
-        ));
+    fn report(&self, answers: &[Answer]) {
+        let is_at_limit = |own: &&Answer| own.completion.finish_reason == FinishReason::Length;
+        let (count, at_limit) = (answers.len(), answers.iter().filter(is_at_limit).count());
+        let note = format!("{count} answers, of which {at_limit} reached --max-tokens");
+        self.terminal.clear_progress();
+        self.terminal.note(&note);
+        if self.json {
+            let results = Vec::from_iter(answers.iter().map(Answer::to_json));
+            self.terminal.print_json(&json!({ "results": results }));
+        }
     }
 }
 
-/// A line on an answer's speed, and on how it ended if it was cut.
+/// A line on an answer's speed, and on whether it reached the limit on tokens.
 pub fn summary(completion: &Completion, has_schema: bool) -> String {
-    let Completion {
-        prefill_tokens_per_second: prefill,
-        decode_tokens_per_second: decode,
-        ..
-    } = completion;
+    let prefill = completion.prefill_tokens_per_second;
+    let decode = completion.decode_tokens_per_second;
     let read = completion.prompt_tokens.len();
     let written = completion.tokens.len();
-    let guessed = match completion.accepted_tokens {
+    let speculated = match completion.accepted_tokens {
         0 => String::new(),
-        count => format!(", {count} of them guessed"),
+        count => format!(", {count} of them speculative"),
     };
-    let cut = match completion.finish_reason {
+    let ending = match completion.finish_reason {
         FinishReason::Length if has_schema => {
-            "; stopped at --max-tokens, so the JSON may not be whole"
+            "; reached --max-tokens, so the JSON may not be whole"
         }
-        FinishReason::Length => "; stopped at --max-tokens",
+        FinishReason::Length => "; reached --max-tokens",
         _ => "",
     };
     format!(
-        "[{read} prompt tokens at {prefill:.0}/s, {written} new at {decode:.1}/s{guessed}{cut}]"
+        "[{read} prompt tokens at {prefill:.0}/s, {written} new at {decode:.1}/s{speculated}{ending}]"
     )
 }

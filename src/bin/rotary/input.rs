@@ -2,14 +2,14 @@
 
 use std::io::{self, IsTerminal};
 
-use rotary_lm::{DataOptions, Error, Result, Watcher};
+use rotary_lm::{DataOptions, Diagnostic, Result, Watcher};
 
-use crate::terminal::Terminal;
+use crate::terminal::{Terminal, invalid};
 
 /// Beside `--prompt`, how long a pipe has to start. One that a parent process merely left open
-/// never does.
+/// never does, and cannot be told from one whose writer is slow.
 #[cfg(unix)]
-const PATIENCE_MS: i32 = 2000;
+const PATIENCE_MS: i32 = 5000;
 
 #[derive(clap::Args)]
 pub struct InputFlags {
@@ -27,8 +27,14 @@ pub struct InputFlags {
 impl InputFlags {
     pub fn read(&self, options: &DataOptions, terminal: &Terminal) -> Result<String> {
         let typed = io::stdin().is_terminal();
-        let reads =
-            self.prompt.is_none() || self.stdin || (!self.no_stdin && !typed && starts(terminal));
+        let is_asked_for = self.prompt.is_none() || self.stdin;
+        let reads = is_asked_for || (!self.no_stdin && !typed);
+        if reads && !is_asked_for && !starts() {
+            return Err(invalid(
+                "standard input is open, but nothing has come on it; add --stdin to wait for it, or \
+                 --no-stdin to answer without it",
+            ));
+        }
         let mut piped = String::new();
         if reads {
             if typed {
@@ -36,7 +42,9 @@ impl InputFlags {
             }
             let text = options.read_text(io::stdin());
             piped = text.map_err(|error| {
-                Error::Invalid(format!("cannot read the prompt from stdin: {error}"))
+                let cause = error.downcast::<Diagnostic>();
+                let cause = cause.unwrap_or_else(|other| other.to_string().into());
+                invalid(Diagnostic::from("cannot read the prompt from stdin: ").and(cause))
             })?;
         }
         let prompt = match self.prompt.clone() {
@@ -45,9 +53,8 @@ impl InputFlags {
             Some(prompt) => format!("{}\n\n{prompt}", piped.trim_end_matches('\n')),
         };
         if prompt.is_empty() {
-            return Err(Error::Invalid(
-                "the prompt is empty; pass one with -p or on standard input".into(),
-            ));
+            let message = "the prompt is empty; pass one with -p or on standard input";
+            return Err(invalid(message));
         }
         Ok(prompt)
     }
@@ -55,24 +62,17 @@ impl InputFlags {
 
 /// Whether standard input has text, or ends, within a moment.
 #[cfg(unix)]
-fn starts(terminal: &Terminal) -> bool {
+fn starts() -> bool {
     let mut input = libc::pollfd {
         fd: libc::STDIN_FILENO,
         events: libc::POLLIN,
         revents: 0,
     };
     // SAFETY: the call reads and writes the one entry that it is given.
-    let started = unsafe { libc::poll(&mut input, 1, PATIENCE_MS) } > 0;
-    if !started {
-        terminal.note(
-            "warning: nothing came on standard input, so it is not used; --stdin waits for it, and \
-             --no-stdin does not look",
-        );
-    }
-    started
+    unsafe { libc::poll(&mut input, 1, PATIENCE_MS) > 0 }
 }
 
 #[cfg(not(unix))]
-fn starts(_terminal: &Terminal) -> bool {
+fn starts() -> bool {
     true
 }

@@ -1,6 +1,6 @@
 //! `rotary inspect`
 
-use rotary_lm::Result;
+use rotary_lm::{Ranks, Result};
 
 use crate::model_flags::ModelFlags;
 use crate::terminal::Terminal;
@@ -16,9 +16,7 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        self.model
-            .machine
-            .open(&rotary_lm::Ranks::alone(), terminal)?;
+        self.model.machine.open(&Ranks::alone(), terminal)?;
         terminal.report(&self.model.options()?.inspect(terminal)?, self.json);
         Ok(())
     }

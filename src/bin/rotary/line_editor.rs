@@ -7,7 +7,7 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
 use crate::process;
-use crate::terminal::Terminal;
+use crate::terminal::{Terminal, invalid};
 
 pub enum Turns {
     Typed(Box<DefaultEditor>),
@@ -55,5 +55,5 @@ impl Turns {
 }
 
 fn unreadable(error: impl std::fmt::Display) -> Error {
-    Error::Invalid(format!("cannot read stdin: {error}"))
+    invalid(format!("cannot read stdin: {error}"))
 }

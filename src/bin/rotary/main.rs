@@ -21,7 +21,6 @@ mod process;
 mod sampling_flags;
 mod serve;
 mod settings;
-mod template_flags;
 mod terminal;
 mod train;
 mod training_flags;
@@ -37,71 +36,51 @@ use terminal::Terminal;
 #[command(name = "rotary", version, max_term_width = 110)]
 enum Verb {
     /// Answer a prompt, or a file of prompts.
-    #[command(
-        after_help = "Example:\n  rotary generate -m HuggingFaceTB/SmolLM2-135M-Instruct -p \"Why is the sea salty?\""
-    )]
+    #[command(after_help = example("generate -m HuggingFaceTB/SmolLM2-135M-Instruct -p \"Why is the sea salty?\""))]
     Generate(generate::Flags),
     /// Talk with a model.
-    #[command(
-        after_help = "Example:\n  rotary chat -m HuggingFaceTB/SmolLM2-135M-Instruct --system \"Answer briefly.\""
-    )]
+    #[command(after_help = example("chat -m HuggingFaceTB/SmolLM2-135M-Instruct --system \"Answer briefly.\""))]
     Chat(chat::Flags),
     /// Answer OpenAI's clients over HTTP.
-    #[command(
-        after_help = "Example:\n  rotary serve -m HuggingFaceTB/SmolLM2-135M-Instruct --adapter captain=runs/captain"
-    )]
+    #[command(after_help = example("serve -m HuggingFaceTB/SmolLM2-135M-Instruct --adapter captain=runs/captain"))]
     Serve(serve::Flags),
     /// Score a text or a set of records.
-    #[command(
-        after_help = "Example:\n  rotary perplexity -m HuggingFaceTB/SmolLM2-135M --data book.txt --seq-len 1024"
-    )]
+    #[command(after_help = example("perplexity -m HuggingFaceTB/SmolLM2-135M --data book.txt --seq-len 1024"))]
     Perplexity(perplexity::Flags),
     /// Train a new model from random weights.
-    #[command(
-        after_help = "Example:\n  rotary train --config tiny --data book.txt --out runs/tiny"
-    )]
+    #[command(after_help = example("train --config tiny --data book.txt --out runs/tiny"))]
     Train(train::Flags),
     /// Fine-tune a model, with LoRA or fully.
-    #[command(
-        after_help = "Example:\n  rotary finetune -m HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/mine"
-    )]
+    #[command(after_help = example("finetune -m HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/mine"))]
     Finetune(finetune::Flags),
     /// Answer held-out records, and count how many answers are right.
-    #[command(
-        after_help = "Example:\n  rotary evaluate --adapter runs/mine --data test.csv --out misses.csv"
-    )]
+    #[command(after_help = example("evaluate --adapter runs/mine --data test.csv --out misses.csv"))]
     Evaluate(evaluate::Flags),
     /// Write a full model with an adapter merged in, or with other RoPE settings.
-    #[command(
-        after_help = "Example:\n  rotary merge --adapter runs/mine --out models/mine --save-dtype bf16"
-    )]
+    #[command(after_help = example("merge --adapter runs/mine --out models/mine --save-dtype bf16"))]
     Merge(merge::Flags),
     /// Write a GGUF file for llama.cpp and Ollama, with any adapter merged in.
-    #[command(
-        after_help = "Example:\n  rotary export --adapter runs/mine --out mine.gguf --type q8_0"
-    )]
+    #[command(after_help = example("export --adapter runs/mine --out mine.gguf --type q8_0"))]
     Export(export::Flags),
     /// Compare RoPE scalings on a long text, and recommend one.
-    #[command(
-        after_help = "Example:\n  rotary context -m HuggingFaceTB/SmolLM2-135M --data book.txt --seq-len 16384 --out report"
-    )]
+    #[command(after_help = example("context -m HuggingFaceTB/SmolLM2-135M --data book.txt --seq-len 16384 --out report"))]
     Context(context::Flags),
     /// Test whether a model finds a number buried in a long prompt.
-    #[command(
-        after_help = "Example:\n  rotary passkey -m HuggingFaceTB/SmolLM2-135M --lengths 1024,4096 --depths 0.1,0.9"
-    )]
+    #[command(after_help = example("passkey -m HuggingFaceTB/SmolLM2-135M --lengths 1024,4096 --depths 0.1,0.9"))]
     Passkey(passkey::Flags),
     /// Show a model's sizes, RoPE settings and memory.
-    #[command(after_help = "Example:\n  rotary inspect -m HuggingFaceTB/SmolLM2-135M --dtype q8")]
+    #[command(after_help = example("inspect -m HuggingFaceTB/SmolLM2-135M --dtype q8"))]
     Inspect(inspect::Flags),
     /// Print a completion script for a shell.
-    #[command(
-        after_help = "Example:\n  rotary completions bash > ~/.local/share/bash-completion/completions/rotary"
-    )]
+    #[command(after_help = example("completions bash > ~/.local/share/bash-completion/completions/rotary"))]
     Completions {
         /// The shell.
         shell: clap_complete::Shell,
     },
+}
+
+fn example(arguments: &str) -> String {
+    format!("Example:\n  rotary {arguments}")
 }
 
 impl Verb {
@@ -143,7 +122,7 @@ fn main() -> ExitCode {
             ExitCode::from(process::signal().map_or(0, |number| 128 + number))
         }
         Err(error) => {
-            terminal.error(&settings::with_flags(&error));
+            terminal.error(&error.diagnostic());
             ExitCode::FAILURE
         }
     }

@@ -2,18 +2,19 @@
 
 use std::path::PathBuf;
 
-use rotary_lm::{Error, FloatType, Result};
+use rotary_lm::{FloatType, Result, WeightType};
 
 use crate::model_flags::ModelFlags;
 use crate::process;
-use crate::terminal::Terminal;
+use crate::terminal::{Terminal, invalid};
 
 #[derive(clap::Args)]
 pub struct Flags {
     /// A new or empty folder for the model.
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// f32, bf16 or f16 [default: f32 with an adapter, and the model's own type without].
+    /// f32, bf16 or f16 [default: that of --dtype; or else f32 with an adapter, and the model's own
+    /// type without].
     #[arg(long, value_name = "DTYPE")]
     save_dtype: Option<FloatType>,
     /// Print one JSON object.
@@ -27,19 +28,22 @@ impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let ending = self.out.extension().unwrap_or_default();
         if ending.eq_ignore_ascii_case("gguf") {
-            return Err(Error::Invalid(
-                "merge writes a safetensors folder; for a GGUF file, use `rotary export`"
-                    .to_owned(),
-            ));
+            let message = "merge writes a safetensors folder; for a GGUF file, use `rotary export`";
+            return Err(invalid(message));
         }
         let dtype = self.model.dtype;
-        if dtype.is_quantized() {
-            return Err(Error::Invalid(format!(
+        if dtype.is_quantized() && self.model.adapter.is_empty() {
+            let message = format!(
                 "merge writes floats, so --dtype {dtype} would only lose precision; leave it out"
-            )));
+            );
+            return Err(invalid(message));
         }
+        let float = match dtype {
+            WeightType::Float(float) => self.save_dtype.or(Some(float)),
+            _ => self.save_dtype,
+        };
         let model = self.model.load_to_write(terminal)?;
-        process::gracefully(|| model.save(&self.out, self.save_dtype))?;
+        process::gracefully(|| model.save(&self.out, float))?;
         let out = self.out.display().to_string();
         if self.json {
             terminal.print_json(&serde_json::json!({ "out": out }))

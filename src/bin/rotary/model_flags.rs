@@ -8,8 +8,8 @@ use rotary_lm::{
     Backend, ChatTemplate, Compute, LoadOptions, Placement, Pretrained, Ranks, Result,
     RopeOverride, ScalingKind, Source, Watcher, WeightType,
 };
+use serde_json::{Map, Value};
 
-use crate::template_flags::TemplateFlags;
 use crate::terminal::Terminal;
 
 #[derive(Args)]
@@ -38,7 +38,10 @@ pub struct ModelFlags {
     /// Leave out the formats and the system turn that the model was trained with.
     #[arg(long)]
     forget_format: bool,
-    /// How frozen weights are held: auto (as in the file), f32, bf16, f16, q8 or q4.
+    /// Leave out the model's generation settings that ban or force tokens, or ask for beam search.
+    #[arg(long)]
+    plain_decoding: bool,
+    /// How frozen weights are held: auto (as in the file, or as when the adapter was trained), f32, bf16, f16, q8 or q4.
     #[arg(long, default_value_t)]
     pub dtype: WeightType,
     #[command(flatten)]
@@ -91,7 +94,7 @@ pub struct MachineFlags {
     /// The CPU kernels' instruction set: avx512, avx2, neon or portable [default: the best available].
     #[arg(long, value_name = "SET")]
     simd: Option<String>,
-    /// The number type of the products: auto (f32, or 8-bit integers for q8 and q4), f32, bf16 or
+    /// The compute dtype of the matmuls: auto (f32, or 8-bit integers for q8 and q4), f32, bf16 or
     /// f16 [default: auto].
     #[arg(long, value_name = "TYPE")]
     pub compute: Option<Compute>,
@@ -115,16 +118,13 @@ impl MachineFlags {
     pub fn open(&self, ranks: &Ranks, terminal: &Terminal) -> Result<Device> {
         let threads = self.threads.map_or_else(|| ranks.cores(), usize::from);
         rotary_lm::set_threads(threads)?;
-        self.simd
-            .as_deref()
-            .map(rotary_lm::set_instruction_set)
-            .transpose()?;
-        let opened = self.backend.open_on(
-            &self
-                .device
-                .clone()
-                .map_or(Placement::Any(ranks.local_rank()), Placement::Named),
-        )?;
+        if let Some(name) = &self.simd {
+            rotary_lm::set_instruction_set(name)?;
+        }
+        let opened = self.backend.open_on(&match &self.device {
+            Some(name) => Placement::Named(name.clone()),
+            None => Placement::Any(ranks.local_rank()),
+        })?;
         let threads = format!(", {threads} thread{}", if threads == 1 { "" } else { "s" });
         let detail = match opened.backend {
             Backend::Flex | Backend::NdArray => {
@@ -133,15 +133,11 @@ impl MachineFlags {
             Backend::Tch if !opened.is_gpu => threads,
             _ => String::new(),
         };
-        let others = if ranks.size() > 1 {
-            format!(", as one of {} ranks", ranks.size())
-        } else {
-            String::new()
-        };
-        terminal.note(&format!(
-            "running on {} ({}{detail}){others}",
-            opened.backend, opened.name
-        ));
+        let mut note = format!("running on {} ({}{detail})", opened.backend, opened.name);
+        if ranks.size() > 1 {
+            note += &format!(", as one of {} ranks", ranks.size());
+        }
+        terminal.note(&note);
         Ok(opened.device)
     }
 }
@@ -163,13 +159,11 @@ impl ModelFlags {
         }
         options.adapter = self.adapter.first().map(|name| self.source(name));
         options.template_variables = self.template.variables();
-        options.chat_template = self
-            .template
-            .chat_template
-            .as_deref()
-            .map(ChatTemplate::named)
-            .transpose()?;
+        if let Some(name) = &self.template.chat_template {
+            options.chat_template = Some(ChatTemplate::named(name)?);
+        }
         options.forget_format = self.forget_format;
+        options.plain_decoding = self.plain_decoding;
         options.any_base = self.any_base;
         options.weight_type = self.dtype;
         options.compute = self.machine.compute.unwrap_or_default();
@@ -177,16 +171,15 @@ impl ModelFlags {
     }
 
     pub fn load(&self, terminal: &Terminal) -> Result<Pretrained> {
-        let options = self.options()?;
-        let device = self.machine.open(&Ranks::alone(), terminal)?;
-        let model = Pretrained::load(&options, &device, terminal)?;
-        suggest_bf16(options.compute, options.weight_type, &device, terminal);
+        let model = self.load_to_write(terminal)?;
+        let compute = self.machine.compute.unwrap_or_default();
+        suggest_bf16(compute, self.dtype, &model.decoder().device(), terminal);
         Ok(model)
     }
 
-    /// The model with its file's own weights, however --dtype might hold them.
+    /// [`ModelFlags::load`] for a model that is not run, and so needs no advice on speed.
     pub fn load_to_write(&self, terminal: &Terminal) -> Result<Pretrained> {
-        let options = self.options()?.with_weight_type(WeightType::Auto);
+        let options = self.options()?;
         let device = self.machine.open(&Ranks::alone(), terminal)?;
         Pretrained::load(&options, &device, terminal)
     }
@@ -206,4 +199,33 @@ pub fn suggest_bf16(
             "computing in f32; on this processor --compute bf16 reads prompts and trains faster",
         );
     }
+}
+
+#[derive(Args)]
+pub struct TemplateFlags {
+    /// The chat template, in place of any that the model has: plain, chatml or a Jinja file.
+    #[arg(long, value_name = "TEMPLATE")]
+    pub chat_template: Option<PathBuf>,
+    /// Set a variable of the template, as in enable_thinking=false. The value is JSON, or else
+    /// text. May be repeated.
+    #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
+    template_var: Vec<(String, Value)>,
+}
+
+impl TemplateFlags {
+    pub fn variables(&self) -> Map<String, Value> {
+        self.template_var.iter().cloned().collect()
+    }
+}
+
+fn variable(text: &str) -> Result<(String, Value), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    // As text, Python's `False` would count as true.
+    let value = match value {
+        "True" => true.into(),
+        "False" => false.into(),
+        "None" => Value::Null,
+        _ => value.parse().unwrap_or_else(|_| value.into()),
+    };
+    Ok((key.to_owned(), value))
 }

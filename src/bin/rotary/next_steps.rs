@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rotary_lm::{Start, TrainJob, TrainReport, WeightType};
+use rotary_lm::{Start, TrainJob, TrainReport};
 
 /// A text as one word for a shell.
 pub fn quoted(text: impl AsRef<Path>) -> String {
@@ -25,33 +25,24 @@ pub fn plain_name(path: &Path) -> String {
 
 /// What to do with the result of a fine-tune.
 pub fn after_finetune(job: &TrainJob, report: &TrainReport) -> String {
-    let (flag, weight_type) = match &job.start {
-        Start::Lora(options) => ("--adapter", options.weight_type),
-        _ => ("-m", WeightType::Auto),
+    let flag = match job.start {
+        Start::Lora(_) => "--adapter",
+        _ => "-m",
     };
-    let saved = format!("{flag} {}", quoted(&job.out));
-    // An adapter does not record how its base was held, and an export takes the file's own weights.
-    let mut result = saved.clone();
-    if weight_type != WeightType::Auto {
-        result += &format!(" --dtype {weight_type}");
-    }
+    let result = format!("{flag} {}", quoted(&job.out));
     let mut commands = Vec::new();
-    let has_answers = report.held_out.is_some() || !report.sample_answers.is_empty();
-    if has_answers && report.margin.is_none() {
-        let mut data = match &report.held_out {
-            Some(path) => quoted(path),
-            None => "HELD_OUT_FILE".to_owned(),
-        };
+    if let Some(held_out) = &report.held_out
+        && report.margin.is_none()
+    {
+        let mut data = quoted(held_out);
         if job.data_options.encoding != Default::default() {
             data += &format!(" --encoding {}", job.data_options.encoding);
         }
         commands.push(format!("evaluate {result} --data {data} --out misses.csv"));
     }
+    let name = plain_name(&job.out);
     commands.push(format!("generate {result} -p PROMPT"));
-    commands.push(format!(
-        "export {saved} --out {}.gguf",
-        plain_name(&job.out)
-    ));
+    commands.push(format!("export {result} --out {name}.gguf"));
     commands.push(format!("serve {result}"));
     format!("\nNext:\n  rotary {}\n", commands.join("\n  rotary "))
 }

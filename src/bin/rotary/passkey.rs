@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use rotary_lm::Result;
-use rotary_lm::eval::PasskeyConfig;
+use rotary_lm::eval::{PasskeyConfig, PasskeyReport};
 
 use crate::model_flags::ModelFlags;
 use crate::process;
@@ -39,6 +39,9 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
+        if let Some(folder) = &self.out {
+            PasskeyReport::check_folder(folder)?;
+        }
         let model = self.model.load(terminal)?;
         let config = PasskeyConfig::new()
             .with_lengths(self.lengths)

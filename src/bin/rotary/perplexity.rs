@@ -40,13 +40,8 @@ impl Flags {
             .with_max_windows(self.max_windows)
             .with_per_token(self.per_token)
             .with_data_options(Some(self.reading.options(Some(&self.model))));
-        terminal.report(
-            &self
-                .model
-                .load(terminal)?
-                .perplexity(&self.data, &config, terminal)?,
-            self.json,
-        );
+        let model = self.model.load(terminal)?;
+        terminal.report(&model.perplexity(&self.data, &config, terminal)?, self.json);
         Ok(())
     }
 }

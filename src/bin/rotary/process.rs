@@ -25,10 +25,12 @@ static TERMINAL: std::sync::OnceLock<libc::termios> = std::sync::OnceLock::new()
 pub fn set_up() {
     let mut signals = vec![SIGINT, SIGTERM];
     #[cfg(unix)]
-    // SAFETY: these calls only choose between the system's own two reactions to a signal.
+    // SAFETY: these calls only choose how to react to a signal, and our one handler is safe in one.
     unsafe {
         // A file-size limit becomes a write error like any other, and `nohup` keeps its meaning.
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        let on_lost_file = report_lost_file as *const () as libc::sighandler_t;
+        libc::signal(libc::SIGBUS, on_lost_file);
         if libc::signal(libc::SIGHUP, libc::SIG_IGN) != libc::SIG_IGN {
             signals.push(libc::SIGHUP);
         }
@@ -48,13 +50,27 @@ pub fn set_up() {
 
     panic::set_hook(Box::new(|info| {
         if let Ok(mut first) = FIRST_PANIC.lock() {
-            first.get_or_insert_with(|| {
-                info.to_string()
-                    .replace("panicked at ", "")
-                    .replace('\n', " ")
-            });
+            let cause = info.to_string().replace("panicked at ", "");
+            first.get_or_insert(cause.replace('\n', " "));
         }
     }));
+}
+
+/// A mapped file that shrinks raises SIGBUS where it is next read, as when `cp` begins to write over
+/// it. Between two passes the library finds that out by itself, and names the file.
+#[cfg(unix)]
+extern "C" fn report_lost_file(_signal: libc::c_int) {
+    const MESSAGE: &[u8] =
+        b"\nerror: a model's file changed while the model was in use, or its disk failed; load it \
+        again. To replace a model that is running, rename the new file over it, as `mv` does\n";
+    static REPORTED: AtomicBool = AtomicBool::new(false);
+    // Other threads return, fault again, and so wait for the first to end the process.
+    if !REPORTED.swap(true, SeqCst) {
+        restore_terminal();
+        // SAFETY: the call only reads the message.
+        unsafe { libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len()) };
+        low_level::exit(1);
+    }
 }
 
 /// Has a signal that ends the process put the terminal on standard input back as it is now.
@@ -129,15 +145,18 @@ pub fn gracefully<T>(work: impl FnOnce() -> T) -> T {
 /// Burn's backends report a full or lost device by panicking. This turns that into an error.
 pub fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
-        let cause = FIRST_PANIC.lock().ok().and_then(|mut first| first.take()).unwrap_or_default();
-        let lower = cause.to_lowercase();
-        Err(Error::Device(if ["memory", "allocat", "too big", "toobig"].iter().any(|word| lower.contains(word)) {
+        let first = FIRST_PANIC.lock().ok().and_then(|mut first| first.take());
+        let cause = first.unwrap_or_default();
+        // A backend's panic has no type, so only its words can say what happened.
+        let words = ["memory", "allocat", "too big", "toobig"];
+        let message = if words.iter().any(|word| cause.to_lowercase().contains(word)) {
             format!(
-                "the device ran out of memory; try a smaller --batch-size or --seq-len, --recompute, \
-                 or --backend flex ({cause})"
+                "the device ran out of memory; try a smaller --batch-size or --seq-len, gradient checkpointing \
+                 (--recompute), or --backend flex ({cause})"
             )
         } else {
             format!("an internal check failed; please report this: {cause}")
-        }))
+        };
+        Err(Error::Device(message.into()))
     })
 }

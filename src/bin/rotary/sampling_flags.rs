@@ -1,10 +1,9 @@
 //! The flags that `generate` and `chat` share.
 
-use std::hash::BuildHasher;
 use std::path::PathBuf;
 
 use clap::Args;
-use rotary_lm::{GenerateConfig, JsonSchema, Pretrained, Result, SchemaCompiler};
+use rotary_lm::{GenerateConfig, JsonSchema, Pretrained, Result, SamplingOptions, SchemaCompiler};
 
 #[derive(Args)]
 #[command(next_help_heading = "Sampling (the defaults are the model's own, and otherwise greedy)")]
@@ -50,29 +49,16 @@ impl SamplingFlags {
     }
 
     pub fn config(&self, model: &Pretrained) -> GenerateConfig {
-        let mut own = model.generation_defaults();
-        if self.json_schema.is_some() {
-            // The model's own stop texts would cut the JSON short.
-            own.stop.clear();
-        }
-        let wants_sampling = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
-        // 32 bits survive a trip through any JSON reader.
-        let random_seed = || std::hash::RandomState::new().hash_one(0) >> 32;
-        GenerateConfig::new()
-            .with_max_tokens(self.max_tokens.unwrap_or(own.max_tokens))
-            .with_temperature(self.temperature.unwrap_or(
-                if wants_sampling && own.temperature == 0.0 {
-                    1.0
-                } else {
-                    own.temperature
-                },
-            ))
-            .with_top_k(self.top_k.unwrap_or(own.top_k))
-            .with_top_p(self.top_p.unwrap_or(own.top_p))
-            .with_min_p(self.min_p.unwrap_or(own.min_p))
-            .with_repeat_penalty(self.repeat_penalty.unwrap_or(own.repeat_penalty))
-            .with_seed(self.seed.unwrap_or_else(random_seed))
-            .with_stop([&own.stop[..], &self.stop].concat())
-            .with_ignore_eos(self.ignore_eos)
+        let mut options = SamplingOptions::default();
+        options.max_tokens = self.max_tokens;
+        options.temperature = self.temperature;
+        options.top_k = self.top_k;
+        options.top_p = self.top_p;
+        options.min_p = self.min_p;
+        options.repeat_penalty = self.repeat_penalty;
+        options.seed = self.seed;
+        options.stop.clone_from(&self.stop);
+        options.ignore_eos = self.ignore_eos;
+        model.generate_config(&options, self.json_schema.is_some())
     }
 }

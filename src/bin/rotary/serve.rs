@@ -12,7 +12,7 @@ use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// The name or address to listen on. 0.0.0.0 opens the server to other machines.
+    /// The name or address to listen on. 0.0.0.0 opens the server to other machines, and needs --api-key or --no-api-key.
     #[arg(long, default_value_t = ServerConfig::default().host)]
     host: String,
     /// The port; 0 takes any free one.
@@ -26,10 +26,19 @@ pub struct Flags {
         hide_env_values = true
     )]
     api_key: Option<String>,
+    /// Let other machines use the server with no key.
+    #[arg(long, conflicts_with = "api_key")]
+    no_api_key: bool,
+    /// Answer web pages from this origin, such as `http://localhost:3000`. May be repeated.
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    allow_origin: Vec<String>,
+    /// Answer to this name too, such as host.docker.internal. May be repeated.
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<String>,
     /// What clients call the model [default: --model as it is written, or else "base"].
     #[arg(long)]
     name: Option<String>,
-    /// How many answers are written together.
+    /// The most answers that continuous batching runs together.
     #[arg(long, default_value_t = EngineConfig::new().max_sequences as u16, value_parser = value_parser!(u16).range(1..))]
     batch_size: u16,
     /// How many answers may run or wait. More are refused with status 429.
@@ -38,10 +47,10 @@ pub struct Flags {
     /// The most tokens in a prompt and its answer [default: the model's length].
     #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(2..))]
     max_request_tokens: Option<u32>,
-    /// Memory for all caches of keys and values, in MiB [default: half of what is free].
+    /// Memory for all KV caches, in MiB [default: half of what is free].
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
     cache_memory: Option<u32>,
-    /// How much of that may hold finished requests, for later ones that start the same way. The latest is always kept until the next.
+    /// How much of that the prefix cache may take, which keeps finished requests for later ones that start the same way. The latest request is always kept until the next.
     #[arg(long, value_name = "MIB", default_value_t = (EngineConfig::new().prefix_bytes >> 20) as u32)]
     prefix_memory: u32,
     #[command(flatten)]
@@ -61,13 +70,13 @@ pub fn with_many_adapters(command: Command) -> Command {
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let mut server = Server::bind(self.config())?;
-        let (names, folders): (Vec<String>, Vec<PathBuf>) = self
-            .model
-            .adapter
-            .iter()
-            .map(|flag| name_and_folder(flag))
-            .unzip();
-        let sources = Vec::from_iter(folders.iter().map(|folder| self.model.source(folder)));
+        let mut names = Vec::new();
+        let mut sources = Vec::new();
+        for flag in &self.model.adapter {
+            let (name, folder) = name_and_folder(flag);
+            names.push(name);
+            sources.push(self.model.source(&folder));
+        }
         let options = self.model.options()?;
         let device = self.model.machine.open(&Ranks::alone(), terminal)?;
         let (base, adapted) =
@@ -93,8 +102,12 @@ impl Flags {
         config.host.clone_from(&self.host);
         config.port = self.port;
         config.api_key.clone_from(&self.api_key);
+        config.no_api_key = self.no_api_key;
+        config.allowed_origins.clone_from(&self.allow_origin);
+        config.allowed_hosts.clone_from(&self.allow_host);
         config.max_queue = self.max_queue;
         config.max_request_tokens = self.max_request_tokens.map(|tokens| tokens as usize);
+        config.spell_setting = crate::settings::flag;
         config.engine = EngineConfig::new()
             .with_max_sequences(self.batch_size.into())
             .with_cache_bytes(self.cache_memory.map(bytes))

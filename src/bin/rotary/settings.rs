@@ -1,43 +1,44 @@
-//! The library's errors name settings. Someone at a terminal needs the flags too.
+//! The flag for each setting that the library's errors and notes can name.
 
-use rotary_lm::Error;
+use rotary_lm::Setting;
 
-const FLAGS: [(&str, &str); 21] = [
-    ("`api_key`", "--api-key"),
-    ("`max_queue`", "--max-queue"),
-    ("`encoding`", "--encoding"),
-    ("`format.columns`", "--columns"),
-    ("`format.prompt`", "--prompt-format"),
-    ("`format.completion`", "--completion-format"),
-    ("`format.system`", "--system"),
-    ("`valid`", "--valid"),
-    ("`valid_fraction`", "--valid-fraction"),
-    ("`beta`", "--beta"),
-    ("`objective`", "--objective"),
-    ("`max_time`", "--max-time"),
-    ("`model`", "--model"),
-    ("`seq_len`", "--seq-len"),
-    ("`any_base`", "--any-base"),
-    ("`rope.base`", "--rope-base"),
-    ("`rope.scaling`", "--rope-scaling"),
-    ("`rope.scale`", "--rope-scale"),
-    ("`rope.window`", "--rope-window"),
-    ("`rope.no_self_extend`", "--no-self-extend"),
-    ("`rope.max_length`", "--max-length"),
-];
+/// Most flags are the setting's own name, with dashes.
+pub fn flag(setting: Setting) -> String {
+    let name = match setting {
+        Setting::MergeLora => return "`rotary merge`".to_owned(),
+        Setting::CompareScalings => return "`rotary context`".to_owned(),
+        Setting::WeightType => "dtype",
+        Setting::NoSelfExtend => "no-self-extend",
+        Setting::MaxLength => "max-length",
+        Setting::Columns => "columns",
+        Setting::PromptFormat => "prompt-format",
+        Setting::CompletionFormat => "completion-format",
+        Setting::System => "system",
+        Setting::Full => "full",
+        Setting::Alone => "alone",
+        Setting::AllowedOrigins => "allow-origin",
+        Setting::AllowedHosts => "allow-host",
+        other => other.name(),
+    };
+    format!("--{}", name.replace(['_', '.'], "-"))
+}
 
-/// The error's message, and the flag for each setting that it names.
-pub fn with_flags(error: &Error) -> String {
-    let message = error.to_string();
-    let mut flags = Vec::new();
-    for (setting, flag) in FLAGS {
-        if message.contains(setting) {
-            flags.push(flag);
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_setting_is_a_flag_or_a_verb_of_the_program() {
+        let mut known = Vec::new();
+        for verb in crate::Verb::command().get_subcommands() {
+            known.push(format!("`rotary {}`", verb.get_name()));
+            let flags = verb.get_arguments().filter_map(clap::Arg::get_long);
+            known.extend(flags.map(|flag| format!("--{flag}")));
         }
-    }
-    match flags[..] {
-        [] => message,
-        [flag] => format!("{message} (the flag is {flag})"),
-        _ => format!("{message} (the flags are {})", flags.join(" and ")),
+        for &setting in Setting::ALL {
+            assert!(known.contains(&flag(setting)), "{setting:?}");
+        }
     }
 }

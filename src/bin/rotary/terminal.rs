@@ -7,10 +7,10 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use rotary_lm::{Error, Result, Task, Watcher};
+use rotary_lm::{Diagnostic, Error, Result, Task, Watcher};
 use serde::Serialize;
 
-use crate::process;
+use crate::{process, settings};
 
 /// How often progress is written where stderr is a file or a pipe.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -24,11 +24,18 @@ pub struct Terminal {
 }
 
 struct Progress {
-    task: (Task, u64),
+    task: Task,
+    total: u64,
+    /// It clears itself when it is dropped.
     bar: ProgressBar,
-    /// When this task was first seen, and how much was done by then.
-    first: (Instant, u64),
+    /// How much was done already when the bar was made.
+    done_before: u64,
     logged: Instant,
+}
+
+/// The error for flags or input that the program refuses.
+pub fn invalid(message: impl Into<Diagnostic>) -> Error {
+    Error::Invalid(message.into())
 }
 
 /// `text` with each control character that a terminal would obey written as JSON writes it.
@@ -69,9 +76,8 @@ impl Terminal {
     }
 
     pub fn print_json(&self, value: &impl Serialize) {
-        self.print_escaped(
-            &(serde_json::to_string(value).expect("results have only string keys") + "\n"),
-        );
+        let text = serde_json::to_string(value).expect("results have only string keys");
+        self.print_escaped(&(text + "\n"));
     }
 
     pub fn report(&self, value: &(impl Serialize + Display), json: bool) {
@@ -85,25 +91,22 @@ impl Terminal {
 
     /// A reader that has seen enough, such as `head`, is no failure.
     pub fn output_result(&self) -> Result<()> {
-        match self
-            .output_error
-            .take()
-            .filter(|error| error.kind() != io::ErrorKind::BrokenPipe)
-        {
-            Some(error) => Err(Error::Invalid(format!("cannot write the output: {error}"))),
-            None => Ok(()),
+        match self.output_error.take() {
+            Some(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(invalid(format!("cannot write the output: {error}")))
+            }
+            _ => Ok(()),
         }
     }
 
-    pub fn error(&self, error: &dyn Display) {
+    pub fn error(&self, error: &Diagnostic) {
+        let error = error.spelled(settings::flag);
         self.clear_progress();
         let _ = io::stderr().write_all(escaped(&format!("error: {error}\n")).as_bytes());
     }
 
     pub fn clear_progress(&self) {
-        self.progress
-            .take()
-            .inspect(|progress| progress.bar.finish_and_clear());
+        self.progress.take();
     }
 
     fn beside_bar<T>(&self, write: impl FnOnce() -> T) -> T {
@@ -121,30 +124,23 @@ impl Watcher for Terminal {
         }
     }
 
+    fn advise(&self, message: &Diagnostic) {
+        self.note(&message.spelled(settings::flag));
+    }
+
     fn advance(&self, task: Task, done: u64, total: u64, detail: &str) {
         if done >= total || self.quiet.get() {
             return self.clear_progress();
         }
-        if self
-            .progress
-            .borrow()
-            .as_ref()
-            .is_none_or(|progress| progress.task != (task, total))
-        {
-            self.clear_progress();
-        }
         let mut current = self.progress.borrow_mut();
-        let progress = current.get_or_insert_with(|| {
-            let style =
-                ProgressStyle::with_template("{bar:24} {wide_msg}").expect("a valid template");
-            let bar = ProgressBar::new(total).with_style(style);
-            let now = Instant::now();
-            Progress {
-                task: (task, total),
-                bar,
-                first: (now, done),
-                logged: now,
-            }
+        current.take_if(|progress| (progress.task, progress.total) != (task, total));
+        let style = || ProgressStyle::with_template("{bar:24} {wide_msg}").expect("it is valid");
+        let progress = current.get_or_insert_with(|| Progress {
+            task,
+            total,
+            bar: ProgressBar::new(total).with_style(style()),
+            done_before: done,
+            logged: Instant::now(),
         });
         let mebibytes =
             |verb: &str| format!("{verb} {}/{} MiB", done >> 20, total.div_ceil(1 << 20));
@@ -158,12 +154,9 @@ impl Watcher for Terminal {
             _ => format!("token {done}/{total}"),
         }];
         parts.extend((!detail.is_empty()).then(|| escaped(detail)));
-        if done > progress.first.1 {
-            let left = progress
-                .first
-                .0
-                .elapsed()
-                .mul_f64((total - done) as f64 / (done - progress.first.1) as f64);
+        if done > progress.done_before {
+            let ratio = (total - done) as f64 / (done - progress.done_before) as f64;
+            let left = progress.bar.elapsed().mul_f64(ratio);
             parts.push(format!("{} left", HumanDuration(left)));
         }
         if io::stderr().is_terminal() {

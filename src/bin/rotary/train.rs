@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use rotary_lm::{Result, Start, TrainConfig, Training};
 use serde_json::{Map, json};
 
-use crate::model_flags::{MachineFlags, RopeFlags};
-use crate::template_flags::TemplateFlags;
+use crate::model_flags::{MachineFlags, RopeFlags, TemplateFlags};
 use crate::terminal::Terminal;
 use crate::training_flags::TrainingFlags;
 

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use rotary_lm::{
-    Ending, Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob, TrainReport,
-    Training, WeightType,
+    Diagnostic, Ending, Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob,
+    TrainReport, Training, WeightType,
 };
 
 use crate::data_flags::DataFlags;
@@ -41,16 +42,19 @@ pub struct TrainingFlags {
     /// Passes over the data [default: 2 (for dpo 1), or up to 10 for little data].
     #[arg(long, value_name = "N")]
     epochs: Option<usize>,
-    /// Rows that go through the model at once [default: 2].
+    /// Sequences that go through the model at once [default: 2].
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
-    /// Batches per step [default: 1].
+    /// Gradient accumulation: batches per step [default: 1].
     #[arg(long, value_name = "N")]
     grad_accum: Option<usize>,
-    /// Tokens per row [default: 512, 1024 for dpo, or the new length under --rope-scaling, which for self-extend is
-    /// twice the model's].
+    /// The most tokens in a packed sequence [default: records stay whole, up to the model's length; text fills
+    /// sequences of 512, of a [model]'s length, or of the new length under --rope-scaling].
     #[arg(long, value_name = "TOKENS")]
     seq_len: Option<usize>,
+    /// Train without the records that are longer than --seq-len or than the model allows.
+    #[arg(long)]
+    skip_long: bool,
     /// The peak learning rate [default: 5e-4 for LoRA, 5e-5 for --full, 1e-3 from scratch; a tenth
     /// of that for dpo].
     #[arg(long, value_name = "RATE")]
@@ -79,10 +83,11 @@ pub struct TrainingFlags {
     /// Time between saves [default: 10m].
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     save_interval: Option<f64>,
-    /// Give each example a row of its own.
+    /// Do not pack examples together: give each a sequence of its own.
     #[arg(long)]
     no_pack: bool,
-    /// Compute each block again in the backward pass: far less memory, a third more time.
+    /// Gradient checkpointing: compute each block again in the backward pass, for far less memory and
+    /// a third more time.
     #[arg(long)]
     recompute: bool,
     /// Decides the random weights, the validation split and the data's order [default: 0].
@@ -91,7 +96,8 @@ pub struct TrainingFlags {
     /// The result's type: f32 (the default), bf16 or f16.
     #[arg(long, value_name = "DTYPE")]
     save_dtype: Option<FloatType>,
-    /// Which weights become the result: last (the default), or best by validation loss.
+    /// Which weights become the result: last, best by validation loss, or auto, which is the best
+    /// if the validation data can tell it from the last [default: auto].
     #[arg(long, value_name = "WHICH")]
     export: Option<Export>,
     /// End within this time, with the result saved: seconds, or as in 45m or 7h30m.
@@ -108,17 +114,11 @@ pub struct TrainingFlags {
 }
 
 fn seconds(text: &str) -> Result<f64, String> {
-    let with_units = || {
-        text.parse()
-            .map(|duration: jiff::SignedDuration| duration.as_secs_f64())
-            .ok()
-    };
-    let parsed = text
-        .parse()
-        .ok()
-        .or_else(with_units)
-        .filter(|seconds| (0.0..f64::INFINITY).contains(seconds));
-    parsed.ok_or("expected seconds, or a time such as 90s, 45m or 7h30m".into())
+    let with_units = text.parse().map(|time: SignedDuration| time.as_secs_f64());
+    match text.parse().or(with_units) {
+        Ok(seconds) if (0.0..f64::INFINITY).contains(&seconds) => Ok(seconds),
+        _ => Err("expected seconds, or a time such as 90s, 45m or 7h30m".into()),
+    }
 }
 
 fn bytes(text: &str) -> Result<u64, String> {
@@ -126,15 +126,12 @@ fn bytes(text: &str) -> Result<u64, String> {
     let power = ["", "K", "M", "G", "T"]
         .iter()
         .position(|&name| name == unit.to_uppercase().trim_end_matches(['I', 'B']));
-    let parsed = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .filter(|&number| number > 0.0)
-        .zip(power);
-    parsed
-        .map(|(number, power)| (number * 1024_f64.powi(power as i32)) as u64)
-        .ok_or("expected a size such as 800M or 6G".into())
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number > 0.0 => {
+            Ok((number * 1024_f64.powi(power as i32)) as u64)
+        }
+        _ => Err("expected a size such as 800M or 6G".into()),
+    }
 }
 
 impl TrainingFlags {
@@ -153,27 +150,11 @@ impl TrainingFlags {
         macro_rules! override_with_flags {
             ($($name:ident),*) => { $(if let Some(value) = self.$name { settings.$name = value.into(); })* };
         }
-        override_with_flags!(
-            batch_size,
-            grad_accum,
-            seq_len,
-            lr,
-            schedule,
-            warmup_steps,
-            weight_decay,
-            clip_norm,
-            seed
-        );
-        override_with_flags!(
-            valid_fraction,
-            eval_every,
-            save_every,
-            save_interval,
-            save_dtype,
-            export,
-            max_time,
-            max_memory
-        );
+        override_with_flags!(batch_size, grad_accum, seq_len, seed);
+        override_with_flags!(lr, schedule, warmup_steps, weight_decay, clip_norm);
+        override_with_flags!(valid_fraction, eval_every, save_every, save_interval);
+        override_with_flags!(save_dtype, export, max_time, max_memory);
+        settings.skip_long |= self.skip_long;
         settings.pack &= !self.no_pack;
         settings.recompute |= self.recompute;
     }
@@ -193,6 +174,9 @@ impl TrainingFlags {
         let is_finetune = !matches!(job.start, Start::Scratch);
         if is_finetune && !self.json && report.ending == Ending::Finished {
             terminal.print_escaped(&next_steps::after_finetune(job, report));
+        }
+        if !self.json && report.ending != Ending::Finished {
+            terminal.print("the same command with --resume goes on\n");
         }
     }
 
@@ -236,8 +220,8 @@ impl TrainingFlags {
             // Where every rank fails alike, the first speaks for all and ends the job during this
             // wait.
             std::thread::sleep(Duration::from_millis(if first { 0 } else { 1500 }));
-            let message = crate::settings::with_flags(error);
-            terminal.error(&format_args!("rank {}: {message}", ranks.rank()));
+            let rank = Diagnostic::from(format!("rank {}: ", ranks.rank()));
+            terminal.error(&rank.and(error.diagnostic()));
             ranks.abort(1);
         }
         result

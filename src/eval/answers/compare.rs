@@ -1,6 +1,10 @@
 //! One answer against the one that was expected.
 
-use serde_json::Value;
+use serde::de::IgnoredAny;
+use serde_json::{Deserializer, Value};
+
+use crate::json;
+use crate::text::split_reasoning;
 
 /// How an answer stands.
 #[derive(Clone, Debug)]
@@ -14,17 +18,18 @@ pub(super) struct Verdict {
 
 impl Verdict {
     /// Space around a text does not count, nor does reasoning before it. Where an object or a list
-    /// is expected, the two are compared as JSON.
+    /// is expected, the two are compared as JSON, and so is an object inside a text, such as a tool
+    /// call.
     pub(super) fn of(answer: &str, expected: &str) -> Self {
         let answer = final_text(answer);
-        let given: Option<Value> = answer.parse().ok();
+        let given = json::parse(answer).ok().map(normalized);
         let mut verdict = Self {
-            is_exact: answer == final_text(expected),
+            is_exact: pieces(answer) == pieces(final_text(expected)),
             is_json: given.is_some(),
             fields: Vec::new(),
         };
-        if let Some(wanted) = structure(expected) {
-            verdict.is_exact = given.as_ref().is_some_and(|given| same(given, &wanted));
+        if let Some(wanted) = structure(expected).map(normalized) {
+            verdict.is_exact = given.as_ref() == Some(&wanted);
             verdict.add_fields("", given.as_ref(), &wanted);
         }
         verdict
@@ -34,41 +39,64 @@ impl Verdict {
         for (key, wanted) in wanted.as_object().into_iter().flatten() {
             let path = format!("{prefix}{key}");
             let given = given.and_then(|object| object.get(key));
-            if wanted.as_object().is_some_and(|inner| !inner.is_empty()) {
+            let has_fields = wanted.as_object().is_some_and(|inner| !inner.is_empty());
+            if has_fields && json::long_integer(wanted).is_none() {
                 self.add_fields(&format!("{path}."), given, wanted);
             } else {
-                let is_right = given.is_some_and(|given| same(given, wanted));
-                self.fields.push((path, is_right));
+                self.fields.push((path, given == Some(wanted)));
             }
         }
     }
 }
 
 fn final_text(text: &str) -> &str {
-    let after_reasoning = text.split_once("</think>").map(|(_, after)| after);
-    after_reasoning.unwrap_or(text).trim()
+    split_reasoning(text)
+        .map_or(text, |(_, after)| after)
+        .trim()
 }
 
 /// The JSON object or list that `text` is.
 pub(super) fn structure(text: &str) -> Option<Value> {
-    let value: Value = final_text(text).parse().ok()?;
-    (value.is_object() || value.is_array()).then_some(value)
+    let text = final_text(text);
+    json::parse(text)
+        .ok()
+        .filter(|_| text.starts_with(['{', '[']))
 }
 
-/// Equality, under which 2 is 2.0 and the order of keys does not count.
-fn same(left: &Value, right: &Value) -> bool {
-    match (left, right) {
-        (Value::Number(a), Value::Number(b)) if a.is_f64() || b.is_f64() => {
-            a.as_f64() == b.as_f64()
+/// The JSON objects in `text`, and the trimmed texts around them.
+fn pieces(text: &str) -> Vec<Value> {
+    let mut pieces = Vec::new();
+    let mut done = 0;
+    for (start, _) in text.match_indices('{') {
+        let mut values = Deserializer::from_str(&text[start..]).into_iter::<IgnoredAny>();
+        if start < done || !matches!(values.next(), Some(Ok(_))) {
+            continue;
         }
-        (Value::Array(a), Value::Array(b)) => {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b))
+        let end = start + values.byte_offset();
+        if let Ok(object) = json::parse(&text[start..end]) {
+            pieces.extend([text[done..start].trim().into(), normalized(object)]);
+            done = end;
         }
-        (Value::Object(a), Value::Object(b)) => {
-            let is_in_b = |(key, a): (&String, &Value)| b.get(key).is_some_and(|b| same(a, b));
-            a.len() == b.len() && a.iter().all(is_in_b)
+    }
+    pieces.push(text[done..].trim().into());
+    pieces
+}
+
+/// `value` with each whole number as an integer, so that 2.0 equals 2. The order of keys never counts.
+fn normalized(value: Value) -> Value {
+    match value {
+        Value::Array(items) => items.into_iter().map(normalized).collect(),
+        Value::Object(object) => {
+            let entries = object.into_iter().map(|(key, own)| (key, normalized(own)));
+            entries.collect()
         }
-        _ => left == right,
+        _ => match value.as_f64() {
+            // Adding zero takes the sign from -0.
+            Some(float) if value.is_f64() && float.fract() == 0.0 => {
+                json::from_digits(&format!("{:.0}", float + 0.0))
+            }
+            _ => value,
+        },
     }
 }
 
@@ -81,6 +109,25 @@ mod tests {
         assert!(Verdict::of("<think>hm</think>\nyes\n", " yes").is_exact);
         assert!(!Verdict::of("Yes", "yes").is_exact);
         assert!(!Verdict::of("2.0", "2").is_exact);
+    }
+
+    #[test]
+    fn objects_inside_a_text_are_compared_as_json() {
+        let call =
+            |arguments: &str| format!("<tool_call>\n{{\"arguments\": {arguments}}}\n</tool_call>");
+        let expected = call(r#"{"id": 89014103211118510720, "n": 9007199254740993}"#);
+        for (arguments, is_exact) in [
+            (r#"{"n":9007199254740993,"id":89014103211118510720}"#, true),
+            (r#"{"n":9007199254740993,"id":89014103211118510721}"#, false),
+            (
+                r#"{"n":9007199254740992.0,"id":89014103211118510720}"#,
+                false,
+            ),
+        ] {
+            assert_eq!(Verdict::of(&call(arguments), &expected).is_exact, is_exact);
+        }
+        assert!(!Verdict::of(&expected.repeat(2), &expected).is_exact);
+        assert!(!Verdict::of(&expected.replace("tool_call", "x"), &expected).is_exact);
     }
 
     #[test]

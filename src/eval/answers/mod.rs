@@ -4,28 +4,32 @@ mod compare;
 mod report;
 mod scores;
 
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
 use burn::config::Config;
 pub use report::{Evaluation, Miss};
 pub use scores::{FieldScore, Scores};
 
 use self::compare::{Verdict, structure};
-use crate::data::{DataFiles, DataOptions, Prompt, Purpose, fingerprint};
+use crate::data::{DataFiles, DataOptions, Prompt, Purpose, Reading, all_trained_on, fingerprint};
 use crate::error::ensure;
 use crate::generate::{Completion, Engine, EngineConfig, FinishReason, GenerateConfig, Request};
+use crate::model::RecordSet;
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
 /// The default limit on an answer is never below this many tokens.
 const LEAST_ROOM: usize = 64;
+/// A model whose reasoning does not fit in the default limit gets this many tokens more.
+const REASONING_ROOM: usize = 4096;
 
 /// Settings for [`Pretrained::evaluate`].
 #[derive(Config, Debug)]
 #[non_exhaustive]
 pub struct EvaluateConfig {
-    /// The most tokens of an answer. The default is twice those of the expected one, or 64 if that
-    /// is more.
+    /// The most tokens of an answer. The default is twice those of the expected one and its
+    /// reasoning, or 64 if that is more. A model that reasons for longer gets 4,096 more.
     pub max_tokens: Option<usize>,
     /// Stops after this many records.
     pub max_records: Option<usize>,
@@ -35,6 +39,8 @@ pub struct EvaluateConfig {
     /// Whether a model with an adapter also answers without it.
     #[config(default = true)]
     pub base: bool,
+    /// Whether records that the model was trained on are scored too. By default they are left out.
+    pub include_trained: Option<bool>,
     /// How to read the data.
     #[config(default = "DataOptions::default()")]
     pub data_options: DataOptions,
@@ -43,6 +49,7 @@ pub struct EvaluateConfig {
 impl Pretrained {
     /// Answers each record's prompt greedily, and compares that with the record's own answer. Of a
     /// folder or a data set with splits, the test data is taken, or else the validation data.
+    /// Records that a `TrainJob` trained the model on are left out, and it is an error if none remain.
     ///
     /// ```no_run
     /// use rotary_lm::eval::EvaluateConfig;
@@ -67,16 +74,21 @@ impl Pretrained {
         );
         let options = &config.data_options;
         let files = DataFiles::find_split(data, Purpose::Test, options, watcher)?;
-        for file in &files {
-            if fingerprint(file).is_some_and(|own| self.trained_on.contains(&own)) {
-                watcher.note(&format!(
-                    "warning: the model was trained on {}, so it will score better there than on new records",
-                    file.display()
-                ));
+        let mut trained = RecordSet::default();
+        if config.include_trained != Some(true) {
+            trained = self.decoder.trained_records();
+            let is_noted = |file: &&PathBuf| {
+                fingerprint(file).is_some_and(|own| self.trained_on.contains(&own))
+            };
+            if trained.is_empty()
+                && let Some(file) = files.iter().find(is_noted)
+            {
+                return Err(all_trained_on(file));
             }
         }
         let limit = config.max_records.unwrap_or(usize::MAX);
-        let prompts = self.read_questions(&files, limit, options, watcher)?;
+        let reading = Reading::Questions { limit, trained };
+        let prompts = self.prompts_in(&files, reading, options, watcher)?;
         let empty = prompts.iter().filter(|own| own.expected.trim().is_empty());
         if let count @ 1.. = empty.count() {
             watcher.note(&format!(
@@ -98,7 +110,7 @@ impl Pretrained {
             }
             let wrong = verdict.fields.into_iter().filter(|(_, is_right)| !is_right);
             misses.push(Miss {
-                record: index + 1,
+                record: prompts[index].number,
                 prompt: prompts[index].text.clone(),
                 expected: prompts[index].expected.clone(),
                 answer: answers[index].text.clone(),
@@ -112,6 +124,7 @@ impl Pretrained {
             base: base_answers.map(|answers| judge(&prompts, &answers).1),
             misses,
             expects_json: prompts.iter().any(|own| structure(&own.expected).is_some()),
+            files,
         })
     }
 
@@ -135,37 +148,50 @@ impl Pretrained {
         watcher: &dyn Watcher,
     ) -> crate::Result<Vec<Completion>> {
         let mut engine = Engine::new(self, EngineConfig::for_batches(config.batch_size))?;
-        for prompt in prompts {
-            let usual = 2 * self.tokenizer.encode(&prompt.expected)?.len();
-            let limit = config.max_tokens.unwrap_or(usual.max(LEAST_ROOM));
+        let usual_limit = |prompt: &Prompt| LEAST_ROOM.max(2 * prompt.expected_tokens);
+        let request = |prompt: &Prompt, limit: usize| {
             let greedy = GenerateConfig::new()
                 .with_max_tokens(limit)
                 .with_stop(self.generation.stop.clone());
-            engine.add(Request::new(prompt.tokens.clone(), greedy))?;
+            Request::new(prompt.tokens.clone(), greedy)
+        };
+        let mut running = HashMap::new();
+        for (index, prompt) in prompts.iter().enumerate() {
+            let limit = config.max_tokens.unwrap_or(usual_limit(prompt));
+            running.insert(engine.add(request(prompt, limit))?, index);
         }
-        let mut answers = Vec::new();
+        let mut answers = vec![Completion::default(); prompts.len()];
         while !engine.is_idle() {
             watcher.check()?;
             for update in engine.step(watcher) {
-                if let Some(completion) = update.outcome.transpose()? {
-                    answers.push((update.id, completion));
+                let Some(answer) = update.outcome.transpose()? else {
+                    continue;
+                };
+                let index = running.remove(&update.id).expect("it was added here");
+                let prompt = &prompts[index];
+                let room = self.reach.saturating_sub(prompt.tokens.len());
+                let longer = room.min(usual_limit(prompt) + REASONING_ROOM);
+                let ran_out = answer.finish_reason == FinishReason::Length;
+                let needs_room = ran_out && !answer.reasoning().is_empty();
+                if needs_room && config.max_tokens.is_none() && answer.tokens.len() < longer {
+                    running.insert(engine.add(request(prompt, longer))?, index);
                 }
+                answers[index] = answer;
             }
-            let done = answers.len() as u64;
+            let done = (prompts.len() - running.len()) as u64;
             watcher.advance(Task::Generate, done, prompts.len() as u64, detail);
         }
-        answers.sort_by_key(|(id, _)| *id);
-        Ok(answers.into_iter().map(|(_, answer)| answer).collect())
+        Ok(answers)
     }
 }
 
 fn judge(prompts: &[Prompt], answers: &[Completion]) -> (Vec<Verdict>, Scores) {
     let mut verdicts = Vec::new();
-    let mut cut_short = 0;
+    let mut reached_limit = 0;
     for (prompt, answer) in prompts.iter().zip(answers) {
-        verdicts.push(Verdict::of(&answer.text, &prompt.expected));
-        cut_short += usize::from(answer.finish_reason == FinishReason::Length);
+        verdicts.push(Verdict::of(answer.content(), &prompt.expected));
+        reached_limit += usize::from(answer.finish_reason == FinishReason::Length);
     }
-    let scores = Scores::of(&verdicts, cut_short);
+    let scores = Scores::of(&verdicts, reached_limit);
     (verdicts, scores)
 }

@@ -1,16 +1,13 @@
 //! An evaluation as a table, and its misses as a spreadsheet.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::scores::Scores;
-use crate::error::{At, Error, Result, excerpt};
-use crate::files;
-use crate::report::{aligned, spreadsheet_text};
+use crate::error::{Error, Result, excerpt};
+use crate::report::{self, aligned, spreadsheet_text};
 
 /// Excel reads UTF-8 only after this mark.
 const BYTE_ORDER_MARK: &str = "\u{FEFF}";
@@ -34,6 +31,9 @@ pub struct Evaluation {
     pub misses: Vec<Miss>,
     #[serde(skip)]
     pub(super) expects_json: bool,
+    /// The data.
+    #[serde(skip)]
+    pub(super) files: Vec<PathBuf>,
 }
 
 /// A wrong answer.
@@ -55,51 +55,34 @@ pub struct Miss {
 }
 
 impl Evaluation {
-    /// Gives the error that [`Evaluation::write_misses`] would, so that you can know before the
-    /// work.
+    /// Refuses a path that holds anything but an earlier, unedited list of misses, so that you can
+    /// know before the work.
     pub fn check_misses_path(path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        if !path.exists() {
-            return files::check_writable(path);
-        }
-        let ours = BYTE_ORDER_MARK.to_owned() + &HEADER.join(",");
-        let mut start = Vec::new();
-        if path.is_file() {
-            let mut file = File::open(path).at(path)?.take(ours.len() as u64);
-            file.read_to_end(&mut start).at(path)?;
-        }
-        if !path.is_file() || !ours.as_bytes().starts_with(&start) {
-            let message = "this exists, and is no earlier list of misses; name a new file";
-            return Err(Error::file(path, message));
-        }
-        Ok(())
+        report::check_replaceable(path.as_ref())
     }
 
     /// Writes the misses as CSV for a spreadsheet. A text that one would take for a formula gets a
-    /// `'` before it. An earlier list is replaced, but no other file is, as it might be the data.
+    /// `'` before it. An earlier list is replaced unless it has been edited or is the data.
     pub fn write_misses(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
+        let is_same = |file: &PathBuf| same_file::is_same_file(file, path).unwrap_or(false);
+        if self.files.iter().any(is_same) {
+            let message = "this is the data that was scored; choose another name";
+            return Err(Error::file(path, message));
+        }
         Self::check_misses_path(path)?;
-        if let Some(folder) = path.parent() {
-            std::fs::create_dir_all(folder).at(folder)?;
-        }
-        let mut header = HEADER.to_vec();
+        let mut rows = vec![HEADER.map(str::to_owned).to_vec()];
         if self.base.is_some() {
-            header.push("base_answer");
+            rows[0].push("base_answer".to_owned());
         }
-        files::write_with(path, |file| {
-            file.write_all(BYTE_ORDER_MARK.as_bytes())?;
-            let mut table = csv::Writer::from_writer(file);
-            table.write_record(header)?;
-            for miss in &self.misses {
-                let record = miss.record.to_string();
-                let fields = miss.wrong_fields.join(", ");
-                let cells = [&record, &miss.prompt, &miss.expected, &miss.answer, &fields];
-                let cells = cells.into_iter().chain(&miss.base_answer);
-                table.write_record(cells.map(|cell| spreadsheet_text(cell)))?;
-            }
-            table.flush()
-        })
+        for miss in &self.misses {
+            let record = miss.record.to_string();
+            let fields = miss.wrong_fields.join(", ");
+            let cells = [&record, &miss.prompt, &miss.expected, &miss.answer, &fields];
+            let cells = cells.into_iter().chain(&miss.base_answer);
+            rows.push(cells.map(|cell| spreadsheet_text(cell)).collect());
+        }
+        report::write(path, &(BYTE_ORDER_MARK.to_owned() + &report::csv(&rows)))
     }
 }
 
@@ -134,13 +117,9 @@ impl fmt::Display for Evaluation {
                 percent(own.fields[index].accuracy, own.fields[index].interval)
             });
         }
-        if self
-            .base
-            .iter()
-            .chain([&self.scores])
-            .any(|own| own.cut_short > 0)
-        {
-            add_row("cut short", &|own| own.cut_short.to_string());
+        let mut all = self.base.iter().chain([&self.scores]);
+        if all.any(|own| own.cut_short > 0) {
+            add_row("reached max tokens", &|own| own.cut_short.to_string());
         }
         write!(f, "{}", aligned(&rows))?;
         if fields.len() > FIELDS_SHOWN {

@@ -1,7 +1,6 @@
 //! The shares of answers that are right, each with its interval.
 
-use std::collections::HashMap;
-
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::compare::Verdict;
@@ -23,7 +22,7 @@ pub struct Scores {
     pub valid_json_interval: [f64; 2],
     /// One entry for each field of the expected objects.
     pub fields: Vec<FieldScore>,
-    /// How many answers reached the limit on tokens.
+    /// How many answers reached `max_tokens`.
     pub cut_short: usize,
 }
 
@@ -41,16 +40,17 @@ pub struct FieldScore {
     pub records: usize,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Share {
     right: usize,
     total: usize,
 }
 
 impl Share {
-    fn add(&mut self, is_right: bool) {
-        self.right += usize::from(is_right);
-        self.total += 1;
+    fn of(outcomes: &[bool]) -> Self {
+        let right = outcomes.iter().filter(|&&is_right| is_right).count();
+        let total = outcomes.len();
+        Self { right, total }
     }
 
     fn value(self) -> f64 {
@@ -69,35 +69,27 @@ impl Share {
 }
 
 impl Scores {
-    pub(super) fn of(verdicts: &[Verdict], cut_short: usize) -> Self {
-        let mut exact = Share::default();
-        let mut json = Share::default();
-        let mut names = Vec::new();
-        let mut by_name: HashMap<&str, Share> = HashMap::new();
-        for verdict in verdicts {
-            exact.add(verdict.is_exact);
-            json.add(verdict.is_json);
-            for (name, is_right) in &verdict.fields {
-                let share = by_name.entry(name).or_default();
-                if share.total == 0 {
-                    names.push(name.as_str());
-                }
-                share.add(*is_right);
+    pub(super) fn of(verdicts: &[Verdict], reached_limit: usize) -> Self {
+        let exact = Share::of(&verdicts.iter().map(|own| own.is_exact).collect_vec());
+        let json = Share::of(&verdicts.iter().map(|own| own.is_json).collect_vec());
+        let fields = verdicts.iter().flat_map(|own| &own.fields);
+        let by_name = fields.clone().cloned().into_group_map();
+        let field = |name: &String| {
+            let share = Share::of(&by_name[name]);
+            FieldScore {
+                name: name.clone(),
+                accuracy: share.value(),
+                interval: share.interval(),
+                records: share.total,
             }
-        }
-        let field = |name: &str| FieldScore {
-            name: name.to_owned(),
-            accuracy: by_name[name].value(),
-            interval: by_name[name].interval(),
-            records: by_name[name].total,
         };
         Self {
             exact_match: exact.value(),
             exact_match_interval: exact.interval(),
             valid_json: json.value(),
             valid_json_interval: json.interval(),
-            fields: names.into_iter().map(field).collect(),
-            cut_short,
+            fields: fields.map(|(name, _)| name).unique().map(field).collect(),
+            cut_short: reached_limit,
         }
     }
 }

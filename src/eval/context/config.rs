@@ -6,11 +6,11 @@ use burn::config::Config;
 use serde::{Deserialize, Serialize};
 
 use crate::data::DataOptions;
-use crate::error::{Error, ensure, invalid};
+use crate::error::{Error, Setting, ensure, invalid};
 use crate::model::{DecoderConfig, ScalingKind};
 use crate::rope::RopeScaling;
 
-/// The arithmetic that one row may spend on further windows. Two cores take about half a minute.
+/// The FLOPs that one row may spend on further windows. Two cores take about half a minute.
 const CHEAP_FLOPS: f64 = 5e12;
 const MOST_WINDOWS: usize = 32;
 
@@ -37,26 +37,37 @@ impl FromStr for Candidate {
     type Err = Error;
 
     fn from_str(text: &str) -> crate::Result<Self> {
-        let base = text
-            .strip_prefix("base=")
-            .and_then(|base| base.parse().ok())
-            .map(Self::Base);
-        match text {
-            "own" => Ok(Self::Own),
-            "base" => Ok(Self::BaseSearch),
-            "restart" => Ok(Self::Restart),
-            "sliding-window" => Ok(Self::SlidingWindow),
-            _ => base.or(text.parse().ok().map(Self::Scaling)).ok_or_else(|| {
-                invalid!(
-                    "cannot compare {text:?}; choose none, sliding-window, self-extend, linear, ntk, dynamic, yarn, \
-                     llama3, base, base=N, restart or own"
-                )
-            }),
+        if let Some(Ok(base)) = text.strip_prefix("base=").map(str::parse) {
+            return Ok(Self::Base(base));
         }
+        let named = [
+            Self::Own,
+            Self::BaseSearch,
+            Self::Restart,
+            Self::SlidingWindow,
+        ];
+        let named = named.into_iter().find(|own| own.name() == text);
+        named.or(text.parse().ok().map(Self::Scaling)).ok_or_else(|| {
+            invalid!(
+                "cannot compare {text:?}; choose none, sliding-window, self-extend, linear, ntk, dynamic, yarn, \
+                 llama3, base, base=N, restart or own"
+            )
+        })
     }
 }
 
 impl Candidate {
+    /// Its name in a report, which leaves out any base.
+    pub(super) fn name(self) -> String {
+        match self {
+            Self::Own => "own".into(),
+            Self::Scaling(kind) => kind.to_string(),
+            Self::Base(_) | Self::BaseSearch => "base".into(),
+            Self::Restart => "restart".into(),
+            Self::SlidingWindow => "sliding-window".into(),
+        }
+    }
+
     /// Whether it is the unscaled model inside the trained length.
     pub(super) fn is_baseline(self) -> bool {
         matches!(
@@ -96,7 +107,8 @@ impl ContextConfig {
         let seq_len = self.seq_len;
         ensure!(
             seq_len > trained_length,
-            "--seq-len {seq_len} is within the trained length of {trained_length}; ask for more than that"
+            "{} {seq_len} is within the trained length of {trained_length}; ask for more than that";
+            Setting::SeqLen
         );
         ensure!(
             (1..=(seq_len / 2).min(64)).contains(&self.bands),
@@ -116,19 +128,16 @@ impl ContextConfig {
         }
         let tokens = self.seq_len as f64;
         let head_width = model.attention.heads * model.attention.head_size();
-        let in_products = 2.0 * model.parameters() as f64;
+        let in_matmuls = 2.0 * model.parameters() as f64;
         let in_attention = 2.0 * (model.layers * head_width) as f64 * tokens;
-        let cheap = CHEAP_FLOPS / (tokens * (in_products + in_attention));
+        let cheap = CHEAP_FLOPS / (tokens * (in_matmuls + in_attention));
         (cheap as usize).clamp(1, MOST_WINDOWS)
     }
 
     /// What to score, in order: an unscaled row first where there is one, and the search last, once
     /// per base.
     pub(super) fn candidates(&self, own: &RopeScaling) -> Vec<Candidate> {
-        let mut all = self
-            .compare
-            .clone()
-            .unwrap_or_else(|| usual_candidates(own));
+        let mut all = self.compare.clone().unwrap_or(usual_candidates(own));
         let searches = all.contains(&Candidate::BaseSearch);
         all.retain(|candidate| *candidate != Candidate::BaseSearch);
         all.sort_by_key(|candidate| !candidate.is_baseline());
@@ -140,16 +149,13 @@ impl ContextConfig {
 }
 
 fn usual_candidates(own: &RopeScaling) -> Vec<Candidate> {
+    use Candidate::{BaseSearch, Restart, SlidingWindow};
     use ScalingKind::{Dynamic, Linear, Ntk, SelfExtend, Yarn};
     let scalings = [ScalingKind::None, SelfExtend, Ntk, Yarn, Dynamic, Linear];
     let mut all = scalings.map(Candidate::Scaling).to_vec();
     if *own != RopeScaling::None {
         all.push(Candidate::Own);
     }
-    all.extend([
-        Candidate::SlidingWindow,
-        Candidate::Restart,
-        Candidate::BaseSearch,
-    ]);
+    all.extend([SlidingWindow, Restart, BaseSearch]);
     all
 }

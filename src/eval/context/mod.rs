@@ -2,10 +2,8 @@
 
 mod config;
 mod page;
-mod recall;
 mod report;
 mod scorer;
-mod search;
 mod tables;
 
 use std::path::Path;
@@ -13,11 +11,11 @@ use std::path::Path;
 pub use config::{Candidate, ContextConfig};
 pub use report::{ContextReport, ContextRow};
 
-use self::recall::Quiz;
 use self::report::Measured;
-use self::scorer::{Losses, Scorer};
+use self::scorer::{Losses, NEEDLES, Scorer};
 use crate::data::id;
 use crate::error::{Error, Result};
+use crate::eval::needle::{self, Needle, Quiz};
 use crate::model::{Decoder, RopeOverride, ScalingKind};
 use crate::pretrained::Pretrained;
 use crate::rope::{RopeScaling, SelfExtend};
@@ -51,7 +49,7 @@ impl Pretrained {
 
         let mut recall_depths = Vec::new();
         if !quizzes.is_empty() {
-            recall_depths.extend(recall::DEPTHS);
+            recall_depths.extend(NEEDLES.map(|(_, depth)| depth));
         }
         let report = ContextReport {
             model: self.name().to_owned(),
@@ -68,7 +66,7 @@ impl Pretrained {
         let mut comparison = Comparison {
             model: &self.decoder,
             loaded_with: self.rope_changes,
-            config,
+            bands: config.bands,
             scorer: Scorer {
                 done: 0,
                 total: candidates.len() * (windows.len() + quizzes.len()) * config.seq_len,
@@ -94,7 +92,7 @@ impl Pretrained {
         let seq_len = config.seq_len;
         let limit = config.window_limit(self.decoder.config());
         let options = config.data_options.as_ref();
-        let corpus = self.corpus_to_score(data, options, seq_len, limit, watcher)?;
+        let corpus = self.corpus_to_score(data, options, [seq_len; 2], limit, watcher)?;
         let mut windows = Vec::new();
         for &span in &corpus.spans {
             if let Some(tokens) = corpus.tokens(span).get(..seq_len) {
@@ -121,7 +119,11 @@ impl Pretrained {
         }
         let mut quizzes = Vec::new();
         for (seed, window) in (0..).zip(windows) {
-            let Some(quiz) = Quiz::new(&self.tokenizer, window, seed)? else {
+            let mut needles = Vec::new();
+            for ((name, depth), key) in NEEDLES.into_iter().zip(needle::keys(seed)) {
+                needles.push(Needle::new(name, &key, depth));
+            }
+            let Some(quiz) = Quiz::new(&self.tokenizer, window, &needles)? else {
                 let seq_len = config.seq_len;
                 watcher.note(&format!(
                     "recall is not measured: {seq_len} tokens are too few to hide three keys in"
@@ -141,7 +143,7 @@ fn unscaled() -> RopeOverride {
 struct Comparison<'a> {
     model: &'a Decoder,
     loaded_with: RopeOverride,
-    config: &'a ContextConfig,
+    bands: usize,
     scorer: Scorer<'a>,
     /// The losses with no scaling, inside the trained length at least.
     baseline: Option<Losses>,
@@ -161,8 +163,8 @@ impl Comparison<'_> {
             self.baseline = Some(self.scorer.losses(&model, "none", trained, trained)?);
         }
         for candidate in candidates {
-            if let Some((name, change)) = self.setting(candidate) {
-                self.add_row(candidate, &name, change)?;
+            if let Some(change) = self.change(candidate) {
+                self.add_row(candidate, change)?;
                 on_row(&self.report)?;
             }
         }
@@ -170,29 +172,23 @@ impl Comparison<'_> {
         on_row(&self.report)
     }
 
-    /// A candidate's name and its change to RoPE. A search that has ended has none.
-    fn setting(&self, candidate: Candidate) -> Option<(String, RopeOverride)> {
+    /// A candidate's change to RoPE. A search that has ended has none.
+    fn change(&self, candidate: Candidate) -> Option<RopeOverride> {
         let ratio = self.report.seq_len as f64 / self.report.trained_length as f64;
         let factor = (ratio * 1e4).ceil() / 1e4;
         let as_loaded = RopeOverride::default();
         Some(match candidate {
-            Candidate::Own => ("own".into(), as_loaded),
-            Candidate::Scaling(kind @ ScalingKind::SelfExtend) => {
-                let loaded = self.model.config().attention.self_extend;
-                let usual = as_loaded.with_self_extend(None);
-                (
-                    kind.to_string(),
-                    loaded.map_or(usual, |rule| rule.as_override()),
-                )
+            Candidate::Own => as_loaded,
+            Candidate::Scaling(ScalingKind::SelfExtend) => {
+                match self.model.config().attention.self_extend {
+                    Some(rule) => rule.as_override(),
+                    None => as_loaded.with_self_extend(None),
+                }
             }
-            Candidate::Scaling(kind) => (kind.to_string(), as_loaded.with_scaling(kind, factor)),
-            Candidate::Restart => ("restart".into(), unscaled()),
-            Candidate::SlidingWindow => ("sliding-window".into(), unscaled()),
-            Candidate::Base(base) => ("base".into(), unscaled().with_base(base)),
-            Candidate::BaseSearch => {
-                let base = self.report.next_base(factor)?;
-                ("base".into(), unscaled().with_base(base))
-            }
+            Candidate::Scaling(kind) => as_loaded.with_scaling(kind, factor),
+            Candidate::Restart | Candidate::SlidingWindow => unscaled(),
+            Candidate::Base(base) => unscaled().with_base(base),
+            Candidate::BaseSearch => unscaled().with_base(self.report.next_base(factor)?),
         })
     }
 
@@ -202,7 +198,8 @@ impl Comparison<'_> {
         Ok(model)
     }
 
-    fn add_row(&mut self, candidate: Candidate, name: &str, change: RopeOverride) -> Result<()> {
+    fn add_row(&mut self, candidate: Candidate, change: RopeOverride) -> Result<()> {
+        let name = &candidate.name();
         let seq_len = self.report.seq_len;
         let trained = self.report.trained_length;
         let mut model = self.changed(change)?;
@@ -223,8 +220,7 @@ impl Comparison<'_> {
         };
         let flags = self.flags(change);
         let baseline = self.baseline.get_or_insert_with(|| measured.losses.clone());
-        self.report
-            .add(name, flags, measured, baseline, self.config.bands);
+        self.report.add(flags, measured, baseline, self.bands);
         Ok(())
     }
 

@@ -1,18 +1,19 @@
 //! The figures of a comparison, their uncertainty, and what follows from them.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use serde::Serialize;
 
 use super::config::Candidate;
-use super::recall::{DEPTHS, blind_guess};
-use super::scorer::Losses;
+use super::scorer::{Losses, NEEDLES};
 use crate::eval::estimate::Estimate;
+use crate::eval::needle::blind_guess;
 use crate::model::ScalingKind;
-use crate::rope::{RopeScaling, RotaryEncoding};
+use crate::rope::{RopeScaling, RotaryEncoding, raised_base};
 
 /// From this many windows on, each window is one sample.
-const ENOUGH_WINDOWS: usize = 5;
+pub(super) const ENOUGH_WINDOWS: usize = 5;
 /// With fewer, the positions are cut into stretches, which are dealt in turn to this many samples.
 /// Every sample then covers early and late positions alike.
 const SAMPLES: usize = 16;
@@ -71,6 +72,19 @@ pub(super) struct Measured {
     pub(super) losses: Losses,
     /// The nats of each key, window by window.
     pub(super) key_losses: Vec<f64>,
+}
+
+impl Measured {
+    /// The cost of a key. It is NaN if recall was not measured.
+    pub(super) fn recall(&self) -> Estimate {
+        Estimate::of(self.key_losses.iter().copied())
+    }
+
+    /// The cost of the keys at the depth with this index.
+    pub(super) fn recall_at(&self, depth: usize) -> Estimate {
+        let keys = self.key_losses.iter().copied();
+        Estimate::of(keys.skip(depth).step_by(NEEDLES.len()))
+    }
 }
 
 /// The rows that have been scored so far.
@@ -139,8 +153,8 @@ fn excess(losses: &Losses, other: &Losses, positions: Range<usize>) -> Estimate 
 }
 
 impl ContextRow {
-    /// Whether it cuts the text short, which no flag does.
-    pub(super) fn is_rival(&self) -> bool {
+    /// Whether it is a baseline that truncates the context, which no flag does.
+    pub(super) fn truncates(&self) -> bool {
         matches!(
             self.measured.candidate,
             Candidate::Restart | Candidate::SlidingWindow
@@ -176,18 +190,8 @@ impl ContextRow {
 
     /// How much more its keys cost than `other`'s.
     fn recall_behind(&self, other: &Self) -> Estimate {
-        let pairs = self
-            .measured
-            .key_losses
-            .iter()
-            .zip(&other.measured.key_losses);
+        let pairs = zip(&self.measured.key_losses, &other.measured.key_losses);
         Estimate::of(pairs.map(|(own, other)| own - other))
-    }
-
-    /// The cost of the keys at the depth with this index.
-    pub(super) fn recall_at(&self, depth: usize) -> Estimate {
-        let keys = self.measured.key_losses.iter().copied();
-        Estimate::of(keys.skip(depth).step_by(DEPTHS.len()))
     }
 
     /// Lower for a smaller change: none at all, then to far positions alone, then any other.
@@ -206,7 +210,6 @@ impl ContextReport {
     /// Adds a row, and weighs all rows again. `baseline` has the losses with no scaling.
     pub(super) fn add(
         &mut self,
-        name: &str,
         flags: String,
         measured: Measured,
         baseline: &Losses,
@@ -218,10 +221,10 @@ impl ContextReport {
         let beyond = mean_loss(losses, self.trained_length..self.seq_len);
         let by_band = bands(self.seq_len, band_count).map(|band| mean_loss(losses, band));
         let by_band = Vec::from_iter(by_band);
-        let has_keys = !measured.key_losses.is_empty();
-        let recall = has_keys.then(|| Estimate::of(measured.key_losses.iter().copied()));
-        let mut row = ContextRow {
-            scaling: name.to_owned(),
+        let recall = (!measured.key_losses.is_empty()).then(|| measured.recall());
+        let by_depth = (0..self.recall_depths.len()).map(|depth| measured.recall_at(depth).mean);
+        self.rows.push(ContextRow {
+            scaling: measured.candidate.name(),
             base: measured.rope.config().base,
             scale: measured.rope.config().scaling.factor(),
             flags,
@@ -238,13 +241,9 @@ impl ContextReport {
             tied: true,
             recall: recall.map(|recall| recall.mean),
             recall_margin: recall.map(|recall| recall.margin),
-            recall_by_depth: Vec::new(),
+            recall_by_depth: by_depth.collect(),
             measured,
-        };
-        for depth in 0..self.recall_depths.len() {
-            row.recall_by_depth.push(row.recall_at(depth).mean);
-        }
-        self.rows.push(row);
+        });
         self.weigh();
     }
 
@@ -264,14 +263,14 @@ impl ContextReport {
     /// The row with the lowest loss, among those that flags select if there are any.
     pub(super) fn lowest(&self) -> Option<&ContextRow> {
         self.rows.iter().min_by(|a, b| {
-            let rivals_last = a.is_rival().cmp(&b.is_rival());
-            rivals_last.then(a.loss.total_cmp(&b.loss))
+            let truncating_last = a.truncates().cmp(&b.truncates());
+            truncating_last.then(a.loss.total_cmp(&b.loss))
         })
     }
 
     /// The rows that flags select, and that the loss cannot tell from the lowest.
     pub(super) fn leaders(&self) -> Vec<&ContextRow> {
-        Vec::from_iter(self.rows.iter().filter(|row| row.tied && !row.is_rival()))
+        Vec::from_iter(self.rows.iter().filter(|row| row.tied && !row.truncates()))
     }
 
     pub(super) fn recommended(&self) -> Option<&ContextRow> {
@@ -285,13 +284,33 @@ impl ContextReport {
         contenders.min_by(|a, b| a.rank().cmp(&b.rank()).then(a.loss.total_cmp(&b.loss)))
     }
 
-    /// The best of the rows that cut the text short.
-    pub(super) fn rival(&self) -> Option<&ContextRow> {
-        let rivals = self.rows.iter().filter(|row| row.is_rival());
-        rivals.min_by(|a, b| a.loss.total_cmp(&b.loss))
+    /// The best of the rows that truncate the context.
+    pub(super) fn best_truncating(&self) -> Option<&ContextRow> {
+        let truncating = self.rows.iter().filter(|row| row.truncates());
+        truncating.min_by(|a, b| a.loss.total_cmp(&b.loss))
     }
 
-    pub(super) fn has_enough_windows(&self) -> bool {
-        self.windows >= ENOUGH_WINDOWS
+    /// The next base to try: the one that NTK implies, then upwards while that helps, then into the
+    /// wider gap beside the best. The loss is taken to have one dip in the logarithm of the base.
+    pub(super) fn next_base(&self, factor: f64) -> Option<f64> {
+        let own = self.unscaled.config().base;
+        let dim = self.unscaled.config().rotary_size();
+        let is_raised = |row: &&ContextRow| row.scaling == "ntk" || row.scaling == "base";
+        let trial = |row: &ContextRow| (raised_base(row.base, row.scale, dim), row.loss);
+        let mut tried = Vec::from_iter(self.rows.iter().filter(is_raised).map(trial));
+        tried.push((own, f64::INFINITY));
+        tried.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let best = (0..tried.len()).min_by(|&a, &b| tried[a].1.total_cmp(&tried[b].1))?;
+        let below = tried[best.saturating_sub(1)].0;
+        let here = tried[best].0;
+        let next = match tried.get(best + 1) {
+            _ if tried.len() == 1 => raised_base(own, factor, dim),
+            None => here * factor.max(2.0),
+            Some(&(above, _)) if above / here >= 0.9 * here / below => (here * above).sqrt(),
+            Some(_) => (here * below).sqrt(),
+        };
+        let rounded: f64 = format!("{next:.2e}").parse().ok()?;
+        let is_new = |(base, _): &(f64, f64)| (base / rounded - 1.0).abs() > 0.01;
+        tried.iter().all(is_new).then_some(rounded)
     }
 }

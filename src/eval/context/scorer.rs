@@ -1,9 +1,16 @@
 //! Scoring the same windows again and again.
 
-use super::recall::Quiz;
 use crate::error::Result;
+use crate::eval::needle::Quiz;
 use crate::model::Decoder;
 use crate::watcher::{Task, Watcher};
+
+/// The names and depths of the keys that are hidden in each window, to measure recall.
+pub(super) const NEEDLES: [(&str, f64); 3] = [
+    ("pass key of the red door", 0.05),
+    ("pass key of the iron chest", 0.3),
+    ("pass key of the garden gate", 0.55),
+];
 
 /// The loss at each position of each window. It is NaN where the model starts afresh.
 pub(super) type Losses = Vec<Vec<f64>>;

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use super::recall::blind_guess;
-use super::report::{ContextReport, ContextRow, bands};
+use super::report::{ContextReport, ContextRow, ENOUGH_WINDOWS, bands};
 use crate::eval::estimate::Estimate;
+use crate::eval::needle::blind_guess;
 use crate::report;
 
 /// The first row is the header.
@@ -12,10 +12,6 @@ type Table = Vec<Vec<String>>;
 
 fn figure(mean: f64, margin: f64) -> Estimate {
     Estimate { mean, margin }
-}
-
-fn or_nan(figure: Option<f64>) -> f64 {
-    figure.unwrap_or(f64::NAN)
 }
 
 impl ContextReport {
@@ -69,8 +65,7 @@ impl ContextReport {
                 format!("{gap:+.3}")
             });
             if !self.recall_depths.is_empty() {
-                let [recall, margin] = [row.recall, row.recall_margin].map(or_nan);
-                cells.push(format!("{:.1}", figure(recall, margin)));
+                cells.push(format!("{:.1}", row.measured.recall()));
             }
             cells
         });
@@ -94,7 +89,7 @@ impl ContextReport {
         let columns = self.depth_names().map(|depth| format!("key at {depth}%"));
         let table = self.table(columns.collect(), |row| {
             let depths = 0..self.recall_depths.len();
-            Vec::from_iter(depths.map(|depth| format!("{:.1}", row.recall_at(depth))))
+            Vec::from_iter(depths.map(|depth| format!("{:.1}", row.measured.recall_at(depth))))
         });
         let caption = format!(
             "Recall: the nats that a hidden five-digit key costs at the end. A blind guess costs {:.1}.",
@@ -115,16 +110,17 @@ impl ContextReport {
 
         let mut table = vec![header];
         for row in &self.rows {
+            let recall = row.measured.recall();
             let mut numbers = vec![row.loss, row.inside_cost, row.beyond_loss];
             numbers.extend(&row.bands);
-            numbers.extend([row.gap, or_nan(row.recall)]);
+            numbers.extend([row.gap, recall.mean]);
             numbers.extend([
                 row.loss_margin,
                 row.inside_cost_margin,
                 row.beyond_loss_margin,
             ]);
             numbers.extend(&row.band_margins);
-            numbers.extend([row.gap_margin, or_nan(row.recall_margin)]);
+            numbers.extend([row.gap_margin, recall.margin]);
             numbers.extend(&row.recall_by_depth);
             let mut line = vec![
                 row.scaling.clone(),
@@ -150,7 +146,7 @@ impl ContextReport {
         if !self.complete {
             lines.push("The comparison is not finished.".to_owned());
         }
-        if !self.has_enough_windows() {
+        if self.windows < ENOUGH_WINDOWS {
             let plural = if self.windows == 1 { "" } else { "s" };
             lines.push(format!(
                 "With {} window{plural}, the margins speak for this stretch of the text alone.",
@@ -164,8 +160,8 @@ impl ContextReport {
         if !self.recall_depths.is_empty() && !self.rows.iter().any(ContextRow::recalls) {
             lines.push("No setting recalls the keys better than a blind guess.".to_owned());
         }
-        if let Some(rival) = self.rival() {
-            lines.push(against_rival(best, rival));
+        if let Some(baseline) = self.best_truncating() {
+            lines.push(against_truncating(best, baseline));
         }
         lines.push(format!("Recommended for {} tokens:", self.seq_len));
         let flags = match best.flags.as_str() {
@@ -176,19 +172,19 @@ impl ContextReport {
     }
 }
 
-fn against_rival(best: &ContextRow, rival: &ContextRow) -> String {
+fn against_truncating(best: &ContextRow, baseline: &ContextRow) -> String {
     let name = best.label();
-    let cutting = format!("cutting the text ({})", rival.label());
-    let gain = rival.behind(best);
-    if gain.is_positive() {
-        format!("On loss, {name} beats {cutting} by {gain:.3}.")
-    } else if gain.excludes_zero() {
-        let cost = best.behind(rival);
+    let truncating = format!("truncating the context ({})", baseline.label());
+    let lead = baseline.behind(best);
+    if lead.is_positive() {
+        format!("On loss, {name} beats {truncating} by {lead:.3}.")
+    } else if lead.excludes_zero() {
+        let cost = best.behind(baseline);
         format!(
-            "On loss, {cutting} beats {name} by {cost:.3}: read it whole only if the model must see all of it at once."
+            "On loss, {truncating} beats {name} by {cost:.3}: read it whole only if the model must see all of it at once."
         )
     } else {
-        format!("On loss, {name} ties with {cutting}.")
+        format!("On loss, {name} ties with {truncating}.")
     }
 }
 

@@ -1,21 +1,19 @@
 //! Passkey retrieval: can the model repeat a number that is buried in filler?
 
-mod prompt;
 mod report;
 
 use burn::config::Config;
-use rand::rngs::ChaCha8Rng;
-use rand::{RngExt, SeedableRng};
+use itertools::Itertools;
 
 pub use report::{PasskeyReport, PasskeyRow};
 
-use self::report::holds_key;
 use crate::error::{Error, Result, ensure};
-use crate::eval::KEYS;
+use crate::eval::needle::{self, Needle, holds_key};
 use crate::generate::{Engine, EngineConfig, FinishReason, GenerateConfig, Request};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
+const NAME: &str = "pass key";
 /// The least filler in a prompt whose length we choose, in tokens.
 const LEAST_FILLER: usize = 8;
 
@@ -73,30 +71,24 @@ impl Pretrained {
         let chat = !config.raw && self.tokenizer.template().is_some();
         // A chat model answers in a sentence, and a base model only finishes ours.
         let generate = GenerateConfig::new().with_max_tokens(if chat { 32 } else { 8 });
-        let shortest = self.passkey_prompt("10000", 0, 0.0, chat)?.len() + generate.max_tokens;
+        let bare = Needle::new(NAME, "10000", 0.0).in_filler(self, 0, chat)?;
+        let shortest = bare.len() + generate.max_tokens;
         let lengths = config.lengths.clone().unwrap_or_else(|| {
             let longest = self.usual_length().min(8192);
             let lengths = [4, 2, 1].map(|part| (longest / part).max(shortest + LEAST_FILLER));
-            let mut lengths = lengths.to_vec();
-            lengths.dedup();
-            lengths
+            lengths.into_iter().dedup().collect()
         });
         config.check(&lengths, shortest)?;
         if config.lengths.is_some() {
             self.warn_if_past(lengths.iter().copied().max().unwrap_or(0), watcher);
         }
 
-        let mut generator = ChaCha8Rng::seed_from_u64(config.seed);
-        let mut keys = Vec::new();
-        for _ in 0..config.trials {
-            keys.push(generator.random_range(KEYS).to_string());
-        }
         let mut trials = Trials {
             model: self,
             chat,
             generate,
             shortest,
-            keys,
+            keys: needle::keys(config.seed).take(config.trials).collect(),
             engine: Engine::new(self, EngineConfig::for_batches(1))?,
             done: 0,
             total: lengths.iter().sum::<usize>() * config.depths.len() * config.trials,
@@ -124,7 +116,7 @@ struct Trials<'a> {
     shortest: usize,
     keys: Vec<String>,
     /// Trials share the filler before their keys, which it reads once.
-    engine: Engine<'a>,
+    engine: Engine,
     /// The progress, in tokens.
     done: usize,
     total: usize,
@@ -154,7 +146,7 @@ impl Trials<'_> {
         let mut prompt_tokens = 0;
         let mut correct = 0;
         for key in &self.keys {
-            let prompt = model.longest_passkey_prompt(key, limit, depth, self.chat)?;
+            let prompt = Needle::new(NAME, key, depth).in_most_filler(model, limit, self.chat)?;
             prompt_tokens = prompt.len();
             let request = Request::new(prompt, self.generate.clone());
             let mut completions = self

@@ -5,8 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::error::At;
-use crate::files;
+use crate::eval::needle::holds_key;
 use crate::report::{self, Page};
 
 /// The trials of one length and depth.
@@ -48,36 +47,25 @@ pub struct PasskeyReport {
     pub(super) depths: Vec<f64>,
 }
 
-/// Whether `key` is one of the numbers in `answer`.
-pub(super) fn holds_key(answer: &str, key: &str) -> bool {
-    let mut numbers = answer.split(|c: char| !c.is_ascii_digit());
-    numbers.any(|number| number == key)
-}
-
 impl PasskeyReport {
+    /// Refuses a folder in which [`PasskeyReport::write`] would replace anything but an earlier,
+    /// unedited report.
+    pub fn check_folder(folder: &Path) -> crate::Result<()> {
+        report::check_replaceable(&folder.join("passkey.csv"))?;
+        report::check_replaceable(&folder.join("passkey.html"))
+    }
+
     /// Writes `passkey.csv` and `passkey.html`, a heat map, into `folder`.
     pub fn write(&self, folder: &Path) -> crate::Result<()> {
-        std::fs::create_dir_all(folder).at(folder)?;
-        let mut table = vec![
-            ["length", "depth", "trials", "correct", "accuracy"]
-                .map(String::from)
-                .to_vec(),
-        ];
-        let numbers = |row: &PasskeyRow| {
-            [
-                row.length as f64,
-                row.depth,
-                row.trials as f64,
-                row.correct as f64,
-                row.accuracy,
-            ]
-        };
-        table.extend(
-            self.rows
-                .iter()
-                .map(|row| numbers(row).map(|number| number.to_string()).to_vec()),
-        );
-        files::write(&folder.join("passkey.csv"), report::csv(&table))?;
+        let mut csv = "length,depth,trials,correct,accuracy\n".to_owned();
+        for row in &self.rows {
+            let (length, depth, trials) = (row.length, row.depth, row.trials);
+            csv += &format!(
+                "{length},{depth},{trials},{},{}\n",
+                row.correct, row.accuracy
+            );
+        }
+        report::write(&folder.join("passkey.csv"), &csv)?;
 
         let mut page = Page::new("Passkey retrieval");
         page.element("p", &format!("Model: {}.", self.model));
@@ -99,42 +87,32 @@ impl PasskeyReport {
             page.element("h2", "Misses");
         }
         for row in &self.rows {
-            for (key, answer) in row
-                .keys
-                .iter()
-                .zip(&row.answers)
-                .filter(|(key, answer)| !holds_key(answer, key))
-            {
-                page.element(
-                    "p",
-                    &format!(
-                        "Length {}, depth {}, key {key}: {answer:?}",
-                        row.length, row.depth
-                    ),
-                );
+            let PasskeyRow { length, depth, .. } = row;
+            for (key, answer) in row.keys.iter().zip(&row.answers) {
+                if !holds_key(answer, key) {
+                    let miss = format!("Length {length}, depth {depth}, key {key}: {answer:?}");
+                    page.element("p", &miss);
+                }
             }
         }
-        files::write(&folder.join("passkey.html"), page.finish())
+        report::write(&folder.join("passkey.html"), &page.finish())
     }
 
     fn grid(&self, shade: impl Fn(f64) -> &'static str) -> Vec<Vec<String>> {
-        let header = ["length".to_owned()]
-            .into_iter()
-            .chain(self.depths.iter().map(|depth| format!("depth {depth}")));
-        let line = |rows: &[PasskeyRow]| {
-            let cell = |i: usize| {
-                rows.get(i)
-                    .map(|row| format!("{}{}/{}", shade(row.accuracy), row.correct, row.trials))
-            };
-            [rows[0].length.to_string()]
-                .into_iter()
-                .chain((0..self.depths.len()).map(|i| cell(i).unwrap_or_default()))
-                .collect()
-        };
-        [header.collect()]
-            .into_iter()
-            .chain(self.rows.chunks(self.depths.len()).map(line))
-            .collect()
+        let mut header = vec!["length".to_owned()];
+        header.extend(self.depths.iter().map(|depth| format!("depth {depth}")));
+        let mut grid = vec![header];
+        for rows in self.rows.chunks(self.depths.len()) {
+            let mut line = vec![rows[0].length.to_string()];
+            for row in rows {
+                let shade = shade(row.accuracy);
+                line.push(format!("{shade}{}/{}", row.correct, row.trials));
+            }
+            // An interruption can leave the last line unfinished.
+            line.resize(grid[0].len(), String::new());
+            grid.push(line);
+        }
+        grid
     }
 }
 

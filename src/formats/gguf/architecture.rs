@@ -1,16 +1,18 @@
 //! llama.cpp's architectures and its names for tensors. Keys that only one has are in `config.rs`.
 
 use crate::error::Result;
+use crate::formats::names;
 use crate::formats::tensors::Change;
 use crate::json::{Fields, required};
 use crate::model::{DecoderConfig, Slot};
-use crate::nn::{Kind, Part, Spec};
+use crate::nn::{BlockSlot, Kind, Spec};
 
 pub(super) const KEY: &str = "general.architecture";
 pub(super) const EMBEDDING: &str = "token_embd.weight";
 pub(super) const HEAD: &str = "output.weight";
 
 #[derive(Debug)]
+#[cfg_attr(not(feature = "text"), expect(dead_code, reason = "for export"))]
 pub(super) struct Architecture {
     pub(super) name: &'static str,
     /// transformers' families that are stored as this. A file is read as the first.
@@ -18,7 +20,7 @@ pub(super) struct Architecture {
     /// Whether RoPE pairs neighbours, so that the rows of queries and keys are reordered.
     pub(super) pairs_neighbours: bool,
     /// The linear layers whose biases llama.cpp reads.
-    pub(super) biases: &'static [Part],
+    pub(super) biases: &'static [BlockSlot],
     /// Whether it reads `rope_freqs.weight`, a divisor for each pair.
     pub(super) has_divisors: bool,
     pub(super) has_long_rope: bool,
@@ -44,13 +46,13 @@ const LLAMA: Architecture = Architecture {
     model_types: &["llama", "mistral"],
     pairs_neighbours: true,
     biases: &[
-        Part::Query,
-        Part::Key,
-        Part::Value,
-        Part::Output,
-        Part::Gate,
-        Part::Up,
-        Part::Down,
+        BlockSlot::Query,
+        BlockSlot::Key,
+        BlockSlot::Value,
+        BlockSlot::Output,
+        BlockSlot::Gate,
+        BlockSlot::Up,
+        BlockSlot::Down,
     ],
     has_divisors: true,
     has_long_rope: true,
@@ -62,7 +64,7 @@ static ARCHITECTURES: [Architecture; 8] = [
     Architecture {
         name: "qwen2",
         model_types: &["qwen2"],
-        biases: &[Part::Query, Part::Key, Part::Value],
+        biases: &[BlockSlot::Query, BlockSlot::Key, BlockSlot::Value],
         heads_fill_width: true,
         ..PLAIN
     },
@@ -114,6 +116,7 @@ impl Architecture {
         })
     }
 
+    #[cfg(feature = "text")]
     pub(super) fn of_family(model_type: &str) -> Option<&'static Self> {
         let stores = |own: &&Self| own.model_types.contains(&model_type);
         ARCHITECTURES.iter().find(stores)
@@ -126,7 +129,10 @@ impl Architecture {
 
     /// How a tensor differs in the file from transformers' own.
     pub(super) fn change(&self, config: &DecoderConfig, spec: &Spec<Slot>) -> Change {
-        let is_rotated = matches!(spec.place, Slot::Block(_, Part::Query | Part::Key));
+        let is_rotated = matches!(
+            spec.place,
+            Slot::Block(_, BlockSlot::Query | BlockSlot::Key)
+        );
         match config.norm_offset {
             Some(offset) if spec.kind == Kind::Gain => Change::Added(offset as f32),
             _ if is_rotated && self.pairs_neighbours => Change::Interleaved {
@@ -145,25 +151,20 @@ pub(super) fn tensor_name(spec: &Spec<Slot>) -> String {
         Slot::Block(index, part) => (index, part),
     };
     let path = match part {
-        Part::AttentionNorm => "attn_norm",
-        Part::Query => "attn_q",
-        Part::Key => "attn_k",
-        Part::Value => "attn_v",
-        Part::Qkv => "attn_qkv",
-        Part::QueryNorm => "attn_q_norm",
-        Part::KeyNorm => "attn_k_norm",
-        Part::Output => "attn_output",
-        Part::AttentionOutputNorm => "post_attention_norm",
-        Part::FeedForwardNorm => "ffn_norm",
-        Part::Gate => "ffn_gate",
-        Part::Up | Part::GateUp => "ffn_up",
-        Part::Down => "ffn_down",
-        Part::FeedForwardOutputNorm => "post_ffw_norm",
+        BlockSlot::AttentionNorm => "attn_norm",
+        BlockSlot::Query => "attn_q",
+        BlockSlot::Key => "attn_k",
+        BlockSlot::Value => "attn_v",
+        BlockSlot::Qkv => "attn_qkv",
+        BlockSlot::QueryNorm => "attn_q_norm",
+        BlockSlot::KeyNorm => "attn_k_norm",
+        BlockSlot::Output => "attn_output",
+        BlockSlot::AttentionOutputNorm => "post_attention_norm",
+        BlockSlot::FeedForwardNorm => "ffn_norm",
+        BlockSlot::Gate => "ffn_gate",
+        BlockSlot::Up | BlockSlot::GateUp => "ffn_up",
+        BlockSlot::Down => "ffn_down",
+        BlockSlot::FeedForwardOutputNorm => "post_ffw_norm",
     };
-    let field = if spec.kind == Kind::Bias {
-        "bias"
-    } else {
-        "weight"
-    };
-    format!("blk.{index}.{path}.{field}")
+    format!("blk.{index}.{path}.{}", names::suffix(spec.kind))
 }

@@ -1,19 +1,32 @@
-//! A model's sizes and settings, between a file's keys and transformers' config.
+//! A file as a model: its keys as transformers' config and back, and its tensors under their names.
 
-use std::collections::BTreeMap;
+use std::iter::zip;
 
 use serde_json::{Value, json};
 
 use super::architecture::{self, Architecture, EMBEDDING, HEAD};
-use super::metadata::Metadata;
-use super::rope;
-use crate::error::{Result, ensure, invalid};
-use crate::formats::ModelFile;
-use crate::formats::family::FAMILIES;
-use crate::formats::tensors::StoredTensor;
+use super::read::GgufFile;
+#[cfg(feature = "text")]
+use super::write::Metadata;
+use super::{ollama, rope};
+#[cfg(feature = "text")]
+use crate::error::Setting;
+use crate::error::{Result, ensure, excerpt, invalid};
+#[cfg(feature = "text")]
+use crate::formats::config::every;
+use crate::formats::config::{ConfigFile, OTHER_MATHS};
+#[cfg(feature = "text")]
+use crate::formats::family::granite_scales;
+use crate::formats::family::{Family, GRANITE_KEYS};
+use crate::formats::names;
+use crate::formats::tensors::{TensorFiles, lines};
 use crate::json::{Fields, required};
-use crate::model::{DecoderConfig, Slot};
+#[cfg(feature = "text")]
+use crate::model::DecoderConfig;
+use crate::model::Slot;
+#[cfg(feature = "text")]
 use crate::nn::Kind;
+use crate::nn::Spec;
 
 /// Settings that are the same on both sides, by GGUF's name and transformers'.
 const SIZES: [(&str, &str); 5] = [
@@ -23,11 +36,12 @@ const SIZES: [(&str, &str); 5] = [
     ("feed_forward_length", "intermediate_size"),
     ("attention.head_count", "num_attention_heads"),
 ];
-const GRANITE_SCALES: [(&str, &str); 4] = [
-    ("embedding_scale", "embedding_multiplier"),
-    ("attention.scale", "attention_multiplier"),
-    ("residual_scale", "residual_multiplier"),
-    ("logit_scale", "logits_scaling"),
+/// GGUF's names for the [`GRANITE_KEYS`].
+const GRANITE_SCALES: [&str; 4] = [
+    "embedding_scale",
+    "attention.scale",
+    "residual_scale",
+    "logit_scale",
 ];
 /// Keys that ask for maths that we do not have.
 const FOREIGN: [&str; 4] = [
@@ -44,24 +58,54 @@ const WINDOW_BASE: &str = "rope.freq_base_swa";
 /// In Gemma 3, every so many layers, one has no window.
 const GEMMA_PATTERN: usize = 6;
 /// In SmolLM3, every so many layers, one has no RoPE.
+#[cfg(feature = "text")]
 const SMOLLM3_PATTERN: usize = 4;
 
+/// Every missing, misshapen or unknown tensor is reported in one error.
+pub(in crate::formats) fn open_model(gguf: &GgufFile) -> Result<(ConfigFile, TensorFiles)> {
+    let architecture = Architecture::of_file(&gguf.metadata)?;
+    let mut found = gguf.tensors()?;
+    found.0.retain(|name, _| !ollama::is_for_images(name));
+    let file = read(architecture, &gguf.metadata, &mut found)?;
+    let specs = file.decoder.specs();
+    let entry = |spec: &Spec<Slot>| (architecture::tensor_name(spec), spec.shape.clone());
+    let needed = Vec::from_iter(specs.iter().map(entry));
+    let mut faults = found.faults(&needed);
+    // llama.cpp refuses a tensor that it does not use, so each of these would change the result.
+    for name in found.others(&needed) {
+        faults.push(format!("{:?} is not supported", excerpt(name)));
+    }
+    ensure!(
+        faults.is_empty(),
+        "its tensors do not match its settings:{}",
+        lines(&faults)
+    );
+    let mut tensors = TensorFiles::default();
+    for (spec, (name, _)) in specs.iter().zip(&needed) {
+        let mut tensor = found.0[name].clone();
+        tensor.change = architecture.change(&file.decoder, spec);
+        let name = names::tensor_name(&file.decoder, spec);
+        tensors.0.insert(name, tensor);
+    }
+    Ok((file, tensors))
+}
+
 /// The config that transformers would have for this file. It takes the tensors that are settings.
-pub(super) fn read(
+fn read(
     architecture: &Architecture,
     metadata: &Fields,
-    tensors: &mut BTreeMap<String, StoredTensor>,
-) -> Result<ModelFile> {
+    tensors: &mut TensorFiles,
+) -> Result<ConfigFile> {
     refuse_other_maths(architecture, metadata)?;
     let key = |setting: &str| architecture.key(setting);
-    let count = |setting: &str| required(&key(setting), |key| metadata.count(key));
-    let Some(&[vocab_size, _]) = tensors.get(EMBEDDING).map(StoredTensor::shape) else {
+    let count = |setting: &str| required(&key(setting), |key| in_every_layer(metadata, key));
+    let Some(&[vocab_size, _]) = tensors.0.get(EMBEDDING).map(|tensor| &tensor.shape[..]) else {
         return Err(invalid!(
             "there is no matrix {EMBEDDING}, so this is not a whole model"
         ));
     };
     let model_type = architecture.model_types[0];
-    let family = FAMILIES.iter().find(|own| own.model_type == model_type);
+    let family = Family::named(model_type);
     let heads = count("attention.head_count")?;
     let head_dim = match metadata.count(&key(HEAD_DIM))? {
         Some(head_dim) => head_dim,
@@ -71,12 +115,12 @@ pub(super) fn read(
         "architectures": [family.map(|family| family.architecture)],
         "model_type": model_type,
         "vocab_size": vocab_size,
-        "num_key_value_heads": metadata.count(&key(KEY_HEADS))?.unwrap_or(heads),
+        "num_key_value_heads": in_every_layer(metadata, &key(KEY_HEADS))?.unwrap_or(heads),
         "head_dim": head_dim,
         "rms_norm_eps": required(&key(EPSILON), |key| metadata.number(key))?,
-        "tie_word_embeddings": !tensors.contains_key(HEAD),
-        "attention_bias": tensors.contains_key("blk.0.attn_output.bias"),
-        "mlp_bias": tensors.contains_key("blk.0.ffn_up.bias"),
+        "tie_word_embeddings": !tensors.0.contains_key(HEAD),
+        "attention_bias": tensors.0.contains_key("blk.0.attn_output.bias"),
+        "mlp_bias": tensors.0.contains_key("blk.0.ffn_up.bias"),
         "bos_token_id": metadata.count("tokenizer.ggml.bos_token_id")?,
         "eos_token_id": metadata.count("tokenizer.ggml.eos_token_id")?,
         "pad_token_id": null,
@@ -86,14 +130,17 @@ pub(super) fn read(
     }
     let window = metadata.count(&key(WINDOW))?.filter(|&window| window > 0);
     match architecture.name {
-        "gemma3" => read_gemma(architecture, metadata, window, head_dim, &mut fields)?,
+        "gemma3" => {
+            let (layers, width) = (count("block_count")?, count("embedding_length")?);
+            let scalar = gemma_scalar(layers, width, heads, head_dim);
+            fields.set("query_pre_attn_scalar", scalar);
+            read_gemma_windows(architecture, metadata, window, &mut fields)?;
+        }
         "granite" => {
             fields.set("attention_multiplier", (head_dim as f64).sqrt().recip());
-            for (setting, name) in GRANITE_SCALES {
-                if let Some(scale) = metadata
-                    .number(&key(setting))?
-                    .filter(|&scale| scale != 0.0)
-                {
+            for (setting, name) in zip(GRANITE_SCALES, GRANITE_KEYS) {
+                let scale = metadata.number(&key(setting))?;
+                if let Some(scale) = scale.filter(|&scale| scale != 0.0) {
                     fields.set(name, scale);
                 }
             }
@@ -105,14 +152,22 @@ pub(super) fn read(
         _ => {}
     }
     rope::read(architecture, metadata, tensors, head_dim, &mut fields)?;
-    ModelFile::parse(fields).map_err(|error| invalid!("in its settings: {error}"))
+    ConfigFile::parse(fields).map_err(|error| invalid!("in its settings: {error}"))
+}
+
+/// A size, which a file may also list layer by layer.
+fn in_every_layer(metadata: &Fields, key: &str) -> Result<Option<usize>> {
+    let Some(Value::Array(sizes)) = metadata.get(key) else {
+        return metadata.count(key);
+    };
+    match sizes.first().and_then(Value::as_u64) {
+        Some(first) if sizes.iter().all(|size| *size == first) => Ok(Some(first as usize)),
+        _ => Err(metadata.refuse(key, "it must be the same number in every layer")),
+    }
 }
 
 fn refuse_other_maths(architecture: &Architecture, metadata: &Fields) -> Result<()> {
-    if metadata
-        .count("split.count")?
-        .is_some_and(|parts| parts > 1)
-    {
+    if metadata.count("split.count")? > Some(1) {
         let reason = "join the parts with `llama-gguf-split --merge`";
         return Err(metadata.refuse("split.count", reason));
     }
@@ -120,12 +175,10 @@ fn refuse_other_maths(architecture: &Architecture, metadata: &Fields) -> Result<
         let reason = "GGUF adapters are not supported; use the PEFT adapter that it was made from";
         return Err(metadata.refuse("general.type", reason));
     }
-    let reason = "this setting changes the model's maths and is not supported";
-    for key in FOREIGN.map(|setting| architecture.key(setting)) {
-        if metadata.is_on(&key) {
-            return Err(metadata.refuse(&key, reason));
-        }
-    }
+    metadata.ensure_off(
+        &FOREIGN.map(|setting| architecture.key(setting)),
+        OTHER_MATHS,
+    )?;
     let mut switches = vec![architecture.key("attention.causal")];
     if architecture.name == "granite" {
         // Granite's files switch RoPE off with this key.
@@ -133,27 +186,18 @@ fn refuse_other_maths(architecture: &Architecture, metadata: &Fields) -> Result<
     }
     for key in switches {
         if metadata.flag(&key)? == Some(false) {
-            return Err(metadata.refuse(&key, reason));
+            return Err(metadata.refuse(&key, OTHER_MATHS));
         }
     }
     Ok(())
 }
 
-fn read_gemma(
+fn read_gemma_windows(
     architecture: &Architecture,
     metadata: &Fields,
     window: Option<usize>,
-    head_dim: usize,
     fields: &mut Fields,
 ) -> Result<()> {
-    let count = |name: &str| required(name, |name| fields.count(name));
-    let scalar = gemma_scalar(
-        count("num_hidden_layers")?,
-        count("hidden_size")?,
-        count("num_attention_heads")?,
-        head_dim,
-    );
-    fields.set("query_pre_attn_scalar", scalar);
     let base = metadata.number(&architecture.key(WINDOW_BASE))?;
     fields.set("rope_local_base_freq", base.unwrap_or(1e4));
     let Some(window) = window else {
@@ -185,6 +229,7 @@ fn gemma_scalar(layers: usize, width: usize, heads: usize, head_dim: usize) -> u
 }
 
 /// The keys of `config` but for RoPE's. It refuses what llama.cpp would run differently.
+#[cfg(feature = "text")]
 pub(super) fn describe(architecture: &Architecture, config: &DecoderConfig) -> Result<Metadata> {
     check_layers(architecture, config)?;
     check_windows(architecture, config)?;
@@ -216,14 +261,9 @@ pub(super) fn describe(architecture: &Architecture, config: &DecoderConfig) -> R
             }
         }
         "granite" => {
-            let logit_divisor = config.logit_scale.unwrap_or(1.0).recip();
-            metadata.number(
-                key("embedding_scale"),
-                config.embedding_scale.unwrap_or(1.0),
-            );
-            metadata.number(key("attention.scale"), attention.score_scale());
-            metadata.number(key("residual_scale"), config.residual_scale.unwrap_or(1.0));
-            metadata.number(key("logit_scale"), logit_divisor);
+            for (setting, scale) in zip(GRANITE_SCALES, granite_scales(config)) {
+                metadata.number(key(setting), scale);
+            }
         }
         // Older releases of llama.cpp need the key. 0 is no window.
         "phi3" => metadata.count(key(WINDOW), 0),
@@ -232,19 +272,15 @@ pub(super) fn describe(architecture: &Architecture, config: &DecoderConfig) -> R
     Ok(metadata)
 }
 
-/// The layers, counted from 0, that end each run of `pattern`.
-fn every(pattern: usize, layers: usize) -> Vec<usize> {
-    (pattern - 1..layers).step_by(pattern).collect()
-}
-
+#[cfg(feature = "text")]
 fn check_layers(architecture: &Architecture, config: &DecoderConfig) -> Result<()> {
     let name = architecture.name;
     let attention = &config.attention;
-    let heads_width = attention.heads * attention.head_size();
+    let (width, heads, head_dim) = (attention.width, attention.heads, attention.head_size());
+    let heads_width = heads * head_dim;
     ensure!(
-        !architecture.heads_fill_width || heads_width == attention.width,
-        "in llama.cpp the heads of the architecture {name} fill its width, but here they have {heads_width} of {}",
-        attention.width
+        !architecture.heads_fill_width || heads_width == width,
+        "in llama.cpp the heads of the architecture {name} fill its width, but here they have {heads_width} of {width}"
     );
     for spec in config.specs() {
         if let (Slot::Block(_, part), Kind::Bias) = (spec.place, spec.kind) {
@@ -264,12 +300,7 @@ fn check_layers(architecture: &Architecture, config: &DecoderConfig) -> Result<(
     }
     if name == "gemma3" {
         let own = attention.score_scale().powi(-2);
-        let scalar = gemma_scalar(
-            config.layers,
-            attention.width,
-            attention.heads,
-            attention.head_size(),
-        );
+        let scalar = gemma_scalar(config.layers, width, heads, head_dim);
         ensure!(
             (own - scalar as f64).abs() < 1e-3,
             "llama.cpp takes this model's query_pre_attn_scalar as {scalar}, but it is {own:.0}"
@@ -278,6 +309,7 @@ fn check_layers(architecture: &Architecture, config: &DecoderConfig) -> Result<(
     Ok(())
 }
 
+#[cfg(feature = "text")]
 fn check_windows(architecture: &Architecture, config: &DecoderConfig) -> Result<()> {
     let Some(window) = config.attention.window else {
         return Ok(());
@@ -293,8 +325,8 @@ fn check_windows(architecture: &Architecture, config: &DecoderConfig) -> Result<
     ensure!(
         window >= config.max_length,
         "llama.cpp ignores the sliding window in its architecture {}, so past {window} tokens it would run this one \
-         differently; set `rope.max_length` to {window}",
-        architecture.name
+         differently; set {} to {window}";
+        architecture.name, Setting::MaxLength
     );
     Ok(())
 }

@@ -2,18 +2,27 @@
 
 mod architecture;
 mod config;
+#[cfg(feature = "text")]
 mod export;
-mod metadata;
-mod model;
+#[cfg(feature = "text")]
+mod generation;
+mod ollama;
 mod read;
 mod rope;
 mod types;
+#[cfg(feature = "text")]
 mod write;
 
-pub(crate) use export::{Export, describe_generation};
-pub(crate) use metadata::{Entry, Metadata};
-pub(crate) use model::{END_TOKENS, RECORD_FORMAT};
-pub(super) use model::{generation, open_model};
+pub(super) use config::open_model;
+#[cfg(feature = "text")]
+pub(crate) use export::Export;
+#[cfg(feature = "text")]
+pub(super) use generation::read_generation;
+#[cfg(feature = "text")]
+pub(crate) use generation::{END_TOKENS, describe_generation};
 pub(crate) use read::{GgufFile, MAGIC};
 pub use types::GgufType;
+#[cfg(feature = "text")]
 pub(crate) use types::identify;
+#[cfg(feature = "text")]
+pub(crate) use write::Metadata;

@@ -1,16 +1,12 @@
 //! A file's header: its keys, and where its tensors lie. No count or size in it is trusted.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::Arc;
-
-use memmap2::Mmap;
+use itertools::Itertools;
 use serde_json::Value;
 
-use super::metadata::tag;
+use super::ollama;
 use super::types::{file_bytes, format_of};
 use crate::error::{Result, ensure, excerpt, invalid};
-use crate::formats::tensors::{self, StoredTensor};
+use crate::formats::tensors::{Change, Content, StoredTensor, TensorFiles};
 use crate::json::Fields;
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
@@ -21,15 +17,32 @@ const MOST_ENTRIES: usize = 1 << 16;
 const MOST_VALUES: usize = 1 << 22;
 const MOST_TEXT_BYTES: usize = 1 << 27;
 
+/// The numbers that a file gives to the types of values.
+pub(super) mod tag {
+    pub const U8: u32 = 0;
+    pub const I8: u32 = 1;
+    pub const U16: u32 = 2;
+    pub const I16: u32 = 3;
+    pub const U32: u32 = 4;
+    pub const I32: u32 = 5;
+    pub const F32: u32 = 6;
+    pub const BOOL: u32 = 7;
+    pub const STRING: u32 = 8;
+    pub const ARRAY: u32 = 9;
+    pub const U64: u32 = 10;
+    pub const I64: u32 = 11;
+    pub const F64: u32 = 12;
+}
+
 pub(crate) struct GgufFile {
     pub(crate) metadata: Fields,
-    map: Arc<Mmap>,
-    listed: Vec<Claim>,
+    content: Content,
+    listed: Vec<TensorInfo>,
     header_bytes: usize,
 }
 
 /// A tensor as the header lists it, before it is checked.
-struct Claim {
+struct TensorInfo {
     name: String,
     shape: Vec<usize>,
     type_number: u32,
@@ -37,15 +50,11 @@ struct Claim {
 }
 
 impl GgufFile {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        Self::parse(tensors::map(path)?).map_err(|error| error.in_file(path))
-    }
-
-    fn parse(map: Arc<Mmap>) -> Result<Self> {
-        let Some(rest) = map.strip_prefix(MAGIC) else {
+    pub(crate) fn parse(content: Content) -> Result<Self> {
+        let Some(rest) = content.strip_prefix(MAGIC) else {
             return Err(invalid!(
                 "truncated or not GGUF ({} bytes that do not start with \"GGUF\"); copy or download it again",
-                map.len()
+                content.len()
             ));
         };
         let mut reader = Reader {
@@ -77,14 +86,12 @@ impl GgufFile {
             );
             metadata.set(key, value);
         }
-        let mut listed = Vec::new();
-        for _ in 0..tensor_count {
-            listed.push(reader.listed()?);
-        }
-        let header_bytes = map.len() - reader.rest.len();
+        ollama::respell(&mut metadata);
+        let listed = (0..tensor_count).map(|_| reader.listed()).try_collect()?;
+        let header_bytes = content.len() - reader.rest.len();
         Ok(Self {
             metadata,
-            map,
+            content,
             listed,
             header_bytes,
         })
@@ -92,7 +99,7 @@ impl GgufFile {
 
     /// Every tensor by its name. Each lies inside the file, and no two share bytes, so a small
     /// file cannot stand for a large model.
-    pub(super) fn tensors(&self) -> Result<BTreeMap<String, StoredTensor>> {
+    pub(super) fn tensors(&self) -> Result<TensorFiles> {
         let alignment = self.metadata.count("general.alignment")?;
         let alignment = alignment.unwrap_or(ALIGNMENT);
         if !alignment.is_power_of_two() {
@@ -103,30 +110,34 @@ impl GgufFile {
         let mut in_order = Vec::from_iter(&self.listed);
         in_order.sort_by_key(|listed| listed.offset);
 
-        let mut tensors = BTreeMap::new();
+        let mut tensors = TensorFiles::default();
         let mut free_from = data_start;
         for listed in in_order {
             let name = excerpt(&listed.name);
             let shape = &listed.shape;
             let format =
                 format_of(listed.type_number).map_err(|error| invalid!("in {name:?}: {error}"))?;
-            let Some(size) = file_bytes(format, shape) else {
-                return Err(invalid!(
-                    "the tensor {name:?} cannot have the shape {shape:?} in its type"
-                ));
-            };
+            let size = file_bytes(format, shape).ok_or_else(|| {
+                invalid!("the tensor {name:?} cannot have the shape {shape:?} in its type")
+            })?;
             let start = data_start.saturating_add(listed.offset);
             let end = start.saturating_add(size);
             ensure!(
-                end <= self.map.len(),
+                end <= self.content.len(),
                 "truncated: the tensor {name:?} ends at byte {end} of {}; copy or download it again",
-                self.map.len()
+                self.content.len()
             );
             ensure!(start >= free_from, "the tensor {name:?} overlaps another");
             free_from = end;
-            let tensor = StoredTensor::new(&self.map, start..end, Ok(format), shape.clone());
+            let tensor = StoredTensor {
+                file: self.content.clone(),
+                range: start..end,
+                format: Ok(format),
+                shape: shape.clone(),
+                change: Change::None,
+            };
             ensure!(
-                tensors.insert(listed.name.clone(), tensor).is_none(),
+                tensors.0.insert(listed.name.clone(), tensor).is_none(),
                 "the tensor {name:?} appears twice"
             );
         }
@@ -214,7 +225,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn listed(&mut self) -> Result<Claim> {
+    fn listed(&mut self) -> Result<TensorInfo> {
         let name = self.text()?.to_owned();
         let axes = self.u32()?;
         ensure!(
@@ -222,13 +233,10 @@ impl<'a> Reader<'a> {
             "damaged: the tensor {:?} claims {axes} axes",
             excerpt(name)
         );
-        let mut shape = Vec::new();
-        for _ in 0..axes {
-            shape.push(self.size()?);
-        }
+        let mut shape: Vec<_> = (0..axes).map(|_| self.size()).try_collect()?;
         // A file lists the innermost axis first.
         shape.reverse();
-        Ok(Claim {
+        Ok(TensorInfo {
             name,
             shape,
             type_number: self.u32()?,

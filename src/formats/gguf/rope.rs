@@ -1,16 +1,20 @@
 //! RoPE in a file: a few keys, and tensors with a divisor for each pair.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 
 use super::architecture::Architecture;
-use super::metadata::Metadata;
+#[cfg(feature = "text")]
+use super::write::Metadata;
+#[cfg(feature = "text")]
+use crate::error::Setting;
 use crate::error::{Result, ensure, invalid};
-use crate::formats::tensors::StoredTensor;
+use crate::formats::tensors::TensorFiles;
 use crate::json::{Fields, required};
+#[cfg(feature = "text")]
 use crate::model::DecoderConfig;
-use crate::rope::{Llama3, RopeScaling, Yarn, raised_base};
+#[cfg(feature = "text")]
+use crate::rope::raised_base;
+use crate::rope::{Llama3, RopeScaling, Yarn};
 
 const BASE: &str = "rope.freq_base";
 const ROTARY_DIM: &str = "rope.dimension_count";
@@ -29,7 +33,7 @@ const LLAMA3_LENGTH: usize = 8192;
 pub(super) fn read(
     architecture: &Architecture,
     metadata: &Fields,
-    tensors: &mut BTreeMap<String, StoredTensor>,
+    tensors: &mut TensorFiles,
     head_dim: usize,
     fields: &mut Fields,
 ) -> Result<()> {
@@ -99,9 +103,8 @@ fn read_keys(
     let type_key = architecture.key(TYPE);
     match metadata.text(&type_key)? {
         Some("none") => Ok(None),
-        None | Some("linear" | "longrope") if factor == 1.0 => Ok(None),
         None | Some("linear" | "longrope") => {
-            Ok(Some(json!({"rope_type": "linear", "factor": factor})))
+            Ok((factor != 1.0).then(|| json!({"rope_type": "linear", "factor": factor})))
         }
         Some("yarn") => {
             let usual = RopeScaling::Yarn(Yarn::new(factor, original)).magnitude();
@@ -118,22 +121,17 @@ fn read_keys(
     }
 }
 
-fn take_divisors(
-    tensors: &mut BTreeMap<String, StoredTensor>,
-    name: &str,
-    pairs: usize,
-) -> Result<Option<Vec<f64>>> {
-    let Some(tensor) = tensors.remove(name) else {
+fn take_divisors(tensors: &mut TensorFiles, name: &str, pairs: usize) -> Result<Option<Vec<f64>>> {
+    let Some(tensor) = tensors.0.remove(name) else {
         return Ok(None);
     };
     ensure!(
-        tensor.shape() == [pairs] && pairs <= 1 << 16,
+        tensor.shape == [pairs] && pairs <= 1 << 16,
         "{name} is {:?}, expected a divisor for each of {pairs} pairs",
-        tensor.shape()
+        tensor.shape
     );
-    Ok(Some(
-        tensor.first_row().into_iter().map(f64::from).collect(),
-    ))
+    let divisors = tensor.first_row().into_iter().map(f64::from);
+    Ok(Some(divisors.collect()))
 }
 
 /// Llama 3's scaling where that gives these divisors, and otherwise the same list at every length.
@@ -158,6 +156,7 @@ fn from_divisors(divisors: Vec<f64>, base: f64, max_length: usize) -> Value {
 
 /// Adds RoPE's keys to `metadata`, and returns its tensors. It refuses a scaling that llama.cpp
 /// would run differently.
+#[cfg(feature = "text")]
 pub(super) fn describe(
     architecture: &Architecture,
     config: &DecoderConfig,
@@ -199,9 +198,8 @@ pub(super) fn describe(
         }
         _ => {
             return Err(invalid!(
-                "llama.cpp has no {} scaling in its architecture {}; set `rope.scaling` to none, linear, ntk or yarn",
-                scaling.name(),
-                architecture.name
+                "llama.cpp has no {} scaling in its architecture {}; set {} to none, linear, ntk or yarn";
+                scaling.name(), architecture.name, Setting::RopeScaling
             ));
         }
     }
@@ -211,17 +209,18 @@ pub(super) fn describe(
 }
 
 /// `magnitude` is a multiple of the usual one.
+#[cfg(feature = "text")]
 fn check_yarn(yarn: &Yarn, magnitude: f64, config: &DecoderConfig) -> Result<()> {
     let usual = Yarn::new(yarn.factor, yarn.original_length).with_magnitude(yarn.magnitude);
     ensure!(
         *yarn == usual && yarn.factor >= 1.0,
         "llama.cpp runs yarn with beta_fast 32, beta_slow 1, truncation and a factor of 1 or more, which this \
-         model's yarn does not have; set `rope.scaling` and `rope.scale` to replace it"
+         model's yarn does not have; set {} and {} to replace it"; Setting::RopeScaling, Setting::RopeScale
     );
     ensure!(
         magnitude == 1.0 || config.window_rope_base.is_none(),
-        "llama.cpp would apply yarn's attention_factor to the layers with a window too; set `rope.scaling` and \
-         `rope.scale` to replace it"
+        "llama.cpp would apply yarn's attention_factor to the layers with a window too; set {} and {} to replace it";
+        Setting::RopeScaling, Setting::RopeScale
     );
     Ok(())
 }

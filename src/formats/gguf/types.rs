@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use itertools::Itertools;
+
 use crate::error::{Error, Result, invalid};
 use crate::quant::{BlockFormat, FloatType, Format, GgufBlock};
 
@@ -24,6 +26,7 @@ const TYPES: [(u32, &str, Option<Format>); 32] = [
     (13, "Q5_K", blocks(GgufBlock::Q5K)),
     (14, "Q6_K", blocks(GgufBlock::Q6K)),
     (20, "IQ4_NL", blocks(GgufBlock::Iq4Nl)),
+    (23, "IQ4_XS", blocks(GgufBlock::Iq4Xs)),
     (9, "Q8_1", None),
     (10, "Q2_K", None),
     (11, "Q3_K", None),
@@ -34,7 +37,6 @@ const TYPES: [(u32, &str, Option<Format>); 32] = [
     (19, "IQ1_S", None),
     (21, "IQ3_S", None),
     (22, "IQ2_S", None),
-    (23, "IQ4_XS", None),
     (24, "I8", None),
     (25, "I16", None),
     (26, "I32", None),
@@ -53,13 +55,14 @@ pub(super) fn format_of(number: u32) -> Result<Format> {
         None => format!("number {number}"),
     };
     let readable = TYPES.iter().filter(|(.., format)| format.is_some());
-    let known = Vec::from_iter(readable.map(|(_, name, _)| *name)).join(", ");
+    let known = readable.map(|(_, name, _)| name).join(", ");
     Err(invalid!(
         "the type {name} is not supported; these are: {known}"
     ))
 }
 
 /// The number and the name of a format that a file can hold.
+#[cfg(feature = "text")]
 pub(crate) fn identify(format: Format) -> (u32, &'static str) {
     let found = TYPES.iter().find(|(.., own)| *own == Some(format));
     let (number, name, _) = found.expect("it is one of GGUF's types");
@@ -99,6 +102,7 @@ pub enum GgufType {
     Q4_0,
 }
 
+#[cfg(feature = "text")]
 impl GgufType {
     pub(super) fn format(self) -> Format {
         match self {

@@ -1,13 +1,69 @@
-//! The bytes of a file.
+//! The bytes of a file's header.
 
 use std::io::{self, Write};
 
-use super::metadata::{Entry, Metadata, tag};
-use super::read::{ALIGNMENT, MAGIC};
+use super::read::{ALIGNMENT, GgufFile, MAGIC, tag};
 use super::types::{file_bytes, identify};
+use crate::error::Result;
+use crate::formats::tensors::Content;
+use crate::json::Fields;
 use crate::quant::Format;
 
 const VERSION: u32 = 3;
+
+/// A type of value that a key can have. llama.cpp insists on one type for each key.
+pub(crate) trait Encode {
+    const TAG: u32;
+
+    fn encode(&self, out: &mut Vec<u8>);
+}
+
+macro_rules! encode_numbers {
+    ($($number:ty: $tag:ident),*) => {$(
+        impl Encode for $number {
+            const TAG: u32 = tag::$tag;
+
+            fn encode(&self, out: &mut Vec<u8>) {
+                out.extend(self.to_le_bytes());
+            }
+        }
+    )*};
+}
+encode_numbers!(u32: U32, i32: I32, u64: U64, f32: F32);
+
+impl Encode for bool {
+    const TAG: u32 = tag::BOOL;
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.push(u8::from(*self));
+    }
+}
+
+impl Encode for String {
+    const TAG: u32 = tag::STRING;
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        (self.len() as u64).encode(out);
+        out.extend(self.as_bytes());
+    }
+}
+
+impl<T: Encode> Encode for Vec<T> {
+    const TAG: u32 = tag::ARRAY;
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        T::TAG.encode(out);
+        (self.len() as u64).encode(out);
+        self.iter().for_each(|item| item.encode(out));
+    }
+}
+
+/// The keys of a file that is being written. Those of a file that is read are plain [`Fields`].
+#[derive(Default)]
+pub(crate) struct Metadata {
+    key_count: u64,
+    bytes: Vec<u8>,
+}
 
 /// A tensor as the header lists it.
 pub(super) struct Listed {
@@ -16,33 +72,53 @@ pub(super) struct Listed {
     pub(super) format: Format,
 }
 
-/// Everything before the tensors' bytes.
-pub(super) fn header<'a>(
-    metadata: &Metadata,
-    tensors: impl ExactSizeIterator<Item = &'a Listed>,
-) -> Vec<u8> {
-    let mut header = Header(MAGIC.to_vec());
-    header.u32(VERSION);
-    header.size(tensors.len());
-    header.size(metadata.0.len());
-    for (key, entry) in &metadata.0 {
-        header.text(key);
-        header.entry(entry);
+impl Metadata {
+    pub(crate) fn set<T: Encode>(&mut self, key: impl Into<String>, value: T) {
+        self.key_count += 1;
+        key.into().encode(&mut self.bytes);
+        T::TAG.encode(&mut self.bytes);
+        value.encode(&mut self.bytes);
     }
-    let mut offset = 0;
-    for tensor in tensors {
-        header.text(&tensor.name);
-        header.u32(tensor.shape.len() as u32);
-        for &len in tensor.shape.iter().rev() {
-            header.size(len);
+
+    pub(crate) fn count(&mut self, key: impl Into<String>, count: usize) {
+        self.set(key, u32::try_from(count).unwrap_or(u32::MAX));
+    }
+
+    pub(crate) fn number(&mut self, key: impl Into<String>, number: f64) {
+        self.set(key, number as f32);
+    }
+
+    pub(crate) fn text(&mut self, key: impl Into<String>, text: &str) {
+        self.set(key, text.to_owned());
+    }
+
+    /// What a reader of the file would find.
+    pub(crate) fn read_back(&self) -> Result<Fields> {
+        Ok(GgufFile::parse(Content::Memory(self.header(&[]).into()))?.metadata)
+    }
+
+    /// Everything before the tensors' bytes.
+    pub(super) fn header(&self, tensors: &[&Listed]) -> Vec<u8> {
+        let mut out = MAGIC.to_vec();
+        VERSION.encode(&mut out);
+        (tensors.len() as u64).encode(&mut out);
+        self.key_count.encode(&mut out);
+        out.extend(&self.bytes);
+        let mut offset = 0;
+        for tensor in tensors {
+            tensor.name.encode(&mut out);
+            (tensor.shape.len() as u32).encode(&mut out);
+            for &len in tensor.shape.iter().rev() {
+                (len as u64).encode(&mut out);
+            }
+            let (type_number, _) = identify(tensor.format);
+            type_number.encode(&mut out);
+            (offset as u64).encode(&mut out);
+            let size = file_bytes(tensor.format, &tensor.shape).expect("its rows are whole blocks");
+            offset += size.next_multiple_of(ALIGNMENT);
         }
-        let (type_number, _) = identify(tensor.format);
-        header.u32(type_number);
-        header.size(offset);
-        let size = file_bytes(tensor.format, &tensor.shape).expect("its rows are whole blocks");
-        offset += size.next_multiple_of(ALIGNMENT);
+        out
     }
-    header.0
 }
 
 /// Writes the header or a tensor, and the zeros that align what follows.
@@ -50,61 +126,4 @@ pub(super) fn write_aligned(file: &mut impl Write, bytes: &[u8]) -> io::Result<(
     let padding = bytes.len().next_multiple_of(ALIGNMENT) - bytes.len();
     file.write_all(bytes)?;
     file.write_all(&[0; ALIGNMENT][..padding])
-}
-
-struct Header(Vec<u8>);
-
-impl Header {
-    fn u32(&mut self, value: u32) {
-        self.0.extend(value.to_le_bytes());
-    }
-
-    fn size(&mut self, size: usize) {
-        self.0.extend((size as u64).to_le_bytes());
-    }
-
-    fn text(&mut self, text: &str) {
-        self.size(text.len());
-        self.0.extend(text.as_bytes());
-    }
-
-    fn scalar(&mut self, value_tag: u32, bytes: &[u8]) {
-        self.u32(value_tag);
-        self.0.extend(bytes);
-    }
-
-    fn start_array(&mut self, item_tag: u32, count: usize) {
-        self.u32(tag::ARRAY);
-        self.u32(item_tag);
-        self.size(count);
-    }
-
-    fn entry(&mut self, entry: &Entry) {
-        match entry {
-            Entry::U32(value) => self.scalar(tag::U32, &value.to_le_bytes()),
-            Entry::I32(value) => self.scalar(tag::I32, &value.to_le_bytes()),
-            Entry::F32(value) => self.scalar(tag::F32, &value.to_le_bytes()),
-            Entry::Bool(value) => self.scalar(tag::BOOL, &[u8::from(*value)]),
-            Entry::Text(text) => {
-                self.u32(tag::STRING);
-                self.text(text);
-            }
-            Entry::I32s(values) => {
-                self.start_array(tag::I32, values.len());
-                self.0
-                    .extend(values.iter().flat_map(|value| value.to_le_bytes()));
-            }
-            Entry::F32s(values) => {
-                self.start_array(tag::F32, values.len());
-                self.0
-                    .extend(values.iter().flat_map(|value| value.to_le_bytes()));
-            }
-            Entry::Texts(texts) => {
-                self.start_array(tag::STRING, texts.len());
-                for text in texts {
-                    self.text(text);
-                }
-            }
-        }
-    }
 }

@@ -15,18 +15,19 @@ pub struct EngineConfig {
     /// The most requests that run together. Others wait, in order.
     #[config(default = 24)]
     pub max_sequences: usize,
-    /// About how many tokens of prompts a step reads, which is how long they hold up the answers.
+    /// About how many tokens of prompts a step prefills, which is how long they hold up the answers.
     /// More are faster in all.
     #[config(default = 128)]
     pub chunk_tokens: usize,
-    /// The most memory for all caches together. The default is what the device has free. When it
+    /// The most memory for all KV caches together. The default is what the device has free. When it
     /// runs out, prefixes go first, and then the newest requests wait.
     pub cache_bytes: Option<u64>,
-    /// The most memory for the caches of finished requests, which serve later ones that start the
+    /// The most memory for the prefix cache: the KV caches of finished requests, which
+    /// serve later ones that start the
     /// same way. The latest is kept whatever its size, until another request needs memory.
     #[config(default = "1 << 30")]
     pub prefix_bytes: u64,
-    /// Guesses tokens ahead and checks them in one pass. That changes no answer.
+    /// Turns speculative decoding on. It changes the speed, and never an answer.
     #[config(default = true)]
     pub speculate: bool,
 }

@@ -1,34 +1,36 @@
 //! One request inside an engine.
 
 use std::mem::take;
+use std::sync::Arc;
 
-use super::guess::{Draft, Guesser};
-use super::prefixes::{KeySource, Memory, Prefix};
+use super::model::Model;
+use super::prefix_cache::{Allocation, CacheKey, Prefix};
+use super::speculation::{Draft, Speculator};
 use crate::error::Result;
 use crate::generate::answer::Answer;
 use crate::generate::completion::{Completion, FinishReason};
-use crate::generate::request::{ModelId, Request, RequestId, Update};
+use crate::generate::request::{Request, RequestId, Update};
 use crate::generate::score::TokenScore;
 use crate::generate::throughput::Throughput;
-use crate::pretrained::Pretrained;
 use crate::rope::RopeScaling;
+use crate::text::ReasoningParser;
 
 /// A cache has room for at least this many more tokens, where the answer may be so long.
 const HEADROOM: usize = 256;
-/// The most tokens of one sequence in a pass that checks guesses.
-pub(super) const GUESSING_TOKENS: usize = 8;
+/// The most tokens of one sequence in a pass that verifies draft tokens.
+pub(super) const VERIFIED_TOKENS: usize = 8;
 
-pub(super) struct Sequence<'a> {
+pub(super) struct Sequence {
     pub(super) id: RequestId,
-    pub(super) model: &'a Pretrained,
-    pub(super) source: KeySource,
+    pub(super) model: Arc<Model>,
+    pub(super) key: CacheKey,
     scaling: RopeScaling,
     /// The prompt, then the answer so far.
     pub(super) tokens: Vec<u32>,
     pub(super) prompt_len: usize,
-    pub(super) answer: Answer<'a>,
-    pub(super) memory: Memory,
-    pub(super) guesser: Guesser,
+    pub(super) answer: Answer,
+    pub(super) allocation: Allocation,
+    pub(super) speculator: Speculator,
     /// The next token of the prompt to score. It is the prompt's length if none is left.
     next_to_score: usize,
     prompt_scores: Vec<TokenScore>,
@@ -38,29 +40,28 @@ pub(super) struct Sequence<'a> {
     pub(super) ending: Option<Result<FinishReason>>,
 }
 
-impl<'a> Sequence<'a> {
-    pub(super) fn new(
-        id: RequestId,
-        model: &'a Pretrained,
-        request: Request,
-        chat_ending: Option<&[u32]>,
-    ) -> Result<Self> {
+impl Sequence {
+    pub(super) fn new(id: RequestId, model: Arc<Model>, request: Request) -> Result<Self> {
         let prompt_len = request.prompt.len();
         let scores_prompt = request.scores_prompt;
         let has_work = scores_prompt || request.config.max_tokens > 0;
         Ok(Self {
             id,
-            model,
-            source: KeySource {
-                model: request.model,
+            key: CacheKey {
+                model: model.id,
                 regime: 0,
             },
-            scaling: model.decoder.config().attention.rope_config().scaling,
+            scaling: model.decoder().config().attention.rope_config().scaling,
             tokens: request.prompt.clone(),
             prompt_len,
-            answer: Answer::new(model, request, chat_ending)?,
-            memory: Memory::default(),
-            guesser: Guesser::new(),
+            answer: Answer::new(
+                model.pretrained.clone(),
+                request,
+                model.chat_ending.as_deref(),
+            )?,
+            model,
+            allocation: Allocation::default(),
+            speculator: Speculator::new(),
             next_to_score: if scores_prompt { 1 } else { prompt_len },
             prompt_scores: Vec::new(),
             cached_tokens: 0,
@@ -69,25 +70,21 @@ impl<'a> Sequence<'a> {
         })
     }
 
-    pub(super) fn model_id(&self) -> ModelId {
-        self.source.model
-    }
-
     /// The tokens that the cache lacks.
-    pub(super) fn unread(&self) -> &[u32] {
-        &self.tokens[self.memory.cache.len()..]
+    pub(super) fn uncached(&self) -> &[u32] {
+        &self.tokens[self.allocation.cache.len()..]
     }
 
     /// The tokens that it holds.
-    pub(super) fn read(&self) -> &[u32] {
-        &self.tokens[..self.memory.cache.len()]
+    pub(super) fn cached(&self) -> &[u32] {
+        &self.tokens[..self.allocation.cache.len()]
     }
 
     pub(super) fn is_decoding(&self) -> bool {
-        self.ending.is_none() && self.unread().len() == 1 && self.tokens.len() > self.prompt_len
+        self.ending.is_none() && self.uncached().len() == 1 && self.tokens.len() > self.prompt_len
     }
 
-    pub(super) fn is_reading(&self) -> bool {
+    pub(super) fn is_prefilling(&self) -> bool {
         self.ending.is_none() && !self.is_decoding()
     }
 
@@ -109,59 +106,61 @@ impl<'a> Sequence<'a> {
         }
     }
 
-    /// Empties the cache if its keys were turned with other frequencies than now hold.
+    /// Empties the cache if its keys were rotated with other frequencies than now hold.
     pub(super) fn follow_frequencies(&mut self) {
         let regime = self.scaling.regime(self.rope_length());
-        if regime != self.source.regime {
-            self.source.regime = regime;
-            self.memory.cache.truncate(0);
+        if regime != self.key.regime {
+            self.key.regime = regime;
+            self.allocation.cache.truncate(0);
         }
     }
 
-    /// Up to `most` tokens that may come next.
-    pub(super) fn guess(&mut self, most: usize, draft: Option<Draft>) -> Vec<u32> {
-        let most = most.min(self.most_guesses());
-        self.guesser.draft_cache.reserve(self.memory.room);
-        self.guesser
-            .guess(&self.tokens, most, draft, &self.answer.sampler)
+    /// Up to `most` draft tokens.
+    pub(super) fn propose(&mut self, most: usize, draft: Option<Draft>) -> Vec<u32> {
+        let most = most.min(self.max_draft_tokens());
+        self.speculator
+            .draft_cache
+            .reserve(self.allocation.capacity);
+        self.speculator
+            .propose(&self.tokens, most, draft, &self.answer.sampler)
     }
 
-    /// No guess reaches past the answer's end or a change of frequencies. Nor past self-extend's
-    /// start, where taking a guess back would turn cached keys twice, and round them.
-    fn most_guesses(&self) -> usize {
+    /// Draft tokens stop at the answer's end and at a change of frequencies. They also stop where
+    /// self-extend starts, since rejecting one would re-rotate cached keys twice, and so round them.
+    fn max_draft_tokens(&self) -> usize {
         let len = self.tokens.len();
         let mut end = self.planned() - 1;
         if let Some(limit) = self.scaling.threshold().filter(|&limit| len <= limit) {
             end = end.min(limit);
         }
-        if let Some(rule) = self.model.decoder.config().attention.self_extend {
+        if let Some(rule) = self.model.decoder().config().attention.self_extend {
             end = end.min(rule.trained_length);
         }
         end.saturating_sub(len)
     }
 
     /// The fewest tokens that the cache must have room for in the next step.
-    pub(super) fn least_room(&self) -> usize {
-        self.planned().min(self.tokens.len() + GUESSING_TOKENS)
+    pub(super) fn min_capacity(&self) -> usize {
+        self.planned().min(self.tokens.len() + VERIFIED_TOKENS)
     }
 
-    /// Room for a while, so that the cache seldom moves.
-    pub(super) fn ample_room(&self) -> usize {
+    /// Enough for a while, so that the cache seldom moves.
+    pub(super) fn preferred_capacity(&self) -> usize {
         let len = self.tokens.len();
         let more = HEADROOM.max(self.answer.tokens.len());
         self.planned().min(len + more)
     }
 
     /// Gives up the cache, which is worth keeping unless it is empty.
-    pub(super) fn give_up_memory(&mut self) -> Option<Prefix> {
-        let tokens = self.read().to_vec();
-        let memory = take(&mut self.memory);
-        self.guesser.draft_cache.truncate(0);
+    pub(super) fn release_cache(&mut self) -> Option<Prefix> {
+        let tokens = self.cached().to_vec();
+        let allocation = take(&mut self.allocation);
+        self.speculator.draft_cache.truncate(0);
         (!tokens.is_empty()).then(|| Prefix {
-            source: self.source,
+            key: self.key,
             tokens,
-            bytes: memory.room as u64 * self.model.decoder.cache_bytes_per_token(),
-            memory,
+            bytes: self.model.cache_size.bytes(allocation.capacity),
+            allocation,
         })
     }
 
@@ -171,16 +170,17 @@ impl<'a> Sequence<'a> {
         if let Err(error) = self.absorb_rows(fed, logits) {
             self.ending = Some(Err(error));
         }
-        // Wrong guesses leave the cache.
+        // Rejected draft tokens leave the cache. Recurrent layers return to their snapshot, and the
+        // accepted tokens are then prefilled.
         let checked = self.tokens.len() - 1;
-        self.memory.cache.truncate(checked);
+        self.allocation.cache.rewind(checked);
         let accepted = (self.answer.tokens.len() - written).saturating_sub(1);
-        self.guesser.settle(accepted, checked);
+        self.speculator.settle(accepted, checked);
     }
 
     fn absorb_rows(&mut self, fed: &[u32], logits: &[f32]) -> Result<()> {
-        let rows = logits.chunks_exact(self.model.decoder.config().vocab_size);
-        let end = self.memory.cache.len();
+        let rows = logits.chunks_exact(self.model.decoder().config().vocab_size);
+        let end = self.allocation.cache.len();
         let first_fed = end - fed.len();
         // Each row predicts the token at `position`.
         for (position, row) in (end + 1 - rows.len()..).zip(rows) {
@@ -192,11 +192,11 @@ impl<'a> Sequence<'a> {
                 self.ending = Some(Ok(FinishReason::Length));
                 break;
             }
-            let (token, ending) = self.answer.advance(row)?;
+            let (token, ending) = self.answer.advance(&self.tokens, row)?;
             self.tokens.push(token);
             self.ending = ending.map(Ok);
-            let was_guessed = fed.get(position - first_fed) == Some(&token);
-            if ending.is_some() || !was_guessed {
+            let was_drafted = fed.get(position - first_fed) == Some(&token);
+            if ending.is_some() || !was_drafted {
                 break;
             }
         }
@@ -217,7 +217,7 @@ impl<'a> Sequence<'a> {
         let outcome = self.ending.take().map(|ending| self.finish(ending?, now));
         let update = Update {
             id: self.id,
-            text: self.answer.writer.take().to_owned(),
+            text: self.answer.writer.take(),
             tokens: take(&mut self.answer.fresh),
             prompt_scores: take(&mut self.prompt_scores),
             outcome,
@@ -229,9 +229,13 @@ impl<'a> Sequence<'a> {
     fn finish(&mut self, reason: FinishReason, now: &Throughput) -> Result<Completion> {
         let found_stop = self.answer.writer.close()?;
         let started = self.started.unwrap_or(*now);
+        let prompt = &self.tokens[..self.prompt_len];
+        let text = self.answer.writer.text();
+        let parts = ReasoningParser::new(&self.model.pretrained.tokenizer, prompt)?.finish(&text);
         Ok(Completion {
-            text: self.answer.writer.text.clone(),
-            prompt_tokens: self.tokens[..self.prompt_len].to_vec(),
+            parts: (parts.content != text).then_some(parts),
+            text,
+            prompt_tokens: prompt.to_vec(),
             tokens: self.answer.tokens.clone(),
             logprobs: self.answer.logprobs.clone(),
             finish_reason: if found_stop {
@@ -240,8 +244,8 @@ impl<'a> Sequence<'a> {
                 reason
             },
             cached_tokens: self.cached_tokens,
-            guessed_tokens: self.guesser.guessed,
-            accepted_tokens: self.guesser.accepted,
+            guessed_tokens: self.speculator.proposed,
+            accepted_tokens: self.speculator.accepted,
             prefill_tokens_per_second: now.prefill.rate_since(&started.prefill),
             decode_tokens_per_second: now.decode.rate_since(&started.decode),
         })

@@ -2,8 +2,12 @@
 //! the rest.
 
 mod compile;
+mod constraint;
+mod reasoning;
+mod sets;
 mod tighten;
 mod vocabulary;
 
 pub use compile::{JsonSchema, SchemaCompiler};
+#[cfg(feature = "serve")]
 pub(crate) use vocabulary::Vocabulary;

@@ -233,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn every_format_reads_back_near_its_values_and_as_its_plain_twin_does() {
+    fn every_format_reads_back_near_its_values_and_as_the_reference_does() {
         // Row r lies within r + 1.
         let value = |i: usize| (i as f32 * 0.7).sin() * (1 + i / 101) as f32;
         let values: Vec<f32> = (0..303).map(value).collect();

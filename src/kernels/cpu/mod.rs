@@ -1,4 +1,4 @@
-//! The tuned twins: kernels on slices. They know nothing of Burn, and all SIMD and `unsafe`
+//! The CPU kernels, which work on slices. They know nothing of Burn, and all SIMD and `unsafe`
 //! arithmetic is here.
 //!
 //! Every sum runs in an order that depends on shapes alone, so results do not change with the
@@ -15,6 +15,7 @@ mod scratch;
 pub(crate) mod simd;
 pub(crate) mod softmax;
 mod strips;
+#[cfg(any(feature = "text", test))]
 pub(crate) mod update;
 
 pub(crate) use pool::zeros;

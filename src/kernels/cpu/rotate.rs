@@ -4,7 +4,7 @@ use super::pool;
 use super::scratch::large_zeros;
 use super::simd::{Simd, each_vector, simd};
 
-/// Which row of angles turns each head, and how.
+/// A rotation of every head, each by its own row of angles.
 ///
 /// Both pairings are `x * cos + partner(x) * sin`, with a value of `cos` and `sin` for each rotated
 /// element and the minus sign already in `sin`.
@@ -12,13 +12,13 @@ use super::simd::{Simd, each_vector, simd};
 pub(crate) struct Rotation<'a> {
     pub(crate) cos: &'a [f32],
     pub(crate) sin: &'a [f32],
-    /// How many elements at the start of each head turn.
+    /// How many elements at the start of each head are rotated.
     pub(crate) rotary_dim: usize,
     pub(crate) interleaved: bool,
     pub(crate) shape: [usize; 4],
     /// Whether axis 1 is the heads and axis 2 the sequence, and not the other way round.
     pub(crate) heads_first: bool,
-    /// Turns the other way, which is the gradient.
+    /// Rotates the other way, which gives the gradient.
     pub(crate) backward: bool,
 }
 

@@ -1,6 +1,7 @@
 //! Kernels that make one pass over rows of activations: RMS norm, the gated activations and
 //! addition, with their gradients.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::matrix::Matrix;
@@ -138,13 +139,13 @@ impl Gate for GeluTanh {
 
 /// `activation(gate) * up`.
 pub(crate) fn gated<G: Gate>(gate: &[f32], up: &[f32]) -> Vec<f32> {
-    let fill = |range: Range<usize>, [out]: [&mut [f32]; 1]| {
+    let fill = |range: Range<usize>, [out]: [&mut [MaybeUninit<f32>]; 1]| {
         let gate = &gate[range.clone()];
         let up = &up[range];
         simd!(s => each_vector!(at in out.len() => {
             let gate = s.load_some(&gate[at()], 0.0);
             let activated = s.mul(gate, sigmoid(s, G::inner(s, gate)));
-            s.store_some(&mut out[at()], s.mul(activated, s.load_some(&up[at()], 0.0)));
+            s.write_some(&mut out[at()], s.mul(activated, s.load_some(&up[at()], 0.0)));
         }));
     };
     // SAFETY: `fill` writes each value.
@@ -174,8 +175,7 @@ pub(crate) fn gated_backward<G: Gate>(gate: Matrix, up: Matrix, grad: &[f32]) ->
             s.store_some(&mut grad_up[at()], s.mul(grad, activated));
         }));
     };
-    // SAFETY: `fill` first writes each value.
-    unsafe { pool::write_blocks(grad.len(), width, fill) }
+    pool::new_blocks(grad.len(), width, fill)
 }
 
 /// `total += other`.

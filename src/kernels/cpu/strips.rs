@@ -241,7 +241,7 @@ pub(super) struct Strips<'a, U> {
 /// Runs `body` with `strips` bound to a quantized matrix's [`Strips`].
 macro_rules! with_strips {
     ($matrix:expr, $strips:ident => $body:expr) => {
-        with_strips!($matrix, $strips => $body; Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K, Iq4Nl)
+        with_strips!($matrix, $strips => $body; Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs)
     };
     ($matrix:expr, $strips:ident => $body:expr; $($kind:ident),*) => {{
         use $crate::kernels::cpu::strips::{Gguf, Q4, Q8, Strips};

@@ -9,9 +9,10 @@ use burn_cubecl::cubecl;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
+use super::Cube;
 use super::bridge::Buffer;
 use super::units::{cube_dim, units};
-use crate::kernels::fused::StoredRows;
+use crate::kernels::fused::{Storage, StoredRows};
 use crate::quant::gguf::{Layout, NIBBLE_PLANES};
 use crate::quant::strip::{BIAS, GROUP_LEN, STRIP_ROWS};
 use crate::quant::{BlockFormat, FloatType, Format, RawTensor, q4, q8};
@@ -23,39 +24,6 @@ const Q8_BLOCK_WORDS: usize = size_of::<q8::Block>() / 4;
 const Q8_BLOCK_QUADS: usize = q8::BLOCK_LEN / 4;
 const Q4_GROUP_WORDS: usize = size_of::<q4::Group>() / 4;
 const GROUP_QUADS: usize = GROUP_LEN / 4;
-
-/// Float rows are filled up to whole quads. Quantized ones lie as they do on the host, after their
-/// matrix's column scales.
-pub(super) fn store(raw: &Arc<RawTensor>, rows: Range<usize>, device: &Device) -> StoredRows {
-    let cols = raw.cols();
-    let mut bytes = Vec::new();
-    match raw.format {
-        Format::Float(_) => {
-            let row_bytes = raw.format.bytes(&[cols]);
-            let padded_bytes = raw.format.bytes(&[cols.next_multiple_of(4)]);
-            for row in rows.clone() {
-                bytes.extend_from_slice(&raw.bytes()[row * row_bytes..][..row_bytes]);
-                bytes.resize(bytes.len() + padded_bytes - row_bytes, 0);
-            }
-        }
-        Format::Blocks(format) => {
-            let (column_scales, strips) = format.split(raw.bytes(), cols);
-            let start = rows.start / STRIP_ROWS * format.strip_bytes(cols);
-            let end = rows.end.div_ceil(STRIP_ROWS) * format.strip_bytes(cols);
-            bytes.extend_from_slice(bytemuck::cast_slice(column_scales.unwrap_or_default()));
-            bytes.extend_from_slice(&strips[start..end]);
-        }
-    }
-    // Burn takes the words for f32, and never computes with them.
-    let words: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
-    let shape = [1, words.len()];
-    let device = device.clone().without_autodiff();
-    StoredRows {
-        data: Tensor::from_data(TensorData::new(words, shape), (&device, DType::F32)),
-        shape: [rows.len(), cols],
-        source: raw.clone(),
-    }
-}
 
 /// The format of a tensor's own values, if it is one of ours.
 pub(super) fn float_format(dtype: DType) -> Option<Format> {
@@ -286,7 +254,7 @@ fn decode<F: Float>(
 }
 
 /// All the rows, or those at `ids`.
-pub(super) fn read_rows(rows: &StoredRows, ids: Option<Tensor<1, Int>>, dtype: DType) -> Tensor<2> {
+fn read_rows(rows: &StoredRows, ids: Option<Tensor<1, Int>>, dtype: DType) -> Tensor<2> {
     let format = rows.source.format;
     let words = Buffer::new(rows.data.clone());
     let [stored, cols] = rows.shape;
@@ -318,4 +286,51 @@ pub(super) fn read_rows(rows: &StoredRows, ids: Option<Tensor<1, Int>>, dtype: D
         out.element(),
     );
     out.into_tensor()
+}
+
+impl Storage for Cube {
+    fn stores(&self, _format: Format) -> bool {
+        true
+    }
+
+    /// Float rows are filled up to whole quads. Quantized ones lie as they do on the host, after their
+    /// matrix's column scales.
+    fn store(&self, raw: &Arc<RawTensor>, rows: Range<usize>, device: &Device) -> StoredRows {
+        let cols = raw.cols();
+        let mut bytes = Vec::new();
+        match raw.format {
+            Format::Float(_) => {
+                let row_bytes = raw.format.bytes(&[cols]);
+                let padded_bytes = raw.format.bytes(&[cols.next_multiple_of(4)]);
+                for row in rows.clone() {
+                    bytes.extend_from_slice(&raw.bytes()[row * row_bytes..][..row_bytes]);
+                    bytes.resize(bytes.len() + padded_bytes - row_bytes, 0);
+                }
+            }
+            Format::Blocks(format) => {
+                let (column_scales, strips) = format.split(raw.bytes(), cols);
+                let start = rows.start / STRIP_ROWS * format.strip_bytes(cols);
+                let end = rows.end.div_ceil(STRIP_ROWS) * format.strip_bytes(cols);
+                bytes.extend_from_slice(bytemuck::cast_slice(column_scales.unwrap_or_default()));
+                bytes.extend_from_slice(&strips[start..end]);
+            }
+        }
+        // Burn takes the words for f32, and never computes with them.
+        let words: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
+        let shape = [1, words.len()];
+        let device = device.clone().without_autodiff();
+        StoredRows {
+            data: Tensor::from_data(TensorData::new(words, shape), (&device, DType::F32)),
+            shape: [rows.len(), cols],
+            source: raw.clone(),
+        }
+    }
+
+    fn widen(&self, rows: &StoredRows, dtype: DType) -> Tensor<2> {
+        read_rows(rows, None, dtype)
+    }
+
+    fn lookup(&self, rows: &StoredRows, ids: Tensor<1, Int>) -> Tensor<2> {
+        read_rows(rows, Some(ids), DType::F32)
+    }
 }

@@ -7,20 +7,21 @@ use burn::tensor::Tensor;
 use burn_cubecl::cubecl;
 use cubecl::prelude::*;
 
+use super::Cube;
 use super::bridge::Buffer;
 use super::units::{cube_dim, units};
 use crate::kernels::cpu::rows::GeluTanh;
-use crate::kernels::fused::Gate;
+use crate::kernels::fused::{Activation, Gates};
 
 const LINEAR: f32 = GeluTanh::LINEAR;
 const CUBIC: f32 = GeluTanh::CUBIC;
 
 /// `sigmoid(inner(x))`, and 1 less that, which a subtraction would round badly.
 #[cube]
-fn opening(x: f32, #[comptime] activation: Gate) -> (f32, f32) {
+fn opening(x: f32, #[comptime] activation: Activation) -> (f32, f32) {
     let inner = match activation {
-        Gate::Silu => x,
-        Gate::GeluTanh => x * (x * x * CUBIC + LINEAR),
+        Activation::Silu => x,
+        Activation::GeluTanh => x * (x * x * CUBIC + LINEAR),
     };
     // The floor keeps the power finite.
     let power = (-max(inner, -80.0f32)).exp();
@@ -28,10 +29,10 @@ fn opening(x: f32, #[comptime] activation: Gate) -> (f32, f32) {
 }
 
 #[cube]
-fn inner_slope(x: f32, #[comptime] activation: Gate) -> f32 {
+fn inner_slope(x: f32, #[comptime] activation: Activation) -> f32 {
     match activation {
-        Gate::Silu => 1.0f32.runtime(),
-        Gate::GeluTanh => x * x * CUBIC * 3.0 + LINEAR,
+        Activation::Silu => 1.0f32.runtime(),
+        Activation::GeluTanh => x * x * CUBIC * 3.0 + LINEAR,
     }
 }
 
@@ -41,7 +42,7 @@ fn gate_values<F: Float>(
     up: &[F],
     out: &mut [F],
     len: usize,
-    #[comptime] activation: Gate,
+    #[comptime] activation: Activation,
     #[define(F)] _element: ElemType,
 ) {
     let at = ABSOLUTE_POS;
@@ -52,25 +53,6 @@ fn gate_values<F: Float>(
     }
 }
 
-pub(super) fn gated(activation: Gate, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-    let [rows, width] = gate.dims();
-    let dtype = gate.dtype();
-    let [gate, up] = [gate, up].map(Buffer::new);
-    let out = gate.empty([rows, width], dtype);
-    gate_values::launch(
-        out.client(),
-        units(&out, rows * width),
-        cube_dim(),
-        gate.arg(),
-        up.arg(),
-        out.arg(),
-        rows * width,
-        activation,
-        out.element(),
-    );
-    out.into_tensor()
-}
-
 #[cube(launch)]
 fn gate_values_backward<F: Float>(
     gate: &[F],
@@ -79,7 +61,7 @@ fn gate_values_backward<F: Float>(
     grad_gate: &mut [F],
     grad_up: &mut [F],
     len: usize,
-    #[comptime] activation: Gate,
+    #[comptime] activation: Activation,
     #[define(F)] _element: ElemType,
 ) {
     let at = ABSOLUTE_POS;
@@ -93,29 +75,51 @@ fn gate_values_backward<F: Float>(
     }
 }
 
-pub(super) fn gated_backward(
-    activation: Gate,
-    inputs: [Tensor<2>; 2],
-    grad: Tensor<2>,
-) -> [Tensor<2>; 2] {
-    let [rows, width] = grad.dims();
-    let dtype = grad.dtype();
-    let [gate, up] = inputs.map(Buffer::new);
-    let grad = Buffer::new(grad);
-    let grad_gate = grad.empty([rows, width], dtype);
-    let grad_up = grad.empty([rows, width], dtype);
-    gate_values_backward::launch(
-        grad.client(),
-        units(&grad, rows * width),
-        cube_dim(),
-        gate.arg(),
-        up.arg(),
-        grad.arg(),
-        grad_gate.arg(),
-        grad_up.arg(),
-        rows * width,
-        activation,
-        grad.element(),
-    );
-    [grad_gate, grad_up].map(Buffer::into_tensor)
+impl Gates for Cube {
+    fn gated(&self, activation: Activation, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+        let [rows, width] = gate.dims();
+        let dtype = gate.dtype();
+        let [gate, up] = [gate, up].map(Buffer::new);
+        let out = gate.empty([rows, width], dtype);
+        gate_values::launch(
+            out.client(),
+            units(&out, rows * width),
+            cube_dim(),
+            gate.arg(),
+            up.arg(),
+            out.arg(),
+            rows * width,
+            activation,
+            out.element(),
+        );
+        out.into_tensor()
+    }
+
+    fn gated_backward(
+        &self,
+        activation: Activation,
+        inputs: [Tensor<2>; 2],
+        grad: Tensor<2>,
+    ) -> [Tensor<2>; 2] {
+        let [rows, width] = grad.dims();
+        let dtype = grad.dtype();
+        let [gate, up] = inputs.map(Buffer::new);
+        let grad = Buffer::new(grad);
+        let grad_gate = grad.empty([rows, width], dtype);
+        let grad_up = grad.empty([rows, width], dtype);
+        gate_values_backward::launch(
+            grad.client(),
+            units(&grad, rows * width),
+            cube_dim(),
+            gate.arg(),
+            up.arg(),
+            grad.arg(),
+            grad_gate.arg(),
+            grad_up.arg(),
+            rows * width,
+            activation,
+            grad.element(),
+        );
+        [grad_gate, grad_up].map(Buffer::into_tensor)
+    }
 }

@@ -4,8 +4,10 @@ use burn::tensor::{DType, Int, Tensor};
 use burn_cubecl::cubecl;
 use cubecl::prelude::*;
 
+use super::Cube;
 use super::bridge::Buffer;
-use super::units::{LOWEST, UNITS, cube_dim, cubes, max_over_cube, sum_over_cube};
+use super::units::{LOWEST, UNITS, cube_dim, cubes, max_over_cube, sum_columns, sum_over_cube};
+use crate::kernels::fused::Losses;
 
 #[derive(CubeLaunch, CubeType)]
 struct Logits<L: Float> {
@@ -53,21 +55,6 @@ fn score_rows<L: Float>(
     logits.score(log_probs);
 }
 
-pub(super) fn log_probs(logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
-    let [rows, vocab] = logits.dims();
-    let logits = Buffer::new(logits);
-    let log_probs = logits.empty([rows], DType::F32);
-    score_rows::launch(
-        logits.client(),
-        cubes(&logits, rows),
-        cube_dim(),
-        LogitsLaunch::new(logits.arg(), Buffer::integers(targets).arg(), rows, vocab),
-        log_probs.arg(),
-        logits.element(),
-    );
-    log_probs.into_tensor()
-}
-
 #[cube(launch)]
 fn score_rows_with_gradient<L: Float, G: Float>(
     logits: &Logits<L>,
@@ -89,25 +76,49 @@ fn score_rows_with_gradient<L: Float, G: Float>(
     }
 }
 
-pub(super) fn log_probs_and_gradient(
-    logits: Tensor<2>,
-    targets: Tensor<1, Int>,
-    weights: Tensor<1>,
-    dtype: DType,
-) -> (Tensor<1>, Tensor<2>) {
-    let [rows, vocab] = logits.dims();
-    let logits = Buffer::new(logits);
-    let log_probs = logits.empty([rows], DType::F32);
-    let grad = logits.empty([rows, vocab], dtype);
-    score_rows_with_gradient::launch(
-        logits.client(),
-        cubes(&logits, rows),
-        cube_dim(),
-        LogitsLaunch::new(logits.arg(), Buffer::integers(targets).arg(), rows, vocab),
-        Buffer::new(weights).arg(),
-        log_probs.arg(),
-        grad.arg(),
-        [logits.element(), grad.element()],
-    );
-    (log_probs.into_tensor(), grad.into_tensor())
+impl Losses for Cube {
+    fn log_probs(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+        let [rows, vocab] = logits.dims();
+        let logits = Buffer::new(logits);
+        let log_probs = logits.empty([rows], DType::F32);
+        score_rows::launch(
+            logits.client(),
+            cubes(&logits, rows),
+            cube_dim(),
+            LogitsLaunch::new(logits.arg(), Buffer::integers(targets).arg(), rows, vocab),
+            log_probs.arg(),
+            logits.element(),
+        );
+        log_probs.into_tensor()
+    }
+
+    fn log_probs_and_gradient(
+        &self,
+        logits: Tensor<2>,
+        targets: Tensor<1, Int>,
+        weights: Tensor<1>,
+        dtype: DType,
+    ) -> (Tensor<1>, Tensor<2>) {
+        let [rows, vocab] = logits.dims();
+        let logits = Buffer::new(logits);
+        let log_probs = logits.empty([rows], DType::F32);
+        let grad = logits.empty([rows, vocab], dtype);
+        score_rows_with_gradient::launch(
+            logits.client(),
+            cubes(&logits, rows),
+            cube_dim(),
+            LogitsLaunch::new(logits.arg(), Buffer::integers(targets).arg(), rows, vocab),
+            Buffer::new(weights).arg(),
+            log_probs.arg(),
+            grad.arg(),
+            [logits.element(), grad.element()],
+        );
+        (log_probs.into_tensor(), grad.into_tensor())
+    }
+
+    /// Burn's own sum would be autotuned again for each size of batch.
+    fn sum(&self, x: Tensor<1>) -> Tensor<1> {
+        let [len] = x.dims();
+        sum_columns(&Buffer::new(x), [len, 1])
+    }
 }

@@ -4,10 +4,10 @@ use burn::tensor::{DType, Tensor};
 use burn_cubecl::cubecl;
 use cubecl::prelude::*;
 
+use super::Cube;
 use super::bridge::Buffer;
-use super::sums::sum_columns;
-use super::units::{UNITS, cube_dim, cubes, sum_over_cube, units};
-use crate::kernels::fused::Norm;
+use super::units::{UNITS, cube_dim, cubes, sum_columns, sum_over_cube, units};
+use crate::kernels::fused::{Norm, Norms};
 
 /// The rows that one unit adds up for the gain's gradient.
 const ROWS_PER_SUM: usize = 64;
@@ -59,7 +59,7 @@ fn norm_rows(x: &[f32], addend: &[f32], out: &mut [f32], norm: &Settings, #[comp
 }
 
 /// The norm of `x`, plus any `addend`.
-pub(super) fn rms_norm(x: Tensor<2>, norm: &Norm, addend: Option<Tensor<2>>) -> Tensor<2> {
+fn rms_norm(x: Tensor<2>, norm: &Norm, addend: Option<Tensor<2>>) -> Tensor<2> {
     let shape = x.dims();
     let x = Buffer::new(x);
     let addend = addend.map(Buffer::new);
@@ -93,24 +93,6 @@ fn add_and_norm_rows(x: &[f32], y: &[f32], sum: &mut [f32], out: &mut [f32], nor
     for col in range_stepped(UNIT_POS as usize, norm.width, UNITS) {
         out[start + col] = sum[start + col] * inverse_rms * norm.factor(col);
     }
-}
-
-pub(super) fn add_and_norm(x: Tensor<2>, y: Tensor<2>, norm: &Norm) -> [Tensor<2>; 2] {
-    let shape = x.dims();
-    let [x, y] = [x, y].map(Buffer::new);
-    let sum = x.empty(shape, DType::F32);
-    let out = x.empty(shape, DType::F32);
-    add_and_norm_rows::launch(
-        x.client(),
-        cubes(&x, shape[0]),
-        cube_dim(),
-        x.arg(),
-        y.arg(),
-        sum.arg(),
-        out.arg(),
-        settings(norm, shape),
-    );
-    [sum, out].map(Buffer::into_tensor)
 }
 
 #[cube(launch)]
@@ -165,44 +147,73 @@ fn gain_terms(
     sums[ABSOLUTE_POS] = sum;
 }
 
-pub(super) fn rms_norm_backward(
-    x: Tensor<2>,
-    norm: &Norm,
-    grad: Tensor<2>,
-    wants_gain: bool,
-) -> (Tensor<2>, Option<Tensor<1>>) {
-    let [rows, width] = x.dims();
-    let [x, grad] = [x, grad].map(Buffer::new);
-    let grad_x = x.empty([rows, width], DType::F32);
-    let inverses = x.empty([rows], DType::F32);
-    norm_rows_backward::launch(
-        x.client(),
-        cubes(&x, rows),
-        cube_dim(),
-        x.arg(),
-        grad.arg(),
-        grad_x.arg(),
-        inverses.arg(),
-        settings(norm, [rows, width]),
-    );
-    if !wants_gain {
-        return (grad_x.into_tensor(), None);
+impl Norms for Cube {
+    fn rms_norm(&self, x: Tensor<2>, norm: &Norm) -> Tensor<2> {
+        rms_norm(x, norm, None)
     }
-    let parts = rows.div_ceil(ROWS_PER_SUM);
-    let sums = x.empty([parts, width], DType::F32);
-    gain_terms::launch(
-        x.client(),
-        units(&x, parts * width),
-        cube_dim(),
-        x.arg(),
-        grad.arg(),
-        inverses.arg(),
-        sums.arg(),
-        rows,
-        width,
-    );
-    (
-        grad_x.into_tensor(),
-        Some(sum_columns(&sums, [parts, width])),
-    )
+
+    fn add_and_norm(&self, x: Tensor<2>, y: Tensor<2>, norm: &Norm) -> [Tensor<2>; 2] {
+        let shape = x.dims();
+        let [x, y] = [x, y].map(Buffer::new);
+        let sum = x.empty(shape, DType::F32);
+        let out = x.empty(shape, DType::F32);
+        add_and_norm_rows::launch(
+            x.client(),
+            cubes(&x, shape[0]),
+            cube_dim(),
+            x.arg(),
+            y.arg(),
+            sum.arg(),
+            out.arg(),
+            settings(norm, shape),
+        );
+        [sum, out].map(Buffer::into_tensor)
+    }
+
+    fn norm_and_add(&self, x: Tensor<2>, y: Tensor<2>, norm: &Norm) -> Tensor<2> {
+        rms_norm(y, norm, Some(x))
+    }
+
+    fn rms_norm_backward(
+        &self,
+        x: Tensor<2>,
+        norm: &Norm,
+        grad: Tensor<2>,
+        wants_gain: bool,
+    ) -> (Tensor<2>, Option<Tensor<1>>) {
+        let [rows, width] = x.dims();
+        let [x, grad] = [x, grad].map(Buffer::new);
+        let grad_x = x.empty([rows, width], DType::F32);
+        let inverses = x.empty([rows], DType::F32);
+        norm_rows_backward::launch(
+            x.client(),
+            cubes(&x, rows),
+            cube_dim(),
+            x.arg(),
+            grad.arg(),
+            grad_x.arg(),
+            inverses.arg(),
+            settings(norm, [rows, width]),
+        );
+        if !wants_gain {
+            return (grad_x.into_tensor(), None);
+        }
+        let parts = rows.div_ceil(ROWS_PER_SUM);
+        let sums = x.empty([parts, width], DType::F32);
+        gain_terms::launch(
+            x.client(),
+            units(&x, parts * width),
+            cube_dim(),
+            x.arg(),
+            grad.arg(),
+            inverses.arg(),
+            sums.arg(),
+            rows,
+            width,
+        );
+        (
+            grad_x.into_tensor(),
+            Some(sum_columns(&sums, [parts, width])),
+        )
+    }
 }

@@ -1,4 +1,4 @@
-//! RoPE. One launch turns queries and keys, and one unit takes one value of each.
+//! RoPE. One launch rotates queries and keys, and one unit takes one value of each.
 
 use burn::tensor::Tensor;
 use burn_cubecl::cubecl;
@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use super::bridge::Buffer;
 use super::units::{cube_dim, units};
-use crate::kernels::fused::Turn;
+use crate::kernels::fused::DeviceRotation;
 
 /// One tensor of a launch, and its result.
 #[derive(CubeLaunch, CubeType)]
@@ -25,7 +25,7 @@ struct Table {
     rows: usize,
     seq: usize,
     rotary_dim: usize,
-    /// 1 to turn forward, and -1 to turn back.
+    /// 1 to rotate forward, and -1 to rotate back.
     direction: f32,
 }
 
@@ -68,7 +68,7 @@ fn rotate_values<F: Float>(
 }
 
 /// The tensors have one type, and differ only in their number of heads.
-pub(super) fn rotate(tensors: Vec<Tensor<4>>, turn: &Turn) -> Vec<Tensor<4>> {
+pub(super) fn rotate(tensors: Vec<Tensor<4>>, rotation: &DeviceRotation) -> Vec<Tensor<4>> {
     let dim = tensors[0].dims()[3];
     let mut all = SequenceArg::new();
     let mut outputs = Vec::new();
@@ -77,16 +77,20 @@ pub(super) fn rotate(tensors: Vec<Tensor<4>>, turn: &Turn) -> Vec<Tensor<4>> {
         let shape = x.dims();
         let dtype = x.dtype();
         let len = shape.iter().product();
-        let count = if turn.heads_first { shape[1] } else { shape[2] };
+        let count = if rotation.heads_first {
+            shape[1]
+        } else {
+            shape[2]
+        };
         let x = Buffer::new(x);
         let out = x.empty(shape, dtype);
         all.push(HeadsLaunch::new(x.arg(), out.arg(), len, count));
         outputs.push(out);
         longest = len.max(longest);
     }
-    let [rows, seq, rotary_dim] = turn.cos.dims();
-    let [cos, sin] = [&turn.cos, &turn.sin].map(|table| Buffer::new(table.clone()));
-    let direction = if turn.backward { -1.0 } else { 1.0 };
+    let [rows, seq, rotary_dim] = rotation.cos.dims();
+    let [cos, sin] = [&rotation.cos, &rotation.sin].map(|table| Buffer::new(table.clone()));
+    let direction = if rotation.backward { -1.0 } else { 1.0 };
     rotate_values::launch(
         cos.client(),
         units(&cos, longest),
@@ -94,8 +98,8 @@ pub(super) fn rotate(tensors: Vec<Tensor<4>>, turn: &Turn) -> Vec<Tensor<4>> {
         all,
         TableLaunch::new(cos.arg(), sin.arg(), rows, seq, rotary_dim, direction),
         dim,
-        turn.interleaved,
-        turn.heads_first,
+        rotation.interleaved,
+        rotation.heads_first,
         outputs[0].element(),
     );
     outputs.into_iter().map(Buffer::into_tensor).collect()

@@ -149,7 +149,7 @@ fn softmax_rows_backward<F: Float>(
 
 impl BlockSteps for Steps {
     fn matmul(&self, left: Tensor<4>, right: Tensor<4>, output: DType) -> Tensor<4> {
-        super::product::matmul(left, right, output)
+        super::matmul::matmul(left, right, output)
     }
 
     fn softmax(&self, scores: Tensor<4>, softmax: &Softmax) -> [Tensor<4>; 2] {

@@ -2,6 +2,7 @@
 //!
 //! They meet in shared memory. Subgroup operations would be faster, but not every adapter has them.
 
+use burn::tensor::{DType, Tensor};
 use burn_cubecl::cubecl;
 use cubecl::calculate_cube_count_elemwise;
 use cubecl::prelude::*;
@@ -61,4 +62,34 @@ fn combine(value: f32, #[comptime] largest: bool) -> f32 {
         sync_cube();
     }
     shared[0]
+}
+
+/// One cube for each column.
+#[cube(launch)]
+fn add_columns(x: &[f32], sums: &mut [f32], rows: usize, width: usize) {
+    if CUBE_POS >= width {
+        terminate!();
+    }
+    let mut own = 0.0f32;
+    for row in range_stepped(UNIT_POS as usize, rows, UNITS) {
+        own += x[row * width + CUBE_POS];
+    }
+    let sum = sum_over_cube(own);
+    if UNIT_POS == 0 {
+        sums[CUBE_POS] = sum;
+    }
+}
+
+pub(super) fn sum_columns(x: &Buffer, [rows, width]: [usize; 2]) -> Tensor<1> {
+    let sums = x.empty([width], DType::F32);
+    add_columns::launch(
+        x.client(),
+        cubes(x, width),
+        cube_dim(),
+        x.arg(),
+        sums.arg(),
+        rows,
+        width,
+    );
+    sums.into_tensor()
 }

@@ -1,14 +1,13 @@
 //! Log-probabilities and the loss, a chunk of rows at a time. No logits outlive their chunk.
 
-use burn::backend::DispatchTensor;
 use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor};
 
 use super::matrix::DeviceMatrix;
 use crate::kernels::fused::{Fused, cast, join};
 use crate::ops::autodiff::{Link, record_tensors};
+use crate::ops::dispatch::matmul_dtype;
 use crate::ops::host::indices;
 use crate::ops::token_matrix::TokenMatrix;
-use crate::ops::twin::product_type;
 
 /// The backward pass computes the logits again, `step` rows at a time.
 pub(in crate::ops) fn log_probs(
@@ -20,9 +19,7 @@ pub(in crate::ops) fn log_probs(
 ) -> Tensor<1> {
     let (scorer, links) = Scorer::new(kernels, x, head, targets, step);
     let out = scorer.log_probs();
-    record_tensors(links, out, move |grad| {
-        erased(scorer.with_gradients(grad).1)
-    })
+    record_tensors(links, out, move |grad| scorer.with_gradients(grad).1)
 }
 
 /// The gradients are computed while each chunk's logits are at hand, so the backward pass only
@@ -36,31 +33,23 @@ pub(in crate::ops) fn cross_entropy(
 ) -> Tensor<1> {
     let (scorer, links) = Scorer::new(kernels, x, head, targets, step);
     let minus_ones = Tensor::full([targets.len()], -1.0, (&scorer.x.device(), DType::F32));
-    // In f16, the loss's scale must come before the products, or small gradients would be lost.
+    // In f16, the loss's scale must come before the matmuls, or small gradients would be lost.
     if scorer.weight.compute == DType::F16 || !links.iter().any(Link::is_tracked) {
         let loss = kernels.sum(scorer.log_probs()).neg();
         return record_tensors(links, loss, move |grad| {
-            erased(scorer.with_gradients(minus_ones * grad).1)
+            scorer.with_gradients(minus_ones * grad).1
         });
     }
     let (log_probs, grads) = scorer.with_gradients(minus_ones);
     record_tensors(links, kernels.sum(log_probs).neg(), move |grad| {
         let factor = grad.reshape([1, 1]);
         let scale = |grad: Option<Tensor<2>>| Some(grad? * factor.clone());
-        erased(grads.into_iter().map(scale).collect())
+        grads.into_iter().map(scale).collect()
     })
 }
 
-fn erased(grads: Vec<Option<Tensor<2>>>) -> Vec<Option<DispatchTensor>> {
-    Vec::from_iter(
-        grads
-            .into_iter()
-            .map(|grad| grad.map(Tensor::into_dispatch)),
-    )
-}
-
 struct Scorer {
-    /// In the type of the products.
+    /// In the type of the matmuls.
     x: Tensor<2>,
     targets: Tensor<1, Int>,
     weight: DeviceMatrix,
@@ -85,7 +74,7 @@ impl Scorer {
         let weight = DeviceMatrix {
             kernels,
             shards,
-            compute: product_type(head.weight.arithmetic(), &device),
+            compute: matmul_dtype(head.weight.compute_dtype(), &device),
         };
         let changes = head.changes.as_ref();
         let deltas_link = changes.map(|changes| Link::to(&changes.deltas));

@@ -1,4 +1,4 @@
-//! A weight on a device, and the three products of a linear layer.
+//! A weight on a device, and the three matmuls of a linear layer.
 
 use burn::tensor::{DType, Tensor};
 
@@ -9,13 +9,13 @@ use crate::kernels::fused::{FEW_TOKENS, Fused, Shard, Types, cast, join};
 pub(super) struct DeviceMatrix {
     pub(super) kernels: &'static dyn Fused,
     pub(super) shards: Vec<Shard>,
-    /// What both sides of its products are rounded to.
+    /// What both sides of its matmuls are rounded to.
     pub(super) compute: DType,
 }
 
 impl DeviceMatrix {
     /// Rounds trainable shards now, so that the backward pass need not do so again. Frozen ones
-    /// stay as they are stored, and each product widens one at a time.
+    /// stay as they are stored, and each matmul widens one at a time.
     pub(super) fn round_dense(&mut self) {
         for shard in &mut self.shards {
             if let Shard::Dense(tensor) = shard {
@@ -24,7 +24,7 @@ impl DeviceMatrix {
         }
     }
 
-    /// A copy for many products in a row. It must not outlive this one.
+    /// A copy for many matmuls in a row. It must not outlive this one.
     pub(super) fn widened(&self) -> Self {
         let widen = |shard| Shard::Dense(self.values(shard));
         Self {
@@ -95,7 +95,7 @@ impl DeviceMatrix {
     }
 
     /// Adds `grad^T * x` to each shard's gradient. `sums` starts empty. They are in f32, though
-    /// libtorch rounds each term to the type of the products.
+    /// libtorch rounds each term to the type of the matmuls.
     pub(super) fn add_gradients(&self, sums: &mut Vec<Tensor<2>>, grad: &Tensor<2>, x: &Tensor<2>) {
         let mut earlier = std::mem::take(sums).into_iter();
         for grad in self.columns_by_shard(grad) {
@@ -104,10 +104,10 @@ impl DeviceMatrix {
     }
 
     /// The gradient of each shard.
-    pub(super) fn gradients(&self, grad: &Tensor<2>, x: &Tensor<2>) -> Vec<Tensor<2>> {
+    pub(super) fn gradients(&self, grad: &Tensor<2>, x: &Tensor<2>) -> Vec<Option<Tensor<2>>> {
         let mut sums = Vec::new();
         self.add_gradients(&mut sums, grad, x);
-        sums
+        sums.into_iter().map(Some).collect()
     }
 
     fn columns_by_shard(&self, grad: &Tensor<2>) -> Vec<Tensor<2>> {

@@ -1,9 +1,8 @@
-//! The twins for libtorch and the CubeCL backends: their kernels, joined to Burn's graph.
+//! The kernels of libtorch and of the CubeCL backends, joined to Burn's graph.
 //!
-//! Where the products are in 16 bits, so is what passes from one product to the next, and what the
+//! Where the matmuls are in 16 bits, so is what passes from one matmul to the next, and what the
 //! backward pass keeps. A gradient has the type of its tensor.
 
-pub(super) mod attention;
 pub(super) mod head;
 mod matrix;
 pub(super) mod project;

@@ -1,14 +1,13 @@
 //! Projections, with LoRA. The backward pass keeps the input once, and no widened weight.
 
-use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Tensor};
 
 use super::matrix::DeviceMatrix;
 use crate::kernels::fused::{FEW_TOKENS, Fused, cast};
 use crate::ops::autodiff::{Link, record_tensors};
+use crate::ops::dispatch::matmul_dtype;
 use crate::ops::host::to_f32;
 use crate::ops::linear::{LowRank, Output, Projection};
-use crate::ops::twin::product_type;
 
 /// LoRA with dropout has an input of its own, so it is added in plain tensor code.
 pub(in crate::ops) fn project_each(
@@ -38,7 +37,7 @@ fn project_together(
     layers: Vec<Projection>,
     output: Output,
 ) -> Vec<Tensor<2>> {
-    let compute = product_type(layers[0].weight.arithmetic(), &x.device());
+    let compute = matmul_dtype(layers[0].weight.compute_dtype(), &x.device());
     let is_few = x.dims()[0] <= FEW_TOKENS;
     // For a few tokens, rounding would cost launches and save no memory.
     let output = match output {
@@ -55,20 +54,20 @@ fn project_together(
         layers.iter_mut().for_each(Layer::round);
     }
 
-    // LoRA's first products go with the weights', which for a few tokens saves launches.
+    // LoRA's first matmuls go with the weights', which for a few tokens saves launches.
     let mut matrices = Vec::from_iter(layers.iter().map(|layer| &layer.weight));
     matrices.extend(
         layers
             .iter()
             .filter_map(|layer| Some(&layer.lora.as_ref()?.down)),
     );
-    let mut products = DeviceMatrix::project_each(&matrices, &x, output);
-    let mut thin_products = products.split_off(layers.len()).into_iter();
+    let mut results = DeviceMatrix::project_each(&matrices, &x, output);
+    let mut thin_results = results.split_off(layers.len()).into_iter();
 
     let mut outputs = Vec::new();
-    for ((mut layer, links), mut out) in layers.into_iter().zip(links).zip(products) {
+    for ((mut layer, links), mut out) in layers.into_iter().zip(links).zip(results) {
         if let Some(lora) = &mut layer.lora {
-            let thin = thin_products.next().expect("one for each adapter") * lora.scale;
+            let thin = thin_results.next().expect("one for each adapter") * lora.scale;
             out = lora.up.add_projection(out, &thin);
             lora.thin = Some(thin);
         }
@@ -112,19 +111,15 @@ impl Layer {
             compute,
         };
         let mut links = vec![Link::to(x)];
-        let lora = lora.map(
-            |LowRank {
-                 down, up, scale, ..
-             }| {
-                links.extend([Link::to(&down), Link::to(&up)]);
-                Factors {
-                    down: weight.beside(down),
-                    up: weight.beside(up),
-                    scale,
-                    thin: None,
-                }
-            },
-        );
+        let lora = lora.map(|lora| {
+            links.extend([Link::to(&lora.down), Link::to(&lora.up)]);
+            Factors {
+                down: weight.beside(lora.down),
+                up: weight.beside(lora.up),
+                scale: lora.scale,
+                thin: None,
+            }
+        });
         let layer = Self {
             weight,
             lora,
@@ -144,29 +139,25 @@ impl Layer {
     }
 
     /// The gradients in the order of the links. `x` is there if a weight or a factor needs it.
-    fn backward(self, x: Option<Tensor<2>>, grad: Tensor<2>) -> Vec<Option<DispatchTensor>> {
+    fn backward(self, x: Option<Tensor<2>>, grad: Tensor<2>) -> Vec<Option<Tensor<2>>> {
         let compute = self.weight.compute;
         let grad = cast(grad, compute);
         let mut grad_x = self
             .grad_x_type
             .map(|dtype| self.weight.back(None, &grad, dtype));
-        let mut parameters = Vec::new();
+        // The first place is for the gradient of `x`.
+        let mut grads = vec![None];
         if let (Some(lora), Some(x)) = (self.lora, &x) {
             let thin = cast(lora.thin.expect("the forward pass has run"), compute);
             let grad_thin = lora.up.back(None, &grad, compute) * lora.scale;
             grad_x = grad_x.map(|sum| lora.down.back(Some(sum), &grad_thin, compute));
-            parameters.extend(lora.down.gradients(&grad_thin, x));
-            parameters.extend(lora.up.gradients(&grad, &thin));
+            grads.extend(lora.down.gradients(&grad_thin, x));
+            grads.extend(lora.up.gradients(&grad, &thin));
         }
         if let (true, Some(x)) = (self.wants_weight, &x) {
-            parameters.extend(self.weight.gradients(&grad, x));
+            grads.extend(self.weight.gradients(&grad, x));
         }
-        let mut grads = vec![grad_x.map(Tensor::into_dispatch)];
-        grads.extend(
-            parameters
-                .into_iter()
-                .map(|grad| Some(grad.into_dispatch())),
-        );
+        grads[0] = grad_x;
         grads
     }
 }

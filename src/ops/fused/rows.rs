@@ -2,8 +2,8 @@
 
 use burn::tensor::Tensor;
 
-use crate::kernels::fused::{Fused, Gate, Norm, Turn, cast};
-use crate::ops::autodiff::{Link, record_tensors};
+use crate::kernels::fused::{Activation, DeviceRotation, Fused, Norm, cast};
+use crate::ops::autodiff::{Link, record_any_rank, record_tensors};
 
 pub(in crate::ops) fn rms_norm(kernels: &'static dyn Fused, x: Tensor<2>, norm: Norm) -> Tensor<2> {
     let out = kernels.rms_norm(x.clone().without_autodiff(), &outside_graph(&norm));
@@ -41,9 +41,7 @@ pub(in crate::ops) fn norm_and_add(
 
 /// Makes `out` the sum of the two.
 fn record_sum(terms: [Link; 2], out: Tensor<2>) -> Tensor<2> {
-    record_tensors(terms.into(), out, |grad| {
-        vec![Some(grad.into_dispatch()); 2]
-    })
+    record_tensors(terms.into(), out, |grad| vec![Some(grad); 2])
 }
 
 fn outside_graph(norm: &Norm) -> Norm {
@@ -59,7 +57,7 @@ fn record_norm(kernels: &'static dyn Fused, x: Tensor<2>, norm: Norm, out: Tenso
     let wants_gain = norm.gain.is_tracked();
     let x = x.without_autodiff();
     let norm = outside_graph(&norm);
-    record_tensors(links, out, move |grad| {
+    record_any_rank(links, out, move |grad| {
         let (grad_x, grad_gain) = kernels.rms_norm_backward(x, &norm, grad, wants_gain);
         vec![
             Some(grad_x.into_dispatch()),
@@ -70,7 +68,7 @@ fn record_norm(kernels: &'static dyn Fused, x: Tensor<2>, norm: Norm, out: Tenso
 
 pub(in crate::ops) fn gated(
     kernels: &'static dyn Fused,
-    activation: Gate,
+    activation: Activation,
     gate: Tensor<2>,
     up: Tensor<2>,
 ) -> Tensor<2> {
@@ -80,7 +78,7 @@ pub(in crate::ops) fn gated(
     let out = kernels.gated(activation, gate.clone(), up.clone());
     record_tensors(links, out, move |grad| {
         let grads = kernels.gated_backward(activation, [gate, up], grad);
-        grads.map(|grad| Some(grad.into_dispatch())).into()
+        grads.map(Some).into()
     })
 }
 
@@ -88,23 +86,18 @@ pub(in crate::ops) fn gated(
 pub(in crate::ops) fn rotate(
     kernels: &'static dyn Fused,
     tensors: Vec<Tensor<4>>,
-    turn: Turn,
+    rotation: DeviceRotation,
 ) -> Vec<Tensor<4>> {
     let links = Vec::from_iter(tensors.iter().map(Link::to));
     let tensors = tensors.into_iter().map(Tensor::without_autodiff).collect();
     let mut outputs = Vec::new();
-    for (link, out) in links.into_iter().zip(kernels.rotate(tensors, &turn)) {
-        let back = Turn {
+    for (link, out) in links.into_iter().zip(kernels.rotate(tensors, &rotation)) {
+        let back = DeviceRotation {
             backward: true,
-            ..turn.clone()
+            ..rotation.clone()
         };
         outputs.push(record_tensors(vec![link], out, move |grad| {
-            vec![
-                kernels
-                    .rotate(vec![grad], &back)
-                    .pop()
-                    .map(Tensor::into_dispatch),
-            ]
+            vec![kernels.rotate(vec![grad], &back).pop()]
         }));
     }
     outputs

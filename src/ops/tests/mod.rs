@@ -1,5 +1,8 @@
-//! Each twin against its portable definition, values and gradients, on the same random inputs.
+//! Each kernel against its reference implementation, in values and gradients, on the same random
+//! inputs.
 
+mod cases;
+#[cfg(any(feature = "flex", feature = "ndarray"))]
 mod cpu;
 #[cfg(any(feature = "cube", feature = "tch"))]
 mod fused;
@@ -8,6 +11,8 @@ use burn::tensor::{Device, Gradients, Tensor};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
+use self::cases::CAUSAL;
+use super::head::Scoring;
 use super::*;
 use crate::Backend;
 use crate::kernels::fused::cast;
@@ -24,10 +29,10 @@ const WEIGHT_TYPES: [Option<WeightType>; 6] = [
 
 type ReadGradient = Box<dyn Fn(&Gradients) -> Vec<f32>>;
 
-/// The same random inputs for both twins.
+/// The same random inputs for the kernel and the reference implementation.
 struct Inputs {
-    tuned: bool,
-    arithmetic: Arithmetic,
+    uses_kernels: bool,
+    compute_dtype: ComputeDtype,
     generator: ChaCha8Rng,
     device: Device,
     leaves: Vec<ReadGradient>,
@@ -36,14 +41,14 @@ struct Inputs {
 impl Inputs {
     /// The result of `op`, and the gradient of each of its inputs.
     fn run<const D: usize>(
-        tuned: bool,
-        arithmetic: Arithmetic,
+        uses_kernels: bool,
+        compute_dtype: ComputeDtype,
         device: &Device,
         op: impl Fn(&mut Self) -> Tensor<D>,
     ) -> Vec<Vec<f32>> {
         let mut inputs = Self {
-            tuned,
-            arithmetic,
+            uses_kernels,
+            compute_dtype,
             generator: ChaCha8Rng::seed_from_u64(1),
             device: device.clone(),
             leaves: Vec::new(),
@@ -57,8 +62,8 @@ impl Inputs {
         results
     }
 
-    fn twin<F>(&self, tuned: F, portable: F) -> F {
-        if self.tuned { tuned } else { portable }
+    fn pick<F>(&self, kernel: F, reference: F) -> F {
+        if self.uses_kernels { kernel } else { reference }
     }
 
     fn plain<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
@@ -94,44 +99,27 @@ impl Inputs {
                 weight
             }
         };
-        weight.set_arithmetic(self.arithmetic);
+        weight.set_compute_dtype(self.compute_dtype);
         weight
     }
 
-    /// `weight` with changes to its last and first rows, or with none.
-    fn token_matrix<'a>(&mut self, weight: &'a Weight, changed: bool) -> TokenMatrix<'a> {
-        let [vocab, width] = weight.shape();
-        let changes = changed.then(|| RowChanges {
-            ids: vec![vocab as u32 - 1, 0],
-            deltas: self.tensor([2, width]),
-        });
-        TokenMatrix { weight, changes }
+    /// `x` in the type of the matmuls, as one op hands it to the next.
+    fn rounded<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        cast(x, matmul_dtype(self.compute_dtype, &self.device))
     }
 
-    /// `seq` queries after 300 cached keys: in two parts, or whole in the portable twin.
-    fn attention_in_parts(
-        &mut self,
-        seq: usize,
-        make: fn(&mut Self, [usize; 4]) -> Tensor<4>,
-    ) -> Tensor<4> {
-        let dtype = product_type(self.arithmetic, &self.device);
-        let cache = [2, 2, 300 + seq, 16];
-        let [queries, keys, values] =
-            [[2, seq, 4, 16], cache, cache].map(|shape| cast(make(self, shape), dtype));
-        let keys = Keys {
-            keys,
-            values,
-            layout: KeyLayout::Cache,
-        };
-        let visible = |seen: fn(usize) -> std::ops::Range<usize>| {
-            Visible::new((0..2 * seq).map(|i| seen(300 + i % seq)).collect(), seq)
-        };
-        if !self.tuned {
-            return attend::portable(queries, keys, &visible(|own| 0..own + 1), 1 << 20);
+    fn activations<const D: usize>(&mut self, shape: [usize; D]) -> Tensor<D> {
+        let x = self.tensor(shape);
+        self.rounded(x)
+    }
+
+    fn gain(&mut self, width: usize, offset: f32, epsilon: f32) -> Norm {
+        let gain = self.tensor([width]);
+        Norm {
+            gain,
+            offset,
+            epsilon,
         }
-        let parts = [visible(|own| 0..own - 29), visible(|own| own - 29..own + 1)]
-            .map(|visible| attend_part(queries.clone(), keys.clone(), &visible, self.arithmetic));
-        merge(parts.into())
     }
 
     fn ids(&mut self, count: usize, below: usize) -> Vec<u32> {
@@ -157,12 +145,23 @@ fn assert_near(found: &[Vec<f32>], expected: &[Vec<f32>], tolerance: f32, name: 
     }
 }
 
-/// The cases of odd rank have dropout.
-fn dropout_at(rank: usize) -> Option<super::Dropout> {
-    (rank % 2 == 1).then_some(super::Dropout {
-        rate: 0.3,
-        seed: 1,
-        layer: 2,
-        tokens: None,
-    })
+#[test]
+fn attention_in_plain_blocks_has_burns_own_gradients_on_every_backend() {
+    for backend in Backend::compiled() {
+        let device = backend.open().unwrap().device;
+        let [blocks, whole] = [true, false].map(|in_blocks| {
+            Inputs::run(false, ComputeDtype::F32, &device, |with| {
+                let inputs =
+                    with.attention_inputs([2, 8, 2, 3, 12], [5, 7], CAUSAL, Inputs::tensor);
+                if !in_blocks {
+                    return with.attend(inputs);
+                }
+                let (queries, keys, visible) = inputs;
+                let [keys, values] = keys.by_head();
+                let steps = &block_attention::Plain;
+                block_attention::attend([queries, keys, values], &visible, steps, 640, false).out
+            })
+        });
+        assert_near(&blocks, &whole, 1e-5, &backend.to_string());
+    }
 }

@@ -9,7 +9,7 @@ pub(crate) fn checksum(values: &[f32]) -> u64 {
 }
 
 /// [`checksum`] of a matrix's values as f32.
-pub(super) fn matrix_checksum(matrix: Matrix) -> u64 {
+pub(crate) fn matrix_checksum(matrix: Matrix) -> u64 {
     let mut values = vec![0.0; matrix.cols];
     let mut sum = 0_u64;
     for row in 0..matrix.rows {

@@ -6,18 +6,18 @@ use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
 
 use super::checksum::{checksum, matrix_checksum};
-use super::packed::{Packed, Part};
+use super::packed::{Packed, PackedRows};
 use super::parameter::is_trainable;
 use super::shards::{self, Shards};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, diagnostic};
 use crate::kernels::cpu::convert;
-use crate::kernels::cpu::gemm::Arithmetic;
+use crate::kernels::cpu::gemm::ComputeDtype;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::fused::{Shard, StoredRows};
 use crate::ops::autodiff::Link;
 use crate::ops::compute::Compute;
+use crate::ops::dispatch::stores;
 use crate::ops::host::{Host, to_f32};
-use crate::ops::twin::stores;
 use crate::quant::{Format, RawTensor, WeightType};
 
 #[derive(Clone, Debug)]
@@ -28,7 +28,7 @@ pub(crate) struct Weight {
     /// it is widened.
     pub(super) checksum: Option<u64>,
     /// What it is multiplied in.
-    arithmetic: Arithmetic,
+    compute_dtype: ComputeDtype,
 }
 
 #[derive(Clone, Debug)]
@@ -65,7 +65,7 @@ impl Weight {
             shape,
             storage: Storage::Dense(shards),
             checksum: None,
-            arithmetic: Compute::Auto.arithmetic(&device),
+            compute_dtype: Compute::Auto.compute_dtype(&device),
         }
     }
 
@@ -88,7 +88,7 @@ impl Weight {
     /// Refuses a quantized type that `device` cannot multiply.
     pub(crate) fn check_type(weight_type: WeightType, device: &Device) -> Result<()> {
         if weight_type.is_quantized() && !stores(device, weight_type.format(Format::F32)) {
-            return Err(Error::Device(format!(
+            return Err(Error::Device(diagnostic!(
                 "this backend has no {weight_type} weights; flex, ndarray and wgpu do"
             )));
         }
@@ -101,7 +101,7 @@ impl Weight {
             shape: [raw.rows(), raw.cols()],
             storage: Storage::Dense(shards),
             checksum: Some(matrix_checksum(Matrix::of(raw))),
-            arithmetic: Compute::Auto.arithmetic(device),
+            compute_dtype: Compute::Auto.compute_dtype(device),
         }
     }
 
@@ -113,7 +113,7 @@ impl Weight {
             shape,
             storage: Storage::Packed(packed),
             checksum: None,
-            arithmetic: Compute::Auto.arithmetic(device),
+            compute_dtype: Compute::Auto.compute_dtype(device),
         }
     }
 
@@ -127,16 +127,16 @@ impl Weight {
             Storage::Dense(shards) => Self::dense(&raw, &self.device(), is_trainable(&shards[0])),
             Storage::Packed(packed) => Self::frozen(raw, weight_type, &packed.device)?,
         };
-        weight.arithmetic = self.arithmetic;
+        weight.compute_dtype = self.compute_dtype;
         Ok(weight)
     }
 
-    pub(crate) fn arithmetic(&self) -> Arithmetic {
-        self.arithmetic
+    pub(crate) fn compute_dtype(&self) -> ComputeDtype {
+        self.compute_dtype
     }
 
-    pub(crate) fn set_arithmetic(&mut self, arithmetic: Arithmetic) {
-        self.arithmetic = arithmetic;
+    pub(crate) fn set_compute_dtype(&mut self, compute_dtype: ComputeDtype) {
+        self.compute_dtype = compute_dtype;
     }
 
     /// Whether the values are still those that it was loaded with. It reads all of a dense weight.
@@ -159,7 +159,7 @@ impl Weight {
             shape: self.shape,
             storage,
             checksum,
-            arithmetic: self.arithmetic,
+            compute_dtype: self.compute_dtype,
         }
     }
 
@@ -180,6 +180,7 @@ impl Weight {
     }
 
     /// The memory that the values take.
+    #[cfg(feature = "text")]
     pub(crate) fn bytes(&self) -> usize {
         match &self.storage {
             Storage::Dense(_) => size_of::<f32>() * self.shape[0] * self.shape[1],
@@ -194,11 +195,11 @@ impl Weight {
         }
     }
 
-    /// The weight as tensors, for the portable ops. A packed weight is widened.
+    /// The weight as tensors, for the reference implementations. A packed weight is widened.
     pub(in crate::ops) fn shards(&self) -> Vec<Tensor<2>> {
         match &self.storage {
             Storage::Dense(shards) => shards.iter().map(|shard| to_f32(shard.val())).collect(),
-            Storage::Packed(packed) => packed.parts().iter().map(Part::widen).collect(),
+            Storage::Packed(packed) => packed.parts().iter().map(PackedRows::widen).collect(),
         }
     }
 

@@ -1,8 +1,7 @@
 //! A weight as a whole Burn module.
 //!
 //! Burn reaches parameters through visitors and mappers, and gives a module no other way to be
-//! saved or optimized. Two kinds of them need another picture of a weight than the rest, and are
-//! known by their types' names:
+//! saved or optimized. Two kinds of them must see a weight differently from the rest:
 //!
 //! - Optimizers read the value of every parameter at every step, so they are not shown a packed
 //!   weight. It is frozen, and they would do nothing with it.
@@ -10,6 +9,10 @@
 //!
 //! Everything else sees a packed weight as a lazy parameter. It stays packed unless a mapper
 //! changes or unfreezes it.
+//!
+//! The two kinds are recognized by their types' names, because Burn 0.22 offers nothing sounder.
+//! Those types are private and have no `TypeId`, the traits do not say what a visitor is for, and a
+//! derived module passes `into_record` on to its fields only as a visit. Tests guard the names.
 
 use std::any::type_name;
 
@@ -19,23 +22,47 @@ use burn::module::{
 use burn::tensor::Device;
 
 use super::matrix::{Storage, Weight};
-use super::packed::{Packed, Part};
+use super::packed::{Packed, PackedRows};
+use super::parameter::shown;
+use super::record;
 use super::shards::{self, Shards};
 use crate::kernels::cpu::matrix::Matrix;
-use crate::ops::twin::stores;
+use crate::ops::dispatch::stores;
 
-fn is_optimizer<T>() -> bool {
-    type_name::<T>().starts_with("burn_optim::")
+/// Who is visiting or mapping a module.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    Optimizer,
+    Record,
+    Other,
 }
 
-fn is_record<T>() -> bool {
-    let name = type_name::<T>();
-    name.starts_with("burn_core::store::") || name.starts_with("burn_store::")
+/// A visitor or a mapper with this type parameter acts for an optimizer.
+pub(crate) struct ForOptimizer;
+
+/// A visitor or a mapper with this type parameter acts for a record.
+pub(crate) struct ForRecord;
+
+impl Caller {
+    pub(crate) fn of<T>() -> Self {
+        let name = type_name::<T>();
+        if name.starts_with("burn_optim::") || name.contains(type_name::<ForOptimizer>()) {
+            Self::Optimizer
+        } else if name.starts_with("burn_core::store::")
+            || name.starts_with("burn_store::")
+            || name.starts_with(record::TYPE_PREFIX)
+            || name.contains(type_name::<ForRecord>())
+        {
+            Self::Record
+        } else {
+            Self::Other
+        }
+    }
 }
 
 /// What a visitor or a mapper of type `T` is shown.
-fn parts_for<T>(packed: &Packed) -> Vec<Part> {
-    if is_record::<T>() {
+fn parts_for<T>(packed: &Packed) -> Vec<PackedRows> {
+    if Caller::of::<T>() == Caller::Record {
         vec![packed.whole()]
     } else {
         packed.parts()
@@ -44,7 +71,7 @@ fn parts_for<T>(packed: &Packed) -> Vec<Part> {
 
 fn map_packed<M: ModuleMapper>(packed: Packed, mapper: &mut M) -> Storage {
     let parts = parts_for::<M>(&packed);
-    let lazy = Vec::from_iter(parts.iter().map(Part::lazy));
+    let lazy = Vec::from_iter(parts.iter().map(PackedRows::lazy));
     let mapped = Module::map(lazy.clone(), mapper);
     let mut pairs = lazy.into_iter().zip(&mapped).zip(&parts);
     if pairs.all(|((lazy, mapped), part)| part.is_unchanged(lazy, mapped)) {
@@ -56,11 +83,15 @@ fn map_packed<M: ModuleMapper>(packed: Packed, mapper: &mut M) -> Storage {
     if mapped.len() < packed.stored.len() {
         return Storage::Dense(shards::split_again(&mapped, &packed.device));
     }
-    // A dense weight is never lazy, so that a lazy parameter is known to be frozen.
-    for shard in &mapped {
+    dense(mapped)
+}
+
+/// A dense weight is never held lazily, so that a lazy parameter is known to be frozen.
+fn dense(shards: Shards) -> Storage {
+    for shard in &shards {
         drop(shard.base());
     }
-    Storage::Dense(mapped)
+    Storage::Dense(shards)
 }
 
 fn load_sharded(shards: Shards, shape: [usize; 2], mapper: &mut impl ModuleMapper) -> Shards {
@@ -82,12 +113,10 @@ impl Weight {
             Storage::Packed(packed) if stores(device, packed.raw.format) => {
                 Storage::Packed(Packed::new(packed.raw, packed.id, &target))
             }
-            Storage::Packed(packed) => Storage::Dense(shards::split(
-                Matrix::of(&packed.raw),
-                packed.id,
-                &target,
-                false,
-            )),
+            Storage::Packed(packed) => {
+                let matrix = Matrix::of(&packed.raw);
+                Storage::Dense(shards::split(matrix, packed.id, &target, false))
+            }
             Storage::Dense(shards) => {
                 let counts = shards.iter().map(|shard| shard.lazy_shape()[0]);
                 let wanted = shards::row_ranges(shape, device);
@@ -149,26 +178,33 @@ impl Module for Weight {
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         match &self.storage {
-            Storage::Packed(_) if is_optimizer::<V>() => {}
+            Storage::Packed(_) if Caller::of::<V>() == Caller::Optimizer => {}
             Storage::Packed(packed) => {
-                Vec::from_iter(parts_for::<V>(packed).iter().map(Part::lazy)).visit(visitor);
+                Vec::from_iter(parts_for::<V>(packed).iter().map(PackedRows::lazy)).visit(visitor);
             }
-            Storage::Dense(shards) if shards.len() > 1 && is_record::<V>() => {
+            Storage::Dense(shards) if shards.len() > 1 && Caller::of::<V>() == Caller::Record => {
                 vec![shards::joined_on_host(shards, self.shape)].visit(visitor);
             }
-            Storage::Dense(shards) => shards.visit(visitor),
+            Storage::Dense(shards) => {
+                Vec::from_iter(shards.iter().cloned().map(shown)).visit(visitor)
+            }
         }
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         let shape = self.shape;
         self.with_storage(|storage| match storage {
-            Storage::Packed(packed) if is_optimizer::<M>() => Storage::Packed(packed),
+            Storage::Packed(packed) if Caller::of::<M>() == Caller::Optimizer => {
+                Storage::Packed(packed)
+            }
             Storage::Packed(packed) => map_packed(packed, mapper),
-            Storage::Dense(shards) if shards.len() > 1 && is_record::<M>() => {
+            Storage::Dense(shards) if shards.len() > 1 && Caller::of::<M>() == Caller::Record => {
                 Storage::Dense(load_sharded(shards, shape, mapper))
             }
-            Storage::Dense(shards) => Storage::Dense(Module::map(shards, mapper)),
+            Storage::Dense(shards) => {
+                let shards = Vec::from_iter(shards.into_iter().map(shown));
+                dense(Module::map(shards, mapper))
+            }
         })
     }
 }
@@ -183,7 +219,7 @@ impl ModuleDisplayDefault for Weight {
 
 impl ModuleDisplay for Weight {}
 
-#[cfg(test)]
+#[cfg(all(test, any(feature = "flex", feature = "ndarray")))]
 mod tests {
     use burn::module::Param;
     use burn::optim::{AdamWConfig, GradientsParams};
@@ -193,19 +229,15 @@ mod tests {
     use crate::Backend;
     use crate::quant::{RawTensor, WeightType};
 
-    fn packed() -> Option<Weight> {
-        let device = Backend::Flex
-            .open()
-            .or(Backend::NdArray.open())
-            .ok()?
-            .device;
+    fn packed() -> Weight {
+        let device = Backend::compiled()[0].open().unwrap().device;
         let raw = RawTensor::from_f32((0..12).map(|i| i as f32).collect(), vec![3, 4]);
-        Some(Weight::frozen(raw, WeightType::Q8, &device.autodiff()).unwrap())
+        Weight::frozen(raw, WeightType::Q8, &device.autodiff()).unwrap()
     }
 
     #[test]
     fn a_weight_stays_packed_until_it_is_changed_or_unfrozen() {
-        let Some(weight) = packed() else { return };
+        let weight = packed();
         assert!(Weight::is_packed(&weight.clone().freeze().valid().train()));
         assert!(Weight::is_packed(
             &weight.clone().load_record(weight.clone().into_record())
@@ -223,10 +255,10 @@ mod tests {
         assert_eq!(weight.map(&mut DoubleLazily).to_f32(), doubled);
     }
 
-    /// Guards the names in [`is_optimizer`] against a change in Burn.
+    /// Guards the names in [`Caller::of`] against a change in Burn.
     #[test]
     fn burns_optimizers_do_not_read_a_packed_weight() {
-        let Some(mut weight) = packed() else { return };
+        let mut weight = packed();
         let device = weight.device();
         // Widening this would panic: its bytes are too few for its shape.
         if let Storage::Packed(packed) = &mut weight.storage {

@@ -11,8 +11,8 @@ use super::shards::{host_device, row_ranges, shard_id};
 use crate::kernels::cpu::convert;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::fused::StoredRows;
+use crate::ops::dispatch::fused_kernels;
 use crate::ops::host::{Host, upload};
-use crate::ops::twin::fused_kernels;
 use crate::quant::RawTensor;
 
 #[derive(Clone, Debug)]
@@ -43,9 +43,9 @@ impl Packed {
     }
 
     /// The shards that the matrix would have as parameters.
-    pub(super) fn parts(&self) -> Vec<Part> {
+    pub(super) fn parts(&self) -> Vec<PackedRows> {
         let ranges = row_ranges([self.raw.rows(), self.raw.cols()], &self.device);
-        let part = |(index, rows)| Part {
+        let part = |(index, rows)| PackedRows {
             raw: self.raw.clone(),
             rows,
             id: shard_id(self.id, index),
@@ -55,13 +55,13 @@ impl Packed {
     }
 
     /// The matrix as one part. If the device has no room for that, it is on the host.
-    pub(super) fn whole(&self) -> Part {
+    pub(super) fn whole(&self) -> PackedRows {
         let device = if self.stored.len() > 1 {
             host_device(&self.device)
         } else {
             self.device.clone()
         };
-        Part {
+        PackedRows {
             raw: self.raw.clone(),
             rows: 0..self.raw.rows(),
             id: self.id,
@@ -72,14 +72,14 @@ impl Packed {
 
 /// Some rows of a packed matrix, as Burn is shown them.
 #[derive(Clone)]
-pub(super) struct Part {
+pub(super) struct PackedRows {
     raw: Arc<RawTensor>,
     rows: Range<usize>,
     id: ParamId,
     device: Device,
 }
 
-impl Part {
+impl PackedRows {
     fn shape(&self) -> [usize; 2] {
         [self.rows.len(), self.raw.cols()]
     }
@@ -108,13 +108,8 @@ impl Part {
                 tensor
             }
         };
-        Param::uninitialized(
-            self.id,
-            widen,
-            self.device.clone(),
-            false,
-            self.shape().into(),
-        )
+        let shape = self.shape().into();
+        Param::uninitialized(self.id, widen, self.device.clone(), false, shape)
     }
 
     /// Whether `mapped`, which a mapper made from a clone of `lazy`, is still these frozen rows.

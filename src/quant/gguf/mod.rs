@@ -3,11 +3,13 @@
 
 mod read;
 mod strips;
+#[cfg(feature = "text")]
 mod write;
 
 #[cfg(feature = "cube")]
 pub(crate) use strips::NIBBLE_PLANES;
 pub(crate) use strips::{Layout, dequantize, repack};
+#[cfg(feature = "text")]
 pub(crate) use write::{quantize_q4_0, quantize_q8_0};
 
 use super::strip::GROUP_LEN;
@@ -23,11 +25,12 @@ pub(crate) enum GgufBlock {
     Q5K,
     Q6K,
     Iq4Nl,
+    Iq4Xs,
 }
 
 impl GgufBlock {
     /// In the order of their discriminants.
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::Q8_0,
         Self::Q4_0,
         Self::Q4_1,
@@ -37,6 +40,7 @@ impl GgufBlock {
         Self::Q5K,
         Self::Q6K,
         Self::Iq4Nl,
+        Self::Iq4Xs,
     ];
 
     pub(crate) const fn layout(self) -> Layout {
@@ -64,6 +68,10 @@ impl GgufBlock {
                 zero: super::strip::BIAS,
                 ..Layout::symmetric(4)
             },
+            Self::Iq4Xs => Layout {
+                groups: 8,
+                ..Self::Iq4Nl.layout()
+            },
         }
     }
 
@@ -80,6 +88,7 @@ impl GgufBlock {
             Self::Q4_1 => 20,
             Self::Q5_0 => 22,
             Self::Q5_1 => 24,
+            Self::Iq4Xs => 136,
             Self::Q4K => 144,
             Self::Q5K => 176,
             Self::Q6K => 210,

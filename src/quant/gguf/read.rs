@@ -42,6 +42,7 @@ pub(super) fn group(kind: GgufBlock, block: &[u8], index: usize) -> Group {
         }
         GgufBlock::Q4_0 | GgufBlock::Iq4Nl => nibbles(&block[2..]),
         GgufBlock::Q4_1 => nibbles(&block[4..]),
+        GgufBlock::Iq4Xs => nibbles(&block[8 + 16 * index..]),
         GgufBlock::Q5_0 => five_bits(&block[2..]),
         GgufBlock::Q5_1 => five_bits(&block[4..]),
         GgufBlock::Q4K => paired_nibbles(&block[16..], index),
@@ -65,6 +66,11 @@ pub(super) fn group(kind: GgufBlock, block: &[u8], index: usize) -> Group {
     let multipliers = match kind {
         GgufBlock::Q4K | GgufBlock::Q5K => six_bit_pair(&block[4..16], index),
         GgufBlock::Q6K => [block[192 + 2 * index], block[193 + 2 * index]],
+        GgufBlock::Iq4Xs => {
+            let low = (block[4 + index / 2] >> (4 * (index % 2))) & 15;
+            let high = (block[2 + index / 4] >> (2 * (index % 4))) & 3;
+            [(low | high << 4).wrapping_sub(32), 0]
+        }
         _ => [1, 1],
     };
     Group {

@@ -160,7 +160,7 @@ pub(crate) fn repack(kind: GgufBlock, blocks: &[u8], row: usize, strip: &mut [u8
             }
         };
     }
-    as_constant!(Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K, Iq4Nl)
+    as_constant!(Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K, Iq4Nl, Iq4Xs)
 }
 
 #[inline(always)]

@@ -2,17 +2,24 @@
 
 use serde_json::{Map, Value, json};
 
+use super::prompting::without_preamble;
 use super::sentencepiece::{self, SPACE};
 use super::split::Split;
 use super::vocabulary::{
-    ADDS_END, ADDS_SPACE, ADDS_START, BYTE_LEVEL, END, MERGES, MODEL, NAME, PADDING, SCORES,
+    ADDS_END, ADDS_SPACE, ADDS_START, BYTE_LEVEL, COMPOSES, END, MERGES, MODEL, NAME, PADDING,
     SENTENCEPIECE, START, TEMPLATE, TOOL_TEMPLATE, TokenType, UNKNOWN, Vocabulary, strips_after,
 };
-use crate::error::{Result, ensure, excerpt, invalid};
+use crate::error::{Result, excerpt, invalid};
 use crate::json::{Fields, required};
+use crate::text::settings::{byte_level_step, sentencepiece_decoder};
 use crate::text::{ChatTemplate, Tokenizer};
 
 const WHOLE: &str = "tokenizer.huggingface.json";
+const NOT_SUPPORTED: [&str; 3] = [
+    "tokenizer.ggml.normalizer.lowercase",
+    "tokenizer.ggml.normalizer.strip_accents",
+    "tokenizer.ggml.metaspace.prepend_scheme",
+];
 
 impl Tokenizer {
     pub(in crate::text) fn from_gguf(metadata: &Fields) -> Result<Self> {
@@ -29,33 +36,52 @@ impl Tokenizer {
                 settings.set(name, text);
             }
         }
-        let tokenizer = match metadata.text(WHOLE)? {
-            Some(whole) => Self::from_json(whole, settings)?,
-            None => {
-                let json = tokenizer_json(metadata, &vocabulary)?.to_string();
-                Self::from_json(&json, settings)?
-            }
+        let json = match metadata.text(WHOLE)? {
+            Some(whole) => whole.to_owned(),
+            None => tokenizer_json(metadata, &vocabulary)?.to_string(),
         };
+        let tokenizer = Self::from_json(&json, settings)?;
         let Some(source) = metadata.text(TEMPLATE)? else {
             return Ok(tokenizer);
         };
-        let for_tools = metadata.text(TOOL_TEMPLATE)?.map(ChatTemplate::new);
-        Ok(tokenizer.with_template(ChatTemplate::new(source).with_tool_template(for_tools)))
+        let template = |source: &str| ChatTemplate::new(without_preamble(source));
+        let for_tools = metadata.text(TOOL_TEMPLATE)?.map(template);
+        Ok(tokenizer.with_template(template(source).with_tool_template(for_tools)))
     }
 }
 
 fn tokenizer_json(metadata: &Fields, vocabulary: &Vocabulary) -> Result<Value> {
     let (mut description, adds_start) = match required(MODEL, |key| metadata.text(key))? {
-        BYTE_LEVEL => {
-            let split = Split::of_file(metadata)?;
-            (byte_level(metadata, split)?, split.adds_start())
+        // Ollama's converter gives this name to any `tokenizer.json`.
+        BYTE_LEVEL if vocabulary.ids.contains_key("<0x0A>") => {
+            let merges = listed_merges(metadata)?;
+            (sentencepiece(metadata, vocabulary, &merges)?, true)
         }
-        SENTENCEPIECE => (sentencepiece(metadata, vocabulary)?, true),
+        BYTE_LEVEL => {
+            let merges = listed_merges(metadata)?;
+            let split = Split::of_file(metadata, &merges)?;
+            let composes = metadata.flag(COMPOSES)? == Some(true);
+            let description = json!({
+                "version": "1.0",
+                "normalizer": composes.then(|| json!({"type": "NFC"})),
+                "pre_tokenizer": split.pre_tokenizer(),
+                "decoder": byte_level_step(false),
+                "model": {"type": "BPE", "merges": merges, "ignore_merges": split.ignores_merges},
+            });
+            // Where a file does not say, llama.cpp adds a start token for the splits that ignore merges.
+            (description, split.ignores_merges)
+        }
+        SENTENCEPIECE => {
+            let merges = sentencepiece::merges(metadata, vocabulary)?;
+            (sentencepiece(metadata, vocabulary, &merges)?, true)
+        }
         _ => {
             let reason = "this tokenizer is not supported; gpt2 and llama are";
             return Err(metadata.refuse(MODEL, reason));
         }
     };
+    let reason = "this setting of the tokenizer is not supported";
+    metadata.ensure_off(&NOT_SUPPORTED, reason)?;
     let model_name = metadata.text(NAME)?.unwrap_or_default();
     let mut ids = Map::new();
     let mut added = Vec::new();
@@ -81,48 +107,35 @@ fn tokenizer_json(metadata: &Fields, vocabulary: &Vocabulary) -> Result<Value> {
     Ok(description)
 }
 
-fn byte_level(metadata: &Fields, split: &Split) -> Result<Value> {
-    let mut merges = Vec::new();
-    for merge in required(MERGES, |key| metadata.texts(key))? {
-        let pair = merge.split_once(' ');
-        merges.push(
-            pair.ok_or_else(|| invalid!("the merge {:?} is not two tokens", excerpt(merge)))?,
-        );
-    }
-    Ok(json!({
-        "version": "1.0",
-        "pre_tokenizer": split.pre_tokenizer(),
-        "decoder": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false},
-        "model": {"type": "BPE", "merges": merges, "ignore_merges": split.ignores_merges},
-    }))
+fn listed_merges(metadata: &Fields) -> Result<Vec<[&str; 2]>> {
+    let pair = |merge| match str::split_once(merge, ' ') {
+        Some((left, right)) => Ok([left, right]),
+        None => Err(invalid!("the merge {:?} is not two tokens", excerpt(merge))),
+    };
+    let merges = required(MERGES, |key| metadata.texts(key))?;
+    merges.into_iter().map(pair).collect()
 }
 
-fn sentencepiece(metadata: &Fields, vocabulary: &Vocabulary) -> Result<Value> {
-    let scores = required(SCORES, |key| metadata.numbers(key))?;
-    ensure!(
-        scores.len() >= vocabulary.tokens.len(),
-        "there are {} tokens, but {SCORES:?} has {} entries",
-        vocabulary.tokens.len(),
-        scores.len()
-    );
+fn sentencepiece(
+    metadata: &Fields,
+    vocabulary: &Vocabulary,
+    merges: &[[&str; 2]],
+) -> Result<Value> {
     let mut normalizers =
         vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})];
-    let mut decoders = vec![
-        json!({"type": "Replace", "pattern": {"String": SPACE}, "content": " "}),
-        json!({"type": "ByteFallback"}),
-        json!({"type": "Fuse"}),
-    ];
-    if metadata.flag(ADDS_SPACE)?.unwrap_or(true) {
+    // Ollama's converter leaves the key out, and Gemma has never added a space.
+    let is_gemma = metadata.text("general.architecture")? == Some("gemma3");
+    let adds_space = metadata.flag(ADDS_SPACE)?.unwrap_or(!is_gemma);
+    if adds_space {
         normalizers.insert(0, json!({"type": "Prepend", "prepend": SPACE}));
-        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
     let unknown = vocabulary.named(metadata, UNKNOWN)?.map(|(text, _)| text);
     Ok(json!({
         "version": "1.0",
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": sentencepiece_decoder(adds_space),
         "model": {
-            "type": "BPE", "merges": sentencepiece::merges(vocabulary, &scores),
+            "type": "BPE", "merges": merges,
             "byte_fallback": true, "unk_token": unknown, "fuse_unk": true,
         },
     }))

@@ -1,23 +1,29 @@
 //! SentencePiece has a score for each token where `tokenizer.json` has a list of merges. It joins
 //! any two neighbours that make a token, the highest score first.
 
-use super::vocabulary::{TokenType, Vocabulary};
+use super::vocabulary::{SCORES, TokenType, Vocabulary};
+use crate::error::{Result, ensure};
+use crate::json::{Fields, required};
 
 /// What stands for a space.
 pub(super) const SPACE: &str = "▁";
 
 /// Every way to join two tokens into a third, in the order that they apply.
-pub(super) fn merges<'a>(vocabulary: &Vocabulary<'a>, scores: &[f64]) -> Vec<[&'a str; 2]> {
+pub(super) fn merges<'a>(
+    metadata: &Fields,
+    vocabulary: &Vocabulary<'a>,
+) -> Result<Vec<[&'a str; 2]>> {
+    let scores = required(SCORES, |key| metadata.numbers(key))?;
+    let (token_count, score_count) = (vocabulary.tokens.len(), scores.len());
+    ensure!(
+        score_count >= token_count,
+        "there are {token_count} tokens, but {SCORES:?} has {score_count} entries"
+    );
     let mut scored = Vec::new();
-    for (&(text, kind), &score) in vocabulary.tokens.iter().zip(scores) {
-        if kind != TokenType::Normal {
-            continue;
-        }
-        for (at, _) in text.char_indices().skip(1) {
-            let (left, right) = text.split_at(at);
-            if vocabulary.ids.contains_key(left) && vocabulary.ids.contains_key(right) {
-                scored.push((score, [left, right]));
-            }
+    for (&(text, kind), score) in vocabulary.tokens.iter().zip(scores) {
+        // Ollama's converter leaves the marks in added runs of spaces, which no text spells so.
+        if kind == TokenType::Normal || (kind == TokenType::Added && text.contains(SPACE)) {
+            scored.extend(vocabulary.halves(text).map(|pair| (score, pair)));
         }
     }
     // SentencePiece breaks a tie to the left, and so a longer left part has been made earlier.
@@ -25,7 +31,7 @@ pub(super) fn merges<'a>(vocabulary: &Vocabulary<'a>, scores: &[f64]) -> Vec<[&'
         let by_length = other.map(str::len).cmp(&pair.map(str::len));
         other_score.total_cmp(score).then(by_length)
     });
-    scored.into_iter().map(|(_, pair)| pair).collect()
+    Ok(scored.into_iter().map(|(_, pair)| pair).collect())
 }
 
 /// Scores that put tokens in the order of the first merge that makes each. `made` has the id that

@@ -1,10 +1,13 @@
-//! How a byte-level tokenizer splits a text before it merges. A file only names the way.
+//! How a byte-level tokenizer splits a text before it merges. A GGUF file holds only the name of
+//! this pre-tokenizer.
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::vocabulary::SPLIT;
 use crate::error::Result;
 use crate::json::{Fields, required};
+use crate::text::settings::byte_level_step;
 
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -51,19 +54,15 @@ static SPLITS: [Split; 7] = [
 ];
 
 impl Split {
-    /// Whether llama.cpp adds a start token where a file does not say. It does for the same names.
-    pub(super) fn adds_start(&self) -> bool {
-        self.ignores_merges
-    }
-
-    pub(super) fn of_file(metadata: &Fields) -> Result<&'static Self> {
-        let name = required(SPLIT, |key| metadata.text(key))?;
+    pub(super) fn of_file(metadata: &Fields, merges: &[[&str; 2]]) -> Result<&'static Self> {
+        let mut name = required(SPLIT, |key| metadata.text(key))?;
+        if name == "default" {
+            let reason = "the file does not say how to split text; convert the model again with llama.cpp's converter";
+            name = shown_by(merges).ok_or_else(|| metadata.refuse(SPLIT, reason))?;
+        }
         let found = SPLITS.iter().find(|split| split.names.contains(&name));
         found.ok_or_else(|| {
-            let known = SPLITS
-                .each_ref()
-                .map(|split| split.names.join(", "))
-                .join(", ");
+            let known = SPLITS.iter().flat_map(|split| split.names).join(", ");
             let reason = format!("this way to split text is not supported; these are: {known}");
             metadata.refuse(SPLIT, &reason)
         })
@@ -71,11 +70,7 @@ impl Split {
 
     /// The one that does what a `pre_tokenizer` of `tokenizer.json` does.
     pub(super) fn matching(pre_tokenizer: &Value, ignores_merges: bool) -> Option<&'static Self> {
-        let steps = match pre_tokenizer["pretokenizers"].as_array() {
-            Some(steps) => steps.as_slice(),
-            None => std::slice::from_ref(pre_tokenizer),
-        };
-        let (last, before) = steps.split_last()?;
+        let (last, before) = steps_of(pre_tokenizer, "pretokenizers").split_last()?;
         if last["type"] != "ByteLevel" || last["add_prefix_space"] == true {
             return None;
         }
@@ -101,18 +96,39 @@ impl Split {
 
     /// As `tokenizer.json` spells it.
     pub(super) fn pre_tokenizer(&self) -> Value {
-        let bytes = |use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex});
         let steps = match self.words {
-            Words::Gpt2 => return bytes(true),
+            Words::Gpt2 => return byte_level_step(true),
             Words::Digits => [
                 json!({"type": "Digits", "individual_digits": true}),
-                bytes(true),
+                byte_level_step(true),
             ],
             Words::Pattern(pattern) => [
                 json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}),
-                bytes(false),
+                byte_level_step(false),
             ],
         };
         json!({"type": "Sequence", "pretokenizers": steps})
     }
+}
+
+/// The steps of a part of `tokenizer.json`, which is one step or lists them under `key`.
+pub(super) fn steps_of<'a>(part: &'a Value, key: &str) -> &'a [Value] {
+    let listed = part[key].as_array();
+    listed.map_or(std::slice::from_ref(part), Vec::as_slice)
+}
+
+/// The way to split that `merges` were learned under, if they show it. Ollama's converter names
+/// none for the two that use GPT-2's pattern, under which punctuation joins no letter or line end.
+fn shown_by(merges: &[[&str; 2]]) -> Option<&'static str> {
+    const LINE_END: char = 'Ċ';
+    let mut joins_digits = false;
+    for [left, right] in merges {
+        let (before, after) = (left.chars().last()?, right.chars().next()?);
+        let is_punctuation = before.is_ascii_punctuation() && before != '\'';
+        if is_punctuation && (after.is_ascii_alphabetic() || after == LINE_END) {
+            return None;
+        }
+        joins_digits |= after.is_ascii_digit();
+    }
+    Some(if joins_digits { "gpt-2" } else { "smollm" })
 }

@@ -5,15 +5,16 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
+use super::prompting::preamble;
 use super::sentencepiece::{self, SPACE};
-use super::split::Split;
+use super::split::{Split, steps_of};
 use super::vocabulary::{
-    ADDS_END, ADDS_SPACE, ADDS_START, BYTE_LEVEL, MERGES, MODEL, NAME, PADDING, SCORES,
+    ADDS_END, ADDS_SPACE, ADDS_START, BYTE_LEVEL, COMPOSES, MERGES, MODEL, NAME, PADDING, SCORES,
     SENTENCEPIECE, SPLIT, START, TEMPLATE, TOKENS, TOOL_TEMPLATE, TYPES, TokenType, UNKNOWN,
 };
 use crate::error::{Error, Result, ensure, excerpt, invalid};
-use crate::formats::gguf::{Entry, Metadata};
-use crate::text::{ChatTemplate, Message, Role, Tokenizer, jinja};
+use crate::formats::gguf::Metadata;
+use crate::text::{ChatTemplate, Message, RecordFormat, Role, Tokenizer, jinja};
 use crate::watcher::Watcher;
 
 /// Texts on which tokenizers tend to differ.
@@ -28,24 +29,20 @@ const PROBES: [&str; 8] = [
     "fn main() { a[0] += b::c(\"d\"); } // <p>",
 ];
 
-/// A tokenizer in GGUF's terms.
-pub(crate) struct GgufTokenizer {
-    pub(crate) metadata: Metadata,
-    /// The token that llama.cpp and Ollama put before every prompt.
-    pub(crate) added_start: Option<String>,
-}
-
 fn refuse(cause: impl std::fmt::Display) -> Error {
     invalid!("llama.cpp would run this tokenizer differently: {cause}")
 }
 
 impl Tokenizer {
-    /// The keys for a model with `vocab_size` rows, but for those of the end tokens.
+    /// Adds the keys for a model with `vocab_size` rows, but for those of the end tokens. Returns
+    /// the token that llama.cpp and Ollama will put before every prompt, if any.
     pub(crate) fn to_gguf(
         &self,
         vocab_size: usize,
+        format: &RecordFormat,
+        metadata: &mut Metadata,
         watcher: &dyn Watcher,
-    ) -> Result<GgufTokenizer> {
+    ) -> Result<Option<String>> {
         let model = json!(self.inner.get_model());
         if model["type"] != "BPE" {
             return Err(refuse(format_args!("it is {}, not BPE", model["type"])));
@@ -58,28 +55,27 @@ impl Tokenizer {
         );
         let merges = merges_of(&model);
         let is_sentencepiece = model["byte_fallback"] == true;
-        let mut metadata = self.describe_tokens(vocab_size, is_sentencepiece);
+        self.describe_tokens(vocab_size, is_sentencepiece, metadata);
         if is_sentencepiece {
-            self.describe_sentencepiece(&merges, vocab_size, &mut metadata)?;
+            self.describe_sentencepiece(&merges, vocab_size, metadata)?;
         } else {
-            self.describe_byte_level(&model, &merges, &mut metadata)?;
+            self.describe_byte_level(&model, &merges, metadata)?;
         }
-        self.check_normalizer(watcher)?;
-        self.check_same_tokens(&Self::from_gguf(&metadata.to_fields())?, &model, vocab_size)?;
-        let added_start = self.describe_special_tokens(vocab_size, &mut metadata, watcher)?;
+        self.describe_normalizer(metadata)?;
+        let theirs = Self::from_gguf(&metadata.read_back()?)?;
+        self.check_same_tokens(&theirs, &model, vocab_size)?;
+        let added_start = self.describe_special_tokens(vocab_size, metadata, watcher)?;
         if let Some(template) = self.template() {
-            metadata.text(TEMPLATE, &self.with_tokens_set(template));
+            let source = |template| preamble(format) + &self.with_tokens_set(template);
+            metadata.text(TEMPLATE, &source(template));
             if let Some(for_tools) = template.tool_template() {
-                metadata.text(TOOL_TEMPLATE, &self.with_tokens_set(for_tools));
+                metadata.text(TOOL_TEMPLATE, &source(for_tools));
             }
         }
-        Ok(GgufTokenizer {
-            metadata,
-            added_start,
-        })
+        Ok(added_start)
     }
 
-    fn describe_tokens(&self, vocab_size: usize, is_sentencepiece: bool) -> Metadata {
+    fn describe_tokens(&self, vocab_size: usize, is_sentencepiece: bool, metadata: &mut Metadata) {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         let mut texts = Vec::new();
         let mut types = Vec::new();
@@ -101,18 +97,14 @@ impl Tokenizer {
             texts.push(text.unwrap_or_else(|| format!("[PAD{id}]")));
             types.push(kind as i32);
         }
-        let mut metadata = Metadata::default();
         // llama.cpp strips after tokens by the model's name, and then looks these four up.
         let has = |text: &str| texts.iter().any(|own| own == text);
-        let has_phi3_tokens = ["<unk>", "<s>", "</s>", "<|endoftext|>"]
-            .into_iter()
-            .all(has);
+        let has_phi3_tokens = has("<unk>") && has("<s>") && has("</s>") && has("<|endoftext|>");
         if has_phi3_tokens && added.values().any(|token| token.rstrip) {
             metadata.text(NAME, "Phi-3");
         }
-        metadata.set(TOKENS, Entry::Texts(texts));
-        metadata.set(TYPES, Entry::I32s(types));
-        metadata
+        metadata.set(TOKENS, texts);
+        metadata.set(TYPES, types);
     }
 
     fn describe_byte_level(
@@ -131,7 +123,7 @@ impl Tokenizer {
         metadata.text(MODEL, BYTE_LEVEL);
         metadata.text(SPLIT, split.names[0]);
         let merges = merges.iter().map(|pair| pair.join(" "));
-        metadata.set(MERGES, Entry::Texts(merges.collect()));
+        metadata.set(MERGES, Vec::from_iter(merges));
         Ok(())
     }
 
@@ -141,38 +133,27 @@ impl Tokenizer {
         vocab_size: usize,
         metadata: &mut Metadata,
     ) -> Result<()> {
-        let made = merges
-            .iter()
-            .filter_map(|pair| self.inner.token_to_id(&pair.concat()));
-        let first = self
-            .encode_plain("a")?
-            .first()
-            .and_then(|&id| self.inner.id_to_token(id));
+        let made_by = |pair: &[&str; 2]| self.inner.token_to_id(&pair.concat());
+        let made = merges.iter().filter_map(made_by);
+        let first = self.spelled_out("a")?.into_iter().next();
         // Without a token for the mark, it comes as bytes.
         let adds_space = first.is_some_and(|text| text.starts_with(SPACE) || text == "<0xE2>");
         metadata.text(MODEL, SENTENCEPIECE);
         metadata.text(SPLIT, "default");
-        metadata.set(SCORES, Entry::F32s(sentencepiece::scores(made, vocab_size)));
-        metadata.set(ADDS_SPACE, Entry::Bool(adds_space));
+        metadata.set(SCORES, sentencepiece::scores(made, vocab_size));
+        metadata.set(ADDS_SPACE, adds_space);
         Ok(())
     }
 
-    /// llama.cpp changes nothing in a text but SentencePiece's spaces.
-    fn check_normalizer(&self, watcher: &dyn Watcher) -> Result<()> {
+    /// llama.cpp changes nothing in a text but SentencePiece's spaces, and accents under NFC.
+    fn describe_normalizer(&self, metadata: &mut Metadata) -> Result<()> {
         let normalizer = json!(self.inner.get_normalizer());
-        let steps = match normalizer["normalizers"].as_array() {
-            Some(steps) => steps.as_slice(),
-            None => std::slice::from_ref(&normalizer),
-        };
-        for step in steps {
+        for step in steps_of(&normalizer, "normalizers") {
             match step["type"].as_str() {
                 None => {}
                 Some("Prepend") if step["prepend"] == SPACE => {}
                 Some("Replace") if step["pattern"]["String"] == " " => {}
-                Some("NFC") => watcher.note(
-                    "warning: llama.cpp does not compose accents as this tokenizer does, so give it text in NFC, \
-                     as keyboards type it",
-                ),
+                Some("NFC") => metadata.set(COMPOSES, true),
                 Some(kind) => return Err(refuse(format_args!("it has no normalizer {kind}"))),
             }
         }
@@ -247,7 +228,7 @@ impl Tokenizer {
             (PADDING, self.special_id("pad_token")),
         ] {
             if let Some(id) = id.filter(|&id| (id as usize) < vocab_size) {
-                metadata.set(key, Entry::U32(id));
+                metadata.set(key, id);
             }
         }
 
@@ -264,8 +245,8 @@ impl Tokenizer {
             adds_start &= chat.starts_with(&before);
             adds_end = false;
         }
-        metadata.set(ADDS_START, Entry::Bool(adds_start));
-        metadata.set(ADDS_END, Entry::Bool(adds_end));
+        metadata.set(ADDS_START, adds_start);
+        metadata.set(ADDS_END, adds_end);
         Ok(start
             .filter(|_| adds_start)
             .and_then(|id| self.inner.id_to_token(id)))

@@ -3,12 +3,17 @@
 mod methods;
 mod source;
 mod tojson;
+mod values;
 
+use itertools::Itertools;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, Value};
+use serde_json::json;
 
 use methods::failure;
+pub(super) use tojson::dumps;
+pub(super) use values::value_of;
 
 /// The name of the one template in an environment. Errors quote it.
 pub(super) const NAME: &str = "chat_template.jinja";
@@ -49,17 +54,11 @@ fn is_sequence(value: &Value) -> bool {
 /// `value` as a Jinja expression.
 pub(super) fn literal(value: &serde_json::Value) -> String {
     use serde_json::Value::{Array, Null, Object};
+    let member = |(key, item): (&String, _)| format!("{}: {}", json!(key), literal(item));
     match value {
         Null => "none".to_owned(),
-        Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(literal)).join(", ")),
-        Object(map) => {
-            let mut entries = Vec::new();
-            for (key, item) in map {
-                let key = literal(&key.as_str().into());
-                entries.push(format!("{key}: {}", literal(item)));
-            }
-            format!("{{ {} }}", entries.join(", "))
-        }
+        Array(items) => format!("[{}]", items.iter().map(literal).join(", ")),
+        Object(map) => format!("{{ {} }}", map.iter().map(member).join(", ")),
         plain => plain.to_string(),
     }
 }

@@ -1,104 +1,88 @@
 //! The `tojson` filter as transformers defines it: Python's `json.dumps`, in key order and with no
 //! HTML escapes.
 
-use std::fmt::Write;
-
 use minijinja::Error;
 use minijinja::value::Kwargs;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::methods::failure;
+use super::values::to_json;
+use crate::json;
 
-struct Style {
+struct Style<'a> {
     indent: Option<usize>,
-    comma: String,
-    colon: String,
+    comma: &'a str,
+    colon: &'a str,
 }
 
+/// What `json.dumps` does by default.
+const USUAL: Style = Style {
+    indent: None,
+    comma: ", ",
+    colon: ": ",
+};
+
 pub(super) fn tojson(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let mut value = serde_json::to_value(&value).map_err(failure)?;
+    let mut value = to_json(&value, 0)?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         value.sort_all_objects();
     }
-    let indent = options.get::<Option<u8>>("indent")?.map(usize::from);
-    let [comma, colon] = match options.get::<Option<Vec<String>>>("separators")? {
-        Some(pair) => pair
-            .try_into()
-            .map_err(|_| failure("separators must be a pair"))?,
-        None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
-    };
+    let mut style = USUAL;
+    style.indent = options.get::<Option<u8>>("indent")?.map(usize::from);
+    let separators = options.get::<Option<Vec<String>>>("separators")?;
+    match separators.as_deref() {
+        Some([comma, colon]) => (style.comma, style.colon) = (comma, colon),
+        Some(_) => return Err(failure("separators must be a pair")),
+        None if style.indent.is_some() => style.comma = ",",
+        None => {}
+    }
     let ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
-    let mut text = String::new();
-    dump(
-        &value,
-        &Style {
-            indent,
-            comma,
-            colon,
-        },
-        0,
-        &mut text,
-    );
-    if !ascii {
-        return Ok(text);
+    let mut text = dump(&value, &style, 0);
+    let escaped = |unit: u16| match unit {
+        ..128 => char::from(unit as u8).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    if ascii {
+        text = text.encode_utf16().map(escaped).collect();
     }
-    Ok(text
-        .encode_utf16()
-        .fold(String::new(), |mut escaped, unit| {
-            let _ = if unit < 128 {
-                escaped.write_char(unit as u8 as char)
-            } else {
-                write!(escaped, "\\u{unit:04x}")
-            };
-            escaped
-        }))
+    Ok(text)
 }
 
-fn dump(value: &Value, style: &Style, depth: usize, out: &mut String) {
-    let (open, close, items): (_, _, Vec<(Option<&String>, &Value)>) = match value {
-        Value::Array(list) if !list.is_empty() => {
-            ('[', ']', list.iter().map(|item| (None, item)).collect())
-        }
-        Value::Object(map) if !map.is_empty() => (
-            '{',
-            '}',
-            map.iter().map(|(key, item)| (Some(key), item)).collect(),
-        ),
-        Value::Number(number) if number.is_f64() => {
-            return out.push_str(&python_float(number.as_f64().unwrap_or_default()));
-        }
-        plain => return out.push_str(&plain.to_string()),
-    };
-    let new_line = |depth: usize| {
-        style.indent.map_or(String::new(), |width| {
-            format!("\n{}", " ".repeat(width * depth))
-        })
-    };
-    out.push(open);
-    for (index, (key, item)) in items.into_iter().enumerate() {
-        out.extend([
-            if index > 0 { &style.comma } else { "" },
-            &new_line(depth + 1),
-        ]);
-        if let Some(key) = key {
-            out.extend([&Value::from(key.as_str()).to_string(), &style.colon].map(String::as_str));
-        }
-        dump(item, style, depth + 1, out);
+/// `json.dumps` with its usual spaces, and with letters of any script as they are.
+pub(in crate::text) fn dumps(value: &Value) -> String {
+    dump(value, &USUAL, 0)
+}
+
+fn dump(value: &Value, style: &Style, depth: usize) -> String {
+    if let Some(digits) = json::long_integer(value) {
+        return digits.to_owned();
     }
-    out.push_str(&new_line(depth));
-    out.push(close);
+    let item = |item| dump(item, style, depth + 1);
+    let member = |(key, value)| format!("{}{}{}", json!(key), style.colon, item(value));
+    let (open, items, close): (_, Vec<_>, _) = match value {
+        Value::Array(list) if !list.is_empty() => ('[', list.iter().map(item).collect(), ']'),
+        Value::Object(map) if !map.is_empty() => ('{', map.iter().map(member).collect(), '}'),
+        Value::Number(number) if number.is_f64() => {
+            return python_float(number.as_f64().unwrap_or_default());
+        }
+        plain => return plain.to_string(),
+    };
+    let [inner, outer] = [depth + 1, depth].map(|depth| match style.indent {
+        Some(width) => format!("\n{}", " ".repeat(width * depth)),
+        None => String::new(),
+    });
+    let items = items.join(&format!("{}{inner}", style.comma));
+    format!("{open}{inner}{items}{outer}{close}")
 }
 
 /// Python turns to an exponent at the same sizes as Rust's `Debug`, but gives it a sign and two
 /// digits.
 fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
-    match text
-        .split_once('e')
-        .map(|(digits, exponent)| (digits, exponent.parse::<i32>()))
-    {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text,
+    let (digits, exponent) = text.split_once('e').unwrap_or_default();
+    match exponent.parse::<i32>() {
+        Ok(exponent) => format!("{digits}e{exponent:+03}"),
+        Err(_) => text,
     }
 }

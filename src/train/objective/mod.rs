@@ -1,19 +1,24 @@
-//! What a run minimises: one file for each loss.
+//! What a run minimises, with one file for each built-in loss.
 
 mod dpo;
 mod prediction;
 mod sft;
 
+use std::sync::Arc;
+
 use burn::tensor::Tensor;
 
-pub(super) use dpo::Dpo;
 pub use prediction::Prediction;
 pub(super) use sft::Sft;
 
+use super::settings::{ObjectiveKind, Training};
 use crate::error::Result;
 
 /// A loss for a [`TrainJob`](crate::TrainJob), which does the rest: batches, accumulation, ranks,
 /// validation and saves. `examples/distill.rs` adds one that learns from a larger model.
+///
+/// The job trains and saves the model alone, so it refuses an objective that has trainable
+/// parameters of its own. Freeze a teacher or a layer with Burn's `no_grad`.
 ///
 /// ```
 /// use rotary_lm::{Loss, Objective, Prediction};
@@ -58,12 +63,22 @@ pub trait Objective: std::fmt::Debug + Send + Sync {
     fn loss(&self, prediction: &Prediction) -> Result<Loss>;
 }
 
-/// A batch's loss as a sum, so that a step's mean does not depend on how it is cut into batches.
+/// The objective that the settings name.
+pub(super) fn built_in(settings: &Training) -> Arc<dyn Objective> {
+    // The default is that of DPO's paper.
+    let beta = settings.beta.unwrap_or(0.1);
+    match settings.objective {
+        ObjectiveKind::Sft => Arc::new(Sft),
+        ObjectiveKind::Dpo => Arc::new(dpo::Dpo { beta }),
+    }
+}
+
+/// A batch's loss as a sum, so that a step's mean does not depend on how it is divided into batches.
 #[derive(Clone, Debug)]
 pub struct Loss {
     pub(super) sum: Tensor<1>,
     pub(super) count: usize,
-    pub(super) margins: Vec<f32>,
+    pub(super) metrics: Vec<(String, Vec<f32>)>,
 }
 
 impl Loss {
@@ -72,13 +87,26 @@ impl Loss {
         Self {
             sum,
             count,
-            margins: Vec::new(),
+            metrics: Vec::new(),
         }
     }
 
-    /// Adds each preference's margin. The run reports their mean, and as its accuracy the share
-    /// that are above zero.
+    /// Adds a metric, with one value for each token, example or whatever else it measures. The run
+    /// reports the mean of the values over all batches and ranks, for each step and each validation.
+    /// A mean that is not finite is left out.
+    pub fn with_metric(mut self, name: impl Into<String>, values: Vec<f32>) -> Self {
+        self.metrics.push((name.into(), values));
+        self
+    }
+
+    /// Adds two metrics of preferences: `margin`, and as `accuracy` whether each is above zero.
     pub fn with_margins(self, margins: Vec<f32>) -> Self {
-        Self { margins, ..self }
+        let wins = Vec::from_iter(margins.iter().map(|&margin| f32::from(margin > 0.0)));
+        self.with_metric(MARGIN, margins)
+            .with_metric(ACCURACY, wins)
     }
 }
+
+/// The names of the two metrics that `TrainReport` and `StepMetrics` also have as fields.
+pub(super) const MARGIN: &str = "margin";
+pub(super) const ACCURACY: &str = "accuracy";

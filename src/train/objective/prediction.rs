@@ -1,6 +1,7 @@
 //! What a model makes of a batch's targets.
 
 use burn::tensor::Tensor;
+use derive_new::new;
 
 use crate::data::Batch;
 use crate::device::check_tensor_size;
@@ -8,9 +9,10 @@ use crate::error::{Result, ensure};
 use crate::model::{Decoder, Targets};
 use crate::ops;
 
-/// A model's forward pass over a batch, up to its head. Each method runs the head, and is
+/// A model's forward pass over a batch, up to its head. Each method does the rest, and is
 /// differentiable if the model is. `targets` counts the batch's targets, row after row.
-#[derive(Debug)]
+#[derive(Debug, new)]
+#[new(visibility = "pub(crate)")]
 pub struct Prediction<'a> {
     model: &'a Decoder,
     batch: &'a Batch,
@@ -21,33 +23,34 @@ pub struct Prediction<'a> {
 impl<'a> Prediction<'a> {
     /// Runs `model`, which may be another than the one in training, such as its teacher.
     pub fn of(model: &'a Decoder, batch: &'a Batch) -> Result<Self> {
-        let output = model.run_blocks((&batch.inputs).into(), &batch.layout, None, |_| {})?;
-        Ok(Self::from_output(model, batch, output))
+        let output = model.run_batch((&batch.inputs).into(), &batch.layout, None, |_| {})?;
+        Ok(Self::new(model, batch, output))
     }
 
     /// [`Prediction::of`] for the model that the run made the batch for, which computes a prompt
     /// once for both its answers.
     pub(in crate::train) fn in_run(model: &'a Decoder, batch: &'a Batch) -> Result<Self> {
-        let input = (&batch.inputs).into();
-        let output = model.run_blocks_sharing(input, &batch.layout, batch.repeats.as_ref())?;
-        Ok(Self::from_output(model, batch, output))
-    }
-
-    pub(in crate::train) fn from_output(
-        model: &'a Decoder,
-        batch: &'a Batch,
-        output: Tensor<2>,
-    ) -> Self {
-        Self {
-            model,
-            batch,
-            output,
-        }
+        let mut plan = batch.plan()?;
+        let x = plan.share_prefixes(model.embed_rows((&batch.inputs).into())?);
+        let shared = model.run_blocks(x, &mut plan, &mut [], |_| {})?;
+        let output = plan.expand_prefixes(shared);
+        Ok(Self::new(model, batch, output))
     }
 
     /// The batch.
     pub fn batch(&self) -> &'a Batch {
         self.batch
+    }
+
+    /// The output of the final norm at every position of the batch's inputs, padding included, as
+    /// [`Decoder::hidden_states`] gives it: `[batch, seq, width]`.
+    pub fn hidden_states(&self) -> Tensor<3> {
+        let inputs = &self.batch.inputs;
+        let shape = [inputs.len(), inputs[0].len(), self.output.dims()[1]];
+        self.model
+            .norm
+            .forward_rows(self.output.clone())
+            .reshape(shape)
     }
 
     /// The log-probability of each target, `[targets]`.

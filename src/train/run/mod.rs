@@ -1,112 +1,122 @@
-//! The training loop.
+//! The training loop. It takes batches from a [`BatchSource`], and losses and metrics from an
+//! [`Objective`](super::Objective).
 
+mod result;
 mod step;
 mod validate;
 
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Instant;
 
+use burn::tensor::Device;
+
 use super::clock::Clock;
-use super::deadline::Deadline;
 use super::folder::RunFolder;
 use super::identity::check_agreement;
-use super::objective::Objective;
+use super::job::TrainJob;
+use super::manifest::Manifest;
+use super::metrics::Line;
 use super::optimizer::Optimizer;
 use super::output::Output;
 use super::parameters::{self, Layout};
 use super::plan::Plan;
-use super::prepare::Prepared;
-use super::reference::Reference;
-use super::rows::{RowId, Rows};
+use super::prepare::{Prepared, prepare};
+use super::ranks::Ranks;
+use super::report::{Ending, TrainReport};
 use super::samples::Samples;
 use super::save::{self, MEANS, Progress, Save, VARIANCES, WEIGHTS};
-use super::state::Exported;
-use super::{Ending, Export, Ranks, TrainJob, TrainReport, Training};
-use crate::data::Batch;
+use super::settings::Training;
+use super::setup::Setup;
+use super::source::BatchSource;
 use crate::error::Result;
 use crate::model::Decoder;
 use crate::pretrained::Pretrained;
 use crate::watcher::{StepMetrics, Watcher};
 
-pub(super) struct Run<'a> {
+impl TrainJob {
+    /// Trains in this process alone. `device` need not have autodiff turned on.
+    pub fn run(&self, device: &Device, watcher: &dyn Watcher) -> Result<TrainReport> {
+        self.run_among(&Ranks::alone(), device, watcher)
+    }
+
+    /// Trains as one of several processes, each of which makes this call. After an error, call
+    /// [`Ranks::abort`].
+    pub fn run_among(
+        &self,
+        ranks: &Ranks,
+        device: &Device,
+        watcher: &dyn Watcher,
+    ) -> Result<TrainReport> {
+        self.check()?;
+        let (_lock, saved, scratch) = if ranks.rank() == 0 {
+            let folder = RunFolder::claim(self, watcher)?;
+            (Some(folder), Manifest::read(&self.out)?, self.out.clone())
+        } else {
+            (None, None, std::env::temp_dir())
+        };
+        let setup = Setup::new(self, ranks.share(0, &saved)?, ranks, device, watcher);
+        Run::begin(&setup, prepare(&setup, &scratch)?)?.finish()
+    }
+}
+
+struct Run<'a> {
+    setup: &'a Setup<'a>,
     settings: &'a Training,
-    model: Pretrained,
-    objective: Arc<dyn Objective>,
-    /// Only for preferences.
-    reference: Option<Reference>,
-    samples: Samples,
-    held_out: Option<PathBuf>,
-    layout: Layout,
-    optimizer: Optimizer,
-    data: Rows,
-    plan: Plan,
-    progress: Progress,
-    /// Rank 0 alone writes.
-    output: Option<Output>,
     ranks: &'a Ranks,
     watcher: &'a dyn Watcher,
+    model: Pretrained,
+    layout: Layout,
+    optimizer: Optimizer,
+    source: Box<dyn BatchSource>,
+    plan: Plan,
+    progress: Progress,
+    /// The names of the objective's metrics, in an order that all ranks share.
+    metric_names: Vec<String>,
+    samples: Samples,
+    held_out: Option<PathBuf>,
+    is_exported: bool,
+    /// Rank 0 alone writes.
+    output: Option<Output>,
     clock: Clock,
-    out: &'a Path,
 }
 
 impl<'a> Run<'a> {
     /// Checks that the ranks and any saved run agree with this one, and loads the saved state.
-    pub(super) fn begin(
-        job: &'a TrainJob,
-        prepared: Prepared,
-        folder: Option<RunFolder>,
-        ranks: &'a Ranks,
-        watcher: &'a dyn Watcher,
-        started: Instant,
-    ) -> Result<Self> {
-        let settings = &job.config.training;
-        check_agreement(&prepared.identity, &prepared.plan, settings, ranks)?;
-        let layout = Layout::of(&prepared.model.decoder);
-        let output = folder
-            .map(|folder| Output::open(job, &prepared, &layout, folder, watcher))
-            .transpose()?;
+    fn begin(setup: &'a Setup, prepared: Prepared) -> Result<Self> {
+        let Setup { ranks, watcher, .. } = *setup;
+        check_agreement(setup, &prepared.identity, &prepared.plan)?;
+        let output = (ranks.rank() == 0).then(|| Output::open(setup, &prepared));
+        let output = output.transpose()?;
         let Prepared {
             mut model,
-            data,
+            mut source,
             mut plan,
+            layout,
             workload,
-            held_out,
             ..
         } = prepared;
         watcher.note(&format!(
-            "{} steps of {} rows, training {} parameters at a rate of {}",
-            plan.steps, plan.rows_per_step, workload.trainable, plan.lr
+            "{} steps of {} sequences, training {} parameters at a rate of {}",
+            plan.steps, plan.items_per_step, workload.trainable, plan.lr
         ));
 
         let save = output
             .as_ref()
             .and_then(|output| output.states.latest.as_ref());
         let progress = save.map(|save| save.progress.clone()).unwrap_or_default();
-        let mut progress: Progress = ranks.share(0, &progress)?;
+        let mut progress = ranks.share(0, &progress)?;
         let in_f16 = model.decoder.computes_in_f16();
         progress.loss_scale = in_f16.then(|| progress.loss_scale.unwrap_or_default());
 
         // These two need the starting weights, which a resume replaces below.
         let mut samples = Samples::default();
-        if output.is_some() && settings.max_time.is_none() {
-            samples = Samples::before(&model, &data, job.sample_answers, watcher)?;
+        if output.is_some() && setup.settings.max_time.is_none() {
+            samples = Samples::before(&model, source.data(), setup.job.sample_answers, watcher)?;
         }
-        let mut reference = None;
-        if data.are_pairs {
-            let deadline = Deadline::new(started, settings.max_time);
-            let start = &model.decoder;
-            reference = Some(deadline.bound("scoring the pairs", watcher, |watcher| {
-                Reference::new(
-                    start,
-                    &data,
-                    || plan.rows_from(progress.step),
-                    ranks,
-                    watcher,
-                )
-            })?);
-        }
+        source.begin(setup, &model.decoder, &mut || {
+            plan.items_from(progress.step)
+        })?;
 
         let mut optimizer = Optimizer::new(&model.decoder);
         if progress.step > 0 {
@@ -116,26 +126,26 @@ impl<'a> Run<'a> {
             save::load(save, VARIANCES, &layout, &mut optimizer.variances, ranks)?;
         }
         Ok(Self {
-            settings,
-            model,
-            objective: job.objective(),
-            reference,
-            samples,
-            held_out,
-            layout,
-            optimizer,
-            data,
-            plan,
-            progress,
-            output,
+            setup,
+            settings: setup.settings,
             ranks,
             watcher,
-            clock: Clock::new(started, workload.state_bytes()),
-            out: &job.out,
+            model,
+            layout,
+            optimizer,
+            source,
+            plan,
+            progress,
+            metric_names: Vec::new(),
+            samples,
+            held_out: prepared.held_out,
+            is_exported: prepared.is_exported,
+            output,
+            clock: Clock::new(setup.started, workload.state_bytes()),
         })
     }
 
-    pub(super) fn finish(mut self) -> Result<TrainReport> {
+    fn finish(mut self) -> Result<TrainReport> {
         let resumed_from_step = self.progress.step;
         // Under a time limit, the time goes to training and not to a baseline.
         let wants_baseline =
@@ -153,22 +163,22 @@ impl<'a> Run<'a> {
                 None if save_is_due => self.save()?,
                 None => {}
             }
-            let accumulated = match self.accumulate()? {
-                ControlFlow::Continue(accumulated) => accumulated,
+            let gradient = match self.gradient()? {
+                ControlFlow::Continue(gradient) => gradient,
                 ControlFlow::Break(ending) => {
                     has_time_to_validate = false;
                     break ending;
                 }
             };
-            let Some(gradient) = self.total(accumulated)? else {
+            if self.has_overflowed(&gradient)? {
                 continue;
-            };
-            let mut figures;
-            (self, figures) = self.update(gradient);
-            if self.validation_is_due() {
-                self.validate(&mut figures)?;
             }
-            self.log(figures)?;
+            let metrics;
+            (self, metrics) = self.update(gradient);
+            if self.validation_is_due() {
+                self.validate()?;
+            }
+            self.log(metrics)?;
             if self.progress.step.is_multiple_of(self.settings.save_every) {
                 self.save()?;
             } else {
@@ -185,83 +195,6 @@ impl<'a> Run<'a> {
         self.export(resumed_from_step, ending)
     }
 
-    /// Writes the result, and reports on the run.
-    fn export(mut self, resumed_from_step: usize, ending: Ending) -> Result<TrainReport> {
-        let Progress {
-            step,
-            train_loss,
-            valid_loss,
-            train_preferences,
-            valid_preferences,
-            mut best,
-            ..
-        } = self.progress;
-        // A validation at an early end counts for this result, and not for the rest of the run.
-        if let Some(loss) =
-            valid_loss.filter(|&loss| step > 0 && best.is_none_or(|(_, best)| loss < best))
-        {
-            best = Some((step, loss));
-        }
-        let mut exported_step = match best {
-            Some((best, _)) if self.settings.export == Export::Best => best,
-            _ => step,
-        };
-        if let Some(Output { states, .. }) = &mut self.output {
-            if let Some(result) = states
-                .result
-                .filter(|result| result.reached > step && ending != Ending::Finished)
-            {
-                self.watcher
-                    .note("the folder's result is from a later step than this, so it stays");
-                exported_step = result.step;
-            } else {
-                if exported_step != step {
-                    let save = states.verified(exported_step, &self.layout)?;
-                    self.model.decoder = with_saved_weights(
-                        self.model.decoder,
-                        Some(&save),
-                        &self.layout,
-                        &Ranks::alone(),
-                    )?;
-                }
-                self.model
-                    .write_result(self.out, self.settings.save_dtype)?;
-                states.record_result(Exported {
-                    reached: step,
-                    step: exported_step,
-                })?;
-            }
-        }
-        let mut sample_answers = Vec::new();
-        if ending == Ending::Finished {
-            // The result is saved by now, and a fault here takes nothing from it.
-            match self.samples.after(&self.model, self.watcher) {
-                Ok(answers) => sample_answers = answers,
-                Err(error) => self
-                    .watcher
-                    .note(&format!("warning: the result cannot answer: {error}")),
-            }
-        }
-        Ok(TrainReport {
-            steps: step,
-            planned_steps: self.plan.steps,
-            resumed_from_step,
-            train_loss,
-            valid_loss,
-            margin: train_preferences.map(|own| own.margin),
-            accuracy: train_preferences.map(|own| own.accuracy),
-            valid_margin: valid_preferences.map(|own| own.margin),
-            valid_accuracy: valid_preferences.map(|own| own.accuracy),
-            best_valid_loss: best.map(|(_, loss)| loss),
-            exported_step,
-            tokens_per_second: self.clock.tokens_per_second(),
-            ending,
-            out: self.out.to_string_lossy().into_owned().into(),
-            sample_answers,
-            held_out: self.held_out,
-        })
-    }
-
     /// Whether the plan has a validation after the latest step.
     fn validation_is_due(&self) -> bool {
         let step = self.progress.step;
@@ -270,12 +203,12 @@ impl<'a> Run<'a> {
 
     /// Whether to end, and whether the clock calls for a save. Every rank gets the same answer.
     fn should_stop(&self) -> (Option<Ending>, bool) {
-        let end = self.clock.end_after_another_step(self.data.valid_inputs());
+        let end = self
+            .clock
+            .end_after_another_step(self.source.data().valid_inputs());
         let late = self.settings.max_time.is_some_and(|limit| end > limit);
         let due = self.output.is_some() && self.clock.since_save() > self.settings.save_interval;
-        let own = [self.watcher.interrupted(), late, due];
-        let votes = self.ranks.sum(&own.map(f64::from));
-        let [interrupted, late, due] = [0, 1, 2].map(|i| votes[i] > 0.0);
+        let [interrupted, late, due] = self.ranks.any([self.watcher.interrupted(), late, due]);
 
         let ending = if self.progress.step == self.plan.steps {
             Some(Ending::Finished)
@@ -289,26 +222,23 @@ impl<'a> Run<'a> {
         (ending, due)
     }
 
-    /// This rank's share of some rows.
-    fn own<T>(&self, rows: impl IntoIterator<Item = T>) -> Vec<T> {
-        rows.into_iter()
+    /// This rank's share of some items.
+    fn own<T>(&self, items: impl IntoIterator<Item = T>) -> Vec<T> {
+        items
+            .into_iter()
             .skip(self.ranks.rank())
             .step_by(self.ranks.size())
             .collect()
     }
 
-    fn batch(&mut self, rows: &[RowId]) -> Result<Batch> {
-        let mut batch = self.data.batch(rows);
-        if let Some(reference) = &mut self.reference {
-            batch.starting_log_probs = reference.log_probs(rows, &self.data)?;
-        }
-        Ok(batch)
-    }
-
-    fn log(&mut self, figures: StepMetrics) -> Result<()> {
-        self.watcher.metrics(&figures);
+    /// Reports the latest step and its validation. `training` is empty if no step was just taken.
+    fn log(&mut self, training: StepMetrics) -> Result<()> {
+        let line = Line::new(training, &self.progress);
+        self.watcher.metrics(&line.summary);
+        self.watcher
+            .named_metrics(self.progress.step, &line.metrics, &line.valid_metrics);
         match &mut self.output {
-            Some(output) => output.metrics.add(figures),
+            Some(output) => output.metrics.add(&line),
             None => Ok(()),
         }
     }

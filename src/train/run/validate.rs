@@ -1,4 +1,4 @@
-//! The loss on the held-out rows.
+//! The loss on the validation data.
 
 use std::time::Instant;
 
@@ -7,59 +7,63 @@ use burn::module::Module;
 use super::Run;
 use crate::error::Result;
 use crate::train::objective::Prediction;
-use crate::train::rows::RowId;
+use crate::train::source::Item;
 use crate::train::tally::{Tally, describe};
 use crate::watcher::StepMetrics;
 
 impl Run<'_> {
-    /// Adds the validation's to `figures`, unless there is no such data or an interrupt comes first.
-    pub(super) fn validate(&mut self, figures: &mut StepMetrics) -> Result<()> {
+    /// Validates and records the loss, unless there is no data or an interrupt comes first.
+    pub(super) fn validate(&mut self) -> Result<()> {
         let began = Instant::now();
         let model = self.model.decoder.valid();
         let step = self.progress.step;
-        let mut tally = Tally::default();
-        let own = self.own((0..self.data.valid.len()).map(RowId::Valid));
-        for rows in own.chunks(self.settings.batch_size) {
+        let (count, part_count) = (self.source.data().valid.len(), self.plan.valid_parts);
+        let part_of = |index: usize| index * part_count / count;
+        let mut parts = vec![Tally::default(); part_count];
+        let own = self.own(0..count);
+        let by_part = own.chunk_by(|&a, &b| part_of(a) == part_of(b));
+        for indices in by_part.flat_map(|part| part.chunks(self.settings.batch_size)) {
             if self.watcher.interrupted() {
                 break;
             }
-            let batch = self.batch(rows)?;
-            let loss = self.objective.loss(&Prediction::in_run(&model, &batch)?)?;
-            tally.add(loss, &batch)?;
+            let items = Vec::from_iter(indices.iter().copied().map(Item::Valid));
+            let batch = self.source.batch(&self.model, &items)?;
+            let prediction = Prediction::in_run(&model, &batch)?;
+            let loss = self.setup.objective.loss(&prediction)?;
+            parts[part_of(indices[0])].add(loss, &batch)?;
         }
-        let tally = tally.over_ranks(self.ranks);
-        let interrupts = self.ranks.sum(&[f64::from(self.watcher.interrupted())]);
-        if tally.count == 0.0 || interrupts[0] > 0.0 {
+        let mut tally = Tally::default();
+        for part in &mut parts {
+            part.sum_over_ranks(&mut self.metric_names, self.ranks)?;
+            tally.absorb(part);
+        }
+        let [interrupted] = self.ranks.any([self.watcher.interrupted()]);
+        if tally.count == 0.0 || interrupted {
             return Ok(());
         }
         let loss = tally.mean_loss();
         if !loss.is_finite() {
             return Err(self.not_finite("the validation loss", step));
         }
-        let preferences = tally.preferences();
-        figures.valid_loss = Some(loss);
-        figures.valid_margin = preferences.map(|own| own.margin);
-        figures.valid_accuracy = preferences.map(|own| own.accuracy);
-        let described = describe(loss, figures.valid_margin, figures.valid_accuracy);
+        self.progress.valid_metrics = tally.mean_metrics();
+        let described = describe(loss, &self.progress.valid_metrics);
         self.watcher
             .note(&format!("step {step}: validation {described}"));
         if self.validation_is_due() && self.progress.best.is_none_or(|(_, best)| loss < best) {
             self.progress.best = Some((step, loss));
         }
         self.progress.valid_loss = Some(loss);
-        self.progress.valid_preferences = preferences;
+        if parts.len() > 1 {
+            self.progress.valid_parts = parts.iter().map(Tally::mean_loss).collect();
+        }
         self.clock.record_validation(began.elapsed().as_secs_f64());
         Ok(())
     }
 
     pub(super) fn validate_and_log(&mut self) -> Result<()> {
-        let mut figures = StepMetrics {
-            step: self.progress.step,
-            ..StepMetrics::default()
-        };
-        self.validate(&mut figures)?;
-        if figures.valid_loss.is_some() {
-            self.log(figures)?;
+        self.validate()?;
+        if self.progress.valid_loss.is_some() {
+            self.log(StepMetrics::default())?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::inputs::{Attention, ByKey};
 use super::tile::{KEY_BLOCK, Tile};
-use crate::kernels::cpu::gemm::{Left, PANEL, Product};
+use crate::kernels::cpu::gemm::{Left, PANEL, TileMatmul};
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::rows::{add, dot};
 use crate::kernels::cpu::scratch::with_scratch;
@@ -155,7 +155,7 @@ impl Attention<'_> {
     ) {
         let dim = self.shape[3];
         for col in (0..dim).step_by(PANEL) {
-            let product = Product {
+            let matmul = TileMatmul {
                 word: self.word,
                 left: Left::rows(factors, self.word.count(PANEL)),
                 panel: &rows[col..],
@@ -167,12 +167,12 @@ impl Attention<'_> {
             };
             let offset = self.offset(tile.head, keys.start) + col;
             // SAFETY: promised by the caller.
-            unsafe { product.write_shared(out, offset, self.key_strides[2]) };
+            unsafe { matmul.write_shared(out, offset, self.key_strides[2]) };
         }
     }
 }
 
-/// A tile's queries or gradients as the panels of two products.
+/// A tile's queries or gradients as the panels of two matmuls.
 struct Forms<'a> {
     /// One in each lane, for a sum over `dim`.
     across: &'a [f32],

@@ -1,4 +1,4 @@
-//! What attention is given, and its keys and values in the forms that products take.
+//! What attention is given, and its keys and values in the forms that matmuls take.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -13,7 +13,7 @@ pub(crate) struct Attention<'a> {
     pub(crate) queries: &'a [f32],
     pub(crate) keys: &'a [f32],
     pub(crate) values: &'a [f32],
-    /// What the words of the keys and values hold, which is also what the products multiply. With
+    /// What the words of the keys and values hold, which is also what the matmuls multiply. With
     /// pairs, `dim` is even.
     pub(crate) word: Word,
     pub(crate) shape: [usize; 4],
@@ -51,13 +51,13 @@ impl<'a> Attention<'a> {
         Matrix::strided(values, keys.len(), self.shape[3], self.key_strides[2])
     }
 
-    /// A head's keys or values from `first` on, for a product that sums over `dim`.
+    /// A head's keys or values from `first` on, for a matmul that sums over `dim`.
     pub(super) fn by_dim(&self, source: &'a [f32], head: usize, first: usize) -> Left<'a> {
         let start = self.word.count(self.offset(head, first));
         Left::rows(&source[start..], self.word.count(self.key_strides[2]))
     }
 
-    /// The keys or values, for products that sum over the keys.
+    /// The keys or values, for matmuls that sum over the keys.
     pub(super) fn by_key(&self, source: &'a [f32]) -> ByKey<'a> {
         if self.word == Word::F32 {
             return ByKey {

@@ -1,10 +1,10 @@
-//! A tile of queries: which they are, which keys they see, and their two products.
+//! A tile of queries: which they are, which keys they see, and their two matmuls.
 
 use std::array::from_fn;
 use std::ops::Range;
 
 use super::inputs::{Attention, ByKey};
-use crate::kernels::cpu::gemm::{PANEL, Product};
+use crate::kernels::cpu::gemm::{PANEL, TileMatmul};
 use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::simd::{LANES, Simd, simd};
 
@@ -138,7 +138,7 @@ impl Attention<'_> {
         panel: &[f32],
         out: &mut [f32],
     ) {
-        let product = Product {
+        let matmul = TileMatmul {
             word: self.word,
             left: self.by_dim(source, tile.head, block.start),
             panel,
@@ -148,7 +148,7 @@ impl Attention<'_> {
             width: tile.width(),
             accumulate: false,
         };
-        product.write(out, PANEL);
+        matmul.write(out, PANEL);
     }
 
     /// `out[.., lane] += source[key] * panel[key, lane]`, summed over the block's keys.
@@ -160,7 +160,7 @@ impl Attention<'_> {
         panel: &[f32],
         out: &mut [f32],
     ) {
-        let product = Product {
+        let matmul = TileMatmul {
             word: self.word,
             left: source.starting_at(tile.head, block.start),
             panel,
@@ -170,6 +170,6 @@ impl Attention<'_> {
             width: tile.width(),
             accumulate: true,
         };
-        product.write(out, PANEL);
+        matmul.write(out, PANEL);
     }
 }

@@ -1,4 +1,4 @@
-//! Products in bf16. They run on the f32 tile, with two values in each [`Word`].
+//! Matmuls in bf16. They run on the f32 tile, with two values in each [`Word`].
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -37,8 +37,7 @@ impl Rounded {
                 pair_neighbours(row, words);
             }
         };
-        // SAFETY: `round` writes each word of its rows.
-        let [words] = unsafe { pool::write_blocks(len, row_len, round) };
+        let [words] = pool::new_blocks(len, row_len, round);
         Self { words, cols }
     }
 

@@ -8,7 +8,7 @@ use crate::kernels::cpu::matrix::{Matrix, Widen, with_floats};
 use crate::kernels::cpu::simd::{LANES, Simd};
 use crate::kernels::cpu::strips::AHEAD_BYTES;
 
-/// Columns per turn of the inner loop: at least one cache line of every type.
+/// Columns per iteration of the inner loop: at least one cache line of every type.
 const STEP: usize = 64;
 
 /// `out[t, r] (+)= x[t] . matrix[r]` for each token `t` of `x` and each `r` in `rows`.
@@ -88,7 +88,7 @@ impl Dots<'_> {
     ) -> usize {
         let Matrix { cols, stride, .. } = self.matrix;
         let mut sums = [[s.splat(0.0); T]; R];
-        // SAFETY: `write` checked the whole product, and the callers keep this block inside it.
+        // SAFETY: `write` checked the whole matmul, and the callers keep this block inside it.
         unsafe {
             macro_rules! add_columns {
                 ($col:expr, $count:expr) => {

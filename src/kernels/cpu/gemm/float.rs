@@ -1,4 +1,4 @@
-//! Products in f32.
+//! Matmuls in f32.
 //!
 //! A task widens one panel of 64 weight columns into scratch memory, where it stays in cache while
 //! hundreds of tokens pass over it. No second copy of a whole weight is ever made.
@@ -10,7 +10,7 @@ use super::dot::Dots;
 use super::kernel::{Kernel, Operand, Output, Task, Write};
 use super::pack::{pack_panel, transpose};
 use super::strip_dot::strip_dots;
-use super::tile::{Left, PANEL, Product};
+use super::tile::{Left, PANEL, TileMatmul};
 use super::word::Word;
 use crate::kernels::cpu::matrix::{Matrix, Values};
 use crate::kernels::cpu::scratch::with_scratch;
@@ -20,7 +20,7 @@ const DEPTH: usize = 768;
 
 pub(super) struct F32;
 
-/// The left side of a float product: a row of words for each token.
+/// The left side of a float matmul: a row of words for each token.
 pub(super) struct WordRows<'a> {
     pub(super) words: Cow<'a, [f32]>,
     pub(super) word: Word,
@@ -97,7 +97,7 @@ impl WordRows<'_> {
                 let end = row_len.min(start + block);
                 let depths = start * word.values()..self.depth.min(end * word.values());
                 pack(*right, depths, cols.clone(), panel);
-                let product = Product {
+                let matmul = TileMatmul {
                     word,
                     left: Left::rows(&self.words[tokens.start * row_len + start..], row_len),
                     panel,
@@ -109,7 +109,7 @@ impl WordRows<'_> {
                 };
                 let offset = tokens.start * out.stride + cols.start;
                 // SAFETY: promised by the caller.
-                unsafe { product.write_shared(out.values, offset, out.stride) };
+                unsafe { matmul.write_shared(out.values, offset, out.stride) };
             }
         });
     }

@@ -1,4 +1,4 @@
-//! Products of quantized weights in 8-bit integers.
+//! Matmuls of quantized weights in 8-bit integers.
 //!
 //! Each group of 32 activations is quantized with a scale of its own, so an outlier costs only its
 //! 31 neighbours their precision. Weights are multiplied where they lie. The integer sums are
@@ -134,7 +134,7 @@ impl Kernel for Int8 {
         assert!(cols.end <= weight.rows && cols.start.is_multiple_of(LANES));
         with_strips!(weight, strips => {
             assert_eq!(x.scaled, strips.column_scales.is_some());
-            let part = Part {
+            let block = ColumnBlock {
                 x: cast_slice(&x.words),
                 groups: x.depth.div_ceil(GROUP_LEN),
                 strips,
@@ -142,7 +142,7 @@ impl Kernel for Int8 {
                 out,
             };
             // SAFETY: the ranges were checked above, and the caller promises the outputs.
-            with_int8!(Int8Set::current(), d => unsafe { part.all_tiles(d, tokens) })
+            with_int8!(Int8Set::current(), d => unsafe { block.all_tiles(d, tokens) })
         });
     }
 
@@ -178,8 +178,8 @@ struct Place {
     group: usize,
 }
 
-/// Some columns of a product.
-struct Part<'a, U> {
+/// Some columns of a matmul.
+struct ColumnBlock<'a, U> {
     x: &'a [Group],
     /// Of one token.
     groups: usize,
@@ -190,7 +190,7 @@ struct Part<'a, U> {
 
 /// # Safety
 /// The callers promise that the tokens and columns exist, and that their outputs are ours.
-impl<U: Unpack> Part<'_, U> {
+impl<U: Unpack> ColumnBlock<'_, U> {
     #[inline(always)]
     unsafe fn all_tiles<D: Int8Dot>(&self, d: D, tokens: Range<usize>) {
         let mut token = tokens.start;

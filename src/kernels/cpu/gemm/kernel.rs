@@ -1,4 +1,4 @@
-//! What a number type supplies to take part in products.
+//! What a number type supplies to take part in matmuls.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::simd::Simd;
 use crate::quant::strip::STRIP_ROWS;
 
-/// The product `x * right`, where `x` is `[tokens, depth]`.
+/// The matmul `x * right`, where `x` is `[tokens, depth]`.
 pub(super) trait Kernel {
     /// `x` in the form that this kernel multiplies.
     type Packed<'a>: Sync;
@@ -48,7 +48,7 @@ pub(super) struct Task<'a> {
     pub(super) cols: Range<usize>,
 }
 
-/// One side of a product: a matrix, or its transpose.
+/// One side of a matmul: a matrix, or its transpose.
 #[derive(Clone, Copy)]
 pub(crate) struct Operand<'a> {
     pub(super) matrix: Matrix<'a>,
@@ -65,7 +65,7 @@ impl<'a> From<Matrix<'a>> for Operand<'a> {
 }
 
 impl<'a> Matrix<'a> {
-    /// The transpose, for a product. Nothing is copied.
+    /// The transpose, for a matmul. Nothing is copied.
     pub(crate) fn t(self) -> Operand<'a> {
         Operand {
             matrix: self,
@@ -85,14 +85,14 @@ impl Operand<'_> {
     }
 }
 
-/// Whether a product replaces the output or adds to it.
+/// Whether a matmul replaces the output or adds to it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Write {
     Replace,
     Add,
 }
 
-/// Where a product goes: the value for token `t` and column `c` is at `t * stride + c`.
+/// Where a matmul goes: the value for token `t` and column `c` is at `t * stride + c`.
 #[derive(Clone, Copy)]
 pub(crate) struct Output<'a> {
     pub(crate) values: Shared<'a>,
@@ -107,17 +107,17 @@ impl Output<'_> {
     /// No other task may touch those values.
     #[inline(always)]
     pub(super) unsafe fn store<S: Simd>(self, s: S, token: usize, cols: Range<usize>, sums: S::V) {
-        // SAFETY: promised by the caller.
-        let to = unsafe {
-            self.values
-                .slice(token * self.stride + cols.start, cols.len())
-        };
-        match self.write {
-            Write::Replace => s.store_some(to, sums),
-            Write::Add => {
-                let total = s.add(s.load_some(to, 0.0), sums);
-                s.store_some(to, total);
-            }
+        let offset = token * self.stride + cols.start;
+        // SAFETY: promised by the caller. A matmul adds only to values that have been written.
+        unsafe {
+            let total = match self.write {
+                Write::Replace => sums,
+                Write::Add => s.add(
+                    s.load_some(self.values.slice(offset, cols.len()), 0.0),
+                    sums,
+                ),
+            };
+            s.write_some(self.values.unwritten(offset, cols.len()), total);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The products that ops ask for, and which kernel runs each.
+//! The matmuls that ops ask for, and which kernel runs each.
 
 use super::bf16::Bf16;
 use super::float::F32;
@@ -7,20 +7,20 @@ use super::kernel::{Operand, Output, Write};
 use super::schedule::{Job, run};
 use crate::kernels::cpu::pool::Shared;
 
-/// What products multiply. Their sums and results are f32 in every case.
+/// The number type that matmuls multiply in. Their sums and results are f32 in every case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Arithmetic {
+pub(crate) enum ComputeDtype {
     F32,
     /// Both sides are rounded. But a weight that meets only a few tokens is taken as it is.
     Bf16,
     /// For other backends. These kernels take it as f32.
     F16,
     /// Activations are quantized where they meet the transpose of a quantized weight, however many
-    /// tokens there are, so that a batch changes no token's result. Every other product is in f32.
+    /// tokens there are, so that a batch changes no token's result. Every other matmul is in f32.
     Int8,
 }
 
-impl Arithmetic {
+impl ComputeDtype {
     /// `left * right`.
     pub(crate) fn matmul<'a>(
         self,
@@ -49,7 +49,7 @@ impl Arithmetic {
         }
         self.run(left, jobs);
         for (right, result) in rights.iter().zip(&mut results) {
-            // SAFETY: the product has written every value.
+            // SAFETY: the matmul has written every value.
             unsafe { result.set_len(len(right)) };
         }
         results

@@ -1,4 +1,4 @@
-//! Matrix products, with one [`Kernel`](kernel::Kernel) for each number type.
+//! Matmuls, with one [`Kernel`](kernel::Kernel) for each number type.
 //!
 //! `matmul` picks the kernel: `float`, `bf16` or `int8`. `schedule` has it pack the left side, and
 //! shares the rest between threads in one of two ways:
@@ -28,9 +28,9 @@ pub(crate) use bf16::Rounded;
 pub(super) use dot::Dots;
 pub(super) use kernel::Output;
 pub(crate) use kernel::Write;
-pub(crate) use matmul::Arithmetic;
+pub(crate) use matmul::ComputeDtype;
 pub(super) use pack::pack_transposed;
 pub(crate) use pack::transpose;
 pub(crate) use schedule::FEW_TOKENS;
-pub(super) use tile::{Left, PANEL, Product};
+pub(super) use tile::{Left, PANEL, TileMatmul};
 pub(crate) use word::Word;

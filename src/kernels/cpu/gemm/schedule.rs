@@ -1,4 +1,4 @@
-//! How products are cut into tasks and shared between threads.
+//! How matmuls are cut into tasks and shared between threads.
 
 use std::cell::LazyCell;
 use std::ops::Range;
@@ -19,7 +19,7 @@ const SMALL: usize = 1 << 16;
 /// Weights that a thread takes at a time when there are few tokens: some microseconds of reading.
 const RUN: usize = 1 << 14;
 
-/// One of the products of a left side.
+/// One of the matmuls of a left side.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     pub(super) right: Operand<'a>,
@@ -34,7 +34,7 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
         let [own_depth, own_width] = job.right.shape();
         assert!(
             depth > 0 && own_depth == depth,
-            "the sides of a product do not fit"
+            "the sides of a matmul do not fit"
         );
         width += own_width;
     }

@@ -41,7 +41,7 @@ pub(super) unsafe fn strip_dots(x: &[f32], weight: Matrix, rows: Range<usize>, o
     }));
 }
 
-/// The products of `T` tokens with the rows of a strip.
+/// The dot products of `T` tokens with the rows of a strip.
 ///
 /// # Safety
 /// The matrix must have this strip, and as many columns as a token has values.

@@ -15,9 +15,10 @@ const BF16: Format = Format::Float(FloatType::Bf16);
 const Q8: Format = Format::Blocks(BlockFormat::Q8);
 const Q4: Format = Format::Blocks(BlockFormat::Q4);
 const FORMATS: [Format; 5] = [Format::F32, BF16, Format::Float(FloatType::F16), Q8, Q4];
-const ARITHMETICS: [Arithmetic; 3] = [Arithmetic::F32, Arithmetic::Bf16, Arithmetic::Int8];
+const COMPUTE_DTYPES: [ComputeDtype; 3] =
+    [ComputeDtype::F32, ComputeDtype::Bf16, ComputeDtype::Int8];
 
-/// One side of a product, as `lines` vectors along the depth.
+/// One side of a matmul, as `lines` vectors along the depth.
 struct Side {
     raw: RawTensor,
     /// Whether the matrix's rows are those vectors, and not its columns.
@@ -108,14 +109,16 @@ fn to_int8(line: &mut [f32], weight: &Side) {
     }
 }
 
-/// `x * weight`, from the values as this arithmetic should round them.
-fn reference(arithmetic: Arithmetic, x: &Side, weight: &Side) -> Vec<f64> {
+/// `x * weight`, from the values as this compute dtype should round them.
+fn reference(compute_dtype: ComputeDtype, x: &Side, weight: &Side) -> Vec<f64> {
     let few_tokens = x.lines(exact).len() <= 12;
     let quantized = matches!(weight.raw.format, Format::Blocks(_));
-    let (x_lines, weight_lines) = match arithmetic {
-        Arithmetic::Bf16 if few_tokens && weight.by_rows => (x.lines(to_bf16), weight.lines(exact)),
-        Arithmetic::Bf16 => (x.lines(to_bf16), weight.lines(to_bf16)),
-        Arithmetic::Int8 if quantized && weight.by_rows => {
+    let (x_lines, weight_lines) = match compute_dtype {
+        ComputeDtype::Bf16 if few_tokens && weight.by_rows => {
+            (x.lines(to_bf16), weight.lines(exact))
+        }
+        ComputeDtype::Bf16 => (x.lines(to_bf16), weight.lines(to_bf16)),
+        ComputeDtype::Int8 if quantized && weight.by_rows => {
             (x.lines(|line| to_int8(line, weight)), weight.lines(exact))
         }
         _ => (x.lines(exact), weight.lines(exact)),
@@ -133,21 +136,21 @@ fn reference(arithmetic: Arithmetic, x: &Side, weight: &Side) -> Vec<f64> {
     expected
 }
 
-fn check(arithmetic: Arithmetic, x: &Side, weight: &Side) {
+fn check(compute_dtype: ComputeDtype, x: &Side, weight: &Side) {
     let left = x.operand(!x.by_rows);
     let right = weight.operand(weight.by_rows);
     let tolerance = 3e-5 * (left.shape()[1] as f64).sqrt();
-    let expected = reference(arithmetic, x, weight);
+    let expected = reference(compute_dtype, x, weight);
     Level::each(|level| {
-        let product = arithmetic.matmul(left, right);
-        let mut added = vec![1.0; product.len()];
-        arithmetic.matmul_into(left, right, &mut added, Write::Add);
-        assert_eq!(product.len(), expected.len());
+        let replaced = compute_dtype.matmul(left, right);
+        let mut added = vec![1.0; replaced.len()];
+        compute_dtype.matmul_into(left, right, &mut added, Write::Add);
+        assert_eq!(replaced.len(), expected.len());
         for (i, expected) in expected.iter().enumerate() {
-            for found in [product[i], added[i] - 1.0] {
+            for found in [replaced[i], added[i] - 1.0] {
                 assert!(
                     (f64::from(found) - expected).abs() < tolerance,
-                    "{level:?}, {arithmetic:?}, {:?} by {:?}, [{i}]: {found} is not {expected}",
+                    "{level:?}, {compute_dtype:?}, {:?} by {:?}, [{i}]: {found} is not {expected}",
                     x.raw,
                     weight.raw
                 );
@@ -163,10 +166,10 @@ fn in_integers_a_token_has_the_same_result_alone_and_in_a_batch() {
         let weight = Side::random(2, [37, 70], format, true);
         let right = weight.operand(true);
         Level::each(|level| {
-            let together = Arithmetic::Int8.matmul(x.operand(false), right);
+            let together = ComputeDtype::Int8.matmul(x.operand(false), right);
             for (token, expected) in together.chunks(37).enumerate() {
                 let row = RawTensor::from_f32(x.raw.row(token), vec![1, 70]);
-                let alone = Arithmetic::Int8.matmul(Matrix::of(&row), right);
+                let alone = ComputeDtype::Int8.matmul(Matrix::of(&row), right);
                 assert_eq!(alone, expected, "{level:?}, token {token}");
             }
         });
@@ -174,9 +177,9 @@ fn in_integers_a_token_has_the_same_result_alone_and_in_a_batch() {
 }
 
 #[test]
-fn every_arithmetic_and_format_at_random_sizes() {
+fn every_compute_dtype_and_format_at_random_sizes() {
     let mut generator = ChaCha8Rng::seed_from_u64(7);
-    for arithmetic in ARITHMETICS {
+    for compute_dtype in COMPUTE_DTYPES {
         for format in FORMATS {
             for case in 0..8 {
                 let tokens = generator.random_range(if case % 2 == 0 { 1..13 } else { 13..24 });
@@ -185,31 +188,31 @@ fn every_arithmetic_and_format_at_random_sizes() {
                 let x_format = if case % 3 == 0 { BF16 } else { Format::F32 };
                 let x = Side::random(case, [tokens, depth], x_format, case < 6);
                 let weight = Side::random(case + 9, [width, depth], format, case < 4 || case == 7);
-                check(arithmetic, &x, &weight);
+                check(compute_dtype, &x, &weight);
             }
         }
     }
 }
 
 #[test]
-fn every_arithmetic_on_each_of_ggufs_types() {
+fn every_compute_dtype_on_each_of_ggufs_types() {
     for kind in GgufBlock::ALL {
         let cols = kind.block_len() * 2;
-        for (arithmetic, tokens) in [
-            (Arithmetic::Int8, 1),
-            (Arithmetic::Int8, 15),
-            (Arithmetic::F32, 3),
-            (Arithmetic::F32, 13),
-            (Arithmetic::Bf16, 13),
+        for (compute_dtype, tokens) in [
+            (ComputeDtype::Int8, 1),
+            (ComputeDtype::Int8, 15),
+            (ComputeDtype::F32, 3),
+            (ComputeDtype::F32, 13),
+            (ComputeDtype::Bf16, 13),
         ] {
             let x = Side::random(1, [tokens, cols], Format::F32, true);
-            check(arithmetic, &x, &Side::gguf(kind, [19, cols], true));
+            check(compute_dtype, &x, &Side::gguf(kind, [19, cols], true));
         }
         // Where memory is read in several streams: four strips, two, and a short one.
         let x = Side::random(1, [1, cols], Format::F32, true);
-        check(Arithmetic::Int8, &x, &Side::gguf(kind, [99, cols], true));
+        check(ComputeDtype::Int8, &x, &Side::gguf(kind, [99, cols], true));
         let x = Side::random(1, [2, 19], Format::F32, true);
-        check(Arithmetic::Int8, &x, &Side::gguf(kind, [19, cols], false));
+        check(ComputeDtype::Int8, &x, &Side::gguf(kind, [19, cols], false));
     }
 }
 
@@ -223,47 +226,47 @@ fn narrow_integers_at_their_largest_do_not_overflow() {
         };
         for sign in [1.0, -1.0] {
             let raw = RawTensor::from_f32(vec![sign; cols], vec![1, cols]);
-            check(Arithmetic::Int8, &Side { raw, by_rows: true }, &weight);
+            check(ComputeDtype::Int8, &Side { raw, by_rows: true }, &weight);
         }
     }
 }
 
 #[test]
 fn across_every_block_edge() {
-    for (arithmetic, format, by_rows, [tokens, depth, width]) in [
-        (Arithmetic::F32, Q4, true, [13, 801, 17]),
-        (Arithmetic::F32, Q8, false, [13, 801, 17]),
-        (Arithmetic::Bf16, BF16, true, [13, 1602, 17]),
-        (Arithmetic::Bf16, BF16, false, [13, 1601, 17]),
-        (Arithmetic::Bf16, Format::F32, true, [1030, 5, 66]),
-        (Arithmetic::Int8, Q8, true, [1030, 5, 34]),
-        (Arithmetic::Int8, Q4, true, [1, 200, 403]),
+    for (compute_dtype, format, by_rows, [tokens, depth, width]) in [
+        (ComputeDtype::F32, Q4, true, [13, 801, 17]),
+        (ComputeDtype::F32, Q8, false, [13, 801, 17]),
+        (ComputeDtype::Bf16, BF16, true, [13, 1602, 17]),
+        (ComputeDtype::Bf16, BF16, false, [13, 1601, 17]),
+        (ComputeDtype::Bf16, Format::F32, true, [1030, 5, 66]),
+        (ComputeDtype::Int8, Q8, true, [1030, 5, 34]),
+        (ComputeDtype::Int8, Q4, true, [1, 200, 403]),
     ] {
         let x = Side::random(1, [tokens, depth], Format::F32, true);
         check(
-            arithmetic,
+            compute_dtype,
             &x,
             &Side::random(2, [width, depth], format, by_rows),
         );
     }
     let columns = Side::random(1, [70, 131], Format::F32, false);
     check(
-        Arithmetic::Bf16,
+        ComputeDtype::Bf16,
         &columns,
         &Side::random(2, [9, 131], BF16, false),
     );
 }
 
 #[test]
-fn products_in_one_loop_equal_those_that_run_alone() {
+fn matmuls_in_one_loop_equal_those_that_run_alone() {
     let weights = [(Q8, 170), (Format::F32, 5), (Q4, 333), (Q4, 20)]
         .map(|(format, width)| Side::random(2, [width, 130], format, true));
     let rights = weights.each_ref().map(|weight| weight.operand(true));
     Level::each(|_| {
-        for (arithmetic, tokens) in ARITHMETICS.into_iter().flat_map(|a| [(a, 2), (a, 13)]) {
+        for (compute_dtype, tokens) in COMPUTE_DTYPES.into_iter().flat_map(|a| [(a, 2), (a, 13)]) {
             let x = Side::random(1, [tokens, 130], Format::F32, true);
-            let alone = rights.map(|right| arithmetic.matmul(x.operand(false), right));
-            assert!(arithmetic.matmul_each(x.operand(false), &rights) == alone);
+            let alone = rights.map(|right| compute_dtype.matmul(x.operand(false), right));
+            assert!(compute_dtype.matmul_each(x.operand(false), &rights) == alone);
         }
     });
 }
@@ -275,14 +278,14 @@ fn a_nan_or_an_infinity_is_never_quantized_away() {
             let clean = vec![0.5; 80];
             let mut damaged = clean.clone();
             damaged[45] = bad;
-            let product = |x: &[f32], weight: &[f32]| {
+            let matmul = |x: &[f32], weight: &[f32]| {
                 let raw = RawTensor::from_f32(weight.to_vec(), vec![2, 40]);
                 let raw = convert::to_format(raw, format).unwrap();
-                let out = Arithmetic::Int8.matmul(Matrix::f32(x, 40), Matrix::of(&raw).t());
+                let out = ComputeDtype::Int8.matmul(Matrix::f32(x, 40), Matrix::of(&raw).t());
                 Vec::from_iter(out.iter().map(|value| value.is_finite()))
             };
-            assert_eq!(product(&damaged, &clean), [true, true, false, false]);
-            assert_eq!(product(&clean, &damaged), [true, false, true, false]);
+            assert_eq!(matmul(&damaged, &clean), [true, true, false, false]);
+            assert_eq!(matmul(&clean, &damaged), [true, false, true, false]);
         }
     });
 }

@@ -1,4 +1,4 @@
-//! The one microkernel behind float products and attention: a strided matrix of [`Word`]s times a
+//! The one microkernel behind float matmuls and attention: a strided matrix of [`Word`]s times a
 //! panel of up to 64 columns.
 //!
 //! Six rows by four vectors of the result stay in registers while the depth is walked. The left
@@ -94,7 +94,7 @@ impl<'a> Left<'a> {
 /// `result[rows, width] (+)= left[rows, depth] * panel[depth, width]`. The depth and the strides of
 /// both sides count words. Panel rows are read to whole vectors.
 #[derive(Clone, Copy)]
-pub(crate) struct Product<'a> {
+pub(crate) struct TileMatmul<'a> {
     pub(crate) word: Word,
     pub(crate) left: Left<'a>,
     pub(crate) panel: &'a [f32],
@@ -105,7 +105,7 @@ pub(crate) struct Product<'a> {
     pub(crate) accumulate: bool,
 }
 
-impl Product<'_> {
+impl TileMatmul<'_> {
     /// Writes the result to the start of `out`, with `stride` between its rows.
     pub(crate) fn write(self, out: &mut [f32], stride: usize) {
         // SAFETY: `out` is borrowed for us alone.
@@ -203,7 +203,7 @@ impl Product<'_> {
                 prefetch(out.wrapping_add(r * stride + w * LANES));
             }
         }
-        // SAFETY: `write_shared` checked the whole product, and the callers keep this tile inside
+        // SAFETY: `write_shared` checked the whole matmul, and the callers keep this tile inside
         // it.
         unsafe {
             macro_rules! step {
@@ -237,15 +237,13 @@ impl Product<'_> {
             if col + W * LANES <= self.width {
                 for r in 0..R {
                     for w in 0..W {
-                        let to = &mut *out.add(r * stride + w * LANES).cast::<[f32; LANES]>();
-                        s.store(
-                            to,
-                            if self.accumulate {
-                                s.add(s.load(to), sums[r][w])
-                            } else {
-                                sums[r][w]
-                            },
-                        );
+                        // The output may be uninitialized, so no reference to it is made to write it.
+                        let to = out.add(r * stride + w * LANES).cast::<[f32; LANES]>();
+                        let mut sum = sums[r][w];
+                        if self.accumulate {
+                            sum = s.add(s.load(&*to), sum);
+                        }
+                        to.write(s.lanes(sum));
                     }
                 }
             } else {
@@ -256,8 +254,8 @@ impl Product<'_> {
                     }
                 }
                 for r in 0..R {
-                    let to = std::slice::from_raw_parts_mut(out.add(r * stride), self.width - col);
-                    finish_edge(to, spilled[r].as_flattened(), self.accumulate);
+                    let sums = &spilled[r].as_flattened()[..self.width - col];
+                    finish_edge(out.add(r * stride), sums, self.accumulate);
                 }
             }
         }
@@ -265,9 +263,15 @@ impl Product<'_> {
     }
 }
 
+/// # Safety
+/// `to` must have room for `sums`, and hold values already if they are to `accumulate`.
 #[inline(never)]
-fn finish_edge(to: &mut [f32], sums: &[f32], accumulate: bool) {
-    for (to, sum) in to.iter_mut().zip(sums) {
-        *to = if accumulate { *to + sum } else { *sum };
+unsafe fn finish_edge(to: *mut f32, sums: &[f32], accumulate: bool) {
+    for (index, &sum) in sums.iter().enumerate() {
+        // SAFETY: promised by the caller.
+        unsafe {
+            let to = to.add(index);
+            to.write(if accumulate { to.read() + sum } else { sum });
+        }
     }
 }

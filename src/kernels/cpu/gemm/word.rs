@@ -1,8 +1,8 @@
-//! The two things that a word of a float product can hold, and making words from f32.
+//! The two things that a word of a float matmul can hold, and making words from f32.
 
 use crate::kernels::cpu::simd::{Bf16Dot, Bf16Set, LANES, Simd, with_bf16};
 
-/// A bf16 product is an f32 product of half the depth, in which a word holds two values that are
+/// A bf16 matmul is an f32 matmul of half the depth, in which a word holds two values that are
 /// neighbours in depth. Words are kept in slices of f32, whatever they hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Word {

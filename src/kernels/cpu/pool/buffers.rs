@@ -1,6 +1,7 @@
 //! Buffers that the tasks of a job write side by side.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::threads::run;
@@ -20,23 +21,19 @@ pub(crate) fn for_blocks<const N: usize>(
     width: usize,
     body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
 ) {
-    share_blocks(buffers.map(Shared::new), width, body);
+    let len = buffers[0].len();
+    let buffers = buffers.map(Shared::new);
+    each_block(len, width, |range| {
+        // SAFETY: the ranges of different tasks do not overlap.
+        let parts = buffers.map(|buffer| unsafe { buffer.slice(range.start, range.len()) });
+        body(range, parts);
+    });
 }
 
-fn share_blocks<const N: usize>(
-    buffers: [Shared; N],
-    width: usize,
-    body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
-) {
-    let len = buffers[0].len;
+fn each_block(len: usize, width: usize, body: impl Fn(Range<usize>) + Sync) {
     let block = rows_per_task(width) * width.max(1);
     run(len.div_ceil(block), |task| {
-        let range = task * block..len.min((task + 1) * block);
-        // SAFETY: the ranges of different tasks do not overlap.
-        body(
-            range.clone(),
-            buffers.map(|buffer| unsafe { buffer.slice(range.start, range.len()) }),
-        );
+        body(task * block..len.min((task + 1) * block));
     });
 }
 
@@ -47,30 +44,32 @@ pub(crate) fn new_blocks<const N: usize>(
     width: usize,
     body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
 ) -> [Vec<f32>; N] {
-    // SAFETY: every block is cleared first.
-    unsafe {
-        write_blocks(len, width, |range, mut parts| {
-            parts.iter_mut().for_each(|part| part.fill(0.0));
-            body(range, parts);
-        })
-    }
+    // SAFETY: every block is cleared.
+    unsafe { write_blocks(len, width, |range, parts| body(range, parts.map(clear))) }
+}
+
+fn clear(values: &mut [MaybeUninit<f32>]) -> &mut [f32] {
+    values.fill(MaybeUninit::new(0.0));
+    // SAFETY: each has just been written.
+    unsafe { values.assume_init_mut() }
 }
 
 /// [`new_blocks`] without the clearing.
 ///
 /// # Safety
-/// `body` must write every value, and read none before that.
+/// `body` must write every value.
 pub(crate) unsafe fn write_blocks<const N: usize>(
     len: usize,
     width: usize,
-    body: impl Fn(Range<usize>, [&mut [f32]; N]) + Sync,
+    body: impl Fn(Range<usize>, [&mut [MaybeUninit<f32>]; N]) + Sync,
 ) -> [Vec<f32>; N] {
     let mut buffers = [(); N].map(|()| Vec::with_capacity(len));
-    share_blocks(
-        buffers.each_mut().map(|buffer| Shared::spare(buffer, len)),
-        width,
-        body,
-    );
+    let spare = buffers.each_mut().map(|buffer| Shared::spare(buffer, len));
+    each_block(len, width, |range| {
+        // SAFETY: the ranges of different tasks do not overlap.
+        let parts = spare.map(|buffer| unsafe { buffer.unwritten(range.start, range.len()) });
+        body(range, parts);
+    });
     for buffer in &mut buffers {
         // SAFETY: promised by the caller.
         unsafe { buffer.set_len(len) };
@@ -104,7 +103,8 @@ impl<'a> Shared<'a> {
         }
     }
 
-    /// The room for `len` values after those of `buffer`. Each must be written before it is read.
+    /// The room for `len` values after those of `buffer`. They are uninitialized, so
+    /// [`Shared::slice`] may take only those that have been written.
     pub(crate) fn spare(buffer: &'a mut Vec<f32>, len: usize) -> Self {
         Self {
             start: buffer.spare_capacity_mut()[..len].as_mut_ptr().cast(),
@@ -121,10 +121,20 @@ impl<'a> Shared<'a> {
     }
 
     /// # Safety
-    /// Nothing else may touch this part while the slice lives.
+    /// These values must be initialized, and nothing else may touch them while the slice lives.
     #[inline(always)]
     pub(crate) unsafe fn slice(self, offset: usize, len: usize) -> &'a mut [f32] {
         // SAFETY: `span` checks the bounds, and the caller promises sole access.
         unsafe { std::slice::from_raw_parts_mut(self.span(offset, len), len) }
+    }
+
+    /// [`Shared::slice`] for values that may be uninitialized.
+    ///
+    /// # Safety
+    /// Nothing else may touch them while the slice lives, and it must not uninitialize any.
+    #[inline(always)]
+    pub(crate) unsafe fn unwritten(self, offset: usize, len: usize) -> &'a mut [MaybeUninit<f32>] {
+        // SAFETY: `span` checks the bounds, and the caller promises sole access.
+        unsafe { std::slice::from_raw_parts_mut(self.span(offset, len).cast(), len) }
     }
 }

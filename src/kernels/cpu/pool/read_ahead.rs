@@ -1,6 +1,6 @@
-//! Keeps memory busy between the products of a decoded token.
+//! Keeps memory busy between the matmuls of a decoded token.
 //!
-//! While one thread runs the small ops between two products, the others have nothing to do. Every
+//! While one thread runs the small ops between two matmuls, the others have nothing to do. Every
 //! token reads the same weights in the same order, so each thread remembers which of its parts came
 //! after which, and spends the wait pulling the next one into its cache. A wrong guess, even of
 //! freed memory, costs nothing but the wait.
@@ -15,7 +15,7 @@ use crate::kernels::cpu::simd::prefetch;
 const BYTES: usize = 1 << 19;
 /// Cache lines per [`step`], few enough that new work is still seen at once.
 const LINES: usize = 8;
-/// More products than a model has. Beyond it, the parts are those of models that are gone.
+/// More matmuls than a model has. Beyond it, the parts are those of models that are gone.
 const REMEMBERED: usize = 1 << 13;
 
 #[derive(Default)]

@@ -1,5 +1,7 @@
 //! The operations that each instruction set supplies.
 
+use std::mem::MaybeUninit;
+
 use half::{bf16, f16};
 
 pub(crate) const LANES: usize = 16;
@@ -31,6 +33,10 @@ pub(crate) trait Simd: Copy {
     fn max(self, a: Self::V, b: Self::V) -> Self::V;
     /// The smaller value, or `b` when either is NaN.
     fn min(self, a: Self::V, b: Self::V) -> Self::V;
+    #[cfg_attr(
+        not(any(feature = "text", test)),
+        expect(dead_code, reason = "for AdamW")
+    )]
     fn sqrt(self, a: Self::V) -> Self::V;
     /// `a * b + c`.
     fn fma(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
@@ -72,6 +78,16 @@ pub(crate) trait Simd: Copy {
             Some(whole) => self.store(whole, value),
             None => to.copy_from_slice(&self.lanes(value)[..to.len()]),
         }
+    }
+
+    /// [`Simd::store_some`] into memory that may be uninitialized.
+    #[inline(always)]
+    fn write_some(self, to: &mut [MaybeUninit<f32>], value: Self::V) {
+        let lanes = self.lanes(value);
+        match to.first_chunk_mut::<LANES>() {
+            Some(whole) => whole.write_copy_of_slice(&lanes),
+            None => to.write_copy_of_slice(&lanes[..to.len()]),
+        };
     }
 
     #[inline(always)]

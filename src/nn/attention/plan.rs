@@ -1,0 +1,264 @@
+//! How a group of sequences attends: its RoPE angles, and which keys each query sees. It is worked out
+//! once for each kind of attention layer in a model, and all layers of that kind share it.
+
+use std::sync::Arc;
+
+use burn::nn::Dropout;
+use burn::tensor::{Device, Tensor};
+
+use super::MultiHeadAttention;
+use super::kv_cache::KvCache;
+use super::self_extend::{RerotatedKeys, SelfExtendPlan};
+use crate::device::check_tensor_size;
+use crate::error::{Result, ensure};
+use crate::nn::plan::SequenceGroup;
+use crate::ops::{self, Angles, Keys, Reach, ScoreTerms, Visible};
+use crate::rope::{RotaryEncoding, SelfExtend};
+
+pub(in crate::nn) struct AttentionPlan {
+    kind: LayerKind,
+    /// `[batch, seq]`.
+    pub(super) shape: [usize; 2],
+    /// The number of cached and new tokens together.
+    key_count: usize,
+    pub(super) angles: Option<Angles>,
+    mask: Mask,
+    /// The caller's own mask and bias.
+    terms: ScoreTerms,
+}
+
+enum Mask {
+    /// Each query sees one range of keys.
+    Ranges(Visible),
+    /// Each query sees near keys at their true distance, and far ones at remapped positions.
+    SelfExtend(SelfExtendPlan),
+}
+
+/// Everything about a layer and its KV cache that a plan depends on.
+#[derive(Default)]
+struct LayerKind {
+    rope: Option<RotaryEncoding>,
+    reach: Option<Reach>,
+    self_extend: Option<SelfExtend>,
+    rerotated: RerotatedKeys,
+}
+
+impl LayerKind {
+    fn of(layer: &MultiHeadAttention, cache: Option<&KvCache>) -> Self {
+        Self {
+            rope: layer.rope.clone(),
+            reach: Some(layer.config.reach()),
+            self_extend: layer.config.self_extend,
+            rerotated: cache
+                .map(|cache| cache.rerotated.clone())
+                .unwrap_or_default(),
+        }
+    }
+
+    fn includes(&self, layer: &MultiHeadAttention, cache: Option<&KvCache>) -> bool {
+        let rope = layer.rope.as_ref().map(RotaryEncoding::config);
+        self.rope.as_ref().map(RotaryEncoding::config) == rope
+            && self.reach == Some(layer.config.reach())
+            && self.self_extend == layer.config.self_extend
+            && cache.is_none_or(|cache| cache.rerotated == self.rerotated)
+    }
+}
+
+impl SequenceGroup {
+    /// Refuses what `layer` could not run, and plans its attention unless a layer like it has.
+    pub(super) fn plan_attention(
+        &mut self,
+        layer: &MultiHeadAttention,
+        cache: Option<&KvCache>,
+    ) -> Result<()> {
+        let config = &layer.config;
+        let device = layer.device();
+        config.check_self_attention()?;
+        layer.check_scores([self.batch, self.seq, self.cached + self.seq], &self.terms)?;
+        if let Some(rope) = &layer.rope {
+            rope.check_axes(&self.positions)?;
+        }
+        if let Some(cache) = cache {
+            ensure!(
+                cache.len() == self.cached,
+                "the state was filled by a block with another kind of mixer"
+            );
+            let heads = config.key_head_count();
+            cache.check([self.batch, self.seq, heads, config.head_size()], &device)?;
+        }
+        if self.known_plan(layer, cache).is_none() {
+            let plan = AttentionPlan::new(self, layer, cache);
+            self.attention_plans.push(Arc::new(plan));
+        }
+        Ok(())
+    }
+
+    /// The plan for `layer`. It is made now if the layer is inside a mixer that did not prepare it.
+    pub(super) fn attention_plan(
+        &self,
+        layer: &MultiHeadAttention,
+        cache: Option<&KvCache>,
+    ) -> Arc<AttentionPlan> {
+        let known = self.known_plan(layer, cache).cloned();
+        known.unwrap_or_else(|| Arc::new(AttentionPlan::new(self, layer, cache)))
+    }
+
+    fn known_plan(
+        &self,
+        layer: &MultiHeadAttention,
+        cache: Option<&KvCache>,
+    ) -> Option<&Arc<AttentionPlan>> {
+        let mut plans = self.attention_plans.iter();
+        plans.find(|plan| plan.kind.includes(layer, cache))
+    }
+}
+
+impl AttentionPlan {
+    /// Plans self-attention. The mask and the angles go to the device now, so that no layer waits for
+    /// an upload.
+    fn new(group: &SequenceGroup, layer: &MultiHeadAttention, cache: Option<&KvCache>) -> Self {
+        let device = layer.device();
+        let kind = LayerKind::of(layer, cache);
+        let visible = group.visible(layer.config.reach());
+        let mut angles = None;
+        let mut self_extend = None;
+        if let Some(rope) = &layer.rope {
+            let own = rope.angles(&group.positions, group.batch, group.seq);
+            own.upload(&device);
+            angles = Some(own);
+            if kind.self_extend.is_some() || !kind.rerotated.is_empty() {
+                let segments = group.visible(Reach {
+                    causal: true,
+                    window: None,
+                });
+                let masks = [&visible, &segments];
+                self_extend =
+                    SelfExtendPlan::new(kind.self_extend, rope, masks, &kind.rerotated, &device);
+            }
+        }
+        if self_extend.is_none() {
+            ops::upload_mask(&visible, &device);
+        }
+        Self {
+            kind,
+            shape: [group.batch, group.seq],
+            key_count: group.cached + group.seq,
+            angles,
+            mask: self_extend.map_or(Mask::Ranges(visible), Mask::SelfExtend),
+            terms: group.terms.clone(),
+        }
+    }
+
+    /// Plans cross-attention from `[batch, seq]` queries to `key_count` keys.
+    pub(super) fn cross(
+        [batch, seq, key_count]: [usize; 3],
+        visible: Visible,
+        terms: &ScoreTerms,
+    ) -> Self {
+        Self {
+            kind: LayerKind::default(),
+            shape: [batch, seq],
+            key_count,
+            angles: None,
+            mask: Mask::Ranges(visible),
+            terms: terms.clone(),
+        }
+    }
+
+    /// Returns the mixed values, `[batch, seq, heads, dim]`, and the keys as the KV cache should now
+    /// hold them. The usual path is flash attention, which never holds the matrix of weights.
+    pub(super) fn attend(
+        &self,
+        queries: Tensor<4>,
+        keys: Keys,
+        layer: &MultiHeadAttention,
+    ) -> (Tensor<4>, Keys) {
+        if layer.needs_weights(&self.terms, queries.is_autodiff()) {
+            let (mixed, keys, _) = self.attend_densely(queries, keys, layer.dropout.as_ref());
+            return (mixed, keys);
+        }
+        let dtype = layer.compute_dtype();
+        match &self.mask {
+            Mask::Ranges(visible) => {
+                let mixed = ops::attend(queries, keys.clone(), visible.clone(), dtype);
+                (mixed, keys)
+            }
+            Mask::SelfExtend(plan) => plan.attend(queries, keys, dtype),
+        }
+    }
+
+    /// [`AttentionPlan::attend`] through the matrix of weights, which it also returns.
+    pub(super) fn attend_densely(
+        &self,
+        queries: Tensor<4>,
+        keys: Keys,
+        dropout: Option<&Dropout>,
+    ) -> (Tensor<4>, Keys, Tensor<4>) {
+        let (scores, keys) = match &self.mask {
+            Mask::Ranges(visible) => {
+                let scores = ops::attention_scores(queries, keys.clone(), self.key_count, visible);
+                (scores, keys)
+            }
+            Mask::SelfExtend(plan) => plan.scores(queries, keys, self.key_count),
+        };
+        let weights = ops::attention_weights(scores, &self.terms);
+        let kept = match dropout {
+            Some(dropout) => dropout.forward(weights.clone()),
+            None => weights.clone(),
+        };
+        (ops::mix_values(kept, keys.clone()), keys, weights)
+    }
+
+    /// The keys that self-extend has moved from their true positions once this pass is done.
+    pub(super) fn rerotated_keys(&self) -> &RerotatedKeys {
+        match &self.mask {
+            Mask::Ranges(_) => &self.kind.rerotated,
+            Mask::SelfExtend(plan) => &plan.rerotated,
+        }
+    }
+}
+
+impl MultiHeadAttention {
+    pub(super) fn device(&self) -> Device {
+        self.output.weight.device()
+    }
+
+    /// Dropout, a bias and an arbitrary mask all act on the matrix of attention weights.
+    fn needs_weights(&self, terms: &ScoreTerms, autodiff: bool) -> bool {
+        let is_on = |dropout: &Dropout| autodiff && dropout.training.is_enabled();
+        self.dropout.as_ref().is_some_and(is_on) || !terms.is_empty()
+    }
+
+    /// Refuses a bias or a mask that does not fit the scores, and scores that do not fit the device.
+    pub(super) fn check_scores(
+        &self,
+        [batch, seq, keys]: [usize; 3],
+        terms: &ScoreTerms,
+    ) -> Result<()> {
+        let device = self.device();
+        let scores = [batch, self.config.heads, seq, keys];
+        let check = |name: &str, shape: [usize; 4], own_device: Device| {
+            let broadcasts = (0..3).all(|axis| shape[axis] == 1 || shape[axis] == scores[axis]);
+            ensure!(
+                broadcasts && shape[3] == keys,
+                "the layout's `{name}` is {shape:?}, but the scores are {scores:?}: [batch, heads, queries, keys]"
+            );
+            ensure!(
+                own_device == device,
+                "the layout's `{name}` is on another device than the layer"
+            );
+            Ok(())
+        };
+        if let Some(bias) = &terms.bias {
+            check("bias", bias.dims(), bias.device())?;
+        }
+        if let Some(blocked) = &terms.blocked {
+            check("blocked", blocked.dims(), blocked.device())?;
+        }
+        if self.needs_weights(terms, device.is_autodiff()) {
+            let way_out = "pass fewer tokens, or do without dropout, `bias` and `blocked`";
+            check_tensor_size(&scores, &device, "the attention weights", way_out)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! The plan of one forward pass: which rows belong to which sequence, and where the sequences stand.
+
+use std::sync::Arc;
+
+use burn::tensor::Tensor;
+
+use super::attention::AttentionPlan;
+use super::layout::TokenLayout;
+use super::mixer::{LayerState, RecurrentState};
+use super::shared_prefixes::SharedPrefixes;
+use crate::error::{Result, ensure};
+use crate::ops::{self, AttentionMask, Reach, ScoreTerms, Visible};
+use crate::rope::Positions;
+
+/// The layout of one forward pass. It is built and checked once, and every layer reads it.
+///
+/// Inside a pass, the tokens of all sequences are the rows of one `[tokens, width]` tensor. The
+/// sequences may be the rows of a padded batch, records packed end to end, or requests of different
+/// lengths in an engine. A [`TokenMixer`](super::TokenMixer) need not know which: [`BatchPlan::scan`]
+/// hands it one sequence at a time.
+pub struct BatchPlan {
+    pub(super) groups: Vec<SequenceGroup>,
+    shared_prefixes: Option<SharedPrefixes>,
+    /// The rows that the last block must finish, in rising order, if not all.
+    output_rows: Option<Vec<usize>>,
+}
+
+/// A `[batch, seq]` block of tokens with one cache: a caller's batch, or one request of an engine.
+pub(crate) struct SequenceGroup {
+    pub(super) batch: usize,
+    pub(super) seq: usize,
+    /// How many earlier tokens of each row the cache holds.
+    pub(super) cached: usize,
+    pub(super) positions: Positions,
+    mask: AttentionMask,
+    pub(super) terms: ScoreTerms,
+    /// One for each kind of attention layer in the model.
+    pub(super) attention_plans: Vec<Arc<AttentionPlan>>,
+}
+
+impl SequenceGroup {
+    /// Checks `layout` against a batch that follows `cached` tokens.
+    pub(crate) fn new(
+        layout: &TokenLayout,
+        [batch, seq]: [usize; 2],
+        cached: usize,
+    ) -> Result<Self> {
+        let positions = layout.positions.clone();
+        let positions = positions.unwrap_or(Positions::offset(cached));
+        positions.check(batch, seq)?;
+        layout.mask.check(batch)?;
+        Ok(Self {
+            batch,
+            seq,
+            cached,
+            positions,
+            mask: layout.mask.clone(),
+            terms: layout.terms.clone(),
+            attention_plans: Vec::new(),
+        })
+    }
+
+    /// The keys that each query sees, in a layer that looks as far as `reach`.
+    pub(super) fn visible(&self, reach: Reach) -> Visible {
+        let keys = self.cached + self.seq;
+        self.mask.visible(reach, self.batch, self.seq, keys)
+    }
+
+    /// The new tokens, cut wherever a row or one of its packed sequences starts.
+    fn segments(&self) -> Vec<Segment> {
+        let visible = self.visible(Reach {
+            causal: true,
+            window: None,
+        });
+        let mut segments = Vec::new();
+        for (row, seen) in visible.rows().enumerate() {
+            for tokens in seen.chunk_by(|a, b| a.start == b.start) {
+                segments.push(Segment {
+                    row,
+                    len: tokens.len(),
+                    continues_cache: tokens[0].start < self.cached,
+                });
+            }
+        }
+        segments
+    }
+}
+
+/// The new tokens of one sequence.
+struct Segment {
+    row: usize,
+    len: usize,
+    continues_cache: bool,
+}
+
+impl BatchPlan {
+    /// A plan for one `[batch, seq]` batch that follows `cached` tokens.
+    pub(crate) fn new(layout: &TokenLayout, shape: [usize; 2], cached: usize) -> Result<Self> {
+        let group = SequenceGroup::new(layout, shape, cached)?;
+        Ok(Self::of_groups(vec![group]))
+    }
+
+    /// A plan for a variable-length batch. Its rows are those of each group in turn.
+    pub(crate) fn of_groups(groups: Vec<SequenceGroup>) -> Self {
+        Self {
+            groups,
+            shared_prefixes: None,
+            output_rows: None,
+        }
+    }
+
+    /// Computes the shared prefixes of a single group only once.
+    #[cfg(feature = "text")]
+    pub(crate) fn with_shared_prefixes(self, shared_prefixes: Option<SharedPrefixes>) -> Self {
+        Self {
+            shared_prefixes,
+            ..self
+        }
+    }
+
+    /// Asks only for these rows of the last block's output, given in rising order.
+    pub(crate) fn with_output_rows(self, rows: Vec<usize>) -> Self {
+        Self {
+            output_rows: Some(rows),
+            ..self
+        }
+    }
+
+    pub(crate) fn output_rows(&self) -> Option<&[usize]> {
+        self.output_rows.as_deref()
+    }
+
+    /// Runs a recurrence over each sequence by itself, and returns the outputs in the order of the
+    /// input's rows.
+    ///
+    /// Each of `inputs` has a row for every token of the pass. `run` is called once for each sequence.
+    /// It gets that sequence's rows of the inputs, in the order of time, and must return one row for
+    /// each. It also gets the sequence's state, which is empty at the start of a sequence, and
+    /// otherwise is what `run` left there after the sequence's earlier tokens. No state ever passes
+    /// from one sequence to another.
+    ///
+    /// A mixer may scan several times, as for a convolution and then a recurrence. Each scan has its own
+    /// state, so make the same scans in the same order in every pass.
+    pub fn scan<const N: usize>(
+        &self,
+        inputs: [Tensor<2>; N],
+        states: &mut [&mut LayerState],
+        mut run: impl FnMut([Tensor<2>; N], &mut RecurrentState) -> Tensor<2>,
+    ) -> Tensor<2> {
+        self.map_groups(inputs, states, |inputs, group, layer_state| {
+            let mut uncached = LayerState::default();
+            let mut row_states = layer_state.unwrap_or(&mut uncached).next_scan(group.batch);
+
+            let segments = group.segments();
+            let lengths = Vec::from_iter(segments.iter().map(|segment| segment.len));
+            let mut outputs = Vec::new();
+            for (segment, inputs) in segments.iter().zip(split_each(inputs, &lengths)) {
+                let state = &mut *row_states[segment.row];
+                if !segment.continues_cache {
+                    state.clear();
+                }
+                let output = run(inputs, state);
+                let rows = output.dims()[0];
+                assert_eq!(rows, segment.len, "a scan must return a row for each token");
+                outputs.push(output);
+            }
+            ops::join_rows(outputs)
+        })
+    }
+
+    /// Calls `run` with each group's rows of `inputs` and its state, and joins the results.
+    pub(super) fn map_groups<const N: usize>(
+        &self,
+        inputs: [Tensor<2>; N],
+        states: &mut [&mut LayerState],
+        mut run: impl FnMut([Tensor<2>; N], &SequenceGroup, Option<&mut LayerState>) -> Tensor<2>,
+    ) -> Tensor<2> {
+        let counts = Vec::from_iter(self.groups.iter().map(|group| group.batch * group.seq));
+        let inputs = split_each(inputs.map(|rows| self.expand_prefixes(rows)), &counts);
+        let mut states = states.iter_mut();
+        let mut outputs = Vec::new();
+        for (group, inputs) in self.groups.iter().zip(inputs) {
+            outputs.push(run(inputs, group, states.next().map(|state| &mut **state)));
+        }
+        self.share_prefixes(ops::join_rows(outputs))
+    }
+
+    /// Goes from a row for every token to the rows of the pass, in which a shared prefix occurs once.
+    pub(crate) fn share_prefixes(&self, x: Tensor<2>) -> Tensor<2> {
+        match &self.shared_prefixes {
+            Some(shared) => shared.share(x),
+            None => x,
+        }
+    }
+
+    /// The reverse of [`BatchPlan::share_prefixes`].
+    pub(crate) fn expand_prefixes(&self, x: Tensor<2>) -> Tensor<2> {
+        match &self.shared_prefixes {
+            Some(shared) => shared.expand(x),
+            None => x,
+        }
+    }
+
+    /// Refuses a layout that only attention could honour.
+    pub(super) fn check_no_blocked_keys(&self) -> Result<()> {
+        ensure!(
+            self.groups
+                .iter()
+                .all(|group| group.terms.blocked.is_none()),
+            "only attention can hide the keys in a layout's `blocked`, and this model has another token mixer; \
+             describe padding and packed sequences with an `AttentionMask`"
+        );
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for BatchPlan {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let shapes = self.groups.iter().map(|group| [group.batch, group.seq]);
+        write!(f, "BatchPlan {:?}", Vec::from_iter(shapes))
+    }
+}
+
+/// Cuts all of `inputs` alike into consecutive runs of `counts` rows.
+fn split_each<const N: usize>(inputs: [Tensor<2>; N], counts: &[usize]) -> Vec<[Tensor<2>; N]> {
+    let mut runs = inputs.map(|all| ops::split_rows(all, counts).into_iter());
+    let next = |runs: &mut std::vec::IntoIter<_>| runs.next().expect("each count has a run");
+    Vec::from_iter(counts.iter().map(|_| runs.each_mut().map(next)))
+}
