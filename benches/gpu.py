@@ -171,7 +171,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rotary", type=lambda path: Path(path).resolve(), default=ROOT / "target/release/rotary")
     parser.add_argument("--torch-device", default=torch_device)
-    parser.set_defaults(avx2=False)
+    parser.set_defaults(simd=None, compile=False, f32=False)
     options = parser.parse_args()
     wanted = options.jobs or ["check", *JOBS]
     if unknown := set(wanted) - {"check", *JOBS}:

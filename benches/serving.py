@@ -224,8 +224,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rotary", type=lambda path: Path(path).resolve(), default=ROOT / "target/release/rotary")
-    parser.add_argument("--gguf", type=lambda path: Path(path).resolve(), help="a folder to keep llama.cpp's files in")
-    parser.set_defaults(avx2=False)
+    parser.add_argument("--keep", type=lambda path: Path(path).resolve(), help="a folder for llama.cpp's files")
+    parser.set_defaults(simd=None, compile=False, f32=False)
     options, flags = parser.parse_known_args()
     chosen = options.model
     with tempfile.TemporaryDirectory() as scratch:

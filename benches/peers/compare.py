@@ -1,8 +1,8 @@
-"""Measures rotary beside llama.cpp, PyTorch, Burn and candle, and prints a Markdown table of ratios.
+"""Measures rotary beside its peers, and prints a Markdown table of ratios.
 
 Each measurement is a process of its own. Ours are the program's real verbs. The sides take turns, each setting's
-figure is its median over the rounds, and a row shows the peer's best setting, with the range of the rounds' ratios.
-A peer's setting that is far behind another in the first round sits out the rest.
+figure is its median over the rounds, and a row shows one peer's best setting, with the range of the rounds' ratios.
+A peer's setting that is far behind its best in the first round sits out the rest.
 """
 
 import argparse
@@ -18,18 +18,28 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 WORDS = ["the", "sea", "and", "a", "small", "boat", "on", "it", "with", "two", "old", "men", "who", "fish"]
-AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+# What holds the peers to an older instruction set. llama.cpp and ONNX Runtime have no such switch.
+HELD_TO = {
+    "avx512": {"MKL_ENABLE_INSTRUCTIONS": "AVX512_E1", "ONEDNN_MAX_CPU_ISA": "AVX512_CORE_VNNI"},
+    "avx2": {
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "CT2_FORCE_CPU_ISA": "AVX2",
+    },
+}
+INT8_PEERS = {"openvino": ["bf16", "f32"], "onnxruntime": ["int8"], "ctranslate2": ["int8_float32"]}
 
-BF16 = ("--compute", "bf16")
 Q8 = ("--dtype", "q8")
 Q4 = ("--dtype", "q4")
-# The share of the best peer's speed under which a setting sits out.
+# The share of a peer's best speed under which a setting sits out.
 FAR_BEHIND = 0.7
 
 
@@ -102,7 +112,8 @@ class Bench:
     def rotary(self, verb: str, *flags: object) -> tuple[Any, float]:
         model = [] if "-m" in flags else ["-m", self.folder]
         common = [*model, "--threads", self.options.threads, "--json"]
-        return run(self.options.rotary, verb, *common, *(["--simd", "avx2"] if self.options.avx2 else []), *flags)
+        simd = ["--simd", self.options.simd] if self.options.simd else []
+        return run(self.options.rotary, verb, *common, *simd, *flags)
 
     def generate(self, prompts: list[str], new: int, *flags: object) -> tuple[list[Any], float]:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
@@ -137,7 +148,7 @@ class Bench:
         return Reading(statistics.median(step["tokens_per_second"] for step in steps[2:]), memory)
 
     def gguf(self, kind: str) -> Path:
-        path = (self.options.gguf or self.scratch) / f"{Path(self.options.model).name}-{kind}.gguf"
+        path = (self.options.keep or self.scratch) / f"{Path(self.options.model).name}-{kind}.gguf"
         if not path.exists():
             convert = [sys.executable, HERE / "to_gguf.py", self.folder, path, kind]
             subprocess.run(convert, check=True, stderr=subprocess.DEVNULL)
@@ -156,12 +167,24 @@ class Bench:
         return {f"llama.cpp {k}, {a}": partial(self.llama_once, job, k, a, tokens) for k, a in settings}
 
     def torch(self, job: str, tokens: int, *cheaper: str) -> dict[str, Side]:
-        """In f32, and in the `cheaper` types unless it is held to AVX2, where they are emulated."""
+        """In f32, and in the `cheaper` types unless it is held to an instruction set that emulates them."""
+        settings = ["float32", *([] if self.options.simd else cheaper)]
+        if job in ("lora", "full") and self.options.compile:
+            settings.append(f"{settings[-1]}, compiled")
         sides: dict[str, Side] = {}
-        for dtype in ["float32", *([] if self.options.avx2 else cheaper)]:
-            command = [sys.executable, HERE / "torch_peer.py", job, self.folder, dtype, tokens, self.options.threads]
+        for setting in settings:
+            command = [sys.executable, HERE / "torch_peer.py", job, self.folder, setting, tokens, self.options.threads]
             command.append(self.options.torch_device)
-            sides[f"{'PEFT' if job == 'lora' else 'PyTorch'} {dtype}"] = partial(field, "value", *command)
+            sides[f"{'PEFT' if job == 'lora' else 'PyTorch'} {setting}"] = partial(field, "value", *command)
+        return sides
+
+    def int8_peer(self, program: str, job: str, tokens: int) -> dict[str, Side]:
+        converted = (self.options.keep or self.scratch) / f"{Path(self.options.model).name}-{program}"
+        sides: dict[str, Side] = {}
+        for setting in INT8_PEERS[program]:
+            if not (self.options.simd and setting == "bf16"):
+                command = [sys.executable, HERE / "int8_peer.py", program, setting, job, self.folder, converted, tokens]
+                sides[f"{program} {setting}"] = partial(field, "value", *command, self.options.threads)
         return sides
 
     def jobs(self) -> dict[str, Job]:
@@ -169,7 +192,7 @@ class Bench:
         candle = ["cargo", "run", "--quiet", "--release", "--manifest-path", "benches/candle/Cargo.toml"]
         # A difference of a few percent shows only over many rounds, so they are short.
         short = partial(self.decode, tokens=48)
-        floats = [()] if self.options.avx2 else [(), BF16]
+        floats = [(), ("--compute", "f32")] if self.options.f32 else [()]
         jobs = {
             "decode": Job({"": self.decode}, self.llama("decode", 256), memory=True),
             "decode-q8": Job({"": partial(self.decode, *Q8)}, self.llama("decode", 256, ("Q8_0",))),
@@ -181,7 +204,7 @@ class Bench:
             "full": Job(
                 with_flags(partial(self.train, "--full"), *floats), self.torch("full", 256, "autocast"), memory=True
             ),
-            "lora": Job(with_flags(self.train, *floats), self.torch("lora", 256, "bfloat16", "autocast"), memory=True),
+            "lora": Job(with_flags(self.train, *floats), self.torch("lora", 256, "autocast", "bfloat16"), memory=True),
         }
         for tokens in (512, 4096):
             ours = partial(self.prefill, tokens)
@@ -194,6 +217,14 @@ class Bench:
             jobs[f"prefill-{tokens}-q4"] = Job(
                 {"": partial(ours, *Q4)}, self.llama("prefill", tokens, ("Q4_0",)) | torch
             )
+        for name, side, tokens in [
+            ("decode", partial(self.decode, *Q8, tokens=64), 64),
+            ("prefill", partial(self.prefill, 512, *Q8), 512),
+        ]:
+            peers = self.llama(name, tokens, ("Q8_0",)) | self.torch(name, tokens, "bfloat16")
+            for program in INT8_PEERS:
+                peers |= self.int8_peer(program, name, tokens)
+            jobs[f"{name}-int8"] = Job({"": side}, peers, memory=True)
         for kind in ("Q8_0", "Q4_K_M"):
             for name, side, tokens in [
                 ("decode", partial(self.decode, tokens=128), 128),
@@ -219,15 +250,21 @@ def median(readings: list[Reading]) -> Reading:
     return Reading(*map(statistics.median, zip(*readings, strict=True)))
 
 
+def programs(job: Job) -> list[list[str]]:
+    """The settings of each peer, whose name is their first word."""
+    return [list(settings) for _, settings in groupby(job.peers, key=lambda setting: setting.split()[0])]
+
+
 def take_turns(name: str, job: Job, rounds: int) -> dict[str, list[Reading]]:
     """The readings of each side that ran in every round."""
     sides = job.ours | job.peers
     readings = {side: [measure()] for side, measure in sides.items()}
     print(name, {side: round(first.value, 1) for side, [first] in readings.items()}, file=sys.stderr)
-    fastest = max(speed(readings[peer][0], job) for peer in job.peers)
-    for peer in job.peers:
-        if speed(readings[peer][0], job) < FAR_BEHIND * fastest:
-            del readings[peer]
+    for program in programs(job):
+        fastest = max(speed(readings[peer][0], job) for peer in program)
+        for peer in program:
+            if speed(readings[peer][0], job) < FAR_BEHIND * fastest:
+                del readings[peer]
     for _ in range(rounds - 1):
         for side, earlier in readings.items():
             earlier.append(sides[side]())
@@ -236,9 +273,9 @@ def take_turns(name: str, job: Job, rounds: int) -> dict[str, list[Reading]]:
 
 def rows(name: str, job: Job, rounds: int) -> Iterator[str]:
     readings = take_turns(name, job, rounds)
-    best = max(job.peers.keys() & readings.keys(), key=lambda peer: speed(median(readings[peer]), job))
-    peer = median(readings[best])
-    for flags in job.ours:
+    for flags, program in product(job.ours, programs(job)):
+        best = max(readings.keys() & program, key=lambda peer: speed(median(readings[peer]), job))
+        peer = median(readings[best])
         ours = median(readings[flags])
         ratios = [speed(a, job) / speed(b, job) for a, b in zip(readings[flags], readings[best], strict=True)]
         memory = f"{ours.mebibytes:.0f} / {peer.mebibytes:.0f} MiB = {ours.mebibytes / peer.mebibytes:.2f}x"
@@ -259,12 +296,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rotary", type=lambda path: Path(path).resolve(), default=ROOT / "target/release/rotary")
-    parser.add_argument("--avx2", action="store_true", help="hold rotary and PyTorch to AVX2; build llama.cpp to match")
-    parser.add_argument("--gguf", type=lambda path: Path(path).resolve(), help="a folder to keep llama.cpp's files in")
+    parser.add_argument("--simd", choices=HELD_TO, help="hold rotary, and the peers that allow it, to these")
+    parser.add_argument("--f32", action="store_true", help="also time rotary with --compute f32")
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="leave out torch.compile")
+    parser.add_argument("--keep", type=lambda path: Path(path).resolve(), help="a folder for the peers' model files")
     parser.set_defaults(torch_device="cpu")
     options = parser.parse_args()
     os.environ["RAYON_NUM_THREADS"] = str(options.threads)
-    os.environ.update(AVX2 if options.avx2 else {})
+    os.environ.update(HELD_TO.get(options.simd, {}))
     with tempfile.TemporaryDirectory() as scratch:
         jobs = Bench(options, Path(scratch)).jobs()
         if unknown := set(options.jobs) - set(jobs):

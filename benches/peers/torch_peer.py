@@ -1,6 +1,7 @@
 """One transformers or PEFT measurement in tokens per second, printed as JSON. It uses SDPA and fused AdamW.
 
-The type is float32, bfloat16 for the weights too, or autocast for f32 weights with bf16 products.
+The type is float32, bfloat16 for the weights too, or autocast for f32 weights with bf16 matmuls. After it,
+", compiled" asks for torch.compile, on each block and on the loss.
 """
 
 import json
@@ -36,11 +37,17 @@ def infer(model: Any, job: str, tokens: int) -> float:
         return tokens / median_seconds(lambda: [model(step, past_key_values=cache) for step in steps], 1)
 
 
-def train(model: Any, job: str, tokens: int, autocast: bool) -> float:
+def train(model: Any, job: str, tokens: int, autocast: bool, compiled: bool) -> float:
+    blocks = model.model.layers
+    if compiled:
+        model.loss_function = torch.compile(model.loss_function)
     if job == "lora":
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    if compiled:
+        for block in blocks:
+            block.compile()
     model.train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-5, fused=True)
@@ -59,12 +66,13 @@ def train(model: Any, job: str, tokens: int, autocast: bool) -> float:
 
 
 if __name__ == "__main__":
-    job, folder, dtype, tokens, threads, device = sys.argv[1:]
+    job, folder, setting, tokens, threads, device = sys.argv[1:]
+    dtype, _, compiled = setting.partition(", ")
     torch.set_num_threads(int(threads))
     stored = torch.bfloat16 if dtype == "bfloat16" else torch.float32
     loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=stored, attn_implementation="sdpa").to(device)
     if job in ("full", "lora"):
-        value = train(loaded, job, int(tokens), autocast=dtype == "autocast")
+        value = train(loaded, job, int(tokens), autocast=dtype == "autocast", compiled=bool(compiled))
     else:
         value = infer(loaded, job, int(tokens))
     print(json.dumps({"value": value}))

@@ -30,6 +30,7 @@ settings! {
     Adapter "adapter" of "LoadOptions",
     AnyBase "any_base" of "LoadOptions",
     WeightType "weight_type" of "LoadOptions",
+    Compute "compute" of "LoadOptions",
     ChatTemplate "chat_template" of "LoadOptions",
     ForgetFormat "forget_format" of "LoadOptions",
     PlainDecoding "plain_decoding" of "LoadOptions",

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::error::{Result, size};
 use crate::formats::gguf;
-use crate::ops::Compute;
+use crate::ops::ComputeDtype;
 use crate::pretrained::{LoadOptions, Resolved};
 use crate::quant::FloatType;
 use crate::rope::{RopeScaling, SelfExtend};
@@ -82,13 +82,15 @@ pub struct Summary {
 impl LoadOptions {
     /// Describes what [`Pretrained::load`](crate::Pretrained::load) would load.
     pub fn inspect(&self, watcher: &dyn Watcher) -> Result<Summary> {
+        let resolved = self.resolve(watcher)?;
+        let compute = self.compute_for(&resolved, true).used_by_kernels();
         let Resolved {
             checkpoint,
             adapter,
             config,
             weight_type,
             ..
-        } = self.resolve(watcher)?;
+        } = resolved;
         let tokenizer = Tokenizer::of(&checkpoint.files)
             .and_then(|own| match &adapter {
                 Some(adapter) => own.for_adapter(&adapter.files),
@@ -103,7 +105,7 @@ impl LoadOptions {
             .map(|format| gguf::identify(format).1.to_owned())
             .collect();
         let weight_bytes = config.frozen_bytes(weight_type, &|spec| checkpoint.format(spec));
-        let in_bf16 = self.compute.used_by_kernels() == Compute::Bf16;
+        let in_bf16 = compute.kernel_dtype().for_floats() == ComputeDtype::Bf16;
         Ok(Summary {
             model_type: checkpoint.file.model_type().to_owned(),
             folder: checkpoint.files.folder().display().to_string(),

@@ -12,6 +12,8 @@ use super::token_rows::merged;
 #[cfg(feature = "text")]
 use crate::nn::Mode;
 use crate::nn::{Kind, Spec};
+#[cfg(feature = "text")]
+use crate::ops::Compute;
 use crate::ops::{self, ComputeDtype, Host, Weight};
 use crate::quant::{FloatType, WeightType};
 
@@ -121,9 +123,20 @@ impl Decoder {
         self.matrices().into_iter().map(Weight::bytes).sum()
     }
 
+    /// What [`Decoder::set_compute`] has chosen, where that is narrower than f32.
+    pub(crate) fn narrow_compute(&self) -> Option<Compute> {
+        match self.embedding.compute_dtype() {
+            ComputeDtype::Bf16 => Some(Compute::Bf16),
+            ComputeDtype::F16 => Some(Compute::F16),
+            ComputeDtype::Int8 => Some(Compute::Int8),
+            ComputeDtype::F32 | ComputeDtype::Int8Groups => None,
+        }
+    }
+
+    /// Whether attention and the KV cache are in a 16-bit type.
     pub(crate) fn computes_in_16_bits(&self) -> bool {
         matches!(
-            self.embedding.compute_dtype(),
+            self.embedding.compute_dtype().for_floats(),
             ComputeDtype::Bf16 | ComputeDtype::F16
         )
     }

@@ -50,11 +50,11 @@ impl TokenMixer for MultiHeadAttention {
     fn mix(&self, x: Tensor<2>, plan: &BatchPlan, states: &mut [&mut LayerState]) -> Tensor<2> {
         // All tokens go through the projections together. Then each group attends alone, where a group
         // is the sequences that share a cache: a caller's batch, or one request of an engine.
-        let qkv = self.project(x);
+        let qkv = self.project(x, &plan.first_tokens);
         let mixed = plan.map_groups(qkv, states, |qkv, group, state| {
             self.attend(qkv, group, state.map(|state| &mut state.kv))
         });
-        self.output.forward_rows(mixed)
+        self.output.forward_rows(mixed, &plan.first_tokens)
     }
 
     fn prepare(&self, plan: &mut BatchPlan, states: &[&mut LayerState]) -> Result<()> {
@@ -67,10 +67,15 @@ impl TokenMixer for MultiHeadAttention {
 
 impl MultiHeadAttention {
     /// Projects `[tokens, width]` to the queries, the keys and the values.
-    fn project(&self, x: Tensor<2>) -> [Tensor<2>; 3] {
+    fn project(&self, x: Tensor<2>, first_tokens: &[usize]) -> [Tensor<2>; 3] {
         let query_width = self.config.heads * self.config.head_size();
         let key_width = self.config.key_head_count() * self.config.head_size();
-        project_all(&self.inputs, x, [query_width, key_width, key_width])
+        project_all(
+            &self.inputs,
+            x,
+            [query_width, key_width, key_width],
+            first_tokens,
+        )
     }
 
     /// Computes `softmax(q k^T / sqrt(dim)) v` for one group. The result is `[tokens, heads * dim]`.
@@ -92,7 +97,7 @@ impl MultiHeadAttention {
         if let Some(cache) = cache {
             cache.take_back(keys, plan.rerotated_keys());
         }
-        mixed.reshape([group.batch * group.seq, self.output.inputs()])
+        mixed.reshape([group.row_count(), self.output.inputs()])
     }
 
     /// Applies QK-norm and RoPE, and adds the new keys and values to the KV cache. Returns the
@@ -137,8 +142,8 @@ impl MultiHeadAttention {
         x.reshape([batch, seq, heads, dim])
     }
 
-    /// Attention runs in the same compute dtype as its projections.
+    /// Attention runs in the float type that goes with its projections' compute dtype.
     fn compute_dtype(&self) -> ComputeDtype {
-        self.output.weight.compute_dtype()
+        self.output.weight.compute_dtype().for_floats()
     }
 }

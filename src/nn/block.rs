@@ -5,6 +5,7 @@ mod config;
 mod module;
 
 use burn::tensor::Tensor;
+use itertools::Itertools;
 
 pub use config::{BlockConfig, NormPlacement};
 
@@ -75,14 +76,16 @@ impl Block {
         let input = normed(&self.mixer_norm, x.clone());
         let mixed = self.mixer.mix(input, plan, states);
         let mut mixed = ops::scale(normed(&self.mixer_output_norm, mixed), self.residual_scale);
+        let mut first_tokens = plan.first_tokens.clone();
         if let Some(rows) = output_rows {
+            first_tokens = Vec::from_iter(rows.iter().positions(|row| first_tokens.contains(row)));
             x = ops::select_rows(x, rows);
             mixed = ops::select_rows(mixed, rows);
         }
         let [x, input] = add_then_norm(x, mixed, &self.feed_forward_norm);
 
         // x = x + feed_forward(norm(x))
-        let output = self.feed_forward.forward_rows(input);
+        let output = self.feed_forward.forward_rows(input, &first_tokens);
         match &self.feed_forward_output_norm {
             Some(norm) if self.residual_scale == 1.0 => {
                 ops::norm_and_add(x, output, norm.settings())

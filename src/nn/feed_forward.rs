@@ -98,13 +98,13 @@ impl FeedForward {
     /// # Panics
     /// If `x` is empty, or its last axis has another size.
     pub fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        on_rows(x, |rows| self.forward_rows(rows))
+        on_rows(x, |rows| self.forward_rows(rows, &[]))
     }
 
-    pub(super) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
+    pub(super) fn forward_rows(&self, x: Tensor<2>, first_tokens: &[usize]) -> Tensor<2> {
         let inner = self.down.inputs();
-        let [gate, up] = project_all(&self.gate_up, x, [inner, inner]);
+        let [gate, up] = project_all(&self.gate_up, x, [inner, inner], first_tokens);
         let gated = ops::gated(self.activation, gate, up, self.down.weight.compute_dtype());
-        self.down.forward_rows(gated)
+        self.down.forward_rows(gated, first_tokens)
     }
 }

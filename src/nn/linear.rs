@@ -85,7 +85,7 @@ impl Linear {
     /// # Panics
     /// If `x` is empty, or its last axis has another size.
     pub fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        on_rows(x, |rows| self.forward_rows(rows))
+        on_rows(x, |rows| self.forward_rows(rows, &[]))
     }
 
     /// The size of each input vector.
@@ -98,8 +98,9 @@ impl Linear {
         self.weight.shape()[0]
     }
 
-    pub(super) fn forward_rows(&self, x: Tensor<2>) -> Tensor<2> {
-        self.add_bias(ops::project(x, &self.weight, self.factors()))
+    /// `first_tokens` are the rows that start a sequence.
+    pub(super) fn forward_rows(&self, x: Tensor<2>, first_tokens: &[usize]) -> Tensor<2> {
+        self.add_bias(ops::project(x, &self.weight, self.factors(), first_tokens))
     }
 
     fn factors(&self) -> Option<LowRank> {
@@ -163,15 +164,16 @@ pub(super) fn project_all<const N: usize>(
     layers: &[Linear],
     x: Tensor<2>,
     widths: [usize; N],
+    first_tokens: &[usize],
 ) -> [Tensor<2>; N] {
     if let [fused] = layers {
-        let all = fused.forward_rows(x);
+        let all = fused.forward_rows(x, first_tokens);
         return from_fn(|i| all.clone().narrow(1, widths[..i].iter().sum(), widths[i]));
     }
     let projections = layers.iter().map(|layer| Projection {
         weight: &layer.weight,
         lora: layer.factors(),
     });
-    let mut outputs = ops::project_each(x, projections.collect()).into_iter();
+    let mut outputs = ops::project_each(x, projections.collect(), first_tokens).into_iter();
     from_fn(|i| layers[i].add_bias(outputs.next().expect("there is one for each layer")))
 }

@@ -20,7 +20,9 @@ use crate::rope::Positions;
 /// hands it one sequence at a time.
 pub struct BatchPlan {
     pub(super) groups: Vec<SequenceGroup>,
-    shared_prefixes: Option<SharedPrefixes>,
+    /// The rows that start a sequence, in rising order. Many models give such a token huge activations,
+    /// so int8 matmuls leave it in f32.
+    pub(super) first_tokens: Vec<usize>,
     /// The rows that the last block must finish, in rising order, if not all.
     output_rows: Option<Vec<usize>>,
 }
@@ -31,8 +33,11 @@ pub(crate) struct SequenceGroup {
     pub(super) seq: usize,
     /// How many earlier tokens of each row the cache holds.
     pub(super) cached: usize,
+    /// Of the rows of the pass.
     pub(super) positions: Positions,
     mask: AttentionMask,
+    /// A group that has these is the only one of its pass, and has one row and no cache.
+    pub(super) shared_prefixes: Option<SharedPrefixes>,
     pub(super) terms: ScoreTerms,
     /// One for each kind of attention layer in the model.
     pub(super) attention_plans: Vec<Arc<AttentionPlan>>,
@@ -55,9 +60,22 @@ impl SequenceGroup {
             cached,
             positions,
             mask: layout.mask.clone(),
+            shared_prefixes: None,
             terms: layout.terms.clone(),
             attention_plans: Vec::new(),
         })
+    }
+
+    /// `[batch, seq]` of the group's rows in the pass, where a shared prefix occurs once.
+    pub(super) fn computed_shape(&self) -> [usize; 2] {
+        match &self.shared_prefixes {
+            Some(shared) => [1, shared.places().len()],
+            None => [self.batch, self.seq],
+        }
+    }
+
+    pub(super) fn row_count(&self) -> usize {
+        self.computed_shape().iter().product()
     }
 
     /// The keys that each query sees, in a layer that looks as far as `reach`.
@@ -102,20 +120,38 @@ impl BatchPlan {
 
     /// A plan for a variable-length batch. Its rows are those of each group in turn.
     pub(crate) fn of_groups(groups: Vec<SequenceGroup>) -> Self {
+        let mut first_tokens = Vec::new();
+        let mut first_row = 0;
+        for group in &groups {
+            let shared = group.shared_prefixes.as_ref();
+            let mut place = 0;
+            for segment in group.segments() {
+                if !segment.continues_cache {
+                    first_tokens.push(first_row + shared.map_or(place, |own| own.row_of(place)));
+                }
+                place += segment.len;
+            }
+            first_row += group.row_count();
+        }
+        first_tokens.sort_unstable();
+        first_tokens.dedup();
         Self {
             groups,
-            shared_prefixes: None,
+            first_tokens,
             output_rows: None,
         }
     }
 
-    /// Computes the shared prefixes of a single group only once.
+    /// A plan for one row of tokens that computes each shared prefix once. The positions of `layout`
+    /// are only those of [`SharedPrefixes::places`].
     #[cfg(feature = "text")]
-    pub(crate) fn with_shared_prefixes(self, shared_prefixes: Option<SharedPrefixes>) -> Self {
-        Self {
-            shared_prefixes,
-            ..self
-        }
+    pub(crate) fn sharing(shared: &SharedPrefixes, layout: &TokenLayout) -> Result<Self> {
+        let group = SequenceGroup {
+            seq: shared.place_count(),
+            shared_prefixes: Some(shared.clone()),
+            ..SequenceGroup::new(layout, [1, shared.places().len()], 0)?
+        };
+        Ok(Self::of_groups(vec![group]))
     }
 
     /// Asks only for these rows of the last block's output, given in rising order.
@@ -153,6 +189,7 @@ impl BatchPlan {
 
             let segments = group.segments();
             let lengths = Vec::from_iter(segments.iter().map(|segment| segment.len));
+            let inputs = inputs.map(|rows| self.expand_prefixes(rows));
             let mut outputs = Vec::new();
             for (segment, inputs) in segments.iter().zip(split_each(inputs, &lengths)) {
                 let state = &mut *row_states[segment.row];
@@ -164,7 +201,7 @@ impl BatchPlan {
                 assert_eq!(rows, segment.len, "a scan must return a row for each token");
                 outputs.push(output);
             }
-            ops::join_rows(outputs)
+            self.share_prefixes(ops::join_rows(outputs))
         })
     }
 
@@ -175,19 +212,19 @@ impl BatchPlan {
         states: &mut [&mut LayerState],
         mut run: impl FnMut([Tensor<2>; N], &SequenceGroup, Option<&mut LayerState>) -> Tensor<2>,
     ) -> Tensor<2> {
-        let counts = Vec::from_iter(self.groups.iter().map(|group| group.batch * group.seq));
-        let inputs = split_each(inputs.map(|rows| self.expand_prefixes(rows)), &counts);
+        let counts = Vec::from_iter(self.groups.iter().map(SequenceGroup::row_count));
+        let inputs = split_each(inputs, &counts);
         let mut states = states.iter_mut();
         let mut outputs = Vec::new();
         for (group, inputs) in self.groups.iter().zip(inputs) {
             outputs.push(run(inputs, group, states.next().map(|state| &mut **state)));
         }
-        self.share_prefixes(ops::join_rows(outputs))
+        ops::join_rows(outputs)
     }
 
     /// Goes from a row for every token to the rows of the pass, in which a shared prefix occurs once.
     pub(crate) fn share_prefixes(&self, x: Tensor<2>) -> Tensor<2> {
-        match &self.shared_prefixes {
+        match &self.groups[0].shared_prefixes {
             Some(shared) => shared.share(x),
             None => x,
         }
@@ -195,7 +232,7 @@ impl BatchPlan {
 
     /// The reverse of [`BatchPlan::share_prefixes`].
     pub(crate) fn expand_prefixes(&self, x: Tensor<2>) -> Tensor<2> {
-        match &self.shared_prefixes {
+        match &self.groups[0].shared_prefixes {
             Some(shared) => shared.expand(x),
             None => x,
         }

@@ -1,36 +1,45 @@
-//! Prefixes that several sequences of a batch share, such as the prompt before two answers.
+//! Prefixes that several sequences of a batch share, such as a system prompt, or the prompt before two
+//! answers.
 
 use std::sync::Arc;
+#[cfg(feature = "text")]
+use std::{collections::HashMap, ops::Range};
 
 use burn::tensor::Tensor;
 
-use crate::ops;
+use crate::ops::{self, Keys, Visible};
 
 /// In a causal model, sequences that start alike have the same activations up to where they differ. A
-/// forward pass therefore holds one row for each token of a shared prefix, and only the token mixers
-/// see that row in every sequence.
+/// forward pass therefore holds one row for each token of a shared prefix. Attention copies that row's
+/// key and value into every sequence.
+///
+/// A *place* is a token's index in the batch, counted row after row.
 #[derive(Clone, Debug)]
 pub(crate) struct SharedPrefixes {
-    /// For each row of the pass, its token's first place in the batch.
+    /// For each row of the pass, its token's first place.
     places: Arc<[usize]>,
-    /// For each place in the batch, its row in the pass.
+    /// For each place, its row in the pass.
     rows: Arc<[usize]>,
 }
 
 impl SharedPrefixes {
-    /// The common start of each pair of examples. The pairs stand end to end in the batch.
+    /// The prefixes of `sequences`, which are ranges of `tokens` in rising order. They are compared within
+    /// each run of `together` sequences. Any other place is padding, and is given the first row.
     #[cfg(feature = "text")]
-    pub(crate) fn in_pairs<'a>(pairs: impl IntoIterator<Item = [&'a [u32]; 2]>) -> Self {
+    pub(crate) fn find(tokens: &[u32], sequences: &[Range<usize>], together: usize) -> Self {
         let mut places = Vec::new();
-        let mut rows = Vec::new();
-        for [first, second] in pairs {
-            let common = first.iter().zip(second).take_while(|(a, b)| a == b).count();
-            let first_row = places.len();
-            for (example, repeated) in [(first, 0), (second, common)] {
-                rows.extend(first_row..first_row + repeated);
-                for _ in repeated..example.len() {
-                    places.push(rows.len());
-                    rows.push(places.len() - 1);
+        let mut rows = vec![0; tokens.len()];
+        for sequences in sequences.chunks(together) {
+            // A trie, from a row and the token after it to that token's row.
+            let mut next_rows = HashMap::new();
+            for sequence in sequences {
+                let mut last = None;
+                for place in sequence.clone() {
+                    rows[place] = *next_rows.entry((last, tokens[place])).or_insert_with(|| {
+                        places.push(place);
+                        places.len() - 1
+                    });
+                    last = Some(rows[place]);
                 }
             }
         }
@@ -40,13 +49,21 @@ impl SharedPrefixes {
         }
     }
 
-    /// The places in the batch that have a row of their own.
-    #[cfg(feature = "text")]
+    /// The places that have a row of their own.
     pub(crate) fn places(&self) -> &[usize] {
         &self.places
     }
 
-    /// From a row for each place in the batch to the rows of the pass.
+    #[cfg(feature = "text")]
+    pub(super) fn place_count(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub(super) fn row_of(&self, place: usize) -> usize {
+        self.rows[place]
+    }
+
+    /// From a row for each place to the rows of the pass.
     pub(super) fn share(&self, x: Tensor<2>) -> Tensor<2> {
         ops::gather_rows(x, &self.places)
     }
@@ -55,21 +72,54 @@ impl SharedPrefixes {
     pub(super) fn expand(&self, x: Tensor<2>) -> Tensor<2> {
         ops::gather_rows(x, &self.rows)
     }
+
+    /// [`SharedPrefixes::share`] for `[1, places, heads, dim]`.
+    pub(super) fn share_heads(&self, x: Tensor<4>) -> Tensor<4> {
+        gather_heads(x, &self.places)
+    }
+
+    /// [`SharedPrefixes::expand`] for `[1, rows, heads, dim]`.
+    pub(super) fn expand_heads(&self, x: Tensor<4>) -> Tensor<4> {
+        gather_heads(x, &self.rows)
+    }
+
+    pub(super) fn expand_keys(&self, keys: Keys) -> Keys {
+        Keys {
+            keys: self.expand_heads(keys.keys),
+            values: self.expand_heads(keys.values),
+            layout: keys.layout,
+        }
+    }
+
+    /// From the keys that each place sees to those that each row of the pass sees.
+    pub(super) fn share_queries(&self, visible: &Visible) -> Visible {
+        let seen = |&place: &usize| visible.ranges()[place].clone();
+        Visible::new(self.places.iter().map(seen).collect(), self.places.len())
+    }
+}
+
+fn gather_heads(x: Tensor<4>, rows: &Arc<[usize]>) -> Tensor<4> {
+    let [_, count, heads, dim] = x.dims();
+    ops::gather_rows(x.reshape([count, heads * dim]), rows).reshape([1, rows.len(), heads, dim])
 }
 
 #[cfg(all(test, feature = "text"))]
 mod tests {
     use super::*;
 
+    const TOKENS: [u32; 14] = [1, 2, 3, 9, 1, 2, 4, 9, 0, 1, 2, 4, 1, 6];
+    const SEQUENCES: [Range<usize>; 4] = [0..4, 4..8, 9..12, 12..14];
+
     #[test]
-    fn only_a_pairs_common_start_shares_rows() {
-        let pairs: [[&[u32]; 2]; 3] = [
-            [&[1, 2, 3, 9], &[1, 2, 4, 9]],
-            [&[1, 2], &[1]],
-            [&[5], &[6]],
-        ];
-        let shared = SharedPrefixes::in_pairs(pairs);
-        assert_eq!(*shared.rows, [0, 1, 2, 3, 0, 1, 4, 5, 6, 7, 6, 8, 9]);
-        assert_eq!(*shared.places, [0, 1, 2, 3, 6, 7, 8, 9, 11, 12]);
+    fn a_token_has_one_row_for_each_prefix_that_it_ends() {
+        let shared = SharedPrefixes::find(&TOKENS, &SEQUENCES, 4);
+        assert_eq!(*shared.rows, [0, 1, 2, 3, 0, 1, 4, 5, 0, 0, 1, 4, 0, 6]);
+        assert_eq!(*shared.places, [0, 1, 2, 3, 6, 7, 13]);
+    }
+
+    #[test]
+    fn pairs_share_nothing_with_each_other() {
+        let shared = SharedPrefixes::find(&TOKENS, &SEQUENCES, 2);
+        assert_eq!(*shared.rows, [0, 1, 2, 3, 0, 1, 4, 5, 0, 6, 7, 8, 6, 9]);
     }
 }

@@ -8,10 +8,15 @@ use serde::{Deserialize, Serialize};
 
 use super::dispatch::multiplies_in;
 use super::host::has_kernels;
+#[cfg(feature = "text")]
 use crate::device::is_libtorch_cpu;
+#[cfg(feature = "text")]
+use crate::error::{Diagnostic, Setting, diagnostic};
 use crate::error::{Error, Result, invalid};
 use crate::kernels::cpu::gemm::ComputeDtype;
 use crate::kernels::cpu::simd::{Bf16Set, Int8Set};
+#[cfg(feature = "text")]
+use crate::quant::{FloatType, WeightType};
 
 /// The number type of a model's matmuls.
 ///
@@ -21,8 +26,9 @@ use crate::kernels::cpu::simd::{Bf16Set, Int8Set};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Compute {
-    /// f32 for float weights, and 8-bit integers for quantized weights where the processor has
-    /// vector instructions for them.
+    /// For a model that you call, f32 for float weights, and for quantized weights integers with a
+    /// scale for each 32 activations. A `TrainJob`, and a model that is loaded
+    /// `for_generation`, take the fastest type that keeps their results.
     #[default]
     Auto,
     /// f32 always.
@@ -32,11 +38,16 @@ pub enum Compute {
     /// f16, as [`Compute::Bf16`] is bf16. It is finer but has a narrow range, so a `TrainJob` scales
     /// its loss, and a training loop of your own should too. Flex and ndarray do not have it.
     F16,
+    /// int8 with one scale for each row, after a Hadamard rotation, for the projections and the head
+    /// in both passes. Attention and the cache are in bf16 where that is faster than f32. Only Flex and
+    /// ndarray have it.
+    Int8,
 }
 
 impl Compute {
     /// What `device` uses when it is asked for this. Where a 16-bit type is missing, that is the
     /// other one, or else f32. Flex and ndarray count bf16 as missing where it is no faster than f32.
+    /// Where int8 is missing, it is f32.
     ///
     /// ```
     /// use rotary_lm::{Backend, Compute};
@@ -53,6 +64,7 @@ impl Compute {
         let has_f16 = multiplies_in(device, DType::F16);
         match self {
             Self::Auto | Self::F32 => self,
+            Self::Int8 => Self::F32,
             Self::F16 if has_f16 => Self::F16,
             _ if has_bf16 => Self::Bf16,
             _ if has_f16 => Self::F16,
@@ -60,11 +72,22 @@ impl Compute {
         }
     }
 
-    /// Whether this type is known to be faster than f32 on `device`. Of GPUs, nothing is known.
-    #[doc(hidden)] // For the program's hint about bf16.
-    pub fn beats_f32_on(self, device: &Device) -> bool {
-        let is_cpu = has_kernels(device) || is_libtorch_cpu(device);
-        self == Self::Bf16 && is_cpu && Bf16Set::beats_f32()
+    /// The fastest type that keeps the answers of a model whose weights are held as `weights`. Nothing
+    /// has been measured off the CPU kernels, so there it is auto.
+    #[cfg(feature = "text")]
+    pub(crate) fn for_generation(weights: WeightType, on_kernels: bool) -> Self {
+        match weights {
+            WeightType::Float(FloatType::F32) => Self::Auto,
+            WeightType::Float(_) if on_kernels && Bf16Set::beats_f32() => Self::Bf16,
+            WeightType::Q8 | WeightType::Q4 if on_kernels && Int8Set::beats_f32() => Self::Int8,
+            _ => Self::Auto,
+        }
+    }
+
+    /// The fastest type that keeps the loss of a run on `device`.
+    #[cfg(feature = "text")]
+    pub(crate) fn for_training(device: &Device) -> Self {
+        Self::Int8.used_on(device)
     }
 
     /// [`Compute::used_on`] for Flex and ndarray.
@@ -72,8 +95,15 @@ impl Compute {
         match self {
             Self::Auto | Self::F32 => self,
             Self::Bf16 | Self::F16 if Bf16Set::beats_f32() => Self::Bf16,
-            Self::Bf16 | Self::F16 => Self::F32,
+            Self::Int8 if Int8Set::beats_f32() => Self::Int8,
+            Self::Bf16 | Self::F16 | Self::Int8 => Self::F32,
         }
+    }
+
+    /// What to tell a user for whom this type was chosen.
+    #[cfg(feature = "text")]
+    pub(crate) fn choice_note(self) -> Diagnostic {
+        diagnostic!("computing in {self}; {} chooses another type"; Setting::Compute)
     }
 
     /// What to tell the user if `device` does not use this type, or may be slow in it.
@@ -81,7 +111,7 @@ impl Compute {
     pub(crate) fn replacement_note(self, device: &Device) -> Option<String> {
         let used = self.used_on(device);
         let in_16_bits = matches!(used, Self::Bf16 | Self::F16);
-        if in_16_bits && is_libtorch_cpu(device) && !used.beats_f32_on(device) {
+        if in_16_bits && is_libtorch_cpu(device) && !(used == Self::Bf16 && Bf16Set::beats_f32()) {
             return Some(format!(
                 "on this processor, libtorch may be slower in {used} than in f32"
             ));
@@ -99,8 +129,14 @@ impl Compute {
     }
 
     pub(crate) fn compute_dtype(self, device: &Device) -> ComputeDtype {
-        match self.used_on(device) {
-            Self::Auto if Int8Set::beats_f32() => ComputeDtype::Int8,
+        self.used_on(device).kernel_dtype()
+    }
+
+    /// What the kernels are told, for a type that they use.
+    pub(crate) fn kernel_dtype(self) -> ComputeDtype {
+        match self {
+            Self::Auto if Int8Set::beats_f32() => ComputeDtype::Int8Groups,
+            Self::Int8 => ComputeDtype::Int8,
             Self::Bf16 => ComputeDtype::Bf16,
             Self::F16 => ComputeDtype::F16,
             _ => ComputeDtype::F32,
@@ -118,9 +154,9 @@ impl FromStr for Compute {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found = [Self::Auto, Self::F32, Self::Bf16, Self::F16]
+        let found = [Self::Auto, Self::F32, Self::Bf16, Self::F16, Self::Int8]
             .into_iter()
             .find(|compute| compute.to_string() == text);
-        found.ok_or_else(|| invalid!("unknown type {text:?}; choose auto, f32, bf16 or f16"))
+        found.ok_or_else(|| invalid!("unknown type {text:?}; choose auto, f32, bf16, f16 or int8"))
     }
 }

@@ -110,7 +110,7 @@ fn gated_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>, compute_dtype: ComputeD
     let saved = links
         .iter()
         .any(Link::is_tracked)
-        .then(|| [gate, up].map(|input| Saved::new(input, shape[1], compute_dtype)));
+        .then(|| [gate, up].map(|input| Saved::new(input, shape[1], compute_dtype.for_floats())));
     record(links, out, move |grad| {
         let [gate, up] = saved.expect("a result with no tracked input has no backward pass");
         rows::gated_backward::<G>(gate.matrix(), up.matrix(), grad)

@@ -257,6 +257,7 @@ impl Scorer {
         let vocab = self.weight.matrix().rows;
         let extra = self
             .compute_dtype
+            .for_thin()
             .matmul(x, Matrix::f32(deltas, x.cols).t());
         for (logits, extra) in logits
             .chunks_exact_mut(vocab)
@@ -277,7 +278,7 @@ impl Scorer {
                 columns.extend(ids.iter().map(|&id| row[id as usize]));
             }
             let grad = Matrix::f32(&columns, ids.len());
-            self.compute_dtype.matmul_into(
+            self.compute_dtype.for_thin().matmul_into(
                 grad,
                 Matrix::f32(deltas, weight.cols),
                 grad_x,
@@ -293,6 +294,7 @@ impl Scorer {
         let width = self.weight.matrix().cols;
         let grad = Matrix::f32(grad_changed, changed);
         self.compute_dtype
+            .for_thin()
             .matmul(grad.t(), Matrix::f32(weighted_x, width))
     }
 }

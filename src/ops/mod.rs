@@ -74,7 +74,8 @@ pub(crate) use crate::kernels::fused::Norm;
 pub(crate) use crate::kernels::visible::BLOCK_LEN;
 pub(crate) use crate::kernels::visible::Visible;
 
-/// The instruction set that the CPU kernels use: `avx512`, `avx2`, `neon` or `reference`.
+/// The instruction set that the CPU kernels use: `amx`, `avx512`, `avx-vnni`, `avx2`, `i8mm`, `neon` or
+/// `portable`.
 pub fn instruction_set() -> &'static str {
     Level::current().name()
 }

@@ -10,21 +10,42 @@ use super::host::{Host, has_kernels, upload};
 use super::linear::{LowRank, Output, Projection};
 use super::saved::Saved;
 use super::weight::{Weight, WeightView};
-use crate::kernels::cpu::gemm::{ComputeDtype, Rounded, Write, transpose};
+use crate::kernels::cpu::gemm::{ComputeDtype, Operand, Rounded, Write, transpose};
 use crate::kernels::cpu::matrix::Matrix;
 
 /// `[tokens, in]` to `[tokens, out]` in f32. `x` is in f32, or in the type of the device's matmuls.
-pub(crate) fn project(x: Tensor<2>, weight: &Weight, lora: Option<LowRank>) -> Tensor<2> {
-    run(x, vec![Projection { weight, lora }], Output::F32).remove(0)
+/// Under int8, the `rows_in_f32` are not quantized.
+pub(crate) fn project(
+    x: Tensor<2>,
+    weight: &Weight,
+    lora: Option<LowRank>,
+    rows_in_f32: &[usize],
+) -> Tensor<2> {
+    run(
+        x,
+        vec![Projection { weight, lora }],
+        Output::F32,
+        rows_in_f32,
+    )
+    .remove(0)
 }
 
 /// [`project`] for layers that take the same input. They compute as the first of them does, and
 /// their results may stay in the type of the device's matmuls.
-pub(crate) fn project_each(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
-    run(x, layers, Output::Rounded)
+pub(crate) fn project_each(
+    x: Tensor<2>,
+    layers: Vec<Projection>,
+    rows_in_f32: &[usize],
+) -> Vec<Tensor<2>> {
+    run(x, layers, Output::Rounded, rows_in_f32)
 }
 
-fn run(x: Tensor<2>, layers: Vec<Projection>, output: Output) -> Vec<Tensor<2>> {
+fn run(
+    x: Tensor<2>,
+    layers: Vec<Projection>,
+    output: Output,
+    rows_in_f32: &[usize],
+) -> Vec<Tensor<2>> {
     for layer in &layers {
         let [width, inputs] = [x.dims()[1], layer.weight.shape()[1]];
         assert!(
@@ -35,7 +56,7 @@ fn run(x: Tensor<2>, layers: Vec<Projection>, output: Output) -> Vec<Tensor<2>> 
     if let Some(kernels) = fused_kernels(&x.device()) {
         fused::project::project_each(kernels, x, layers, output)
     } else if has_kernels(&x.device()) {
-        kernel(x, layers)
+        kernel(x, layers, rows_in_f32)
     } else {
         reference(x, layers)
     }
@@ -58,7 +79,7 @@ pub(super) fn reference(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>>
 }
 
 /// The matmuls of all the weights, and LoRA's first ones, run as one parallel loop.
-fn kernel(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
+fn kernel(x: Tensor<2>, layers: Vec<Projection>, rows_in_f32: &[usize]) -> Vec<Tensor<2>> {
     let [tokens, inputs] = x.dims();
     let device = x.device();
     let compute_dtype = layers[0].weight.compute_dtype();
@@ -71,7 +92,8 @@ fn kernel(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
         let shares_input = layer.lora.as_ref().filter(|lora| lora.dropout.is_none());
         rights.extend(shares_input.map(|lora| lora.down().t()));
     }
-    let mut results = compute_dtype.matmul_each(x.matrix(), &rights).into_iter();
+    let left = x.matrix().with_rows_in_f32(rows_in_f32);
+    let mut results = compute_dtype.matmul_each(left, &rights).into_iter();
     let mut next_result = || results.next().expect("there is one for each right side");
 
     let mut outputs = Vec::new();
@@ -82,11 +104,14 @@ fn kernel(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>> {
                 Some(dropout) => {
                     let mut dropped = x.to_f32().into_owned();
                     dropout.apply(&mut dropped, inputs);
-                    compute_dtype.matmul(Matrix::f32(&dropped, inputs), lora.down().t())
+                    compute_dtype.matmul(
+                        Matrix::f32(&dropped, inputs).with_rows_in_f32(rows_in_f32),
+                        lora.down().t(),
+                    )
                 }
                 None => next_result(),
             };
-            lora.forward(thin, &mut out, compute_dtype);
+            lora.forward(thin, &mut out, compute_dtype.for_thin());
         }
         let out = upload(out, [tokens, layer.weight.matrix().rows], &device);
         let [wants_x, wants_weight, ..] = links.each_ref().map(Link::is_tracked);
@@ -142,7 +167,10 @@ impl Layer {
             Some(rounded) => rounded.matrix(),
             None => Matrix::f32(grad, weight.rows),
         };
-        let mut grad_x = wants_x.then(|| compute_dtype.matmul(grad, weight));
+        let mut rights = Vec::from_iter(wants_x.then(|| weight.into()));
+        rights.extend(self.lora.as_ref().map(|lora| Operand::from(lora.up())));
+        let mut results = compute_dtype.matmul_each(grad, &rights).into_iter();
+        let mut grad_x = wants_x.then(|| results.next()).flatten();
         let Some(x) = x else {
             return vec![grad_x];
         };
@@ -150,7 +178,14 @@ impl Layer {
         let Some(lora) = &self.lora else {
             return vec![grad_x, grad_weight];
         };
-        let [grad_down, grad_up] = lora.backward(&x, grad, grad_x.as_deref_mut(), compute_dtype);
+        let grad_thin = results.next().expect("there is one for each right side");
+        let [grad_down, grad_up] = lora.backward(
+            &x,
+            grad,
+            grad_thin,
+            grad_x.as_deref_mut(),
+            compute_dtype.for_thin(),
+        );
         vec![grad_x, grad_weight, Some(grad_down), Some(grad_up)]
     }
 }
@@ -189,15 +224,16 @@ impl Factors {
         compute_dtype.matmul_into(Matrix::f32(&self.thin, self.rank), up_rows, out, Write::Add);
     }
 
-    /// Adds LoRA's part to `grad_x`, and returns the gradients of `down` and `up`.
+    /// Adds LoRA's part to `grad_x`, and returns the gradients of `down` and `up`, given `grad * up`.
     fn backward(
         &self,
         x: &Saved,
         grad: Matrix,
+        grad_thin: Vec<f32>,
         grad_x: Option<&mut [f32]>,
         compute_dtype: ComputeDtype,
     ) -> [Vec<f32>; 2] {
-        let grad_thin = self.scaled(compute_dtype.matmul(grad, self.up()));
+        let grad_thin = self.scaled(grad_thin);
         let grad_thin = Matrix::f32(&grad_thin, self.rank);
         let grad_down = match &self.dropout {
             Some(dropout) => self.back_through(dropout, x, grad_thin, grad_x, compute_dtype),

@@ -36,11 +36,11 @@ impl TokenMatrix<'_> {
     /// `[tokens, width]` to `[tokens, vocab]`.
     pub(crate) fn project(&self, x: Tensor<2>) -> Tensor<2> {
         let Some(RowChanges { ids, deltas }) = &self.changes else {
-            return project(x, self.weight, None);
+            return project(x, self.weight, None, &[]);
         };
         let columns = indices(ids.iter().map(|&id| id as usize), &x.device());
         let extra = x.clone().matmul(deltas.clone().transpose());
-        project(x, self.weight, None).select_assign(1, columns, extra, IndexingUpdateOp::Add)
+        project(x, self.weight, None, &[]).select_assign(1, columns, extra, IndexingUpdateOp::Add)
     }
 
     /// The matrix as tensors, for the reference implementations.

@@ -12,6 +12,7 @@ use crate::error::{Error, Result, Setting, diagnostic};
 use crate::formats::{ModelFiles, RUN_FILE, Source};
 use crate::model::Decoder;
 use crate::nn::Mode;
+use crate::ops::has_kernels;
 use crate::text::{RecordFormat, Tokenizer};
 use crate::watcher::Watcher;
 
@@ -71,7 +72,7 @@ impl Pretrained {
             if decoder.config().clone().with_rope_settings(&rope) == resolved.config
                 && decoder.is_as_loaded_from(&resolved.checkpoint.base, mode)
             {
-                decoder.set_compute(options.compute);
+                decoder.set_compute(options.compute_for(&resolved, has_kernels(device)));
                 decoder.set_rope(&rope)?;
                 let tokenizer = other.own_tokenizer.clone();
                 return Self::around(decoder, tokenizer, &resolved, options, mode);
@@ -101,9 +102,12 @@ impl Pretrained {
         });
         let tokenizer = tokenizer.unwrap_or_else(|panic| resume_unwind(panic))?;
         let mut decoder = decoder?;
-        decoder.set_compute(options.compute);
-        if let Some(note) = options.compute.replacement_note(device) {
+        let compute = options.compute_for(resolved, has_kernels(device));
+        decoder.set_compute(compute);
+        if let Some(note) = compute.replacement_note(device) {
             watcher.note(&note);
+        } else if compute != options.compute {
+            watcher.advise(&compute.choice_note());
         }
         Self::around(decoder, tokenizer, resolved, options, adapter_mode)
     }

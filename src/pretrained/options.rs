@@ -23,6 +23,9 @@ pub struct LoadOptions {
     pub weight_type: WeightType,
     /// The compute dtype, which is the number type of the matmuls.
     pub compute: Compute,
+    /// Makes a `compute` of auto the fastest type that keeps the model's answers, as the program's
+    /// `generate` does: bf16 for 16-bit weights and int8 for quantized ones, where they are faster.
+    pub for_generation: bool,
     /// Changes to RoPE, on top of those that the adapter records.
     pub rope: RopeOverride,
     /// Replaces the model's chat template.
@@ -62,6 +65,14 @@ impl LoadOptions {
         Self { compute, ..self }
     }
 
+    /// Sets [`for_generation`](Self::for_generation).
+    pub fn for_generation(self) -> Self {
+        Self {
+            for_generation: true,
+            ..self
+        }
+    }
+
     /// Changes RoPE.
     pub fn with_rope(self, rope: RopeOverride) -> Self {
         Self { rope, ..self }
@@ -88,6 +99,15 @@ impl LoadOptions {
             ..adapter_source.clone()
         });
         Ok((source, Some(adapter)))
+    }
+
+    /// The compute dtype of a model that is only run. `on_kernels` is true for Flex and ndarray.
+    pub(crate) fn compute_for(&self, resolved: &Resolved, on_kernels: bool) -> Compute {
+        if self.for_generation && self.compute == Compute::Auto {
+            Compute::for_generation(resolved.held_as(), on_kernels)
+        } else {
+            self.compute
+        }
     }
 
     /// Finds the files and works out the settings, without touching the weights.
@@ -157,4 +177,18 @@ pub(crate) struct Resolved {
     pub(crate) config: DecoderConfig,
     pub(crate) weight_type: WeightType,
     pub(crate) reach: usize,
+}
+
+impl Resolved {
+    /// How frozen weights would be held, with auto resolved. Any of GGUF's quantized types counts as `Q8`.
+    pub(crate) fn held_as(&self) -> WeightType {
+        match (
+            self.weight_type,
+            self.checkpoint.quantized_formats().first(),
+        ) {
+            (WeightType::Auto, Some(&format)) => format.into(),
+            (WeightType::Auto, None) => WeightType::Float(self.checkpoint.float_type()),
+            (asked, _) => asked,
+        }
+    }
 }

@@ -239,7 +239,7 @@ fn time(
         watcher.check()?;
         let clock = Instant::now();
         let mut sum = GradientSum::new(1.0);
-        let places = Some(batch.places.as_slice().into());
+        let places = Some(batch.dropout_keys.as_slice().into());
         sum.add(
             &model.with_dropout_by(0, places),
             batch,

@@ -138,7 +138,7 @@ impl GradientSum {
 }
 
 /// Whether a layer such as Burn's `Dropout` is switched to its behaviour for training.
-fn has_training_mode(model: &Decoder) -> bool {
+pub(super) fn has_training_mode(model: &Decoder) -> bool {
     struct AnyFlag(bool);
     impl ModuleVisitor for AnyFlag {
         fn visit_flag(&mut self, flag: &Param<Flag>) {

@@ -9,6 +9,7 @@ use super::setup::Setup;
 use super::source::RunData;
 use crate::error::{Result, ensure};
 use crate::nn::LoraConfig;
+use crate::ops::Compute;
 use crate::pretrained::Pretrained;
 
 pub(super) fn identity(
@@ -17,6 +18,7 @@ pub(super) fn identity(
     data: &RunData,
     plan: &Plan,
     weights: String,
+    compute: Compute,
 ) -> Identity {
     let settings = setup.settings;
     let config = model.decoder.config();
@@ -55,7 +57,7 @@ pub(super) fn identity(
         ("model shape", json!(shape)),
         ("initial deviation", json!(config.init_std)),
         ("dtype", json!(setup.job.weight_type().to_string())),
-        (COMPUTE, json!(setup.compute())),
+        (COMPUTE, json!(compute)),
         ("rope base", json!(rope.base)),
         ("rope scaling", json!(scaling)),
         ("lora", json!(lora.map(LoraConfig::to_string))),

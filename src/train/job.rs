@@ -163,7 +163,7 @@ impl TrainJob {
         }
     }
 
-    /// The compute dtype that is asked for. It is auto only where that may mean integers.
+    /// The compute dtype that is asked for.
     pub(super) fn compute(&self) -> Compute {
         match (&self.start, self.config.training.compute) {
             (Start::Lora(options) | Start::Full(options), _)
@@ -171,19 +171,10 @@ impl TrainJob {
             {
                 options.compute
             }
-            (Start::Lora(options), Compute::Auto) if may_be_quantized(options) => Compute::Auto,
-            (Start::Model(model), Compute::Auto) if model.decoder.computes_in_f16() => Compute::F16,
-            (Start::Model(model), Compute::Auto) if model.decoder.computes_in_16_bits() => {
-                Compute::Bf16
+            (Start::Model(model), Compute::Auto) => {
+                model.decoder.narrow_compute().unwrap_or_default()
             }
-            (Start::Model(_), asked) => asked,
-            (_, Compute::Auto) => Compute::F32,
             (_, asked) => asked,
         }
     }
-}
-
-fn may_be_quantized(options: &LoadOptions) -> bool {
-    let is_gguf = options.model.as_ref().is_some_and(|model| model.is_gguf());
-    is_gguf || options.weight_type.is_quantized()
 }

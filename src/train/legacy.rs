@@ -26,6 +26,9 @@ pub(super) struct RunFormat {
     pub(super) truncates: bool,
     /// Whether records that are trained on, now or earlier, are kept out of validation.
     pub(super) separates_validation: bool,
+    /// Whether a prefix is shared between all the examples of a batch, and not only within a pair. That
+    /// also decides what a dropout mask follows from.
+    pub(super) shares_prefixes: bool,
     /// Validation is scored in up to this many parts, whose spread shows how far its loss can be
     /// trusted. With one part, the result is always the last step.
     pub(super) most_valid_parts: usize,
@@ -48,6 +51,7 @@ impl RunFormat {
             hashes_all_weights: version >= 3,
             truncates: version < 3,
             separates_validation: version >= 3,
+            shares_prefixes: version >= 3,
             most_valid_parts: if version >= 3 { 32 } else { 1 },
         }
     }

@@ -90,7 +90,7 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
     );
     let workload = Workload::new(&model.decoder, data, setup.settings, setup.ranks.size());
     memory.check(&workload)?;
-    let identity = identity(setup, &model, data, &plan, started.weights);
+    let identity = identity(setup, &model, data, &plan, started.weights, started.compute);
     let records = data.corpora[0].records_of(data.train.iter().flatten());
     model.decoder.add_trained_records(&records);
     let has_held_out = !files.test.is_empty() || (job.valid.is_none() && !data.valid.is_empty());

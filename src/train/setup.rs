@@ -68,12 +68,24 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// A run that computed in f32 goes on so where the job leaves the compute dtype on auto.
-    pub(super) fn compute(&self) -> Compute {
-        match (self.job.compute(), &self.saved) {
-            (Compute::Auto, Some(saved)) if saved.identity[COMPUTE] == "f32" => Compute::F32,
-            (asked, _) => asked,
+    /// The compute dtype that the job asks for, or else that of the run which it resumes, or else
+    /// `default`.
+    pub(super) fn compute(&self, default: Compute) -> Compute {
+        let saved = || {
+            self.saved.as_ref()?.identity[COMPUTE]
+                .as_str()?
+                .parse()
+                .ok()
+        };
+        let asked = self.job.compute();
+        if asked != Compute::Auto {
+            return asked;
         }
+        let chosen = saved().unwrap_or(default);
+        if chosen != Compute::Auto {
+            self.watcher.advise(&chosen.choice_note());
+        }
+        chosen
     }
 
     /// A number of the run that this one resumes.

@@ -32,6 +32,7 @@ pub(super) struct Started {
     pub(super) seq_len: usize,
     /// A fingerprint of the starting weights.
     pub(super) weights: String,
+    pub(super) compute: Compute,
 }
 
 pub(super) fn starting_model(
@@ -91,7 +92,7 @@ fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) -> Result<S
         .rope
         .apply(&decoder)?
         .init(config.training.seed, &setup.device)?;
-    set_compute(setup, &mut decoder);
+    let compute = set_compute(setup, &mut decoder, Compute::for_training(&setup.device));
     let mut model = Pretrained::new(decoder, tokenizer)?;
     let template = choice
         .chat_template
@@ -103,6 +104,7 @@ fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) -> Result<S
         model,
         seq_len,
         weights: "random".into(),
+        compute,
     })
 }
 
@@ -130,7 +132,6 @@ fn loaded_model(setup: &Setup, options: &LoadOptions, memory: &MemoryBudget) -> 
     let full = matches!(job.start, Start::Full(_));
     let mut options = options.clone();
     options.rope = options.rope.or(config.rope);
-    options.compute = setup.compute();
     for source in options.model.iter_mut().chain(&mut options.adapter) {
         source.offline |= setup.offline;
     }
@@ -185,6 +186,14 @@ fn loaded_model(setup: &Setup, options: &LoadOptions, memory: &MemoryBudget) -> 
         Mode::Frozen(resolved.weight_type)
     };
     let device = &setup.device;
+    // A model in f32 gets transformers' numbers.
+    let is_f32 = resolved.held_as() == WeightType::Float(crate::FloatType::F32);
+    options.compute = setup.compute(if is_f32 {
+        Compute::F32
+    } else {
+        Compute::for_training(device)
+    });
+    options.for_generation = false;
     let mut model =
         Pretrained::assemble(&resolved, &options, mode, Mode::Trainable, device, watcher)?;
     if !setup.format.adjusts_tokenizer {
@@ -220,6 +229,7 @@ fn loaded_model(setup: &Setup, options: &LoadOptions, memory: &MemoryBudget) -> 
         model,
         seq_len: seq_len(setup, options.rope, &resolved.config),
         weights: format!("{:x}", hasher.finalize())[..16].to_owned(),
+        compute: options.compute,
     })
 }
 
@@ -230,7 +240,7 @@ fn given_model(setup: &Setup, given: &Pretrained) -> Result<Started> {
         decoder = decoder.fork(&setup.device);
     }
     decoder.override_rope(&config.rope)?;
-    set_compute(setup, &mut decoder);
+    let compute = set_compute(setup, &mut decoder, Compute::Auto);
     let trainable = Layout::of(&decoder.clone().train()).len();
     let weights = format!(
         "{:08x}, {trainable} trainable",
@@ -250,18 +260,20 @@ fn given_model(setup: &Setup, given: &Pretrained) -> Result<Started> {
         seq_len: seq_len(setup, config.rope, model.decoder.config()),
         model,
         weights,
+        compute,
     })
 }
 
 /// On auto, a decoder keeps the compute dtype that it has.
-fn set_compute(setup: &Setup, decoder: &mut Decoder) {
-    let compute = setup.compute();
+fn set_compute(setup: &Setup, decoder: &mut Decoder, default: Compute) -> Compute {
+    let compute = setup.compute(default);
     if compute != Compute::Auto {
         decoder.set_compute(compute);
     }
     if let Some(note) = compute.replacement_note(&setup.device) {
         setup.watcher.note(&note);
     }
+    compute
 }
 
 /// A model that is being lengthened trains at its new length by default.

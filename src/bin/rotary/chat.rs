@@ -35,7 +35,7 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(mut self, terminal: &Terminal) -> Result<()> {
-        let model = self.model.load(terminal)?;
+        let model = self.model.load_for_generation(terminal)?;
         let engine = self.draft.engine(&self.model, &model, 1, terminal)?;
         let mut config = self.sampling.config(&model);
         let mut chat = Chat::on(engine, self.system.as_deref())?;

@@ -31,6 +31,7 @@ impl DraftFlags {
             return Ok(None);
         };
         let mut options = LoadOptions::default()
+            .for_generation()
             .with_weight_type(flags.dtype)
             .with_compute(flags.machine.compute.unwrap_or_default());
         options.model = Some(flags.source(name));

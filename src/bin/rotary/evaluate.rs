@@ -58,7 +58,7 @@ impl Flags {
             .with_include_trained(Some(self.include_trained))
             .with_base(!self.no_base)
             .with_data_options(self.reading.options(Some(&self.model)));
-        let model = self.model.load(terminal)?;
+        let model = self.model.load_for_generation(terminal)?;
         let evaluation = model.evaluate(&self.data, &config, terminal)?;
         terminal.report(&evaluation, self.json);
         if let Some(out) = &self.out {

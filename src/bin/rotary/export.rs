@@ -33,7 +33,7 @@ impl Flags {
             let message = "export takes the file's type from --type; leave --dtype out";
             return Err(invalid(message));
         }
-        let model = self.model.load_to_write(terminal)?;
+        let model = self.model.load(terminal)?;
         let mut options = ExportOptions::default();
         options.kind = self.kind;
         options.allow_differences = self.allow_differences;

@@ -52,7 +52,7 @@ impl Flags {
         if self.prompts.is_none() {
             prompt = self.input.read(&options, terminal)?;
         }
-        let model = self.model.load(terminal)?;
+        let model = self.model.load_for_generation(terminal)?;
         let model = model.with_record_format(&options.format)?;
         let size = self.batch_size.into();
         let mut generator = Generator {

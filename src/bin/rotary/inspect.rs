@@ -17,7 +17,10 @@ pub struct Flags {
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         self.model.machine.open(&Ranks::alone(), terminal)?;
-        terminal.report(&self.model.options()?.inspect(terminal)?, self.json);
+        terminal.report(
+            &self.model.options()?.for_generation().inspect(terminal)?,
+            self.json,
+        );
         Ok(())
     }
 }

@@ -42,7 +42,7 @@ impl Flags {
             WeightType::Float(float) => self.save_dtype.or(Some(float)),
             _ => self.save_dtype,
         };
-        let model = self.model.load_to_write(terminal)?;
+        let model = self.model.load(terminal)?;
         process::gracefully(|| model.save(&self.out, float))?;
         let out = self.out.display().to_string();
         if self.json {

@@ -91,11 +91,12 @@ pub struct MachineFlags {
     /// CPU threads [default: the physical cores].
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// The CPU kernels' instruction set: avx512, avx2, neon or portable [default: the best available].
+    /// The CPU kernels' instruction set: amx, avx512, avx-vnni, avx2, i8mm, neon or portable
+    /// [default: the best available].
     #[arg(long, value_name = "SET")]
     simd: Option<String>,
-    /// The compute dtype of the matmuls: auto (f32, or 8-bit integers for q8 and q4), f32, bf16 or
-    /// f16 [default: auto].
+    /// The compute dtype of the matmuls: auto, f32, bf16, f16 or int8 [default: auto, which is the
+    /// fastest safe type for training and generating, and f32 for an f32 model].
     #[arg(long, value_name = "TYPE")]
     pub compute: Option<Compute>,
 }
@@ -170,34 +171,18 @@ impl ModelFlags {
         Ok(options)
     }
 
+    /// Loads a model to score text with, or to write. With no flag, float weights compute in f32.
     pub fn load(&self, terminal: &Terminal) -> Result<Pretrained> {
-        let model = self.load_to_write(terminal)?;
-        let compute = self.machine.compute.unwrap_or_default();
-        suggest_bf16(compute, self.dtype, &model.decoder().device(), terminal);
-        Ok(model)
+        self.load_with(&self.options()?, terminal)
     }
 
-    /// [`ModelFlags::load`] for a model that is not run, and so needs no advice on speed.
-    pub fn load_to_write(&self, terminal: &Terminal) -> Result<Pretrained> {
-        let options = self.options()?;
+    pub fn load_for_generation(&self, terminal: &Terminal) -> Result<Pretrained> {
+        self.load_with(&self.options()?.for_generation(), terminal)
+    }
+
+    fn load_with(&self, options: &LoadOptions, terminal: &Terminal) -> Result<Pretrained> {
         let device = self.machine.open(&Ranks::alone(), terminal)?;
-        Pretrained::load(&options, &device, terminal)
-    }
-}
-
-/// Says so if a model computes in f32 where bf16 would be faster.
-pub fn suggest_bf16(
-    compute: Compute,
-    weight_type: WeightType,
-    device: &Device,
-    terminal: &Terminal,
-) {
-    let in_f32 =
-        compute == Compute::F32 || (compute == Compute::Auto && !weight_type.is_quantized());
-    if in_f32 && Compute::Bf16.beats_f32_on(device) {
-        terminal.note(
-            "computing in f32; on this processor --compute bf16 reads prompts and trains faster",
-        );
+        Pretrained::load(options, &device, terminal)
     }
 }
 

@@ -6,7 +6,7 @@ use clap::{ArgAction, Command, value_parser};
 use rotary_lm::{EngineConfig, Pretrained, Ranks, Result, Server, ServerConfig};
 
 use crate::draft_flags::DraftFlags;
-use crate::model_flags::{ModelFlags, suggest_bf16};
+use crate::model_flags::ModelFlags;
 use crate::process;
 use crate::terminal::Terminal;
 
@@ -77,11 +77,10 @@ impl Flags {
             names.push(name);
             sources.push(self.model.source(&folder));
         }
-        let options = self.model.options()?;
+        let options = self.model.options()?.for_generation();
         let device = self.model.machine.open(&Ranks::alone(), terminal)?;
         let (base, adapted) =
             Pretrained::load_with_adapters(&options, &sources, &device, terminal)?;
-        suggest_bf16(options.compute, options.weight_type, &device, terminal);
         if let Some(draft) = self.draft.load(&self.model, &base, terminal)? {
             server.set_draft(draft);
         }

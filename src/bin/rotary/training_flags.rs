@@ -6,11 +6,11 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use rotary_lm::{
     Diagnostic, Ending, Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob,
-    TrainReport, Training, WeightType,
+    TrainReport, Training,
 };
 
 use crate::data_flags::DataFlags;
-use crate::model_flags::{MachineFlags, ModelFlags, suggest_bf16};
+use crate::model_flags::{MachineFlags, ModelFlags};
 use crate::terminal::Terminal;
 use crate::{next_steps, process};
 
@@ -186,12 +186,9 @@ impl TrainingFlags {
         machine: &MachineFlags,
         terminal: &Terminal,
     ) -> Result<()> {
-        let compute = machine.compute.unwrap_or(job.config.training.compute);
-        job.config.training.compute = compute;
-        let weight_type = match &job.start {
-            Start::Lora(options) => options.weight_type,
-            _ => WeightType::Auto,
-        };
+        if let Some(compute) = machine.compute {
+            job.config.training.compute = compute;
+        }
         let ranks = if self.alone {
             Ranks::alone()
         } else {
@@ -202,10 +199,6 @@ impl TrainingFlags {
         terminal.quiet.set(!first);
         let result = process::without_panics(|| {
             let device = machine.open(&ranks, terminal)?;
-            // A run that has begun keeps its type.
-            if !self.resume {
-                suggest_bf16(compute, weight_type, &device, terminal);
-            }
             if self.dry_run && first {
                 terminal.report(&job.dry_run(&device, terminal)?, self.json);
             } else if !self.dry_run {

@@ -1,6 +1,8 @@
 //! Packed sequences as the model takes them.
 
-use super::corpus::{Corpus, Span};
+use std::ops::Range;
+
+use super::corpus::Corpus;
 use super::example::{TARGET, id};
 use super::pack::{self, PackedSequence};
 use crate::error::Result;
@@ -24,10 +26,13 @@ pub struct Batch {
     pub target_count: usize,
     /// The targets of each example, in order.
     pub(crate) example_targets: Vec<usize>,
-    /// Where each input is in its corpus, row after row. Padding has 0, and a shared prefix counts once.
-    pub(crate) places: Vec<u64>,
-    /// The inputs that a run's own passes compute only once.
-    pub(crate) shared_prefixes: Option<SharedPrefixes>,
+    /// Where each example's inputs are, counted row after row.
+    example_places: Vec<Range<usize>>,
+    /// What chooses the dropout mask of each row of a run's own pass. Unless prefixes are shared
+    /// between all examples, it is where the input is in its corpus.
+    pub(crate) dropout_keys: Vec<u64>,
+    /// The inputs that a run's own passes compute only once, and the layout of such a pass.
+    shared: Option<(SharedPrefixes, TokenLayout)>,
     /// For each example of a preference, its summed log-probability under the starting model.
     pub(crate) starting_log_probs: Vec<f32>,
 }
@@ -47,7 +52,8 @@ impl Batch {
         let mut positions = vec![vec![0; width]; count];
         let mut lengths = vec![vec![0; width]; count];
         let mut starts = vec![Vec::new(); count];
-        let mut places = vec![0; count * width];
+        let mut dropout_keys = vec![0; count * width];
+        let mut example_places = Vec::new();
         let mut example_targets = Vec::new();
         for (row, &spans) in rows.iter().enumerate() {
             let mut column = 0;
@@ -59,10 +65,11 @@ impl Batch {
                     targets[row][column] = (pair[1] & TARGET != 0).then_some(id(pair[1]));
                     positions[row][column] = position;
                     lengths[row][column] = example.len().min(corpus.seq_len);
-                    places[row * width + column] = (span.start + position) as u64;
+                    dropout_keys[row * width + column] = (span.start + position) as u64;
                     column += 1;
                 }
                 starts[row].push(column);
+                example_places.push(row * width + first..row * width + column);
                 example_targets.push(targets[row][first..column].iter().flatten().count());
             }
         }
@@ -78,32 +85,63 @@ impl Batch {
             token_count,
             target_count,
             example_targets,
-            places,
-            shared_prefixes: None,
+            example_places,
+            dropout_keys,
+            shared: None,
             starting_log_probs: Vec::new(),
         }
     }
 
     /// The plan of a run's own forward pass, which computes each shared prefix once.
     pub(crate) fn plan(&self) -> Result<BatchPlan> {
-        let plan = BatchPlan::new(&self.layout, [self.inputs.len(), self.inputs[0].len()], 0)?;
-        Ok(plan.with_shared_prefixes(self.shared_prefixes.clone()))
+        match &self.shared {
+            Some((shared, layout)) => BatchPlan::sharing(shared, layout),
+            None => BatchPlan::new(&self.layout, [self.inputs.len(), self.inputs[0].len()], 0),
+        }
     }
 
-    /// For a batch of one row, whose `examples` are a chosen and a rejected answer in turn.
-    pub(crate) fn sharing_prompts(mut self, examples: &[Span]) -> Self {
-        let mut rest = &self.inputs[0][..];
-        let mut next_inputs = |example: Span| {
-            let count = pack::inputs(&[example]);
-            rest.split_off(..count)
-                .expect("the row holds every example")
-        };
-        let pairs = examples.chunks(2);
-        let shared_prefixes =
-            SharedPrefixes::in_pairs(pairs.map(|pair| [pair[0], pair[1]].map(&mut next_inputs)));
-        let computed = shared_prefixes.places().iter();
-        self.places = computed.map(|&place| self.places[place]).collect();
-        self.shared_prefixes = Some(shared_prefixes);
+    /// Has every prefix that examples share computed once, and no padding. A token's dropout mask then
+    /// follows from the tokens up to it, so that sharing changes no result.
+    pub(crate) fn sharing_prefixes(mut self, corpus: &Corpus) -> Self {
+        let tokens = self.inputs.concat();
+        for places in &self.example_places {
+            let mut prefix = crc32fast::Hasher::new();
+            for (position, place) in places.clone().enumerate() {
+                prefix.update(&tokens[place].to_le_bytes());
+                self.dropout_keys[place] =
+                    (position as u64) << 32 | u64::from(prefix.clone().finalize());
+            }
+        }
+        let shared = SharedPrefixes::find(&tokens, &self.example_places, usize::MAX);
+        // Copying the keys and values costs about as much as one token in fifty does.
+        if shared.places().len() * 50 > tokens.len() * 49 {
+            return self;
+        }
+        self.with_shared(shared, corpus)
+    }
+
+    /// Has only the prompt of each pair of examples computed once.
+    pub(crate) fn sharing_prompts(self, corpus: &Corpus) -> Self {
+        let shared = SharedPrefixes::find(&self.inputs.concat(), &self.example_places, 2);
+        self.with_shared(shared, corpus)
+    }
+
+    fn with_shared(mut self, shared: SharedPrefixes, corpus: &Corpus) -> Self {
+        let examples = &self.example_places;
+        let mut positions = Vec::new();
+        let mut lengths = Vec::new();
+        for &place in shared.places() {
+            let example = &examples[examples.partition_point(|example| example.end <= place)];
+            positions.push(place - example.start);
+            lengths.push((example.len() + 1).min(corpus.seq_len));
+        }
+        let starts = examples.iter().flat_map(|own| [own.start, own.end]);
+        let layout = TokenLayout::default()
+            .with_positions(Positions::packed(vec![positions], vec![lengths]))
+            .with_mask(AttentionMask::segments(vec![starts.collect()]));
+        let computed = shared.places().iter();
+        self.dropout_keys = computed.map(|&place| self.dropout_keys[place]).collect();
+        self.shared = Some((shared, layout));
         self
     }
 }

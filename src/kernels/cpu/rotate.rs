@@ -75,7 +75,7 @@ impl Rotation<'_> {
             each_vector!(at in head.len() => {
                 let x = s.load_some(&head[at()], 0.0);
                 let sin = s.mul(s.load_some(&sin[at()], 0.0), sign);
-                s.store_some(&mut head[at()], s.fma(x, s.load_some(&cos[at()], 0.0), s.mul(s.swap_pairs(x), sin)));
+                s.store_some(&mut head[at()], s.fma(x, s.load_some(&cos[at()], 0.0), s.mul(s.swap_lanes(x, 1), sin)));
             });
         } else {
             let (first, second) = head.split_at_mut(head.len() / 2);

@@ -58,9 +58,9 @@ impl MultiHeadAttention {
         let shape = check_input(&source, width, &self.device())?;
         let rows: Tensor<2> = ops::to_f32(source).flatten(0, 1);
         let [keys, values] = match &self.inputs[..] {
-            [_, key, value] => [key, value].map(|linear| linear.forward_rows(rows.clone())),
+            [_, key, value] => [key, value].map(|linear| linear.forward_rows(rows.clone(), &[])),
             _ => {
-                let [_, keys, values] = self.project(rows);
+                let [_, keys, values] = self.project(rows, &[]);
                 [keys, values]
             }
         };
@@ -124,8 +124,8 @@ impl MultiHeadAttention {
 
         let rows: Tensor<2> = ops::to_f32(x.clone()).flatten(0, 1);
         let queries = match &self.inputs[..] {
-            [query, _, _] => query.forward_rows(rows),
-            _ => self.project(rows)[0].clone(),
+            [query, _, _] => query.forward_rows(rows, &[]),
+            _ => self.project(rows, &[])[0].clone(),
         };
         let norm = self.query_norm.as_ref();
         let queries = self.rotated_heads(queries, [batch, seq], norm, &positions)?;
@@ -139,7 +139,7 @@ impl MultiHeadAttention {
         let plan = AttentionPlan::cross(shape, Visible::new(ranges.collect(), seq), &layout.terms);
         let (mixed, _) = plan.attend(queries, keys, self);
         let mixed = mixed.reshape([batch * seq, self.output.inputs()]);
-        Ok(on_rows(x, |_| self.output.forward_rows(mixed)))
+        Ok(on_rows(x, |_| self.output.forward_rows(mixed, &[])))
     }
 
     fn rotated_heads(

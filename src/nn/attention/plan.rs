@@ -12,12 +12,13 @@ use super::self_extend::{RerotatedKeys, SelfExtendPlan};
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
 use crate::nn::plan::SequenceGroup;
+use crate::nn::shared_prefixes::SharedPrefixes;
 use crate::ops::{self, Angles, Keys, Reach, ScoreTerms, Visible};
 use crate::rope::{RotaryEncoding, SelfExtend};
 
 pub(in crate::nn) struct AttentionPlan {
     kind: LayerKind,
-    /// `[batch, seq]`.
+    /// `[batch, seq]` of the queries.
     pub(super) shape: [usize; 2],
     /// The number of cached and new tokens together.
     key_count: usize,
@@ -25,6 +26,7 @@ pub(in crate::nn) struct AttentionPlan {
     mask: Mask,
     /// The caller's own mask and bias.
     terms: ScoreTerms,
+    shared_prefixes: Option<SharedPrefixes>,
 }
 
 enum Mask {
@@ -119,11 +121,12 @@ impl AttentionPlan {
     fn new(group: &SequenceGroup, layer: &MultiHeadAttention, cache: Option<&KvCache>) -> Self {
         let device = layer.device();
         let kind = LayerKind::of(layer, cache);
-        let visible = group.visible(layer.config.reach());
+        let mut visible = group.visible(layer.config.reach());
+        let [batch, seq] = group.computed_shape();
         let mut angles = None;
         let mut self_extend = None;
         if let Some(rope) = &layer.rope {
-            let own = rope.angles(&group.positions, group.batch, group.seq);
+            let own = rope.angles(&group.positions, batch, seq);
             own.upload(&device);
             angles = Some(own);
             if kind.self_extend.is_some() || !kind.rerotated.is_empty() {
@@ -137,15 +140,19 @@ impl AttentionPlan {
             }
         }
         if self_extend.is_none() {
+            if let Some(shared) = &group.shared_prefixes {
+                visible = shared.share_queries(&visible);
+            }
             ops::upload_mask(&visible, &device);
         }
         Self {
             kind,
-            shape: [group.batch, group.seq],
+            shape: [batch, seq],
             key_count: group.cached + group.seq,
             angles,
             mask: self_extend.map_or(Mask::Ranges(visible), Mask::SelfExtend),
             terms: group.terms.clone(),
+            shared_prefixes: group.shared_prefixes.clone(),
         }
     }
 
@@ -162,12 +169,35 @@ impl AttentionPlan {
             angles: None,
             mask: Mask::Ranges(visible),
             terms: terms.clone(),
+            shared_prefixes: None,
         }
     }
 
     /// Returns the mixed values, `[batch, seq, heads, dim]`, and the keys as the KV cache should now
-    /// hold them. The usual path is flash attention, which never holds the matrix of weights.
+    /// hold them.
     pub(super) fn attend(
+        &self,
+        queries: Tensor<4>,
+        keys: Keys,
+        layer: &MultiHeadAttention,
+    ) -> (Tensor<4>, Keys) {
+        let Some(shared) = &self.shared_prefixes else {
+            return self.attend_to_all(queries, keys, layer);
+        };
+        let keys = shared.expand_keys(keys);
+        match self.mask {
+            Mask::Ranges(_) => self.attend_to_all(queries, keys, layer),
+            // Self-extend's plan has a query for every key.
+            Mask::SelfExtend(_) => {
+                let (mixed, keys) = self.attend_to_all(shared.expand_heads(queries), keys, layer);
+                (shared.share_heads(mixed), keys)
+            }
+        }
+    }
+
+    /// [`AttentionPlan::attend`] with a key for every token. The usual path is flash attention, which
+    /// never holds the matrix of weights.
+    fn attend_to_all(
         &self,
         queries: Tensor<4>,
         keys: Keys,

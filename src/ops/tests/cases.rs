@@ -40,7 +40,8 @@ impl Inputs {
             weight,
             lora: lora.take(),
         });
-        let project = self.pick::<fn(_, _) -> _>(project_each, project::reference);
+        let project = self
+            .pick::<fn(_, _) -> _>(|x, layers| project_each(x, layers, &[]), project::reference);
         Tensor::cat(project(x, layers.collect()), 1)
     }
 

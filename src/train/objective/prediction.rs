@@ -27,8 +27,8 @@ impl<'a> Prediction<'a> {
         Ok(Self::new(model, batch, output))
     }
 
-    /// [`Prediction::of`] for the model that the run made the batch for, which computes a prompt
-    /// once for both its answers.
+    /// [`Prediction::of`] for the model that the run made the batch for, which computes each
+    /// shared prefix once.
     pub(in crate::train) fn in_run(model: &'a Decoder, batch: &'a Batch) -> Result<Self> {
         let mut plan = batch.plan()?;
         let x = plan.share_prefixes(model.embed_rows((&batch.inputs).into())?);

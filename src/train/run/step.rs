@@ -58,7 +58,7 @@ impl Run<'_> {
             }
             let batch = self.source.batch(&self.model, items)?;
             let seed = self.plan.dropout_seed(step);
-            let tokens = Some(batch.places.as_slice().into());
+            let tokens = Some(batch.dropout_keys.as_slice().into());
             let model = self.model.decoder.with_dropout_by(seed, tokens);
             let loss = sum.add(&model, &batch, &*self.setup.objective, settings.recompute)?;
             tally.add(loss, &batch)?;

@@ -5,6 +5,7 @@
 //! answers so already only memorises its examples in many. The starting loss tells the two apart.
 
 use super::data::{Item, Reader, RunData};
+use super::sharing::Sharing;
 use super::{BatchSource, Cost};
 use crate::data::{self, Batch, Corpus, Span};
 use crate::error::Result;
@@ -21,7 +22,10 @@ const STEPS_FOR_TEXT: usize = 30;
 /// The starting loss is of up to this many examples and this many inputs.
 const SAMPLE: (usize, usize) = (32, 2048);
 
-pub(super) struct Examples(RunData);
+pub(super) struct Examples {
+    data: RunData,
+    sharing: Sharing,
+}
 
 impl Examples {
     pub(super) fn read(reader: &Reader) -> Result<Self> {
@@ -39,6 +43,7 @@ impl Examples {
         let train = pack(train, pace.map_or(seq_len, |pace| pace.capacity));
         let valid_capacity = data::inputs(&valid).div_ceil(setup.format.most_valid_parts);
         let text_epochs = epochs_for(STEPS_FOR_TEXT, settings, train.len());
+        let sharing = reader.sharing(&corpora, Sharing::Nothing);
         let data = RunData {
             corpora,
             train,
@@ -53,24 +58,24 @@ impl Examples {
             data.train.len(),
             data.most_inputs()
         ));
-        Ok(Self(data))
+        Ok(Self { data, sharing })
     }
 }
 
 impl BatchSource for Examples {
     fn data(&self) -> &RunData {
-        &self.0
+        &self.data
     }
 
     fn batch(&mut self, _: &Pretrained, items: &[Item]) -> Result<Batch> {
-        let sequences = items.iter().map(|&item| self.0.examples(item));
-        Ok(Batch::of(self.0.corpus_of(items[0]), sequences))
+        let sequences = items.iter().map(|&item| self.data.examples(item));
+        Ok(self.sharing.batch(self.data.corpus_of(items[0]), sequences))
     }
 
     fn cost(&self, items: &[Item], _: usize) -> Cost {
         let lengths = items
             .iter()
-            .map(|&item| data::inputs(self.0.examples(item)));
+            .map(|&item| data::inputs(self.data.examples(item)));
         Cost {
             batch_inputs: (items.len() * lengths.max().unwrap_or(1)) as f64,
             own_inputs: 0.0,

@@ -3,6 +3,7 @@
 mod data;
 mod examples;
 mod preferences;
+mod sharing;
 
 use std::collections::BTreeSet;
 

@@ -10,6 +10,7 @@ use std::collections::{BTreeSet, HashMap};
 use burn::module::Module;
 
 use super::data::{Item, Reader, RunData};
+use super::sharing::Sharing;
 use super::{BatchSource, Cost};
 use crate::data::{Batch, Span, inputs};
 use crate::error::Result;
@@ -27,8 +28,7 @@ const LEAST_STEPS: usize = 30;
 pub(super) struct Preferences {
     /// Each item is one pair.
     data: RunData,
-    /// Whether the model lets a pair's prompt be a shared prefix of its two answers.
-    shares_prompts: bool,
+    sharing: Sharing,
     /// It is kept only under LoRA.
     reference: Option<Decoder>,
     /// The reference model's log-probabilities of the chosen and the rejected answer.
@@ -46,9 +46,8 @@ impl Preferences {
         setup
             .watcher
             .note(&format!("training on {pairs} pairs; {held} held out"));
-        let longest = corpora.iter().map(|corpus| corpus.seq_len).max();
+        let sharing = reader.sharing(&corpora, Sharing::Pairs);
         let epochs = (LEAST_STEPS * setup.settings.items_per_step()).div_ceil(pairs);
-        let config = reader.model.decoder.config();
         Ok(Self {
             data: RunData {
                 corpora,
@@ -59,7 +58,7 @@ impl Preferences {
                 lr_divisor: 10.0,
                 steps_wanted: None,
             },
-            shares_prompts: config.is_causal_up_to(longest.unwrap_or(seq_len)),
+            sharing,
             reference: None,
             known: HashMap::new(),
         })
@@ -69,12 +68,8 @@ impl Preferences {
     fn joined(&self, items: &[Item]) -> Batch {
         let examples = items.iter().flat_map(|&item| self.data.examples(item));
         let examples = examples.copied().collect();
-        let batch = Batch::of(self.data.corpus_of(items[0]), [&examples]);
-        if self.shares_prompts {
-            batch.sharing_prompts(&examples)
-        } else {
-            batch
-        }
+        self.sharing
+            .batch(self.data.corpus_of(items[0]), [&examples])
     }
 
     fn score(&self, model: &Decoder, item: Item) -> Result<Vec<f32>> {

@@ -53,6 +53,8 @@ pub(super) struct Task<'a> {
 pub(crate) struct Operand<'a> {
     pub(super) matrix: Matrix<'a>,
     pub(super) transposed: bool,
+    /// See [`Matrix::with_rows_in_f32`].
+    pub(super) rows_in_f32: &'a [usize],
 }
 
 impl<'a> From<Matrix<'a>> for Operand<'a> {
@@ -60,6 +62,7 @@ impl<'a> From<Matrix<'a>> for Operand<'a> {
         Self {
             matrix,
             transposed: false,
+            rows_in_f32: &[],
         }
     }
 }
@@ -67,14 +70,37 @@ impl<'a> From<Matrix<'a>> for Operand<'a> {
 impl<'a> Matrix<'a> {
     /// The transpose, for a matmul. Nothing is copied.
     pub(crate) fn t(self) -> Operand<'a> {
+        Operand::from(self).flipped()
+    }
+
+    /// As the left side of a matmul by the transpose of a weight, in which int8 leaves these rows,
+    /// and the weight that they meet, unquantized.
+    pub(crate) fn with_rows_in_f32(self, rows: &'a [usize]) -> Operand<'a> {
         Operand {
-            matrix: self,
-            transposed: true,
+            rows_in_f32: rows,
+            ..self.into()
         }
     }
 }
 
 impl Operand<'_> {
+    pub(super) fn flipped(self) -> Self {
+        Self {
+            transposed: !self.transposed,
+            ..self
+        }
+    }
+
+    /// The values of [`Operand::rows_in_f32`].
+    pub(super) fn read_rows_in_f32(self) -> Vec<f32> {
+        let cols = self.matrix.cols;
+        let mut values = vec![0.0; self.rows_in_f32.len() * cols];
+        for (&row, values) in self.rows_in_f32.iter().zip(values.chunks_exact_mut(cols)) {
+            self.matrix.read_row(row, values);
+        }
+        values
+    }
+
     pub(super) fn shape(self) -> [usize; 2] {
         let Matrix { rows, cols, .. } = self.matrix;
         if self.transposed {

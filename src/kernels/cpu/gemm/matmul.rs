@@ -2,10 +2,12 @@
 
 use super::bf16::Bf16;
 use super::float::F32;
-use super::int8::Int8;
+use super::int8_groups::Int8Groups;
+use super::int8_rows;
 use super::kernel::{Operand, Output, Write};
-use super::schedule::{Job, run};
+use super::schedule::{FEW_TOKENS, Job, run};
 use crate::kernels::cpu::pool::Shared;
+use crate::kernels::cpu::simd::Bf16Set;
 
 /// The number type that matmuls multiply in. Their sums and results are f32 in every case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,12 +17,29 @@ pub(crate) enum ComputeDtype {
     Bf16,
     /// For other backends. These kernels take it as f32.
     F16,
-    /// Activations are quantized where they meet the transpose of a quantized weight, however many
-    /// tokens there are, so that a batch changes no token's result. Every other matmul is in f32.
+    /// Activations are quantized in groups where they meet the transpose of a quantized weight,
+    /// however many tokens there are. Every other matmul is in f32.
+    Int8Groups,
+    /// Both sides are rotated, and quantized by rows. A few tokens run as in `Int8Groups`.
     Int8,
 }
 
 impl ComputeDtype {
+    /// The type of attention, of the KV cache and of the activations that are kept for the backward
+    /// pass. Beside int8, that is the faster float type.
+    pub(crate) fn for_floats(self) -> Self {
+        match self {
+            Self::Int8 if Bf16Set::beats_f32() => Self::Bf16,
+            Self::Int8 | Self::Int8Groups => Self::F32,
+            _ => self,
+        }
+    }
+
+    /// The type of a matmul that is too thin to repay quantizing its sides, as most of LoRA's are.
+    pub(crate) fn for_thin(self) -> Self {
+        if self == Self::Int8 { Self::F32 } else { self }
+    }
+
     /// `left * right`.
     pub(crate) fn matmul<'a>(
         self,
@@ -73,10 +92,11 @@ impl ComputeDtype {
         match self {
             Self::F32 | Self::F16 => run::<F32>(left, &jobs),
             Self::Bf16 => run::<Bf16>(left, &jobs),
-            Self::Int8 => {
+            Self::Int8 if left.shape()[0] > FEW_TOKENS => int8_rows::run(left, &jobs),
+            Self::Int8Groups | Self::Int8 => {
                 let fits = |job: &Job| job.right.transposed && job.right.matrix.is_quantized();
                 let (quantized, others): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(fits);
-                run::<Int8>(left, &quantized);
+                run::<Int8Groups>(left, &quantized);
                 run::<F32>(left, &others);
             }
         }

@@ -1,6 +1,6 @@
 //! Matmuls, with one [`Kernel`](kernel::Kernel) for each number type.
 //!
-//! `matmul` picks the kernel: `float`, `bf16` or `int8`. `schedule` has it pack the left side, and
+//! `matmul` picks the kernel: `float`, `bf16` or `int8_groups`. `schedule` has it pack the left side, and
 //! shares the rest between threads in one of two ways:
 //!
 //! - Many tokens go in panels. For floats, `pack` and `word` lay out 64 columns of the right side,
@@ -8,12 +8,16 @@
 //! - A few tokens stream the weight as it is stored: floats by `dot`, and quantized weights by
 //!   `strip_dot`.
 //!
-//! `int8` has a tile of its own, which serves both.
+//! `int8_groups` has a tile of its own, which serves both. `int8_rows` is for many tokens only. It shares
+//! out the same panels, but goes over the depth in parts.
 
+#[cfg(target_arch = "x86_64")]
+mod amx_tile;
 mod bf16;
 mod dot;
 mod float;
-mod int8;
+mod int8_groups;
+mod int8_rows;
 mod kernel;
 mod matmul;
 mod pack;
@@ -27,7 +31,7 @@ mod word;
 pub(crate) use bf16::Rounded;
 pub(super) use dot::Dots;
 pub(super) use kernel::Output;
-pub(crate) use kernel::Write;
+pub(crate) use kernel::{Operand, Write};
 pub(crate) use matmul::ComputeDtype;
 pub(super) use pack::pack_transposed;
 pub(crate) use pack::transpose;

@@ -12,8 +12,8 @@ use crate::kernels::cpu::pool::{self, read_ahead};
 /// Up to this many tokens, packing a panel costs more than it saves. Attention changes its kernel at
 /// the same count. On either side of it, a token's result does not depend on how many others there are.
 pub(crate) const FEW_TOKENS: usize = 12;
-/// The most tokens that pass over one packed panel: 1,024, in whole tiles.
-const TOKENS: usize = 1024_usize.next_multiple_of(TILE_ROWS);
+/// The most tokens that pass over one packed panel, before it is rounded up to whole tiles.
+const TOKENS: usize = 1024;
 /// Multiply-adds that are not worth a second thread.
 const SMALL: usize = 1 << 16;
 /// Weights that a thread takes at a time when there are few tokens: some microseconds of reading.
@@ -26,8 +26,8 @@ pub(super) struct Job<'a> {
     pub(super) out: Output<'a>,
 }
 
-/// Runs all the jobs in one parallel loop.
-pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
+/// The threads that are worth using, or `None` if there is nothing to compute.
+pub(super) fn threads_for(left: Operand, jobs: &[Job]) -> Option<usize> {
     let [tokens, depth] = left.shape();
     let mut width = 0;
     for job in jobs {
@@ -38,14 +38,19 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
         );
         width += own_width;
     }
-    if tokens * width == 0 {
-        return;
+    match tokens * depth * width {
+        0 => None,
+        ..SMALL => Some(1),
+        _ => Some(threads()),
     }
-    let threads = if tokens * depth * width < SMALL {
-        1
-    } else {
-        threads()
+}
+
+/// Runs all the jobs in one parallel loop.
+pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
+    let Some(threads) = threads_for(left, jobs) else {
+        return;
     };
+    let [tokens, depth] = left.shape();
     let shared = LazyCell::new(|| K::pack(left));
     let apart = Vec::from_iter(jobs.iter().map(|job| K::pack_apart(left, job.right)));
     let lefts = Vec::from_iter(apart.iter().map(|x| x.as_ref().unwrap_or_else(|| &shared)));
@@ -58,7 +63,7 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
         });
         return;
     }
-    let tasks = plan_panels(jobs, tokens, threads);
+    let tasks = plan_panels(jobs, tokens, TILE_ROWS, threads);
     in_parallel(tasks.len(), threads, |index| {
         let (job, task) = &tasks[index];
         // SAFETY: each task has its own tokens of its own columns.
@@ -66,7 +71,7 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
     });
 }
 
-fn in_parallel(tasks: usize, threads: usize, body: impl Fn(usize) + Sync) {
+pub(super) fn in_parallel(tasks: usize, threads: usize, body: impl Fn(usize) + Sync) {
     if threads == 1 {
         (0..tasks).for_each(body)
     } else {
@@ -120,9 +125,18 @@ fn share_streams(
 
 /// One task per block of tokens and panel, with the index of its job. Those left over after whole
 /// rounds are cut up, so that no thread idles.
-fn plan_panels<'a>(jobs: &'a [Job], tokens: usize, threads: usize) -> Vec<(usize, Task<'a>)> {
+pub(super) fn plan_panels<'a>(
+    jobs: &'a [Job],
+    tokens: usize,
+    tile_rows: usize,
+    threads: usize,
+) -> Vec<(usize, Task<'a>)> {
     let mut tasks = Vec::new();
-    for tokens in cut(0..tokens, tokens.div_ceil(TOKENS)) {
+    for tokens in cut(
+        0..tokens,
+        tokens.div_ceil(TOKENS.next_multiple_of(tile_rows)),
+        tile_rows,
+    ) {
         for (index, job) in jobs.iter().enumerate() {
             let [_, width] = job.right.shape();
             for first in (0..width).step_by(PANEL) {
@@ -139,7 +153,7 @@ fn plan_panels<'a>(jobs: &'a [Job], tokens: usize, threads: usize) -> Vec<(usize
     let left_over = tasks.split_off(tasks.len() - tasks.len() % threads);
     let parts = threads.div_ceil(left_over.len().max(1));
     for (index, task) in left_over {
-        for tokens in cut(task.tokens.clone(), parts) {
+        for tokens in cut(task.tokens.clone(), parts, tile_rows) {
             let part = Task {
                 tokens,
                 ..task.clone()
@@ -151,9 +165,9 @@ fn plan_panels<'a>(jobs: &'a [Job], tokens: usize, threads: usize) -> Vec<(usize
 }
 
 /// Up to `parts` ranges of whole tiles.
-fn cut(tokens: Range<usize>, parts: usize) -> impl Iterator<Item = Range<usize>> {
-    let share = tokens.len().div_ceil(parts).next_multiple_of(TILE_ROWS);
-    let share = share.max(4 * TILE_ROWS);
+fn cut(tokens: Range<usize>, parts: usize, tile_rows: usize) -> impl Iterator<Item = Range<usize>> {
+    let share = tokens.len().div_ceil(parts).next_multiple_of(tile_rows);
+    let share = share.max(4 * tile_rows);
     let end = tokens.end;
     tokens
         .step_by(share)

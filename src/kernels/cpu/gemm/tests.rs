@@ -15,8 +15,11 @@ const BF16: Format = Format::Float(FloatType::Bf16);
 const Q8: Format = Format::Blocks(BlockFormat::Q8);
 const Q4: Format = Format::Blocks(BlockFormat::Q4);
 const FORMATS: [Format; 5] = [Format::F32, BF16, Format::Float(FloatType::F16), Q8, Q4];
-const COMPUTE_DTYPES: [ComputeDtype; 3] =
-    [ComputeDtype::F32, ComputeDtype::Bf16, ComputeDtype::Int8];
+const COMPUTE_DTYPES: [ComputeDtype; 3] = [
+    ComputeDtype::F32,
+    ComputeDtype::Bf16,
+    ComputeDtype::Int8Groups,
+];
 
 /// One side of a matmul, as `lines` vectors along the depth.
 struct Side {
@@ -46,7 +49,11 @@ impl Side {
 
     fn operand(&self, transposed: bool) -> Operand<'_> {
         let matrix = Matrix::of(&self.raw);
-        Operand { matrix, transposed }
+        if transposed {
+            matrix.t()
+        } else {
+            matrix.into()
+        }
     }
 
     fn lines(&self, round: impl Fn(&mut [f32])) -> Vec<Vec<f32>> {
@@ -118,7 +125,7 @@ fn reference(compute_dtype: ComputeDtype, x: &Side, weight: &Side) -> Vec<f64> {
             (x.lines(to_bf16), weight.lines(exact))
         }
         ComputeDtype::Bf16 => (x.lines(to_bf16), weight.lines(to_bf16)),
-        ComputeDtype::Int8 if quantized && weight.by_rows => {
+        ComputeDtype::Int8Groups if quantized && weight.by_rows => {
             (x.lines(|line| to_int8(line, weight)), weight.lines(exact))
         }
         _ => (x.lines(exact), weight.lines(exact)),
@@ -166,10 +173,10 @@ fn in_integers_a_token_has_the_same_result_alone_and_in_a_batch() {
         let weight = Side::random(2, [37, 70], format, true);
         let right = weight.operand(true);
         Level::each(|level| {
-            let together = ComputeDtype::Int8.matmul(x.operand(false), right);
+            let together = ComputeDtype::Int8Groups.matmul(x.operand(false), right);
             for (token, expected) in together.chunks(37).enumerate() {
                 let row = RawTensor::from_f32(x.raw.row(token), vec![1, 70]);
-                let alone = ComputeDtype::Int8.matmul(Matrix::of(&row), right);
+                let alone = ComputeDtype::Int8Groups.matmul(Matrix::of(&row), right);
                 assert_eq!(alone, expected, "{level:?}, token {token}");
             }
         });
@@ -199,8 +206,8 @@ fn every_compute_dtype_on_each_of_ggufs_types() {
     for kind in GgufBlock::ALL {
         let cols = kind.block_len() * 2;
         for (compute_dtype, tokens) in [
-            (ComputeDtype::Int8, 1),
-            (ComputeDtype::Int8, 15),
+            (ComputeDtype::Int8Groups, 1),
+            (ComputeDtype::Int8Groups, 15),
             (ComputeDtype::F32, 3),
             (ComputeDtype::F32, 13),
             (ComputeDtype::Bf16, 13),
@@ -210,9 +217,17 @@ fn every_compute_dtype_on_each_of_ggufs_types() {
         }
         // Where memory is read in several streams: four strips, two, and a short one.
         let x = Side::random(1, [1, cols], Format::F32, true);
-        check(ComputeDtype::Int8, &x, &Side::gguf(kind, [99, cols], true));
+        check(
+            ComputeDtype::Int8Groups,
+            &x,
+            &Side::gguf(kind, [99, cols], true),
+        );
         let x = Side::random(1, [2, 19], Format::F32, true);
-        check(ComputeDtype::Int8, &x, &Side::gguf(kind, [19, cols], false));
+        check(
+            ComputeDtype::Int8Groups,
+            &x,
+            &Side::gguf(kind, [19, cols], false),
+        );
     }
 }
 
@@ -226,7 +241,11 @@ fn narrow_integers_at_their_largest_do_not_overflow() {
         };
         for sign in [1.0, -1.0] {
             let raw = RawTensor::from_f32(vec![sign; cols], vec![1, cols]);
-            check(ComputeDtype::Int8, &Side { raw, by_rows: true }, &weight);
+            check(
+                ComputeDtype::Int8Groups,
+                &Side { raw, by_rows: true },
+                &weight,
+            );
         }
     }
 }
@@ -239,8 +258,8 @@ fn across_every_block_edge() {
         (ComputeDtype::Bf16, BF16, true, [13, 1602, 17]),
         (ComputeDtype::Bf16, BF16, false, [13, 1601, 17]),
         (ComputeDtype::Bf16, Format::F32, true, [1030, 5, 66]),
-        (ComputeDtype::Int8, Q8, true, [1030, 5, 34]),
-        (ComputeDtype::Int8, Q4, true, [1, 200, 403]),
+        (ComputeDtype::Int8Groups, Q8, true, [1030, 5, 34]),
+        (ComputeDtype::Int8Groups, Q4, true, [1, 200, 403]),
     ] {
         let x = Side::random(1, [tokens, depth], Format::F32, true);
         check(
@@ -281,7 +300,7 @@ fn a_nan_or_an_infinity_is_never_quantized_away() {
             let matmul = |x: &[f32], weight: &[f32]| {
                 let raw = RawTensor::from_f32(weight.to_vec(), vec![2, 40]);
                 let raw = convert::to_format(raw, format).unwrap();
-                let out = ComputeDtype::Int8.matmul(Matrix::f32(x, 40), Matrix::of(&raw).t());
+                let out = ComputeDtype::Int8Groups.matmul(Matrix::f32(x, 40), Matrix::of(&raw).t());
                 Vec::from_iter(out.iter().map(|value| value.is_finite()))
             };
             assert_eq!(matmul(&damaged, &clean), [true, true, false, false]);

@@ -6,6 +6,8 @@
 
 use super::word::Word;
 use crate::kernels::cpu::pool::Shared;
+#[cfg(target_arch = "x86_64")]
+use crate::kernels::cpu::simd::Amx;
 use crate::kernels::cpu::simd::{
     Bf16Dot, Bf16Set, LANES, Simd, Vector, prefetch, prefetch_near, simd, with_bf16,
 };
@@ -67,9 +69,9 @@ impl<D: Bf16Dot> Multiply for Pairs<D> {
 /// Element `(r, k)` is `values[r * row_stride + k * depth_stride]`.
 #[derive(Clone, Copy)]
 pub(crate) struct Left<'a> {
-    values: &'a [f32],
-    row_stride: usize,
-    depth_stride: usize,
+    pub(super) values: &'a [f32],
+    pub(super) row_stride: usize,
+    pub(super) depth_stride: usize,
 }
 
 impl<'a> Left<'a> {
@@ -131,6 +133,11 @@ impl TileMatmul<'_> {
         match self.word {
             // SAFETY: the checks above cover every read and write.
             Word::F32 => simd!(s => unsafe { self.all_tiles(Floats(s), out, stride) }),
+            #[cfg(target_arch = "x86_64")]
+            Word::Bf16Pair if let Some(amx) = Amx::current() => {
+                // SAFETY: the same.
+                unsafe { self.on_amx(amx, out, stride) }
+            }
             Word::Bf16Pair => {
                 // SAFETY: the same.
                 with_bf16!(Bf16Set::current(), d => unsafe { self.all_tiles(Pairs(d), out, stride) })

@@ -128,6 +128,15 @@ impl<'a> Shared<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.span(offset, len), len) }
     }
 
+    /// [`Shared::slice`] after setting the values, which may be uninitialized, to zero.
+    ///
+    /// # Safety
+    /// Nothing else may touch them while the slice lives.
+    pub(crate) unsafe fn cleared(self, offset: usize, len: usize) -> &'a mut [f32] {
+        // SAFETY: promised by the caller.
+        clear(unsafe { self.unwritten(offset, len) })
+    }
+
     /// [`Shared::slice`] for values that may be uninitialized.
     ///
     /// # Safety

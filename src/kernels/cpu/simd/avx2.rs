@@ -75,7 +75,27 @@ impl Simd for Avx2 {
         fn into_exponent(a: V) -> V {
             halves!(h => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a[h]))))
         }
-        fn swap_pairs(a: V) -> V { halves!(h => _mm256_permute_ps::<0b10_11_00_01>(a[h])) }
+        fn swap_lanes(a: V, distance: usize) -> V {
+            match distance {
+                1 => halves!(h => _mm256_permute_ps::<0b10_11_00_01>(a[h])),
+                2 => halves!(h => _mm256_permute_ps::<0b01_00_11_10>(a[h])),
+                4 => halves!(h => _mm256_permute2f128_ps::<1>(a[h], a[h])),
+                _ => [a[1], a[0]],
+            }
+        }
+        fn abs(a: V) -> V { halves!(h => _mm256_andnot_ps(_mm256_set1_ps(-0.0), a[h])) }
+        fn max_integers(a: V, b: V) -> V {
+            halves!(h => _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a[h]), _mm256_castps_si256(b[h]))))
+        }
+        fn join_bytes(parts: [V; 4]) -> V {
+            let [a, b, c, d] = std::mem::transmute::<[V; 4], [[__m256i; 2]; 4]>(parts);
+            let lowest = _mm256_set1_epi32(0xFF);
+            halves!(h => {
+                let low = _mm256_or_si256(_mm256_and_si256(a[h], lowest), _mm256_slli_epi32::<8>(b[h]));
+                let high = _mm256_or_si256(_mm256_and_si256(c[h], lowest), _mm256_slli_epi32::<8>(d[h]));
+                _mm256_castsi256_ps(_mm256_blend_epi16::<0xAA>(low, _mm256_slli_epi32::<16>(high)))
+            })
+        }
         fn to_float(a: V) -> V { halves!(h => _mm256_cvtepi32_ps(_mm256_castps_si256(a[h]))) }
         fn biased_byte(a: V, byte: usize) -> V {
             halves!(h => {
@@ -164,6 +184,13 @@ impl Int8Dot for Avx2 {
         }
         fn finish_narrow(partial: V) -> V {
             halves!(h => _mm256_castsi256_ps(_mm256_madd_epi16(_mm256_castps_si256(partial[h]), _mm256_set1_epi16(1))))
+        }
+        fn dot_bounded(sums: V, x: V, weights: V) -> V {
+            halves!(h => {
+                let twos = _mm256_maddubs_epi16(_mm256_castps_si256(x[h]), _mm256_castps_si256(weights[h]));
+                let fours = _mm256_madd_epi16(twos, _mm256_set1_epi16(1));
+                _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sums[h]), fours))
+            })
         }
     }
 

@@ -62,7 +62,24 @@ impl Simd for Avx512 {
             _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then)
         }
         fn into_exponent(a: V) -> V { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a))) }
-        fn swap_pairs(a: V) -> V { _mm512_permute_ps::<0b10_11_00_01>(a) }
+        fn swap_lanes(a: V, distance: usize) -> V {
+            match distance {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(a),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(a),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(a, a),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(a, a),
+            }
+        }
+        fn abs(a: V) -> V { _mm512_abs_ps(a) }
+        fn max_integers(a: V, b: V) -> V {
+            _mm512_castsi512_ps(_mm512_max_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+        fn join_bytes(parts: [V; 4]) -> V {
+            let [a, b, c, d] = transmute::<[V; 4], [__m512i; 4]>(parts);
+            let low = _mm512_mask_blend_epi8(0x2222_2222_2222_2222, a, _mm512_slli_epi32::<8>(b));
+            let high = _mm512_mask_blend_epi8(0x2222_2222_2222_2222, c, _mm512_slli_epi32::<8>(d));
+            _mm512_castsi512_ps(_mm512_mask_blend_epi16(0xAAAA_AAAA, low, _mm512_slli_epi32::<16>(high)))
+        }
         fn to_float(a: V) -> V { _mm512_cvtepi32_ps(_mm512_castps_si512(a)) }
         fn biased_byte(a: V, byte: usize) -> V {
             let signed = _mm512_xor_si512(_mm512_castps_si512(a), _mm512_set1_epi8(i8::MIN));
@@ -127,6 +144,11 @@ impl Int8Dot for Avx512 {
         }
         fn finish_narrow(partial: V) -> V {
             _mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(partial), _mm512_set1_epi16(1)))
+        }
+        fn dot_bounded(sums: V, x: V, weights: V) -> V {
+            let twos = _mm512_maddubs_epi16(_mm512_castps_si512(x), _mm512_castps_si512(weights));
+            let fours = _mm512_madd_epi16(twos, _mm512_set1_epi16(1));
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), fours))
         }
     }
 

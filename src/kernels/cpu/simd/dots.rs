@@ -111,34 +111,36 @@ impl Int8Set {
         with_int8!(self, d => int8_sample(d, seed)) == int8_sample(Portable, seed)
     }
 
-    fn level(self) -> &'static str {
-        match self {
+    /// Whether this is one of the instructions that `level` stands for.
+    fn belongs_to(self, level: Level) -> bool {
+        match (self, level) {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Vnni(_) | Self::Avx512(_) => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Self::AvxVnni(_) | Self::Avx2(_) => "avx2",
+            (Self::Avx512Vnni(_) | Self::Avx512(_), Level::Amx(..) | Level::Avx512(_))
+            | (Self::AvxVnni(_), Level::AvxVnni(_))
+            | (Self::Avx2(_), Level::AvxVnni(_) | Level::Avx2(_)) => true,
             #[cfg(target_arch = "aarch64")]
-            Self::NeonDot(_) => "neon",
-            Self::Portable(_) => "portable",
+            (Self::NeonDot(_), Level::I8mm(..) | Level::Neon(_)) => true,
+            _ => false,
         }
     }
 
-    /// The best of the current level. If that has none, the best of any.
+    /// The best of the current level.
     pub(crate) fn current() -> Self {
         static CHECKED: LazyLock<Vec<Int8Set>> = LazyLock::new(|| {
             let mut sets = Int8Set::detected();
             sets.retain(|set| set.equals_model(1));
             sets
         });
-        let level = Level::current().name();
-        let own = CHECKED.iter().find(|set| set.level() == level);
-        *own.unwrap_or(&CHECKED[0])
+        let level = Level::current();
+        match CHECKED.iter().find(|set| set.belongs_to(level)) {
+            Some(own) => *own,
+            None => Self::Portable(Portable),
+        }
     }
 
     /// Whether the current level multiplies bytes faster than it does f32.
     pub(crate) fn beats_f32() -> bool {
-        let level = Self::current().level();
-        level == Level::current().name() && level != "portable"
+        !matches!(Self::current(), Self::Portable(_))
     }
 }
 
@@ -169,7 +171,11 @@ impl Bf16Set {
     pub(crate) fn beats_f32() -> bool {
         match Self::current() {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(set) => matches!(Level::current(), Level::Avx512(_)) && set.beats_f32(),
+            Self::Avx512(set) => match Level::current() {
+                Level::Amx(..) => true,
+                Level::Avx512(_) => set.beats_f32(),
+                _ => false,
+            },
             Self::Portable(_) => false,
         }
     }

@@ -2,18 +2,25 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-#[cfg(target_arch = "aarch64")]
-use super::neon;
 use super::portable;
 #[cfg(target_arch = "x86_64")]
-use super::{avx2, avx512};
+use super::{Int8Dot, amx, avx2, avx512};
+#[cfg(target_arch = "aarch64")]
+use super::{i8mm, neon};
 
+/// A set of f32 vectors, with any extension of it that speeds up matmuls in a narrower type.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Level {
     #[cfg(target_arch = "x86_64")]
+    Amx(avx512::Avx512, amx::Amx),
+    #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
+    AvxVnni(avx2::Avx2),
+    #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(neon::Neon, i8mm::I8mm),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon),
     Portable(portable::Portable),
@@ -28,9 +35,17 @@ impl Level {
         static LEVELS: std::sync::LazyLock<Vec<Level>> = std::sync::LazyLock::new(|| {
             let levels = [
                 #[cfg(target_arch = "x86_64")]
+                avx512::Avx512::detect()
+                    .and_then(|base| Some(Level::Amx(base, amx::Amx::detect()?))),
+                #[cfg(target_arch = "x86_64")]
                 avx512::Avx512::detect().map(Level::Avx512),
                 #[cfg(target_arch = "x86_64")]
+                avx2::AvxVnni::detect().map(|set| Level::AvxVnni(set.simd())),
+                #[cfg(target_arch = "x86_64")]
                 avx2::Avx2::detect().map(Level::Avx2),
+                #[cfg(target_arch = "aarch64")]
+                neon::Neon::detect()
+                    .and_then(|base| Some(Level::I8mm(base, i8mm::I8mm::detect()?))),
                 #[cfg(target_arch = "aarch64")]
                 neon::Neon::detect().map(Level::Neon),
                 Some(Level::Portable(portable::Portable)),
@@ -57,9 +72,15 @@ impl Level {
     pub(crate) fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
+            Self::Amx(..) => "amx",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(_) => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::I8mm(..) => "i8mm",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
             Self::Portable(_) => "portable",
@@ -70,7 +91,7 @@ impl Level {
     pub(crate) fn memory_streams(self) -> usize {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(set) if !set.is_amd() => 4,
+            Self::Amx(set, _) | Self::Avx512(set) if !set.is_amd() => 4,
             _ => 1,
         }
     }

@@ -6,10 +6,15 @@
 //! projection does.
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod dots;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
+mod int8_tile;
 mod level;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -19,7 +24,10 @@ mod prefetch;
 mod tests;
 mod vector;
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) use amx::{Amx, Strided};
 pub(crate) use dots::{Bf16Set, Int8Set, with_bf16, with_int8};
+pub(crate) use int8_tile::{Int8Tile, Sums, TILE_LINES, Tile, with_int8_tile};
 pub(crate) use level::Level;
 pub(crate) use prefetch::{prefetch, prefetch_near};
 pub(crate) use vector::{Bf16Dot, Int8Dot, LANES, Simd, Vector, narrow_run};
@@ -30,17 +38,20 @@ macro_rules! simd {
     ($s:ident => $body:expr) => {
         match $crate::kernels::cpu::simd::Level::current() {
             #[cfg(target_arch = "x86_64")]
-            $crate::kernels::cpu::simd::Level::Avx512($s) => $s.enable(
+            $crate::kernels::cpu::simd::Level::Amx($s, _)
+            | $crate::kernels::cpu::simd::Level::Avx512($s) => $s.enable(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::kernels::cpu::simd::Level::Avx2($s) => $s.enable(
+            $crate::kernels::cpu::simd::Level::AvxVnni($s)
+            | $crate::kernels::cpu::simd::Level::Avx2($s) => $s.enable(
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "aarch64")]
-            $crate::kernels::cpu::simd::Level::Neon($s) => $s.enable(
+            $crate::kernels::cpu::simd::Level::I8mm($s, _)
+            | $crate::kernels::cpu::simd::Level::Neon($s) => $s.enable(
                 #[inline(always)]
                 || $body,
             ),

@@ -81,7 +81,24 @@ impl Simd for Neon {
         fn into_exponent(a: V) -> V {
             quarters!(q => vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a[q]))))
         }
-        fn swap_pairs(a: V) -> V { quarters!(q => vrev64q_f32(a[q])) }
+        fn swap_lanes(a: V, distance: usize) -> V {
+            match distance {
+                1 => quarters!(q => vrev64q_f32(a[q])),
+                2 => quarters!(q => vextq_f32::<2>(a[q], a[q])),
+                _ => quarters!(q => a[q ^ (distance / 4)]),
+            }
+        }
+        fn abs(a: V) -> V { quarters!(q => vabsq_f32(a[q])) }
+        fn max_integers(a: V, b: V) -> V {
+            quarters!(q => vreinterpretq_f32_s32(vmaxq_s32(vreinterpretq_s32_f32(a[q]), vreinterpretq_s32_f32(b[q]))))
+        }
+        fn join_bytes(parts: [V; 4]) -> V {
+            let [a, b, c, d] = std::mem::transmute::<[V; 4], [[uint32x4_t; 4]; 4]>(parts);
+            quarters!(q => {
+                let (low, high) = (vsliq_n_u32::<8>(a[q], b[q]), vsliq_n_u32::<8>(c[q], d[q]));
+                vreinterpretq_f32_u32(vsliq_n_u32::<16>(low, high))
+            })
+        }
         fn to_float(a: V) -> V { quarters!(q => vcvtq_f32_s32(vreinterpretq_s32_f32(a[q]))) }
         fn biased_byte(a: V, byte: usize) -> V {
             quarters!(q => {
@@ -164,6 +181,7 @@ impl Int8Dot for NeonDot {
     /// The signed weights.
     type Weights = [int8x16_t; 4];
     const KEEPS_BIAS: bool = false;
+    const BIASES_TOKENS: bool = false;
 
     intrinsics! {
         fn prepare(stored: V) -> [int8x16_t; 4] {

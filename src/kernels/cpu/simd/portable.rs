@@ -43,7 +43,11 @@ impl Simd for Portable {
             if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] };
         fn if_less(a: V, b: V, then: V, otherwise: V) i => if a[i] < b[i] { then[i] } else { otherwise[i] };
         fn into_exponent(a: V) i => f32::from_bits(a[i].to_bits() << 23);
-        fn swap_pairs(a: V) i => a[i ^ 1];
+        fn swap_lanes(a: V, distance: usize) i => a[i ^ distance];
+        fn abs(a: V) i => a[i].abs();
+        fn max_integers(a: V, b: V) i =>
+            if a[i].to_bits().cast_signed() > b[i].to_bits().cast_signed() { a[i] } else { b[i] };
+        fn join_bytes(parts: [V; 4]) i => f32::from_le_bytes(parts.map(|part| part[i].to_bits() as u8));
         fn to_float(a: V) i => a[i].to_bits().cast_signed() as f32;
         fn biased_byte(a: V, byte: usize) i => f32::from(a[i].to_le_bytes()[byte]) - 128.0;
         fn look_up(a: V, high_half: bool, table: &[u8; 16]) i => {

@@ -41,7 +41,12 @@ fn every_operation<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, [f32; LANES])
         ("fma", s.fma(a, b, c)),
         ("if_less", s.if_less(a, b, c, a)),
         ("into_exponent", s.into_exponent(bits)),
-        ("swap_pairs", s.swap_pairs(c)),
+        ("abs", s.abs(c)),
+        ("max_integers", s.max_integers(bits, a)),
+        (
+            "join_bytes",
+            s.join_bytes([bits, s.swap_lanes(bits, 1), s.swap_lanes(bits, 2), c]),
+        ),
         ("to_float", s.to_float(bits)),
         ("look_up", s.look_up(bits, false, &table)),
         ("look_up", s.look_up(bits, true, &table)),
@@ -49,6 +54,7 @@ fn every_operation<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, [f32; LANES])
     ];
     for byte in 0..4 {
         results.push(("biased_byte", s.biased_byte(bits, byte)));
+        results.push(("swap_lanes", s.swap_lanes(c, 1 << byte)));
     }
     let mut block = rows.map(|row| s.load(&row));
     s.transpose(&mut block);
@@ -107,8 +113,10 @@ fn every_dot_product_that_the_processor_has_equals_its_model() {
 #[test]
 fn arm_uses_neon_and_its_dot_product() {
     let has_dot = std::arch::is_aarch64_feature_detected!("dotprod");
-    assert_eq!(Level::available()[0].name(), "neon");
+    let has_i8mm = std::arch::is_aarch64_feature_detected!("i8mm");
+    let best = if has_i8mm { "i8mm" } else { "neon" };
+    assert_eq!(Level::available()[0].name(), best);
     Level::each(|level| {
-        assert_eq!(Int8Set::beats_f32(), has_dot && level.name() == "neon");
+        assert_eq!(Int8Set::beats_f32(), has_dot && level.name() != "portable");
     });
 }

@@ -44,8 +44,13 @@ pub(crate) trait Simd: Copy {
     fn if_less(self, a: Self::V, b: Self::V, then: Self::V, otherwise: Self::V) -> Self::V;
     /// Shifts each lane's low bits into its exponent field.
     fn into_exponent(self, a: Self::V) -> Self::V;
-    /// Swaps lanes 0 and 1, 2 and 3, and so on.
-    fn swap_pairs(self, a: Self::V) -> Self::V;
+    /// Swaps lane `i` with lane `i ^ distance`, where `distance` is 1, 2, 4 or 8.
+    fn swap_lanes(self, a: Self::V, distance: usize) -> Self::V;
+    fn abs(self, a: Self::V) -> Self::V;
+    /// The larger of each lane's i32. That orders magnitudes too, and a NaN wins.
+    fn max_integers(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Joins the lowest bytes of four vectors' lanes, with the first vector's lowest.
+    fn join_bytes(self, parts: [Self::V; 4]) -> Self::V;
     /// Each lane's i32 as an f32.
     fn to_float(self, a: Self::V) -> Self::V;
     /// One of each lane's four bytes, counted from the lowest, less 128.
@@ -153,6 +158,8 @@ pub(crate) trait Int8Dot: Copy {
     type Weights: Copy;
     /// Whether `dot` multiplies the weights as they are stored, which is with 128 added.
     const KEEPS_BIAS: bool;
+    /// Whether [`Int8Dot::dot_bounded`] takes its tokens unsigned.
+    const BIASES_TOKENS: bool = true;
 
     fn simd(self) -> Self::S;
     fn prepare(self, stored: Vector<Self::S>) -> Self::Weights;
@@ -178,6 +185,19 @@ pub(crate) trait Int8Dot: Copy {
     #[inline(always)]
     fn finish_narrow(self, partial: Vector<Self::S>) -> Vector<Self::S> {
         partial
+    }
+
+    /// Adds to each lane's i32 the products of four bytes of `x` with four i8 weights. `x` has 128
+    /// added if [`Int8Dot::BIASES_TOKENS`]. The magnitudes of a lane's first two weights must sum to
+    /// 128 at most, and so must those of its last two, so that a pair of products fits 16 bits.
+    #[inline(always)]
+    fn dot_bounded(
+        self,
+        sums: Vector<Self::S>,
+        x: Vector<Self::S>,
+        weights: Vector<Self::S>,
+    ) -> Vector<Self::S> {
+        self.dot_narrow(sums, x, weights)
     }
 }
 

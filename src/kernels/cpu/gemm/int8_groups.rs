@@ -1,4 +1,4 @@
-//! Matmuls of quantized weights in 8-bit integers.
+//! Matmuls of quantized weights in 8-bit integers, with the weights' own scales.
 //!
 //! Each group of 32 activations is quantized with a scale of its own, so an outlier costs only its
 //! 31 neighbours their precision. Weights are multiplied where they lie. The integer sums are
@@ -76,7 +76,7 @@ impl Group {
     }
 }
 
-pub(super) struct Int8;
+pub(super) struct Int8Groups;
 
 /// The groups of each token in turn.
 pub(super) struct Quantized {
@@ -110,7 +110,7 @@ impl Quantized {
     }
 }
 
-impl Kernel for Int8 {
+impl Kernel for Int8Groups {
     type Packed<'a> = Quantized;
 
     fn pack(x: Operand<'_>) -> Quantized {
