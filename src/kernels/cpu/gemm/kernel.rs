@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
-use crate::kernels::cpu::simd::Simd;
+use crate::kernels::cpu::simd::{Simd, prefetch};
 use crate::quant::strip::STRIP_ROWS;
 
 /// The matmul `x * right`, where `x` is `[tokens, depth]`.
@@ -127,6 +127,16 @@ pub(crate) struct Output<'a> {
 }
 
 impl Output<'_> {
+    /// Asks for the cache line of a value, which need not exist.
+    #[inline(always)]
+    pub(super) fn prefetch(self, token: usize, col: usize) {
+        prefetch(
+            self.values
+                .span(0, 0)
+                .wrapping_add(token * self.stride + col),
+        );
+    }
+
     /// Writes up to 16 columns of one token.
     ///
     /// # Safety

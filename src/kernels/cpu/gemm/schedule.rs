@@ -71,7 +71,7 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
     });
 }
 
-pub(super) fn in_parallel(tasks: usize, threads: usize, body: impl Fn(usize) + Sync) {
+fn in_parallel(tasks: usize, threads: usize, body: impl Fn(usize) + Sync) {
     if threads == 1 {
         (0..tasks).for_each(body)
     } else {
@@ -79,19 +79,42 @@ pub(super) fn in_parallel(tasks: usize, threads: usize, body: impl Fn(usize) + S
     }
 }
 
-/// Hands each thread runs of `run_len` rows: first its own part of the weights in order, which is
-/// one stream from memory, and then whatever slower threads have left of theirs. `body` gets a
-/// job's index and its rows.
+/// Hands each thread its own part of the tasks in order, so that it reads one stream from memory, and
+/// then whatever slower threads have left of theirs. `begin` is told each thread's first task.
+pub(super) fn share_in_order(
+    tasks: usize,
+    threads: usize,
+    begin: &(dyn Fn(usize) + Sync),
+    body: &(dyn Fn(usize) + Sync),
+) {
+    #[derive(Default)]
+    #[repr(align(128))]
+    struct Taken(AtomicUsize);
+
+    let first_of = |part: usize| (part * tasks).div_ceil(threads);
+    let taken = Vec::from_iter((0..threads).map(|_| Taken::default()));
+    let take = |part: usize| {
+        let task = first_of(part) + taken[part].0.fetch_add(1, Relaxed);
+        (task < first_of(part + 1)).then_some(task)
+    };
+    in_parallel(threads, threads, |_| {
+        let own = pool::thread_index() % threads;
+        begin(first_of(own));
+        for part in (own..threads).chain(0..own) {
+            while let Some(task) = take(part) {
+                body(task);
+            }
+        }
+    });
+}
+
+/// Shares the weights in runs of `run_len` rows. `body` gets a job's index and its rows.
 fn share_streams(
     jobs: &[Job],
     run_len: usize,
     threads: usize,
     body: &(dyn Fn(usize, Range<usize>) + Sync),
 ) {
-    #[derive(Default)]
-    #[repr(align(128))]
-    struct Taken(AtomicUsize);
-
     // The runs are counted through all the jobs.
     let runs_of = |job: &Job| job.right.matrix.rows.div_ceil(run_len);
     let find = |mut run: usize| {
@@ -104,22 +127,14 @@ fn share_streams(
         }
         None
     };
-    let share = jobs.iter().map(runs_of).sum::<usize>().div_ceil(threads);
-    let taken = Vec::from_iter((0..threads).map(|_| Taken::default()));
-    let take = |part: usize| {
-        let offset = taken[part].0.fetch_add(1, Relaxed);
-        (offset < share).then(|| find(part * share + offset))?
-    };
-    in_parallel(threads, threads, |_| {
-        let own = pool::thread_index() % threads;
-        if let Some((job, rows)) = find(own * share).filter(|_| threads > 1) {
+    let begin = |run: usize| {
+        if let Some((job, rows)) = find(run).filter(|_| threads > 1) {
             read_ahead::note(jobs[job].right.matrix.addresses(rows.start));
         }
-        for part in (own..threads).chain(0..own) {
-            while let Some((job, rows)) = take(part) {
-                body(job, rows);
-            }
-        }
+    };
+    share_in_order(jobs.iter().map(runs_of).sum(), threads, &begin, &|run| {
+        let (job, rows) = find(run).expect("the runs were counted");
+        body(job, rows);
     });
 }
 

@@ -179,9 +179,22 @@ impl Int8Tile for Amx {
     }
 
     #[inline(always)]
-    fn multiply(self, x: &[Tile], weights: &[Tile], _: [usize; 2], sums: &mut Sums) {
+    fn multiply(self, x: &[Tile], weights: &[Tile], counts: [usize; 2], sums: &mut Sums) {
+        self.multiply_while(x, weights, counts, sums, |_| {});
+    }
+
+    #[inline(always)]
+    fn multiply_while(
+        self,
+        x: &[Tile],
+        weights: &[Tile],
+        _: [usize; 2],
+        sums: &mut Sums,
+        mut meanwhile: impl FnMut(usize),
+    ) {
         assert_eq!(x.len(), weights.len());
         let len = x.len() / 2;
+        let share = TILE_LINES.div_ceil(len);
         let strided = |tile: &Tile| Strided {
             start: tile.as_ptr().cast_mut().cast(),
             stride: LANES,
@@ -193,6 +206,9 @@ impl Int8Tile for Amx {
                 let rows = [strided(&x[tile]), strided(&x[len + tile])];
                 let cols = [strided(&weights[tile]), strided(&weights[len + tile])];
                 multiply!("tdpbssd", rows, cols);
+                for line in tile * share..TILE_LINES.min((tile + 1) * share) {
+                    meanwhile(line);
+                }
             }
             self.store_sums(Strided {
                 start: sums.0.as_mut_ptr().cast(),

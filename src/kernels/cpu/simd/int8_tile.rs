@@ -31,6 +31,23 @@ pub(crate) trait Int8Tile: Copy {
     /// equally long runs of tiles along the depth. The weights are bounded as for
     /// [`Int8Dot::dot_bounded`].
     fn multiply(self, x: &[Tile], weights: &[Tile], counts: [usize; 2], sums: &mut Sums);
+
+    /// [`Int8Tile::multiply`], which also calls `meanwhile` with each number below [`TILE_LINES`] in turn.
+    /// A unit that multiplies apart from the vector units spreads those calls over its own work.
+    #[inline(always)]
+    fn multiply_while(
+        self,
+        x: &[Tile],
+        weights: &[Tile],
+        counts: [usize; 2],
+        sums: &mut Sums,
+        mut meanwhile: impl FnMut(usize),
+    ) {
+        for line in 0..TILE_LINES {
+            meanwhile(line);
+        }
+        self.multiply(x, weights, counts, sums);
+    }
 }
 
 impl<D: Int8Dot> Int8Tile for D {

@@ -14,17 +14,15 @@ mod tests;
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{cast, cast_ref, cast_slice, cast_slice_mut};
 
 use super::float;
 use super::kernel::{Operand, Output, Task, Write};
-use super::schedule::{Job, in_parallel, plan_panels, threads_for};
+use super::schedule::{Job, plan_panels, share_in_order, threads_for};
 use super::tile::PANEL;
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::scratch::with_scratch;
-use crate::kernels::cpu::simd::{
-    Int8Tile, LANES, Simd, Sums, TILE_LINES, Tile, prefetch, with_int8_tile,
-};
+use crate::kernels::cpu::simd::{Int8Tile, LANES, Simd, Sums, TILE_LINES, Tile, with_int8_tile};
 use crate::quant::strip::BIAS;
 use quantize::{BLOCK, Lines, Side};
 
@@ -55,7 +53,7 @@ pub(super) fn run(left: Operand, jobs: &[Job]) {
     );
     for depths in parts(depth) {
         let x = Tokens::quantize(left, depths);
-        in_parallel(tasks.len(), threads, |index| {
+        share_in_order(tasks.len(), threads, &|_| {}, &|index| {
             let (job, task) = &tasks[index];
             // SAFETY: each task has its own tokens of its own columns.
             unsafe {
@@ -194,47 +192,99 @@ impl Tokens {
         let out = task.out;
         let len = weights.len() / 2;
         let x: &[Tile] = cast_slice(&self.words[self.skip..]);
-        let mut sums = Sums::ZERO;
+        let [mut sums, mut earlier] = [&mut { Sums::ZERO }, &mut { Sums::ZERO }];
         for (half, col) in task.cols.clone().step_by(TILE_LINES).enumerate() {
-            let cols = TILE_LINES.min(task.cols.end - col);
+            let cols = col..task.cols.end.min(col + TILE_LINES);
             let weights = &weights[half * len..][..len];
-            let mut corrections = [s.splat(0.0); 2];
+            let mut columns = Columns {
+                cols: cols.clone(),
+                scales: scales.as_chunks().0.as_chunks().0[half],
+                corrections: [[0; LANES]; 2],
+            };
             if M::BIASES_TOKENS {
-                m.multiply(&ONLY_BIAS[..len], weights, [1, cols], &mut sums);
-                for (correction, sums) in corrections.iter_mut().zip(&sums.0[0]) {
-                    let negated = bytemuck::cast::<_, [i32; LANES]>(*sums).map(i32::wrapping_neg);
-                    *correction = s.load(&bytemuck::cast(negated));
-                }
+                m.multiply(&ONLY_BIAS[..len], weights, [1, cols.len()], sums);
+                columns.corrections = cast(sums.0[0]);
+                columns
+                    .corrections
+                    .as_flattened_mut()
+                    .iter_mut()
+                    .for_each(|sum| *sum = -*sum);
             }
-            let column_scales = [0, LANES].map(|at| &scales[half * TILE_LINES + at..][..LANES]);
+            // Each block of tokens is scaled and written while the next is multiplied.
+            let mut unwritten = 0..0;
             for first in task.tokens.clone().step_by(TILE_LINES) {
                 let tokens = first..task.tokens.end.min(first + TILE_LINES);
-                for token in tokens.clone() {
-                    let row = out.values.span(token * out.stride + col, cols);
-                    prefetch(row);
-                    prefetch(row.wrapping_add(LANES));
-                }
                 let x = &x[first / TILE_LINES * len..][..len];
-                m.multiply(x, weights, [tokens.len(), cols], &mut sums);
-                for (token, sums) in tokens.zip(&sums.0) {
-                    let token_scale = s.splat(self.scales[token]);
-                    for strip in 0..2 {
-                        let mut sums = s.load(&sums[strip]);
-                        if M::BIASES_TOKENS {
-                            sums = s.add_integers(sums, corrections[strip]);
-                        }
-                        let scale = s.mul(s.load_some(column_scales[strip], 0.0), token_scale);
-                        let values = s.mul(s.to_float(sums), scale);
-                        let at = col + strip * LANES;
-                        // SAFETY: promised by the caller.
-                        unsafe {
-                            if cols == TILE_LINES {
-                                out.store(s, token, at..at + LANES, values);
-                            } else if at < col + cols {
-                                out.store(s, token, at..(col + cols).min(at + LANES), values);
+                m.multiply_while(
+                    x,
+                    weights,
+                    [tokens.len(), cols.len()],
+                    sums,
+                    #[inline(always)]
+                    |line| {
+                        out.prefetch(first + line, col);
+                        out.prefetch(first + line, col + LANES);
+                        if line < unwritten.len() {
+                            let token = unwritten.start + line;
+                            // SAFETY: promised by the caller.
+                            unsafe {
+                                columns.write::<M>(
+                                    s,
+                                    &earlier.0[line],
+                                    self.scales[token],
+                                    out,
+                                    token,
+                                )
                             }
                         }
-                    }
+                    },
+                );
+                std::mem::swap(&mut sums, &mut earlier);
+                unwritten = tokens;
+            }
+            for (token, sums) in unwritten.zip(&earlier.0) {
+                // SAFETY: promised by the caller.
+                unsafe { columns.write::<M>(s, sums, self.scales[token], out, token) }
+            }
+        }
+    }
+}
+
+/// Up to 32 columns of a result, and what turns their integer sums into values.
+struct Columns {
+    cols: Range<usize>,
+    scales: [[f32; LANES]; 2],
+    /// What takes the tokens' bias out of a sum.
+    corrections: [[i32; LANES]; 2],
+}
+
+impl Columns {
+    /// # Safety
+    /// No other task may touch these columns of this token.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn write<M: Int8Tile>(
+        &self,
+        s: M::S,
+        sums: &[[f32; LANES]; 2],
+        token_scale: f32,
+        out: Output,
+        token: usize,
+    ) {
+        for strip in 0..2 {
+            let mut sums = s.load(&sums[strip]);
+            if M::BIASES_TOKENS {
+                sums = s.add_integers(sums, s.load(cast_ref(&self.corrections[strip])));
+            }
+            let scale = s.mul(s.load(&self.scales[strip]), s.splat(token_scale));
+            let values = s.mul(s.to_float(sums), scale);
+            let first = self.cols.start + strip * LANES;
+            // SAFETY: promised by the caller. The first branch is the second with its size known.
+            unsafe {
+                if self.cols.len() == TILE_LINES {
+                    out.store(s, token, first..first + LANES, values);
+                } else if first < self.cols.end {
+                    out.store(s, token, first..self.cols.end.min(first + LANES), values);
                 }
             }
         }
