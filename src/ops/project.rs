@@ -1,5 +1,7 @@
 //! Rows of activations times one or several weights, each with or without LoRA.
 
+use std::sync::Arc;
+
 use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
@@ -10,7 +12,7 @@ use super::host::{Host, has_kernels, upload};
 use super::linear::{LowRank, Output, Projection};
 use super::saved::Saved;
 use super::weight::{Weight, WeightView};
-use crate::kernels::cpu::gemm::{ComputeDtype, Operand, Rounded, Write, transpose};
+use crate::kernels::cpu::gemm::{ComputeDtype, Int8Rows, LeftSide, Rounded, transpose};
 use crate::kernels::cpu::matrix::Matrix;
 
 /// `[tokens, in]` to `[tokens, out]` in f32. `x` is in f32, or in the type of the device's matmuls.
@@ -78,49 +80,102 @@ pub(super) fn reference(x: Tensor<2>, layers: Vec<Projection>) -> Vec<Tensor<2>>
     outputs
 }
 
-/// The matmuls of all the weights, and LoRA's first ones, run as one parallel loop.
+/// LoRA's first matmuls run as one parallel loop, and then those of all the weights do.
 fn kernel(x: Tensor<2>, layers: Vec<Projection>, rows_in_f32: &[usize]) -> Vec<Tensor<2>> {
     let [tokens, inputs] = x.dims();
     let device = x.device();
-    let compute_dtype = layers[0].weight.compute_dtype();
-    let layers = Vec::from_iter(layers.into_iter().map(|layer| Layer::new(&x, layer)));
-    let x = Saved::new(Host::take(x), inputs, compute_dtype);
-
-    let mut rights = Vec::new();
-    for (layer, _) in &layers {
-        rights.push(layer.weight.matrix().t());
-        let shares_input = layer.lora.as_ref().filter(|lora| lora.dropout.is_none());
-        rights.extend(shares_input.map(|lora| lora.down().t()));
+    let mut compute_dtype = layers[0].weight.compute_dtype();
+    if !x.is_autodiff() {
+        compute_dtype = compute_dtype.for_inference(tokens);
     }
-    let left = x.matrix().with_rows_in_f32(rows_in_f32);
-    let mut results = compute_dtype.matmul_each(left, &rights).into_iter();
-    let mut next_result = || results.next().expect("there is one for each right side");
+    let (mut layers, links): (Vec<Layer>, Vec<[Link; 4]>) = layers
+        .into_iter()
+        .map(|layer| Layer::new(&x, layer))
+        .unzip();
+    let values = Saved::new(Host::take(x), inputs, compute_dtype);
+    let x = match compute_dtype {
+        ComputeDtype::Int8 => Input::Int8(Arc::new(Int8Rows::new(
+            values.matrix().with_rows_in_f32(rows_in_f32),
+        ))),
+        _ => Input::Float(values.clone(), compute_dtype),
+    };
+
+    let loras = layers.iter().filter_map(|layer| layer.lora.as_ref());
+    let shared = loras.filter(|lora| lora.dropout.is_none());
+    let downs = Vec::from_iter(shared.map(|lora| (lora.down().t(), None)));
+    let mut thins = x.left_side().times_each(&downs).into_iter();
+    // With so few columns, `up` is faster as `rank` long rows than as many short ones.
+    let up_rows = Vec::from_iter(
+        layers
+            .iter()
+            .map(|layer| Some(transpose(layer.lora.as_ref()?.up()))),
+    );
+    for lora in layers.iter_mut().filter_map(|layer| layer.lora.as_mut()) {
+        let thin = match &lora.dropout {
+            Some(dropout) => {
+                let mut dropped = values.to_f32().into_owned();
+                dropout.apply(&mut dropped, inputs);
+                compute_dtype
+                    .for_thin()
+                    .matmul(Matrix::f32(&dropped, inputs), lora.down().t())
+            }
+            None => thins.next().expect("there is one for each right side"),
+        };
+        lora.thin = lora.scaled(thin);
+    }
+    let mut rights = Vec::new();
+    for (layer, up_rows) in layers.iter().zip(&up_rows) {
+        let weight = layer.weight.matrix();
+        let lora = layer.lora.as_ref().zip(up_rows.as_deref());
+        rights.push((
+            weight.t(),
+            lora.map(|(lora, up_rows)| [lora.thin(), Matrix::f32(up_rows, weight.rows)]),
+        ));
+    }
+    let results = x.left_side().times_each(&rights);
 
     let mut outputs = Vec::new();
-    for (mut layer, links) in layers {
-        let mut out = next_result();
-        if let Some(lora) = &mut layer.lora {
-            let thin = match &lora.dropout {
-                Some(dropout) => {
-                    let mut dropped = x.to_f32().into_owned();
-                    dropout.apply(&mut dropped, inputs);
-                    compute_dtype.matmul(
-                        Matrix::f32(&dropped, inputs).with_rows_in_f32(rows_in_f32),
-                        lora.down().t(),
-                    )
-                }
-                None => next_result(),
-            };
-            lora.forward(thin, &mut out, compute_dtype.for_thin());
-        }
+    for ((layer, links), out) in layers.into_iter().zip(links).zip(results) {
         let out = upload(out, [tokens, layer.weight.matrix().rows], &device);
         let [wants_x, wants_weight, ..] = links.each_ref().map(Link::is_tracked);
-        let x = (wants_weight || layer.lora.is_some()).then(|| x.clone());
+        let kept = Kept {
+            wants_x,
+            for_weight: wants_weight.then(|| values.clone()),
+            for_lora: layer.lora.as_ref().map(|lora| match lora.dropout {
+                Some(_) => Input::Float(values.clone(), compute_dtype),
+                None => x.clone(),
+            }),
+        };
         outputs.push(record(links, out, move |grad| {
-            layer.backward(x, grad, [wants_x, wants_weight], compute_dtype)
+            layer.backward(kept, grad, compute_dtype)
         }));
     }
     outputs
+}
+
+/// The input of a projection, as its matmuls take it. A clone shares it.
+#[derive(Clone)]
+enum Input {
+    Float(Saved, ComputeDtype),
+    Int8(Arc<Int8Rows>),
+}
+
+impl Input {
+    fn left_side(&self) -> LeftSide<'_> {
+        match self {
+            Self::Float(values, compute_dtype) => {
+                LeftSide::Plain(*compute_dtype, values.matrix().into())
+            }
+            Self::Int8(rows) => LeftSide::Int8(rows),
+        }
+    }
+}
+
+/// What the backward pass needs of the input.
+struct Kept {
+    wants_x: bool,
+    for_weight: Option<Saved>,
+    for_lora: Option<Input>,
 }
 
 /// A [`Projection`] on the host.
@@ -151,41 +206,50 @@ impl Layer {
         )
     }
 
-    /// The gradients in the order of the links. `x` is there if a weight or a factor needs it.
+    /// The gradients in the order of the links.
     fn backward(
         &self,
-        x: Option<Saved>,
+        x: Kept,
         grad: &[f32],
-        [wants_x, wants_weight]: [bool; 2],
         compute_dtype: ComputeDtype,
     ) -> Vec<Option<Vec<f32>>> {
         let weight = self.weight.matrix();
-        // Up to three matmuls read the gradient, so it is rounded once for them all.
+        // Several matmuls read the gradient, so it is rounded once for them all.
         let rounded =
             (compute_dtype == ComputeDtype::Bf16).then(|| Rounded::new(grad, weight.rows));
         let grad = match &rounded {
             Some(rounded) => rounded.matrix(),
             None => Matrix::f32(grad, weight.rows),
         };
-        let mut rights = Vec::from_iter(wants_x.then(|| weight.into()));
-        rights.extend(self.lora.as_ref().map(|lora| Operand::from(lora.up())));
-        let mut results = compute_dtype.matmul_each(grad, &rights).into_iter();
-        let mut grad_x = wants_x.then(|| results.next()).flatten();
-        let Some(x) = x else {
-            return vec![grad_x];
+        let quantized = (compute_dtype == ComputeDtype::Int8).then(|| Int8Rows::new(grad.into()));
+        let left = match &quantized {
+            Some(rows) => LeftSide::Int8(rows),
+            None => LeftSide::Plain(compute_dtype, grad.into()),
         };
-        let grad_weight = wants_weight.then(|| compute_dtype.matmul(grad.t(), x.matrix()));
-        let Some(lora) = &self.lora else {
-            return vec![grad_x, grad_weight];
+        let grad_weight = x
+            .for_weight
+            .map(|x| compute_dtype.matmul(grad.t(), x.matrix()));
+        let Some((lora, input)) = self.lora.as_ref().zip(x.for_lora) else {
+            return vec![x.wants_x.then(|| left.times(weight)), grad_weight];
         };
-        let grad_thin = results.next().expect("there is one for each right side");
-        let [grad_down, grad_up] = lora.backward(
-            &x,
-            grad,
-            grad_thin,
-            grad_x.as_deref_mut(),
-            compute_dtype.for_thin(),
-        );
+
+        let grad_thin = lora.scaled(left.times(lora.up()));
+        let grad_thin = Matrix::f32(&grad_thin, lora.rank);
+        let grad_up = transpose(Matrix::f32(&left.weighted_sums(lora.thin()), weight.rows));
+        let addend = lora.dropout.is_none().then(|| [grad_thin, lora.down()]);
+        let mut grad_x = x
+            .wants_x
+            .then(|| left.times_each(&[(weight.into(), addend)]).remove(0));
+        let grad_down = match (&lora.dropout, &input) {
+            (Some(dropout), Input::Float(values, _)) => lora.back_through(
+                dropout,
+                values,
+                grad_thin,
+                grad_x.as_deref_mut(),
+                compute_dtype.for_thin(),
+            ),
+            _ => input.left_side().weighted_sums(grad_thin),
+        };
         vec![grad_x, grad_weight, Some(grad_down), Some(grad_up)]
     }
 }
@@ -210,46 +274,17 @@ impl Factors {
         Matrix::f32(&self.up, self.rank)
     }
 
+    fn thin(&self) -> Matrix<'_> {
+        Matrix::f32(&self.thin, self.rank)
+    }
+
     fn scaled(&self, mut values: Vec<f32>) -> Vec<f32> {
         values.iter_mut().for_each(|value| *value *= self.scale);
         values
     }
 
-    /// Adds the change to `out`, given `x * down^T`.
-    fn forward(&mut self, thin: Vec<f32>, out: &mut [f32], compute_dtype: ComputeDtype) {
-        self.thin = self.scaled(thin);
-        // With so few columns, `up` is faster as `rank` long rows than as many short ones.
-        let up_rows = transpose(self.up());
-        let up_rows = Matrix::f32(&up_rows, self.up().rows);
-        compute_dtype.matmul_into(Matrix::f32(&self.thin, self.rank), up_rows, out, Write::Add);
-    }
-
-    /// Adds LoRA's part to `grad_x`, and returns the gradients of `down` and `up`, given `grad * up`.
-    fn backward(
-        &self,
-        x: &Saved,
-        grad: Matrix,
-        grad_thin: Vec<f32>,
-        grad_x: Option<&mut [f32]>,
-        compute_dtype: ComputeDtype,
-    ) -> [Vec<f32>; 2] {
-        let grad_thin = self.scaled(grad_thin);
-        let grad_thin = Matrix::f32(&grad_thin, self.rank);
-        let grad_down = match &self.dropout {
-            Some(dropout) => self.back_through(dropout, x, grad_thin, grad_x, compute_dtype),
-            None => {
-                if let Some(grad_x) = grad_x {
-                    compute_dtype.matmul_into(grad_thin, self.down(), grad_x, Write::Add);
-                }
-                compute_dtype.matmul(grad_thin.t(), x.matrix())
-            }
-        };
-        let grad_up_rows = compute_dtype.matmul(Matrix::f32(&self.thin, self.rank).t(), grad);
-        [grad_down, transpose(Matrix::f32(&grad_up_rows, grad.cols))]
-    }
-
-    /// The part of [`Factors::backward`] that dropout changes: it adds to `grad_x`, and returns the
-    /// gradient of `down`. The mask is drawn again, and not kept.
+    /// Under dropout, adds LoRA's part to `grad_x`, and returns the gradient of `down`. The mask is drawn
+    /// again, and not kept.
     fn back_through(
         &self,
         dropout: &Dropout,

@@ -25,15 +25,22 @@ fn generate_and_chat_put_the_answer_alone_on_stdout() {
     let cases = cases("answers.jsonl");
     scratch.model("chat");
     let expected = format!("{}\n", text(&cases[0]["text"]));
-    let plain = with_input(&scratch, "generate -m chat -n 12", "yes");
+    let plain = with_input(&scratch, "generate -m chat --compute f32 -n 12", "yes");
     assert_eq!(plain.stdout, expected);
     assert_says(&plain.stderr, &["running on"]);
     assert_eq!(
-        with_input(&scratch, "chat -m chat -n 12", "yes\n\n/reset\nyes\n").stdout,
+        with_input(
+            &scratch,
+            "chat -m chat --compute f32 -n 12",
+            "yes\n\n/reset\nyes\n"
+        )
+        .stdout,
         expected.repeat(2)
     );
 
-    let answer = scratch.run("generate -m chat -n 12 -p yes --json").json();
+    let answer = scratch
+        .run("generate -m chat --compute f32 -n 12 -p yes --json")
+        .json();
     assert!(
         ["text", "tokens", "prompt_tokens"]
             .iter()
@@ -56,7 +63,7 @@ fn generate_and_chat_put_the_answer_alone_on_stdout() {
         ),
     );
     let answers = scratch
-        .run("generate -m chat -n 12 --prompts prompts.jsonl --batch-size 2 --json")
+        .run("generate -m chat --compute f32 -n 12 --prompts prompts.jsonl --batch-size 2 --json")
         .json();
     assert!((0..3).all(|i| answers["results"][i]["tokens"] == cases[2 * i]["tokens"]));
 }

@@ -210,7 +210,7 @@ fn a_stop_text_may_hold_special_tokens() {
 #[test]
 fn equal_prompts_get_independent_samples_that_repeat_by_seed() {
     let scratch = Scratch::new();
-    let model = load(&LoadOptions::new(scratch.model("chat")));
+    let model = load(&LoadOptions::new(scratch.model("chat")).for_generation());
     let prompt = model.prompt("yes", None).unwrap();
     let warm = twelve().with_temperature(3.0);
     let alone = Vec::from_iter(

@@ -269,7 +269,7 @@ fn the_program_exports_a_chat_model_with_its_adapter() {
     let ask = |model: &str| {
         let answer = scratch
             .run(&format!(
-                "generate {model} -p yes --system no -n 12 --seed 3 --json"
+                "generate {model} -p yes --system no -n 12 --seed 3 --compute f32 --json"
             ))
             .json();
         ["prompt_tokens", "tokens", "finish_reason"].map(|key| answer[key].clone())

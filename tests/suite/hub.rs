@@ -76,9 +76,9 @@ impl Mock {
     }
 
     fn command(&self, model: &str) -> Command {
-        let mut command = self
-            .scratch
-            .command(&format!("generate -p yes -n 12 --json -m {model}"));
+        let mut command = self.scratch.command(&format!(
+            "generate -p yes -n 12 --compute f32 --json -m {model}"
+        ));
         command
             .env_remove("HF_HUB_OFFLINE")
             .env("HF_ENDPOINT", &self.address)

@@ -49,6 +49,7 @@ mod self_extend;
 mod self_extend_verbs;
 mod serve;
 mod settings;
+mod shared_prefixes;
 mod support;
 mod tables;
 mod targets;

@@ -3,16 +3,15 @@
 
 use std::fs;
 
-use rotary_lm::{Backend, Compute, LoadOptions, Pretrained, WeightType};
+use rotary_lm::{
+    Backend, Compute, Decoder, DecoderConfig, FloatType, LoadOptions, MultiHeadAttentionConfig,
+    Pretrained, TokenLayout, WeightType,
+};
 
 use crate::program::*;
 use crate::resume::{RUN, assert_resumes_exactly, started, workshop};
 use crate::support::*;
-use crate::training::metric;
-
-fn has_bf16() -> bool {
-    Compute::Bf16.used_on(&device()) == Compute::Bf16
-}
+use crate::training::{metric, reference_job};
 
 fn mean_distance(found: &[f32], expected: &[f32]) -> f32 {
     let distances = found.iter().zip(expected).map(|(a, b)| (a - b).abs());
@@ -97,7 +96,13 @@ fn a_type_that_a_device_lacks_is_replaced_with_a_note() {
     let options = LoadOptions::new(scratch.model("chat"));
     for backend in Backend::compiled() {
         let device = backend.open().unwrap().device;
-        for compute in [Compute::Auto, Compute::F32, Compute::Bf16, Compute::F16] {
+        for compute in [
+            Compute::Auto,
+            Compute::F32,
+            Compute::Bf16,
+            Compute::F16,
+            Compute::Int8,
+        ] {
             let notes = Notes::default();
             Pretrained::load(&options.clone().with_compute(compute), &device, &notes).unwrap();
             let used = compute.used_on(&device);
@@ -117,26 +122,115 @@ fn a_type_that_a_device_lacks_is_replaced_with_a_note() {
     assert_eq!(slow.json()["logprobs"], exact["logprobs"]);
 }
 
+/// A model in bf16 that is wide enough for int8, and its twin in f32.
+fn wide_models(scratch: &Scratch) {
+    let tokenizer = load(&LoadOptions::new(scratch.path("chat")))
+        .tokenizer()
+        .clone();
+    let attention = MultiHeadAttentionConfig::new(256, 4);
+    let config = DecoderConfig::new(tokenizer.vocab_size(), 1, 16, attention);
+    let model = Pretrained::new(config.init(3, &device()).unwrap(), tokenizer).unwrap();
+    for (name, float) in [("wide", FloatType::Bf16), ("wide-f32", FloatType::F32)] {
+        model.save(scratch.path(name), Some(float)).unwrap();
+    }
+}
+
 #[test]
-fn a_run_in_f32_says_where_bf16_would_be_faster() {
+fn with_no_flag_each_verb_takes_the_fastest_safe_type() {
     let scratch = workshop();
-    let backend = Backend::compiled()[0];
-    for (line, in_f32) in [
-        ("generate -m chat -p yes -n 1", true),
-        ("generate -m chat -p yes -n 1 --compute bf16", false),
-        ("generate -m chat -p yes -n 1 --dtype q8", false),
-        (
-            "finetune -m chat --data chats.jsonl --out out --steps 1",
-            true,
-        ),
-        ("merge -m chat --out merged", false),
-    ] {
-        let stderr = scratch
-            .run(&format!("{line} --backend {backend}"))
-            .ok()
-            .stderr;
-        let hints = stderr.matches("--compute bf16").count();
-        assert_eq!(hints, usize::from(in_f32 && has_bf16()), "{line}");
+    wide_models(&scratch);
+    scratch.write("a.txt", prose(20));
+    let [bf16, int8] = [Compute::Bf16, Compute::Int8].map(|asked| asked.used_on(&device()));
+    let generate = "generate -p the,sea,says,no,to,salt -n 2";
+    let finetune = "finetune --data chats.jsonl --steps 1 --valid-fraction 0";
+    for (index, (verb, model, expected)) in [
+        (generate, "wide", bf16),
+        (generate, "wide --dtype q8", int8),
+        (generate, "wide-f32", Compute::F32),
+        ("perplexity --data a.txt", "wide", Compute::F32),
+        (finetune, "wide", int8),
+        (finetune, "wide --full", int8),
+        (finetune, "wide-f32 --dtype q4", int8),
+        (finetune, "wide-f32", Compute::F32),
+        (finetune, "chat", Compute::F32),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let run = |name: &str, flags: &str| {
+            let out = if verb == finetune {
+                format!("--out {name}{index}")
+            } else {
+                String::new()
+            };
+            let backend = backend();
+            scratch
+                .run(&format!(
+                    "{verb} -m {model} {out} {flags} --backend {backend} --json"
+                ))
+                .ok()
+        };
+        let chosen = run("auto", "");
+        let is_said = chosen.stderr.contains(&format!("computing in {expected};"));
+        assert!(
+            is_said || (expected == Compute::F32 && verb != finetune),
+            "{}",
+            chosen.stderr
+        );
+        let figures = |outcome: Outcome| {
+            let report = outcome.json();
+            ["logprobs", "loss", "train_loss"].map(|key| report[key].clone())
+        };
+        let asked = run("asked", &format!("--compute {expected}"));
+        assert_eq!(figures(chosen), figures(asked), "{verb} -m {model}");
+    }
+}
+
+#[test]
+fn int8_stays_near_transformers_and_leaves_a_first_token_in_f32() {
+    for name in ["llama", "llama-bias", "phi3", "gemma3"] {
+        let expected = expected_log_probs(name);
+        let mut model = checkpoint(name).load(WeightType::Auto, &device()).unwrap();
+        let hidden = |model: &Decoder| {
+            let rows = [&tokens()[..16], &tokens()[1..17]];
+            model
+                .hidden_states(&rows, &TokenLayout::default(), None)
+                .unwrap()
+        };
+        let exact = hidden(&model);
+        let used = model.set_compute(Compute::Int8);
+        let distance = mean_distance(&model.log_probs(&tokens()).unwrap(), &expected);
+        assert!(distance < 0.06, "{name}: {distance}");
+        assert_eq!(distance > PARITY, used == Compute::Int8, "{name}");
+
+        // Attention may be in bf16, and then rounds the first token too.
+        let errors = values((hidden(&model) - exact).abs().mean_dim(2).mean_dim(0));
+        let later = errors[1..].iter().sum::<f32>() / 15.0;
+        assert!(errors[0] <= 0.3 * later, "{name}: {errors:?}");
+    }
+}
+
+#[test]
+fn int8_gives_pytorchs_losses_and_gradients_to_its_rounding() {
+    for case in cases("runs.jsonl") {
+        let scratch = Scratch::new();
+        let kind = text(&case["name"]);
+        let mut job = reference_job(&scratch, kind, "out");
+        job.config.training.compute = Compute::Int8;
+        job.run(&device(), &()).unwrap();
+        assert_close(
+            &metric(&job.out, "train_loss"),
+            &list(&case["losses"]),
+            0.05,
+            kind,
+        );
+        let norms: Vec<f32> = list(&case["norms"]);
+        assert_close(
+            &metric(&job.out, "grad_norm"),
+            &norms,
+            0.05 * norms[0],
+            kind,
+        );
     }
 }
 
@@ -145,7 +239,8 @@ fn runs_in_the_cheaper_types_learn_and_resume_bit_for_bit_on_other_threads() {
     for flags in [
         "--compute bf16",
         "--compute bf16 --full --recompute",
-        "--dtype q4",
+        "--dtype q4 --compute int8",
+        "--compute int8 --full --recompute",
     ] {
         let scratch = workshop();
         let line = format!("{RUN} {flags}");
@@ -163,12 +258,14 @@ fn a_run_keeps_its_type() {
     interrupt(&scratch, &format!("{RUN} --config half.toml"));
     let resume = format!("{RUN} --out out --resume");
     scratch
-        .run(&resume)
-        .refused(&[r#"compute: "bf16" then, "f32" now"#]);
+        .run(&format!("{resume} --compute int8"))
+        .refused(&[r#"compute: "bf16" then, "int8" now"#]);
+    assert_says(&scratch.run(&resume).ok().stderr, &["computing in bf16"]);
     scratch
-        .run(&format!("{resume} --config half.toml --compute auto"))
-        .refused(&["compute"]);
-    scratch.run(&format!("{resume} --compute bf16")).ok();
+        .run(&format!("{RUN} --compute bf16 --out unbroken"))
+        .ok();
+    let [resumed, unbroken] = ["out", "unbroken"].map(|name| folder_tensors(&scratch.path(name)));
+    assert_same_tensors(&resumed, &unbroken, 0.0);
 }
 
 #[test]

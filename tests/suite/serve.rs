@@ -36,7 +36,7 @@ impl Served {
     }
 
     fn start_in(scratch: Scratch, flags: &str) -> Self {
-        let line = format!("serve -m chat --port 0 --threads 1 {flags}");
+        let line = format!("serve -m chat --port 0 --threads 1 --compute f32 {flags}");
         let mut command = scratch.command(&line);
         let mut child = command.env_remove("ROTARY_API_KEY").spawn().unwrap();
         let mut stderr = BufReader::new(child.stderr.take().unwrap());

@@ -82,7 +82,7 @@ pub(super) trait Unpack: Copy {
     /// One column of a quad as floats, with the zero taken off.
     #[inline(always)]
     fn column<S: Simd>(s: S, quad: S::V, byte: usize) -> S::V {
-        let column = s.biased_byte(quad, byte);
+        let column = s.signed_byte(s.flip_bias(quad), byte);
         if const { Self::ZERO == BIAS } {
             return column;
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
-use crate::kernels::cpu::simd::{Simd, prefetch};
+use crate::kernels::cpu::simd::{LANES, Simd, prefetch};
 use crate::quant::strip::STRIP_ROWS;
 
 /// The matmul `x * right`, where `x` is `[tokens, depth]`.
@@ -91,16 +91,6 @@ impl Operand<'_> {
         }
     }
 
-    /// The values of [`Operand::rows_in_f32`].
-    pub(super) fn read_rows_in_f32(self) -> Vec<f32> {
-        let cols = self.matrix.cols;
-        let mut values = vec![0.0; self.rows_in_f32.len() * cols];
-        for (&row, values) in self.rows_in_f32.iter().zip(values.chunks_exact_mut(cols)) {
-            self.matrix.read_row(row, values);
-        }
-        values
-    }
-
     pub(super) fn shape(self) -> [usize; 2] {
         let Matrix { rows, cols, .. } = self.matrix;
         if self.transposed {
@@ -135,6 +125,26 @@ impl Output<'_> {
                 .span(0, 0)
                 .wrapping_add(token * self.stride + col),
         );
+    }
+
+    /// [`Output::store`] for 16 columns.
+    ///
+    /// # Safety
+    /// No other task may touch those values.
+    #[inline(always)]
+    pub(super) unsafe fn store_whole<S: Simd>(self, s: S, token: usize, col: usize, sums: S::V) {
+        let to = self
+            .values
+            .span(token * self.stride + col, LANES)
+            .cast::<[f32; LANES]>();
+        // SAFETY: as for `store`. The values may be uninitialized, so no reference is made to write them.
+        unsafe {
+            let total = match self.write {
+                Write::Replace => sums,
+                Write::Add => s.add(s.load(&*to), sums),
+            };
+            to.write(s.lanes(total));
+        }
     }
 
     /// Writes up to 16 columns of one token.

@@ -3,9 +3,10 @@
 use super::bf16::Bf16;
 use super::float::F32;
 use super::int8_groups::Int8Groups;
-use super::int8_rows;
+use super::int8_rows::Int8Rows;
 use super::kernel::{Operand, Output, Write};
 use super::schedule::{FEW_TOKENS, Job, run};
+use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::simd::Bf16Set;
 
@@ -20,7 +21,7 @@ pub(crate) enum ComputeDtype {
     /// Activations are quantized in groups where they meet the transpose of a quantized weight,
     /// however many tokens there are. Every other matmul is in f32.
     Int8Groups,
-    /// Both sides are rotated, and quantized by rows. A few tokens run as in `Int8Groups`.
+    /// Both sides are rotated, and quantized by rows.
     Int8,
 }
 
@@ -31,6 +32,15 @@ impl ComputeDtype {
         match self {
             Self::Int8 if Bf16Set::beats_f32() => Self::Bf16,
             Self::Int8 | Self::Int8Groups => Self::F32,
+            _ => self,
+        }
+    }
+
+    /// The type in which this many tokens meet a weight at inference. A few would not repay quantizing
+    /// the weight again.
+    pub(crate) fn for_inference(self, tokens: usize) -> Self {
+        match self {
+            Self::Int8 if tokens <= FEW_TOKENS => Self::Int8Groups,
             _ => self,
         }
     }
@@ -46,32 +56,7 @@ impl ComputeDtype {
         left: impl Into<Operand<'a>>,
         right: impl Into<Operand<'a>>,
     ) -> Vec<f32> {
-        self.matmul_each(left, &[right.into()]).remove(0)
-    }
-
-    /// `left` times each of `rights`. The threads meet once.
-    pub(crate) fn matmul_each<'a>(
-        self,
-        left: impl Into<Operand<'a>>,
-        rights: &[Operand],
-    ) -> Vec<Vec<f32>> {
-        let left = left.into();
-        let len = |right: &Operand| left.shape()[0] * right.shape()[1];
-        let mut results = Vec::from_iter(rights.iter().map(|right| Vec::with_capacity(len(right))));
-        let mut jobs = Vec::with_capacity(rights.len());
-        for (right, result) in rights.iter().zip(&mut results) {
-            jobs.push(job(
-                *right,
-                Shared::spare(result, len(right)),
-                Write::Replace,
-            ));
-        }
-        self.run(left, jobs);
-        for (right, result) in rights.iter().zip(&mut results) {
-            // SAFETY: the matmul has written every value.
-            unsafe { result.set_len(len(right)) };
-        }
-        results
+        LeftSide::Plain(self, left.into()).times(right)
     }
 
     /// `left * right`, into a buffer that exists.
@@ -85,15 +70,15 @@ impl ComputeDtype {
         let left = left.into();
         let right = right.into();
         assert_eq!(out.len(), left.shape()[0] * right.shape()[1]);
-        self.run(left, vec![job(right, Shared::new(out), write)]);
+        self.run(left, vec![job(right, Shared::new(out), write, None)]);
     }
 
     fn run(self, left: Operand, jobs: Vec<Job>) {
         match self {
             Self::F32 | Self::F16 => run::<F32>(left, &jobs),
             Self::Bf16 => run::<Bf16>(left, &jobs),
-            Self::Int8 if left.shape()[0] > FEW_TOKENS => int8_rows::run(left, &jobs),
-            Self::Int8Groups | Self::Int8 => {
+            Self::Int8 => Int8Rows::new(left).run(&jobs),
+            Self::Int8Groups => {
                 let fits = |job: &Job| job.right.transposed && job.right.matrix.is_quantized();
                 let (quantized, others): (Vec<Job>, Vec<Job>) = jobs.into_iter().partition(fits);
                 run::<Int8Groups>(left, &quantized);
@@ -103,12 +88,80 @@ impl ComputeDtype {
     }
 }
 
-fn job<'a>(right: Operand<'a>, values: Shared<'a>, write: Write) -> Job<'a> {
+/// The left side of several matmuls.
+#[derive(Clone, Copy)]
+pub(crate) enum LeftSide<'a> {
+    /// Each matmul rounds it as the compute dtype says.
+    Plain(ComputeDtype, Operand<'a>),
+    Int8(&'a Int8Rows),
+}
+
+/// The right side of a matmul, and the two sides of a thin matmul that is added to its result, as LoRA's is.
+pub(crate) type RightSide<'a> = (Operand<'a>, Option<[Matrix<'a>; 2]>);
+
+impl LeftSide<'_> {
+    pub(crate) fn times<'a>(self, right: impl Into<Operand<'a>>) -> Vec<f32> {
+        self.times_each(&[(right.into(), None)]).remove(0)
+    }
+
+    /// This times each of `rights`. The threads meet once.
+    pub(crate) fn times_each(self, rights: &[RightSide]) -> Vec<Vec<f32>> {
+        let [tokens, _] = match self {
+            Self::Plain(ComputeDtype::Int8, left) => {
+                return LeftSide::Int8(&Int8Rows::new(left)).times_each(rights);
+            }
+            Self::Plain(_, left) => left.shape(),
+            Self::Int8(rows) => rows.shape,
+        };
+        let len = |right: &Operand| tokens * right.shape()[1];
+        let mut results = Vec::from_iter(
+            rights
+                .iter()
+                .map(|(right, _)| Vec::with_capacity(len(right))),
+        );
+        let mut jobs = Vec::with_capacity(rights.len());
+        for ((right, addend), result) in rights.iter().zip(&mut results) {
+            jobs.push(job(
+                *right,
+                Shared::spare(result, len(right)),
+                Write::Replace,
+                *addend,
+            ));
+        }
+        match self {
+            Self::Plain(compute_dtype, left) => compute_dtype.run(left, jobs),
+            Self::Int8(rows) => rows.run(&jobs),
+        }
+        for ((right, addend), result) in rights.iter().zip(&mut results) {
+            // SAFETY: the matmul has written every value.
+            unsafe { result.set_len(len(right)) };
+            if let (Self::Plain(compute_dtype, _), Some([thin, wide])) = (self, addend) {
+                compute_dtype.matmul_into(*thin, *wide, result, Write::Add);
+            }
+        }
+        results
+    }
+
+    /// `factors^T` times this, where `factors` has a few columns.
+    pub(crate) fn weighted_sums(self, factors: Matrix) -> Vec<f32> {
+        match self {
+            Self::Plain(compute_dtype, left) => compute_dtype.for_thin().matmul(factors.t(), left),
+            Self::Int8(rows) => rows.weighted_sums(factors),
+        }
+    }
+}
+
+fn job<'a>(
+    right: Operand<'a>,
+    values: Shared<'a>,
+    write: Write,
+    addend: Option<[Matrix<'a>; 2]>,
+) -> Job<'a> {
     let [_, stride] = right.shape();
     let out = Output {
         values,
         stride,
         write,
     };
-    Job { right, out }
+    Job { right, out, addend }
 }

@@ -50,6 +50,8 @@ fn pack(matrix: Matrix, rows: Range<usize>, cols: Range<usize>, panel: &mut [f32
     with_floats!(matrix, s, source => {
         for (row, to) in rows.zip(panel.chunks_exact_mut(PANEL)) {
             let start = row * matrix.stride;
+            // A row that does not start at a cache line reaches into one more.
+            source.prefetch(start + ROWS_AHEAD * matrix.stride + cols.end - 1);
             for (col, to) in cols.clone().step_by(LANES).zip(to.as_chunks_mut().0) {
                 source.prefetch(start + ROWS_AHEAD * matrix.stride + col);
                 // SAFETY: the ranges were checked above.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::kernel::{Kernel, Operand, Output, Task};
 use super::tile::{PANEL, TILE_ROWS};
 use crate::device::threads;
+use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::{self, read_ahead};
 
 /// Up to this many tokens, packing a panel costs more than it saves. Attention changes its kernel at
@@ -24,11 +25,12 @@ const RUN: usize = 1 << 14;
 pub(super) struct Job<'a> {
     pub(super) right: Operand<'a>,
     pub(super) out: Output<'a>,
+    /// A further matmul to add, whose depth is small. Only int8 does that within its tasks.
+    pub(super) addend: Option<[Matrix<'a>; 2]>,
 }
 
 /// The threads that are worth using, or `None` if there is nothing to compute.
-pub(super) fn threads_for(left: Operand, jobs: &[Job]) -> Option<usize> {
-    let [tokens, depth] = left.shape();
+pub(super) fn threads_for([tokens, depth]: [usize; 2], jobs: &[Job]) -> Option<usize> {
     let mut width = 0;
     for job in jobs {
         let [own_depth, own_width] = job.right.shape();
@@ -47,7 +49,7 @@ pub(super) fn threads_for(left: Operand, jobs: &[Job]) -> Option<usize> {
 
 /// Runs all the jobs in one parallel loop.
 pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
-    let Some(threads) = threads_for(left, jobs) else {
+    let Some(threads) = threads_for(left.shape(), jobs) else {
         return;
     };
     let [tokens, depth] = left.shape();

@@ -285,7 +285,11 @@ fn matmuls_in_one_loop_equal_those_that_run_alone() {
         for (compute_dtype, tokens) in COMPUTE_DTYPES.into_iter().flat_map(|a| [(a, 2), (a, 13)]) {
             let x = Side::random(1, [tokens, 130], Format::F32, true);
             let alone = rights.map(|right| compute_dtype.matmul(x.operand(false), right));
-            assert!(compute_dtype.matmul_each(x.operand(false), &rights) == alone);
+            assert!(
+                LeftSide::Plain(compute_dtype, x.operand(false))
+                    .times_each(&rights.map(|right| (right, None)))
+                    == alone
+            );
         }
     });
 }

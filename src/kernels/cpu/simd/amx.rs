@@ -179,12 +179,7 @@ impl Int8Tile for Amx {
     }
 
     #[inline(always)]
-    fn multiply(self, x: &[Tile], weights: &[Tile], counts: [usize; 2], sums: &mut Sums) {
-        self.multiply_while(x, weights, counts, sums, |_| {});
-    }
-
-    #[inline(always)]
-    fn multiply_while(
+    fn multiply(
         self,
         x: &[Tile],
         weights: &[Tile],

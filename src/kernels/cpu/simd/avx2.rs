@@ -97,12 +97,14 @@ impl Simd for Avx2 {
             })
         }
         fn to_float(a: V) -> V { halves!(h => _mm256_cvtepi32_ps(_mm256_castps_si256(a[h]))) }
-        fn biased_byte(a: V, byte: usize) -> V {
+        fn signed_byte(a: V, byte: usize) -> V {
             halves!(h => {
-                let signed = _mm256_xor_si256(_mm256_castps_si256(a[h]), _mm256_set1_epi8(i8::MIN));
-                let at_top = _mm256_sll_epi32(signed, _mm_cvtsi32_si128(24 - 8 * byte as i32));
+                let at_top = _mm256_sll_epi32(_mm256_castps_si256(a[h]), _mm_cvtsi32_si128(24 - 8 * byte as i32));
                 _mm256_cvtepi32_ps(_mm256_srai_epi32::<24>(at_top))
             })
+        }
+        fn flip_bias(a: V) -> V {
+            halves!(h => _mm256_castsi256_ps(_mm256_xor_si256(_mm256_castps_si256(a[h]), _mm256_set1_epi8(i8::MIN))))
         }
         fn look_up(a: V, high_half: bool, table: &[u8; 16]) -> V {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));

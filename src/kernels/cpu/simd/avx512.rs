@@ -81,10 +81,12 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_mask_blend_epi16(0xAAAA_AAAA, low, _mm512_slli_epi32::<16>(high)))
         }
         fn to_float(a: V) -> V { _mm512_cvtepi32_ps(_mm512_castps_si512(a)) }
-        fn biased_byte(a: V, byte: usize) -> V {
-            let signed = _mm512_xor_si512(_mm512_castps_si512(a), _mm512_set1_epi8(i8::MIN));
-            let at_top = _mm512_sll_epi32(signed, _mm_cvtsi32_si128(24 - 8 * byte as i32));
+        fn signed_byte(a: V, byte: usize) -> V {
+            let at_top = _mm512_sll_epi32(_mm512_castps_si512(a), _mm_cvtsi32_si128(24 - 8 * byte as i32));
             _mm512_cvtepi32_ps(_mm512_srai_epi32::<24>(at_top))
+        }
+        fn flip_bias(a: V) -> V {
+            _mm512_castsi512_ps(_mm512_xor_si512(_mm512_castps_si512(a), _mm512_set1_epi8(i8::MIN)))
         }
         fn look_up(a: V, high_half: bool, table: &[u8; 16]) -> V {
             let bytes = _mm512_castps_si512(a);

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::int8_tile::{Int8Tile, Sums, Tile};
+use super::int8_tile::{Int8Tile, Sums, TILE_LINES, Tile};
 use super::neon::Neon;
 use super::vector::{LANES, enable};
 
@@ -29,9 +29,19 @@ impl Int8Tile for I8mm {
     }
 
     #[inline(always)]
-    fn multiply(self, x: &[Tile], weights: &[Tile], [tokens, cols]: [usize; 2], sums: &mut Sums) {
-        for col in (0..cols).step_by(8) {
-            for token in (0..tokens).step_by(8) {
+    fn multiply(
+        self,
+        x: &[Tile],
+        weights: &[Tile],
+        [tokens, cols]: [usize; 2],
+        sums: &mut Sums,
+        mut meanwhile: impl FnMut(usize),
+    ) {
+        for token in (0..TILE_LINES).step_by(8) {
+            for line in token..token + 8 {
+                meanwhile(line);
+            }
+            for col in (0..cols).step_by(8).filter(|_| token < tokens) {
                 // SAFETY: `detect` found the features.
                 unsafe { eight_by_eight(x, weights, [token, col], sums) }
             }

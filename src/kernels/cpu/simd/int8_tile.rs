@@ -30,24 +30,17 @@ pub(crate) trait Int8Tile: Copy {
     /// Writes the sums of at least the first `tokens` and `cols`. `x` and `weights` each hold two
     /// equally long runs of tiles along the depth. The weights are bounded as for
     /// [`Int8Dot::dot_bounded`].
-    fn multiply(self, x: &[Tile], weights: &[Tile], counts: [usize; 2], sums: &mut Sums);
-
-    /// [`Int8Tile::multiply`], which also calls `meanwhile` with each number below [`TILE_LINES`] in turn.
-    /// A unit that multiplies apart from the vector units spreads those calls over its own work.
-    #[inline(always)]
-    fn multiply_while(
+    ///
+    /// `meanwhile` is called with each number below [`TILE_LINES`] in turn. The calls are spread over the
+    /// work, so that the multipliers stay busy while it waits for memory.
+    fn multiply(
         self,
         x: &[Tile],
         weights: &[Tile],
         counts: [usize; 2],
         sums: &mut Sums,
-        mut meanwhile: impl FnMut(usize),
-    ) {
-        for line in 0..TILE_LINES {
-            meanwhile(line);
-        }
-        self.multiply(x, weights, counts, sums);
-    }
+        meanwhile: impl FnMut(usize),
+    );
 }
 
 impl<D: Int8Dot> Int8Tile for D {
@@ -60,21 +53,28 @@ impl<D: Int8Dot> Int8Tile for D {
     }
 
     #[inline(always)]
-    fn multiply(self, x: &[Tile], weights: &[Tile], [tokens, cols]: [usize; 2], sums: &mut Sums) {
+    fn multiply(
+        self,
+        x: &[Tile],
+        weights: &[Tile],
+        [tokens, cols]: [usize; 2],
+        sums: &mut Sums,
+        mut meanwhile: impl FnMut(usize),
+    ) {
         assert_eq!(x.len(), weights.len());
-        if tokens == 1 {
-            in_registers::<D, 1, 2>(self, x, weights, [0, 0], sums);
-        } else if D::S::WIDE && cols > LANES {
-            for token in (0..tokens).step_by(8) {
+        let step = if D::S::WIDE { 8 } else { 4 };
+        for token in (0..TILE_LINES).step_by(step) {
+            for line in token..token + step {
+                meanwhile(line);
+            }
+            if token >= tokens {
+                continue;
+            } else if D::S::WIDE && cols > LANES {
                 in_registers::<D, 8, 2>(self, x, weights, [token, 0], sums);
-            }
-        } else if D::S::WIDE {
-            for token in (0..tokens).step_by(16) {
-                in_registers::<D, 16, 1>(self, x, weights, [token, 0], sums);
-            }
-        } else {
-            for strip in 0..cols.div_ceil(LANES) {
-                for token in (0..tokens).step_by(4) {
+            } else if D::S::WIDE {
+                in_registers::<D, 8, 1>(self, x, weights, [token, 0], sums);
+            } else {
+                for strip in 0..cols.div_ceil(LANES) {
                     in_registers::<D, 4, 1>(self, x, weights, [token, strip], sums);
                 }
             }

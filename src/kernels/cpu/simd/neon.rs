@@ -100,12 +100,14 @@ impl Simd for Neon {
             })
         }
         fn to_float(a: V) -> V { quarters!(q => vcvtq_f32_s32(vreinterpretq_s32_f32(a[q]))) }
-        fn biased_byte(a: V, byte: usize) -> V {
+        fn signed_byte(a: V, byte: usize) -> V {
             quarters!(q => {
-                let signed = veorq_s8(vreinterpretq_s8_f32(a[q]), vdupq_n_s8(i8::MIN));
-                let at_top = vshlq_s32(vreinterpretq_s32_s8(signed), vdupq_n_s32(24 - 8 * byte as i32));
+                let at_top = vshlq_s32(vreinterpretq_s32_f32(a[q]), vdupq_n_s32(24 - 8 * byte as i32));
                 vcvtq_f32_s32(vshrq_n_s32::<24>(at_top))
             })
+        }
+        fn flip_bias(a: V) -> V {
+            quarters!(q => vreinterpretq_f32_s8(veorq_s8(vreinterpretq_s8_f32(a[q]), vdupq_n_s8(i8::MIN))))
         }
         fn look_up(a: V, high_half: bool, table: &[u8; 16]) -> V {
             let table = vld1q_u8(table.as_ptr());

@@ -49,7 +49,8 @@ impl Simd for Portable {
             if a[i].to_bits().cast_signed() > b[i].to_bits().cast_signed() { a[i] } else { b[i] };
         fn join_bytes(parts: [V; 4]) i => f32::from_le_bytes(parts.map(|part| part[i].to_bits() as u8));
         fn to_float(a: V) i => a[i].to_bits().cast_signed() as f32;
-        fn biased_byte(a: V, byte: usize) i => f32::from(a[i].to_le_bytes()[byte]) - 128.0;
+        fn signed_byte(a: V, byte: usize) i => f32::from(a[i].to_le_bytes()[byte].cast_signed());
+        fn flip_bias(a: V) i => f32::from_bits(a[i].to_bits() ^ 0x8080_8080);
         fn look_up(a: V, high_half: bool, table: &[u8; 16]) i => {
             let half = |byte: u8| if high_half { byte / 16 } else { byte % 16 };
             f32::from_le_bytes(a[i].to_le_bytes().map(|byte| table[usize::from(half(byte))]))

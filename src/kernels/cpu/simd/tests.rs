@@ -53,7 +53,7 @@ fn every_operation<S: Simd>(s: S, seed: u64) -> Vec<(&'static str, [f32; LANES])
         ("sum", s.splat(s.sum(c))),
     ];
     for byte in 0..4 {
-        results.push(("biased_byte", s.biased_byte(bits, byte)));
+        results.push(("signed_byte", s.signed_byte(s.flip_bias(bits), byte)));
         results.push(("swap_lanes", s.swap_lanes(c, 1 << byte)));
     }
     let mut block = rows.map(|row| s.load(&row));

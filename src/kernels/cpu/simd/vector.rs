@@ -53,8 +53,10 @@ pub(crate) trait Simd: Copy {
     fn join_bytes(self, parts: [Self::V; 4]) -> Self::V;
     /// Each lane's i32 as an f32.
     fn to_float(self, a: Self::V) -> Self::V;
-    /// One of each lane's four bytes, counted from the lowest, less 128.
-    fn biased_byte(self, a: Self::V, byte: usize) -> Self::V;
+    /// One of each lane's four i8, counted from the lowest.
+    fn signed_byte(self, a: Self::V, byte: usize) -> Self::V;
+    /// Turns every byte that has 128 added into an i8, and the reverse.
+    fn flip_bias(self, a: Self::V) -> Self::V;
     /// Replaces every byte with the entry of `table` that its low or its high half names.
     fn look_up(self, a: Self::V, high_half: bool, table: &[u8; 16]) -> Self::V;
     /// Shifts each lane left, or right if `shift` is negative, and keeps the bits of `mask` in each

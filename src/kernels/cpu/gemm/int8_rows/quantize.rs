@@ -6,16 +6,13 @@
 
 use std::ops::Range;
 
+use super::hadamard::{BLOCK, rotate_down, rotate_row};
 use crate::kernels::cpu::gemm::kernel::Operand;
 use crate::kernels::cpu::gemm::pack::{pack_panel, pack_transposed};
 use crate::kernels::cpu::gemm::tile::PANEL;
-use crate::kernels::cpu::matrix::{Matrix, Widen, with_floats};
+use crate::kernels::cpu::matrix::{Matrix, with_floats};
 use crate::kernels::cpu::simd::{LANES, Simd, Tile, simd};
-use crate::kernels::cpu::strips::AHEAD_BYTES;
 use crate::quant::strip::{BIAS, inverse};
-
-/// The depths that are rotated together, which are also those of a tile.
-pub(super) const BLOCK: usize = 4 * LANES;
 
 /// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
 const ROUND: f32 = 12_582_912.0;
@@ -23,7 +20,7 @@ const ROUND: f32 = 12_582_912.0;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {
     /// The largest magnitude becomes 127.
-    Tokens { biased: bool },
+    Tokens { is_biased: bool },
     /// The largest sum of two magnitudes that share half a word becomes 127. That costs half a bit,
     /// and lets AVX2 multiply in three instructions where it would need four.
     Weights,
@@ -39,6 +36,11 @@ pub(super) struct Lines<'a> {
 }
 
 impl Lines<'_> {
+    /// The words of the tiles of 64 lines.
+    pub(super) fn tile_words(depth: usize) -> usize {
+        Self::stage_len(depth) / 4
+    }
+
     /// The values of working space that [`Lines::quantize`] needs.
     pub(super) fn stage_len(depth: usize) -> usize {
         depth.next_multiple_of(BLOCK) * PANEL
@@ -179,7 +181,7 @@ impl Lines<'_> {
 impl Side {
     /// What must fit 127, of two values that share half a word. A NaN wins, so it reaches the scale.
     #[inline(always)]
-    fn magnitude<S: Simd>(self, s: S, first: S::V, second: S::V) -> S::V {
+    pub(super) fn magnitude<S: Simd>(self, s: S, first: S::V, second: S::V) -> S::V {
         match self {
             Self::Tokens { .. } => s.max_integers(s.abs(first), s.abs(second)),
             Self::Weights => s.abs(s.add(s.abs(first), s.abs(second))),
@@ -189,137 +191,13 @@ impl Side {
     /// Words of four values each, times `factors`.
     #[inline(always)]
     fn round<S: Simd>(self, s: S, values: [&[f32; LANES]; 4], factors: S::V) -> S::V {
-        let is_biased = self == Self::Tokens { biased: true };
+        let is_biased = self == Self::Tokens { is_biased: true };
         let mut parts = [s.splat(ROUND + if is_biased { BIAS as f32 } else { 0.0 }); 4];
         for (part, values) in parts.iter_mut().zip(values) {
             *part = s.fma(s.load(values), factors, *part);
         }
         s.join_bytes(parts)
     }
-}
-
-/// The Hadamard transform across `N` vectors, lane by lane.
-#[inline(always)]
-fn butterflies<S: Simd, const N: usize>(s: S, values: &mut [S::V; N]) {
-    for stage in 0..N.ilog2() {
-        let distance = 1 << stage;
-        for low in 0..N {
-            if low & distance == 0 {
-                let (a, b) = (values[low], values[low | distance]);
-                values[low] = s.add(a, b);
-                values[low | distance] = s.sub(a, b);
-            }
-        }
-    }
-}
-
-/// For each distance between lanes, -1 in the upper lane of each pair and 1 in the lower.
-const SIGNS: [[f32; LANES]; 4] = {
-    let mut signs = [[1.0; LANES]; 4];
-    let mut index = 0;
-    while index < 4 * LANES {
-        let (stage, lane) = (index / LANES, index % LANES);
-        if lane >> stage & 1 == 1 {
-            signs[stage][lane] = -1.0;
-        }
-        index += 1;
-    }
-    signs
-};
-
-/// Rotates `len` values from `start` into `stage`, and returns their [`Side::magnitude`].
-///
-/// # Safety
-/// Those values must exist.
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-unsafe fn rotate_row<S: Simd, M: Widen>(
-    s: S,
-    source: M,
-    start: usize,
-    len: usize,
-    side: Side,
-    stage: &mut [[[f32; LANES]; 4]],
-) -> f32 {
-    let mut largest = s.splat(0.0);
-    for (block, to) in stage.iter_mut().enumerate() {
-        let first = block * BLOCK;
-        let mut values = [s.splat(0.0); 4];
-        if first + BLOCK <= len {
-            for line in 0..M::SIZE {
-                source.prefetch(start + first + (AHEAD_BYTES + 64 * line) / M::SIZE);
-            }
-            for part in 0..4 {
-                // SAFETY: promised by the caller.
-                values[part] = unsafe { source.load(s, start + first + part * LANES) };
-            }
-        } else {
-            for part in 0..4 {
-                let at = first + part * LANES;
-                // SAFETY: promised by the caller.
-                values[part] = unsafe { source.load_some(s, start + at, len.saturating_sub(at)) };
-            }
-        }
-        for stage in 0..4 {
-            let signs = s.load(&SIGNS[stage]);
-            for part in 0..4 {
-                values[part] = s.fma(values[part], signs, s.swap_lanes(values[part], 1 << stage));
-            }
-        }
-        butterflies(s, &mut values);
-        for part in 0..4 {
-            s.store(&mut to[part], values[part]);
-        }
-        largest = s.max_integers(largest, side.magnitude(s, values[0], values[1]));
-        largest = s.max_integers(largest, side.magnitude(s, values[2], values[3]));
-    }
-    for stage in 0..4 {
-        largest = s.max_integers(largest, s.swap_lanes(largest, 1 << stage));
-    }
-    s.lanes(largest)[0]
-}
-
-/// Rotates one strip of a block in place, with the same sums as [`rotate_row`]. Returns the larger of
-/// `largest` and each lane's [`Side::magnitude`].
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-fn rotate_down<S: Simd, const N: usize>(
-    s: S,
-    block: &mut [[[f32; LANES]; N]; BLOCK],
-    strip: usize,
-    side: Side,
-    mut largest: S::V,
-) -> S::V {
-    for first in (0..BLOCK).step_by(8) {
-        rotate_eight(s, block, strip, first, 1);
-    }
-    for first in 0..8 {
-        let values = rotate_eight(s, block, strip, first, 8);
-        for low in [0, 1, 4, 5] {
-            largest = s.max_integers(largest, side.magnitude(s, values[low], values[low + 2]));
-        }
-    }
-    largest
-}
-
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-fn rotate_eight<S: Simd, const N: usize>(
-    s: S,
-    block: &mut [[[f32; LANES]; N]; BLOCK],
-    strip: usize,
-    first: usize,
-    step: usize,
-) -> [S::V; 8] {
-    let mut values = [s.splat(0.0); 8];
-    for i in 0..8 {
-        values[i] = s.load(&block[first + i * step][strip]);
-    }
-    butterflies(s, &mut values);
-    for i in 0..8 {
-        s.store(&mut block[first + i * step][strip], values[i]);
-    }
-    values
 }
 
 #[inline(always)]

@@ -5,7 +5,8 @@ use rand::{RngExt, SeedableRng};
 
 use super::{DEPTH, parts};
 use crate::kernels::cpu::convert;
-use crate::kernels::cpu::gemm::{ComputeDtype, Operand, Write, transpose};
+use crate::kernels::cpu::gemm::kernel::Operand;
+use crate::kernels::cpu::gemm::{ComputeDtype, Int8Rows, LeftSide, Write, transpose};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::simd::Level;
 use crate::quant::{BlockFormat, FloatType, Format, RawTensor};
@@ -236,6 +237,32 @@ fn a_nan_or_an_infinity_reaches_its_own_results_and_zeros_give_zeros() {
                 );
             }
             assert_eq!(out[4], 0.0);
+        });
+    }
+}
+
+#[test]
+fn loras_thin_matmuls_are_those_of_f32_on_the_rounded_rows() {
+    for [tokens, depth, width, rank] in [[70, 100, 67, 8], [13, DEPTH + 3, 3, 1]] {
+        let (x, weight) = (random(1, tokens * depth), random(2, width * depth));
+        let (thin, up) = (random(3, tokens * rank), random(4, rank * width));
+        let (thin, up) = (Matrix::f32(&thin, rank), Matrix::f32(&up, width));
+        let (x, weight) = (Matrix::f32(&x, depth), Matrix::f32(&weight, depth).t());
+        Level::each(|level| {
+            let rows = Int8Rows::new(x.with_rows_in_f32(&[0, 9]));
+            let left = LeftSide::Int8(&rows);
+            let mut apart = left.times(weight);
+            ComputeDtype::F32.matmul_into(thin, up, &mut apart, Write::Add);
+            assert!(
+                left.times_each(&[(weight, Some([thin, up]))]) == [apart],
+                "{level:?}"
+            );
+
+            let error = relative_error(
+                &left.weighted_sums(thin),
+                &ComputeDtype::F32.matmul(thin.t(), x),
+            );
+            assert!(error < 0.01, "{level:?}: {error}");
         });
     }
 }
