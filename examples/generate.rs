@@ -11,7 +11,8 @@ fn main() -> rotary_lm::Result<()> {
         .next()
         .unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into());
 
-    let model = Pretrained::load(&LoadOptions::new(name), &Backend::Auto.open()?.device, &())?;
+    let options = LoadOptions::new(name).for_generation();
+    let model = Pretrained::load(&options, &Backend::Auto.open()?.device, &())?;
     let mut show = |_, piece: &str| {
         print!("{piece}");
         let _ = std::io::stdout().flush();

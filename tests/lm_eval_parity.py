@@ -54,7 +54,7 @@ def responses(results: Any, task: str) -> list[Any]:
 
 
 def main() -> None:
-    command = [ROTARY, "serve", "-m", MODEL, "--port", "0"]
+    command = [ROTARY, "serve", "-m", MODEL, "--port", "0", "--compute", "f32"]
     with (
         tempfile.TemporaryDirectory() as scratch,
         subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server,

@@ -36,7 +36,7 @@ def compare(program: str, text: Path, name: str) -> None:
             ids, do_sample=False, max_new_tokens=NEW, output_logits=True, return_dict_in_generate=True
         )
         new = theirs.sequences[0, ids.shape[1] :]
-        ours = rotary(program, "generate", "-m", name, "-p", prompt, "-n", NEW, "--temperature", 0)
+        ours = rotary(program, "generate", "-m", name, "-p", prompt, "-n", NEW, "--temperature", 0, "--compute", "f32")
         assert (ours["prompt_tokens"], ours["tokens"]) == (ids[0].tolist(), new.tolist()), prompt
         assert ours["text"] == tokenizer.decode(new, skip_special_tokens=True)
         expected = torch.cat(theirs.logits).log_softmax(-1).gather(1, new[:, None])[:, 0]

@@ -56,7 +56,7 @@ def with_rotary(program: str, model: str, train: list[Json], valid: list[Json], 
         files = ["--data", folder / "train.json", "--valid", folder / "valid.json", "--out", folder / "run"]
         rows = ["--epochs", 1, "--batch-size", 1, "--grad-accum", PAIRS_PER_STEP, "--seq-len", SEQ_LEN, "--seed", seed]
         rates = ["--lr", RATE, "--schedule", "linear", "--warmup-steps", 0, "--lora-rank", RANK, "--beta", BETA]
-        quiet = ["--eval-every", 0, "--sample-answers", 0, "--json"]
+        quiet = ["--eval-every", 0, "--sample-answers", 0, "--compute", "f32", "--json"]
         command = [program, "finetune", "-m", model, "--objective", "dpo", *map(str, files + rows + rates + quiet)]
         began = time.perf_counter()
         report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)

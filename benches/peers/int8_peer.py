@@ -35,7 +35,9 @@ def convert(program: str, checkpoint: str, out: Path) -> None:
             *["--quantization", "int8", "--force"],
         ],
     }
-    subprocess.run([sys.executable, "-m", *commands[program]], check=True, stdout=sys.stderr)
+    # PyTorch is imported first, so that it finds the C++ runtime that it was built with.
+    launch = "import runpy, sys, torch; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    subprocess.run([sys.executable, "-c", launch, *commands[program]], check=True, stdout=sys.stderr)
     Path(unfinished).rename(out)
 
 

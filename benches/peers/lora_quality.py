@@ -21,7 +21,7 @@ IGNORED = -100
 Record = dict[str, str]
 
 
-def with_rotary(program: str, model: str, train: list[Record], valid: list[Record], flags: str = "") -> float:
+def with_rotary(program: str, model: str, train: list[Record], valid: list[Record], flags: str) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch) / "data"
         data.mkdir()
@@ -86,7 +86,7 @@ def main() -> None:
     options = parser.parse_args()
     records = random.Random(0).sample(json.loads(options.data.read_text()), options.train + options.valid)
     train, valid = records[: options.train], records[options.train :]
-    ours = with_rotary(options.rotary, options.model, train, valid)
+    ours = with_rotary(options.rotary, options.model, train, valid, "--compute f32")
     if options.against:
         for flags in options.against:
             cheaper = with_rotary(options.rotary, options.model, train, valid, flags)

@@ -252,7 +252,7 @@ fn with_mean_rows(weight: &Weight, rows: Range<usize>) -> Result<Weight> {
     weight.with_values(values, weight.weight_type())
 }
 
-/// These force bf16, so that they also run where only the model of its instruction does.
+/// These force a compute dtype, so that they also run where only the model of its instruction does.
 #[cfg(all(test, any(feature = "flex", feature = "ndarray")))]
 mod tests {
     use burn::module::{ModuleVisitor, Param};
@@ -313,7 +313,7 @@ mod tests {
     }
 
     #[test]
-    fn every_gradient_in_bf16_is_near_that_in_f32() {
+    fn every_gradient_in_bf16_and_int8_is_near_that_in_f32() {
         struct Collect(burn::tensor::Gradients, Vec<Vec<f32>>);
         impl ModuleVisitor for Collect {
             fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
@@ -323,18 +323,26 @@ mod tests {
         }
         let device = cpu();
         let targets = rows().map(|row| Vec::from_iter(row.into_iter().rev().map(Some)));
-        let [rounded, exact] = [ComputeDtype::Bf16, ComputeDtype::F32].map(|compute_dtype| {
-            let model = model(compute_dtype, &device.clone().autodiff());
-            let loss = model
-                .loss(&rows(), &targets, &TokenLayout::default())
-                .unwrap();
-            let mut collect = Collect(loss.backward(), Vec::new());
-            model.visit(&mut collect);
-            collect.1
-        });
+        let [rounded, quantized, exact] =
+            [ComputeDtype::Bf16, ComputeDtype::Int8, ComputeDtype::F32].map(|compute_dtype| {
+                let model = model(compute_dtype, &device.clone().autodiff());
+                let loss = model
+                    .loss(&rows(), &targets, &TokenLayout::default())
+                    .unwrap();
+                let mut collect = Collect(loss.backward(), Vec::new());
+                model.visit(&mut collect);
+                collect.1
+            });
         assert_eq!(rounded.len(), 20);
         for (rounded, exact) in rounded.iter().zip(&exact) {
             assert_rounded(rounded, exact);
+        }
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+        for (found, exact) in quantized.iter().zip(&exact) {
+            let lengths = [found, exact].map(|own| dot(own, own).sqrt());
+            let cosine = dot(found, exact) / (lengths[0] * lengths[1]);
+            assert!(cosine > 0.995 && found != exact, "{cosine}");
+            assert!((lengths[0] / lengths[1] - 1.0).abs() < 0.03, "{lengths:?}");
         }
     }
 }

@@ -12,10 +12,10 @@ use super::token_rows::merged;
 #[cfg(feature = "text")]
 use crate::nn::Mode;
 use crate::nn::{Kind, Spec};
-#[cfg(feature = "text")]
-use crate::ops::Compute;
 use crate::ops::{self, ComputeDtype, Host, Weight};
 use crate::quant::{FloatType, WeightType};
+#[cfg(feature = "text")]
+use crate::{ops::Compute, quant::Format};
 
 impl Decoder {
     /// The values of one of the config's specs, with any LoRA added in.
@@ -118,19 +118,29 @@ impl Decoder {
 
 #[cfg(feature = "text")]
 impl Decoder {
-    /// The memory of the matrices.
+    /// The memory that the matrices take in training.
     pub(crate) fn weight_bytes(&self) -> usize {
-        self.matrices().into_iter().map(Weight::bytes).sum()
+        self.matrices()
+            .into_iter()
+            .map(Weight::bytes_in_training)
+            .sum()
     }
 
-    /// What [`Decoder::set_compute`] has chosen, where that is narrower than f32.
-    pub(crate) fn narrow_compute(&self) -> Option<Compute> {
+    /// What [`Decoder::set_compute`] has set. Where auto means f32 for any weights, it is f32.
+    pub(crate) fn compute(&self) -> Compute {
         match self.embedding.compute_dtype() {
-            ComputeDtype::Bf16 => Some(Compute::Bf16),
-            ComputeDtype::F16 => Some(Compute::F16),
-            ComputeDtype::Int8 => Some(Compute::Int8),
-            ComputeDtype::F32 | ComputeDtype::Int8Groups => None,
+            ComputeDtype::F32 => Compute::F32,
+            ComputeDtype::Bf16 => Compute::Bf16,
+            ComputeDtype::F16 => Compute::F16,
+            ComputeDtype::Int8Groups => Compute::Auto,
+            ComputeDtype::Int8 => Compute::Int8,
         }
+    }
+
+    /// Whether every matrix is held in f32.
+    pub(crate) fn is_in_f32(&self) -> bool {
+        let is_f32 = |weight: &Weight| weight.weight_type() == Format::F32.into();
+        self.matrices().into_iter().all(is_f32)
     }
 
     /// Whether attention and the KV cache are in a 16-bit type.

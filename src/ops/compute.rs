@@ -84,12 +84,6 @@ impl Compute {
         }
     }
 
-    /// The fastest type that keeps the loss of a run on `device`.
-    #[cfg(feature = "text")]
-    pub(crate) fn for_training(device: &Device) -> Self {
-        Self::Int8.used_on(device)
-    }
-
     /// [`Compute::used_on`] for Flex and ndarray.
     pub(crate) fn used_by_kernels(self) -> Self {
         match self {

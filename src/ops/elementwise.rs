@@ -3,7 +3,7 @@
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
 
-use super::autodiff::{Link, record};
+use super::autodiff::{Link, record, record_tensors};
 use super::dispatch::fused_kernels;
 use super::fused;
 use super::host::{Host, has_kernels, to_f32, upload};
@@ -126,11 +126,18 @@ pub(crate) fn scale<const D: usize>(x: Tensor<D>, factor: f32) -> Tensor<D> {
 
 /// `x + y`, in `x`'s memory where nothing else holds it.
 pub(crate) fn add<const D: usize>(x: Tensor<D>, y: Tensor<D>) -> Tensor<D> {
-    assert_eq!(x.dims(), y.dims());
-    if !has_kernels(&x.device()) || x.is_autodiff() || y.is_autodiff() {
+    let (shape, device) = (x.dims(), x.device());
+    assert_eq!(shape, y.dims());
+    if !has_kernels(&device) {
         return x + y;
     }
-    let mut total = Host::take(x);
-    rows::add(total.make_mut(), &Host::take(y));
-    total.into_tensor()
+    let links = vec![Link::to(&x), Link::to(&y)];
+    let (mut x, y) = (Host::take(x), Host::take(y));
+    let total = if x.is_shared() {
+        upload(rows::sum(&x, &y), shape, &device)
+    } else {
+        rows::add(x.make_mut(), &y);
+        x.into_tensor()
+    };
+    record_tensors(links, total, |grad| vec![Some(grad.clone()), Some(grad)])
 }

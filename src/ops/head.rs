@@ -230,7 +230,8 @@ impl Scorer {
             let grad_logits = Matrix::f32(logits, vocab);
             if let Some(grad_x) = &mut grad_x {
                 let grad_x = &mut grad_x[rows.clone()];
-                compute_dtype.matmul_into(grad_logits, weight, grad_x, Write::Replace);
+                let right = self.weight.for_backward(compute_dtype);
+                compute_dtype.matmul_into(grad_logits, right, grad_x, Write::Replace);
                 grad_changed.extend(self.back_through_changes(logits, grad_x));
             }
             if let Some(x) = weighted_x {

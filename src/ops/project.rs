@@ -226,11 +226,12 @@ impl Layer {
             Some(rows) => LeftSide::Int8(rows),
             None => LeftSide::Plain(compute_dtype, grad.into()),
         };
+        let right = || self.weight.for_backward(compute_dtype);
         let grad_weight = x
             .for_weight
             .map(|x| compute_dtype.matmul(grad.t(), x.matrix()));
         let Some((lora, input)) = self.lora.as_ref().zip(x.for_lora) else {
-            return vec![x.wants_x.then(|| left.times(weight)), grad_weight];
+            return vec![x.wants_x.then(|| left.times(right())), grad_weight];
         };
 
         let grad_thin = lora.scaled(left.times(lora.up()));
@@ -239,7 +240,7 @@ impl Layer {
         let addend = lora.dropout.is_none().then(|| [grad_thin, lora.down()]);
         let mut grad_x = x
             .wants_x
-            .then(|| left.times_each(&[(weight.into(), addend)]).remove(0));
+            .then(|| left.times_each(&[(right(), addend)]).remove(0));
         let grad_down = match (&lora.dropout, &input) {
             (Some(dropout), Input::Float(values, _)) => lora.back_through(
                 dropout,

@@ -12,7 +12,7 @@ use crate::data::Corpus;
 use crate::device::{free_memory, gpu_count, is_gpu, processes_on_gpu, scratch_limit};
 use crate::error::{Diagnostic, Error, Result, Setting, diagnostic, size};
 use crate::model::{Decoder, DecoderConfig};
-use crate::ops::{BLOCK_LEN, Weight, has_kernels};
+use crate::ops::{BLOCK_LEN, Compute, Weight, has_kernels};
 use crate::quant::WeightType;
 
 /// The program, the tokenizer and the kernels' scratch memory.
@@ -30,6 +30,7 @@ pub(super) struct Workload {
     kernels: bool,
     can_quantize: bool,
     in_16_bits: bool,
+    in_int8: bool,
     has_dropout: bool,
     /// The values of one block of logits or scores.
     scratch: f64,
@@ -54,6 +55,7 @@ impl Workload {
             kernels: has_kernels(&model.device()),
             can_quantize: Weight::check_type(WeightType::Q8, &model.device()).is_ok(),
             in_16_bits: model.computes_in_16_bits(),
+            in_int8: model.compute() == Compute::Int8,
             has_dropout: lora.is_some_and(|lora| lora.dropout > 0.0),
             scratch: scratch_limit(&model.device()) as f64,
             batch_size: settings.batch_size,
@@ -86,6 +88,13 @@ impl Workload {
             kept
         };
         let mut block = block + self.kept_by_self_extend();
+        if self.in_int8 {
+            // The projections' inputs are kept in int8 for LoRA, and otherwise in f32.
+            let is_quantized = self.frozen_bytes > 0 && !self.has_dropout;
+            let now = if is_quantized { 0.25 } else { 1.0 };
+            let counted = if self.in_16_bits { 0.5 } else { 1.0 };
+            block += (now - counted) * (3.0 * width + inner);
+        }
         if self.has_dropout && !self.kernels {
             // Each projection's mask, and its input after that.
             block += 2.0 * (6.0 * width + inner);

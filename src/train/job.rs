@@ -171,9 +171,7 @@ impl TrainJob {
             {
                 options.compute
             }
-            (Start::Model(model), Compute::Auto) => {
-                model.decoder.narrow_compute().unwrap_or_default()
-            }
+            (Start::Model(model), Compute::Auto) => model.decoder.compute(),
             (_, asked) => asked,
         }
     }

@@ -23,6 +23,8 @@ use crate::watcher::{Task, Watcher};
 
 /// The default length of a packed sequence.
 const SEQ_LEN: usize = 512;
+/// The narrowest model whose loss has been measured in int8.
+const LEAST_WIDTH_FOR_INT8: usize = 128;
 /// How many bytes of the data a new tokenizer learns from.
 const BPE_SAMPLE: usize = 32 << 20;
 
@@ -92,7 +94,8 @@ fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) -> Result<S
         .rope
         .apply(&decoder)?
         .init(config.training.seed, &setup.device)?;
-    let compute = set_compute(setup, &mut decoder, Compute::for_training(&setup.device));
+    let default = default_compute(setup, decoder.config(), false);
+    let compute = set_compute(setup, &mut decoder, default);
     let mut model = Pretrained::new(decoder, tokenizer)?;
     let template = choice
         .chat_template
@@ -186,13 +189,8 @@ fn loaded_model(setup: &Setup, options: &LoadOptions, memory: &MemoryBudget) -> 
         Mode::Frozen(resolved.weight_type)
     };
     let device = &setup.device;
-    // A model in f32 gets transformers' numbers.
     let is_f32 = resolved.held_as() == WeightType::Float(crate::FloatType::F32);
-    options.compute = setup.compute(if is_f32 {
-        Compute::F32
-    } else {
-        Compute::for_training(device)
-    });
+    options.compute = setup.compute(default_compute(setup, &resolved.config, is_f32));
     options.for_generation = false;
     let mut model =
         Pretrained::assemble(&resolved, &options, mode, Mode::Trainable, device, watcher)?;
@@ -240,7 +238,8 @@ fn given_model(setup: &Setup, given: &Pretrained) -> Result<Started> {
         decoder = decoder.fork(&setup.device);
     }
     decoder.override_rope(&config.rope)?;
-    let compute = set_compute(setup, &mut decoder, Compute::Auto);
+    let default = default_compute(setup, decoder.config(), decoder.is_in_f32());
+    let compute = set_compute(setup, &mut decoder, default);
     let trainable = Layout::of(&decoder.clone().train()).len();
     let weights = format!(
         "{:08x}, {trainable} trainable",
@@ -264,12 +263,19 @@ fn given_model(setup: &Setup, given: &Pretrained) -> Result<Started> {
     })
 }
 
-/// On auto, a decoder keeps the compute dtype that it has.
+/// The fastest type that has been shown to keep the held-out loss. A model that comes in f32 gets
+/// transformers' numbers.
+fn default_compute(setup: &Setup, config: &DecoderConfig, is_f32: bool) -> Compute {
+    if is_f32 || config.attention.width < LEAST_WIDTH_FOR_INT8 {
+        Compute::F32
+    } else {
+        Compute::Int8.used_on(&setup.device)
+    }
+}
+
 fn set_compute(setup: &Setup, decoder: &mut Decoder, default: Compute) -> Compute {
     let compute = setup.compute(default);
-    if compute != Compute::Auto {
-        decoder.set_compute(compute);
-    }
+    decoder.set_compute(compute);
     if let Some(note) = compute.replacement_note(&setup.device) {
         setup.watcher.note(&note);
     }

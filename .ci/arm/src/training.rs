@@ -1,7 +1,7 @@
 //! The kernels that the crate tests through Burn, in `src/ops/tests`. Those tests hold the portable
 //! instruction set to the reference implementations, and these hold NEON to the portable one.
 
-use crate::kernels::cpu::gemm::{ComputeDtype, Rounded, Write, transpose};
+use crate::kernels::cpu::gemm::{ComputeDtype, LeftSide, Rounded, Write, transpose};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::rotate::Rotation;
 use crate::kernels::cpu::rows::{self, GeluTanh, Silu};
@@ -19,10 +19,11 @@ fn noise(len: usize, seed: usize) -> Vec<f32> {
 fn levels_agree(run: impl Fn() -> Vec<Vec<f32>>) {
     let mut results = Vec::new();
     Level::each(|level| results.push((level.name(), run())));
-    let [("portable", expected), ("neon", found)] = &results[..] else {
-        panic!("this is not an Arm processor");
+    let [("portable", expected), ("neon", neon), ("i8mm", i8mm)] = &results[..] else {
+        panic!("this is not an Arm processor with i8mm");
     };
-    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+    assert!(neon == i8mm, "integer sums are exact");
+    for (index, (found, expected)) in neon.iter().zip(expected).enumerate() {
         assert!(found.len() == expected.len() && !found.is_empty());
         let scale = expected.iter().fold(1.0, |top, value| value.abs().max(top));
         for (a, b) in found.iter().zip(expected) {
@@ -54,14 +55,10 @@ fn training_step(
     let thin = noise(tokens * rank, 6);
     let thin = Matrix::f32(&thin, rank);
 
-    let mut results = dtype.matmul_each(x, &[weight.t(), down.t()]);
     let up_rows = transpose(up);
-    dtype.matmul_into(
-        thin,
-        Matrix::f32(&up_rows, outputs),
-        &mut results[0],
-        Write::Add,
-    );
+    let change = [thin, Matrix::f32(&up_rows, outputs)];
+    let rights = [(weight.t(), Some(change)), (down.t(), None)];
+    let mut results = LeftSide::Plain(dtype, x.into()).times_each(&rights);
     let mut grad_logits = results[0].clone();
     let targets = Vec::from_iter((0..tokens).map(|token| (token * 5 % outputs) as u32));
     let log_probs = softmax::score_targets(&mut grad_logits, &targets, true);
@@ -79,7 +76,12 @@ fn a_projection_and_its_loss_in_every_compute_dtype() {
     let floats = [FloatType::F32, FloatType::Bf16, FloatType::F16].map(Format::Float);
     let blocks = [BlockFormat::Q8, BlockFormat::Q4].map(Format::Blocks);
     for format in floats.into_iter().chain(blocks) {
-        for dtype in [ComputeDtype::F32, ComputeDtype::Bf16, ComputeDtype::Int8] {
+        for dtype in [
+            ComputeDtype::F32,
+            ComputeDtype::Bf16,
+            ComputeDtype::Int8Groups,
+            ComputeDtype::Int8,
+        ] {
             for sizes in [[3, 37, 21, 3], [15, 66, 19, 4], [29, 9, 41, 2]] {
                 levels_agree(|| training_step(dtype, format, sizes));
             }

@@ -178,6 +178,19 @@ pub(crate) fn gated_backward<G: Gate>(gate: Matrix, up: Matrix, grad: &[f32]) ->
     pool::new_blocks(grad.len(), width, fill)
 }
 
+/// `a + b`.
+pub(crate) fn sum(a: &[f32], b: &[f32]) -> Vec<f32> {
+    let fill = |range: Range<usize>, [out]: [&mut [MaybeUninit<f32>]; 1]| {
+        let (a, b) = (&a[range.clone()], &b[range]);
+        simd!(s => each_vector!(at in out.len() => {
+            s.write_some(&mut out[at()], s.add(s.load_some(&a[at()], 0.0), s.load_some(&b[at()], 0.0)));
+        }));
+    };
+    // SAFETY: `fill` writes each value.
+    let [out] = unsafe { pool::write_blocks(a.len(), 1, fill) };
+    out
+}
+
 /// `total += other`.
 pub(crate) fn add(total: &mut [f32], other: &[f32]) {
     pool::for_blocks([total], 1, |range, [total]| {

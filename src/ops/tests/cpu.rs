@@ -6,8 +6,12 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::kernels::cpu::simd::Level;
 
-const COMPUTE_DTYPES: [ComputeDtype; 3] =
-    [ComputeDtype::F32, ComputeDtype::Bf16, ComputeDtype::Int8];
+const COMPUTE_DTYPES: [ComputeDtype; 4] = [
+    ComputeDtype::F32,
+    ComputeDtype::Bf16,
+    ComputeDtype::Int8Groups,
+    ComputeDtype::Int8,
+];
 
 fn agree<const D: usize>(op: impl Fn(&mut Inputs) -> Tensor<D>) {
     agree_in(ComputeDtype::F32, op);

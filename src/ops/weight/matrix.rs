@@ -1,6 +1,6 @@
 //! Making a weight, and reading it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
@@ -11,7 +11,7 @@ use super::parameter::is_trainable;
 use super::shards::{self, Shards};
 use crate::error::{Error, Result, diagnostic};
 use crate::kernels::cpu::convert;
-use crate::kernels::cpu::gemm::ComputeDtype;
+use crate::kernels::cpu::gemm::{ComputeDtype, Int8Columns, Operand};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::fused::{Shard, StoredRows};
 use crate::ops::autodiff::Link;
@@ -40,16 +40,33 @@ pub(super) enum Storage {
 /// A weight's values, kept alive for a kernel.
 pub(in crate::ops) enum WeightView {
     Dense { values: Host, cols: usize },
-    Packed(Arc<RawTensor>),
+    Packed(Arc<RawTensor>, Arc<OnceLock<Int8Columns>>),
 }
 
 impl WeightView {
     pub(in crate::ops) fn matrix(&self) -> Matrix<'_> {
         match self {
             Self::Dense { values, cols } => Matrix::f32(values, *cols),
-            Self::Packed(raw) => Matrix::of(raw),
+            Self::Packed(raw, _) => Matrix::of(raw),
         }
     }
+
+    /// The weight as the right side of the input gradient's matmul. Any copy is made at its first use.
+    pub(in crate::ops) fn for_backward(&self, compute_dtype: ComputeDtype) -> Operand<'_> {
+        let matrix = self.matrix();
+        match self {
+            Self::Packed(raw, copy) if keeps_copy(raw, compute_dtype) => {
+                matrix.with_copy(copy.get_or_init(|| Int8Columns::new(matrix.into())))
+            }
+            _ => matrix.into(),
+        }
+    }
+}
+
+/// The backward pass reads a weight down its columns, which is slow to quantize. So under int8, a frozen
+/// float weight keeps a quantized copy. A quantized weight was chosen to save memory, and keeps none.
+fn keeps_copy(raw: &RawTensor, compute_dtype: ComputeDtype) -> bool {
+    compute_dtype == ComputeDtype::Int8 && matches!(raw.format, Format::Float(_))
 }
 
 impl Weight {
@@ -179,12 +196,16 @@ impl Weight {
         self.shape
     }
 
-    /// The memory that the values take.
+    /// The memory of the values, and of any copy [for the backward pass](WeightView::for_backward).
     #[cfg(feature = "text")]
-    pub(crate) fn bytes(&self) -> usize {
+    pub(crate) fn bytes_in_training(&self) -> usize {
+        let len = self.shape[0] * self.shape[1];
         match &self.storage {
-            Storage::Dense(_) => size_of::<f32>() * self.shape[0] * self.shape[1],
-            Storage::Packed(packed) => packed.raw.bytes().len(),
+            Storage::Dense(_) => size_of::<f32>() * len,
+            Storage::Packed(Packed { raw, .. }) if keeps_copy(raw, self.compute_dtype) => {
+                raw.bytes().len() + len
+            }
+            Storage::Packed(Packed { raw, .. }) => raw.bytes().len(),
         }
     }
 
@@ -229,7 +250,10 @@ impl Weight {
     pub(in crate::ops) fn view(&self) -> (WeightView, Link) {
         let whole = match &self.storage {
             Storage::Packed(packed) => {
-                return (WeightView::Packed(packed.raw.clone()), Link::default());
+                return (
+                    WeightView::Packed(packed.raw.clone(), packed.for_backward.clone()),
+                    Link::default(),
+                );
             }
             Storage::Dense(shards) if shards.len() == 1 => to_f32(shards[0].val()),
             Storage::Dense(_) => Tensor::cat(self.shards(), 0),

@@ -1,7 +1,7 @@
 //! A frozen matrix that stays outside Burn's parameters, in the format that it was loaded in.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burn::module::{Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
@@ -9,16 +9,20 @@ use burn::tensor::{DType, Device, Tensor};
 use super::parameter::{is_reparameterized, is_trainable, with_autodiff_of};
 use super::shards::{host_device, row_ranges, shard_id};
 use crate::kernels::cpu::convert;
+use crate::kernels::cpu::gemm::Int8Columns;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::fused::StoredRows;
 use crate::ops::dispatch::fused_kernels;
 use crate::ops::host::{Host, upload};
 use crate::quant::RawTensor;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, derive_more::Debug)]
 pub(super) struct Packed {
     /// What the CPU kernels read.
     pub(super) raw: Arc<RawTensor>,
+    /// See [`WeightView::for_backward`](super::WeightView::for_backward).
+    #[debug(skip)]
+    pub(super) for_backward: Arc<OnceLock<Int8Columns>>,
     /// What any other backend reads, shard by shard.
     pub(super) stored: Vec<StoredRows>,
     pub(super) id: ParamId,
@@ -36,6 +40,7 @@ impl Packed {
         }
         Self {
             raw,
+            for_backward: Arc::default(),
             stored,
             id,
             device: device.clone(),

@@ -40,8 +40,10 @@ impl Run<'_> {
             }
         } else {
             let result = self.write_result(best.map_or(last.step, |(step, _)| step))?;
-            if let Start::Model(_) = self.setup.job.start {
-                let decoder = self.model.decoder.valid();
+            if let Start::Model(given) = &self.setup.job.start {
+                let mut decoder = self.model.decoder.valid();
+                // The run's compute dtype was for training.
+                decoder.set_compute(given.decoder.compute());
                 model = Some(self.model.clone().with_decoder(decoder)?);
             }
             result

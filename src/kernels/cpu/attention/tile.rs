@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::inputs::{Attention, ByKey};
 use crate::kernels::cpu::gemm::{PANEL, TileMatmul};
 use crate::kernels::cpu::pool::Shared;
-use crate::kernels::cpu::simd::{LANES, Simd, simd};
+use crate::kernels::cpu::simd::{LANES, Simd, prefetch, simd};
 
 /// Keys per step of a tile: a whole number of microkernel rows, with scores that stay in the
 /// first-level cache.
@@ -35,6 +35,11 @@ impl Tile {
     /// Lays this tile's rows of `source` across the lanes of `panel`.
     pub(super) fn spread(&self, source: &[f32], scale: f32, panel: &mut [f32]) {
         let dim = panel.len() / PANEL;
+        for row in &self.rows {
+            for value in source[row * dim..][..dim].iter().step_by(LANES) {
+                prefetch(value);
+            }
+        }
         simd!(s => for (lane, rows) in (0..).step_by(LANES).zip(self.rows.chunks(LANES)) {
             for first in (0..dim).step_by(LANES) {
                 let mut block = [s.splat(0.0); LANES];

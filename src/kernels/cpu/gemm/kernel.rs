@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::int8_rows::Int8Columns;
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::simd::{LANES, Simd, prefetch};
@@ -55,6 +56,8 @@ pub(crate) struct Operand<'a> {
     pub(super) transposed: bool,
     /// See [`Matrix::with_rows_in_f32`].
     pub(super) rows_in_f32: &'a [usize],
+    /// See [`Matrix::with_copy`].
+    pub(super) quantized: Option<&'a Int8Columns>,
 }
 
 impl<'a> From<Matrix<'a>> for Operand<'a> {
@@ -63,6 +66,7 @@ impl<'a> From<Matrix<'a>> for Operand<'a> {
             matrix,
             transposed: false,
             rows_in_f32: &[],
+            quantized: None,
         }
     }
 }
@@ -71,6 +75,14 @@ impl<'a> Matrix<'a> {
     /// The transpose, for a matmul. Nothing is copied.
     pub(crate) fn t(self) -> Operand<'a> {
         Operand::from(self).flipped()
+    }
+
+    /// As the right side of a matmul, in which int8 reads `quantized` and so need not make it.
+    pub(crate) fn with_copy(self, quantized: &'a Int8Columns) -> Operand<'a> {
+        Operand {
+            quantized: Some(quantized),
+            ..self.into()
+        }
     }
 
     /// As the left side of a matmul by the transpose of a weight, in which int8 leaves these rows,

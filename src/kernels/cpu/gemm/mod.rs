@@ -30,9 +30,9 @@ mod word;
 
 pub(crate) use bf16::Rounded;
 pub(super) use dot::Dots;
-pub(crate) use int8_rows::Int8Rows;
+pub(crate) use int8_rows::{Int8Columns, Int8Rows};
 pub(super) use kernel::Output;
-pub(crate) use kernel::Write;
+pub(crate) use kernel::{Operand, Write};
 pub(crate) use matmul::{ComputeDtype, LeftSide};
 pub(super) use pack::pack_transposed;
 pub(crate) use pack::transpose;

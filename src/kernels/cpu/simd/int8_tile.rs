@@ -102,16 +102,27 @@ fn in_registers<D: Int8Dot, const T: usize, const W: usize>(
     let mut sums: [[Vector<D::S>; W]; T] = [[s.splat(0.0); W]; T];
     for tile in 0..len {
         let tokens = &x[tile][token % LANES..][..T];
-        for word in 0..LANES {
-            let mut columns = [s.splat(0.0); W];
-            for w in 0..W {
-                columns[w] = s.load(&strips[w][tile][word]);
-            }
-            for t in 0..T {
-                let four = s.splat(tokens[t][word]);
+        macro_rules! add_words {
+            ($($word:expr),*) => {$(
+                let mut columns = [s.splat(0.0); W];
                 for w in 0..W {
-                    sums[t][w] = d.dot_bounded(sums[t][w], four, columns[w]);
+                    columns[w] = s.load(&strips[w][tile][$word]);
                 }
+                for t in 0..T {
+                    let four = s.splat(tokens[t][$word]);
+                    for w in 0..W {
+                        sums[t][w] = d.dot_bounded(sums[t][w], four, columns[w]);
+                    }
+                }
+            )*};
+        }
+        // A loop's own instructions would hold the multipliers up. But with few registers, the compiler
+        // reorders an unrolled loop until it spills.
+        if D::S::WIDE {
+            add_words!(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+        } else {
+            for word in 0..LANES {
+                add_words!(word);
             }
         }
     }

@@ -5,15 +5,15 @@
 //! depth, by a block Hadamard matrix. That spreads an outlier over 64 values, and cancels in the matmul.
 //!
 //! A task quantizes one panel of the right side into scratch memory, as the f32 kernel widens one. So
-//! the right side may have any format and orientation, it may change between calls, and no second copy
-//! of a weight is ever made.
+//! the right side may have any format and orientation, it may change between calls, and it needs no
+//! second copy. Where a copy is worth its memory, [`Int8Columns`] holds one.
 
 mod hadamard;
+mod part;
 mod quantize;
 #[cfg(test)]
 mod tests;
 mod tiles;
-mod tokens;
 
 use std::ops::Range;
 
@@ -25,11 +25,11 @@ use super::schedule::{Job, plan_panels, share_in_order, threads_for};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::scratch::with_scratch;
-use crate::kernels::cpu::simd::TILE_LINES;
+use crate::kernels::cpu::simd::{TILE_LINES, Tile};
 use hadamard::BLOCK;
+use part::Part;
 use quantize::{Lines, Side};
-use tiles::Tiles;
-use tokens::Tokens;
+use tiles::{Tiles, biases_tokens};
 
 /// The most depths that share a scale. A deeper matmul runs in parts, so that the quantized tokens of one
 /// part stay in the second-level cache.
@@ -39,7 +39,7 @@ const DEPTH: usize = 2048;
 pub(crate) struct Int8Rows {
     /// `[tokens, depth]`.
     pub(super) shape: [usize; 2],
-    parts: Vec<Tokens>,
+    parts: Vec<Part>,
     /// See [`Matrix::with_rows_in_f32`].
     rows_in_f32: Vec<usize>,
     values_in_f32: Vec<f32>,
@@ -49,6 +49,9 @@ impl Int8Rows {
     pub(crate) fn new(x: Operand) -> Self {
         let shape = x.shape();
         let [_, depth] = shape;
+        let side = Side::Tokens {
+            is_biased: biases_tokens(),
+        };
         let mut values_in_f32 = vec![0.0; x.rows_in_f32.len() * depth];
         for (&row, values) in x
             .rows_in_f32
@@ -59,7 +62,9 @@ impl Int8Rows {
         }
         Self {
             shape,
-            parts: parts(depth).map(|depths| Tokens::new(x, depths)).collect(),
+            parts: parts(depth)
+                .map(|depths| Part::new(x.flipped(), depths, side))
+                .collect(),
             rows_in_f32: x.rows_in_f32.to_vec(),
             values_in_f32,
         }
@@ -79,7 +84,7 @@ impl Int8Rows {
                 .iter_mut()
                 .map(|results| Shared::new(results)),
         );
-        for part in &self.parts {
+        for (part_index, part) in self.parts.iter().enumerate() {
             share_in_order(tasks.len(), threads, &|_| {}, &|index| {
                 let (job, task) = &tasks[index];
                 // SAFETY: each task has its own tokens of its own columns. One task of each column starts
@@ -89,7 +94,8 @@ impl Int8Rows {
                     if part.depths.start == 0 && task.tokens.start == 0 {
                         self.multiply_in_f32(task, shared[*job]);
                     }
-                    multiply(part, task);
+                    let weights = task.right.quantized.map(|columns| &columns.0[part_index]);
+                    multiply(part, weights, task);
                     if let Some(addend) = jobs[*job].addend.filter(|_| part.depths.end == depth) {
                         add_matmul(addend, task);
                     }
@@ -157,6 +163,20 @@ impl Int8Rows {
     }
 }
 
+/// The right side of matmuls, quantized ahead of them as each task would quantize its own panel.
+pub(crate) struct Int8Columns(Vec<Part>);
+
+impl Int8Columns {
+    pub(crate) fn new(right: Operand) -> Self {
+        let [depth, _] = right.shape();
+        Self(
+            parts(depth)
+                .map(|depths| Part::new(right, depths, Side::Weights))
+                .collect(),
+        )
+    }
+}
+
 /// Cuts a depth into parts of about the same size.
 fn parts(depth: usize) -> impl Iterator<Item = Range<usize>> {
     let len = depth
@@ -167,38 +187,44 @@ fn parts(depth: usize) -> impl Iterator<Item = Range<usize>> {
         .map(move |start| start..depth.min(start + len))
 }
 
-/// Computes one part of the depth of a task.
+/// Computes one part of the depth of a task. `weights` is that part of the right side, if it has been
+/// quantized ahead.
 ///
 /// # Safety
 /// No other task may touch this one's outputs.
-unsafe fn multiply(x: &Tokens, task: &Task) {
+unsafe fn multiply(x: &Part, weights: Option<&Part>, task: &Task) {
+    let mut task = task.clone();
+    if x.depths.start > 0 {
+        task.out.write = Write::Add;
+    }
+    let by_panel = |weights: &[Tile], scales: &[f32]| {
+        let tiles = Tiles {
+            x: x.tiles(),
+            token_scales: &x.scales,
+            weights,
+            // Each side has been multiplied by a Hadamard matrix that is not normalized.
+            column_scales: std::array::from_fn(|col| scales[col] / BLOCK as f32),
+        };
+        // SAFETY: promised by the caller.
+        unsafe { tiles.multiply(&task) }
+    };
+    if let Some(weights) = weights {
+        let (tiles, scales) = weights.panel(task.cols.start);
+        return by_panel(tiles, scales);
+    }
     let lines = Lines {
         source: task.right,
         lines: task.cols.clone(),
         depths: x.depths.clone(),
         side: Side::Weights,
     };
-    let mut task = task.clone();
-    if x.depths.start > 0 {
-        task.out.write = Write::Add;
-    }
     let depth = x.depths.len();
     with_scratch(
         [Lines::tile_words(depth), Lines::stage_len(depth)],
-        |[weights, stage]| {
-            let weights = cast_slice_mut(weights);
-            // Each side has been multiplied by a Hadamard matrix that is not normalized.
-            let column_scales = lines
-                .quantize(weights, stage)
-                .map(|scale| scale / BLOCK as f32);
-            let tiles = Tiles {
-                x: x.tiles(),
-                token_scales: &x.scales,
-                weights,
-                column_scales,
-            };
-            // SAFETY: promised by the caller.
-            unsafe { tiles.multiply(&task) }
+        |[tiles, stage]| {
+            let tiles = cast_slice_mut(tiles);
+            let scales = lines.quantize(tiles, stage);
+            by_panel(tiles, &scales);
         },
     );
 }

@@ -179,6 +179,11 @@ impl Lines<'_> {
 }
 
 impl Side {
+    #[inline(always)]
+    pub(super) fn is_biased(self) -> bool {
+        self == Self::Tokens { is_biased: true }
+    }
+
     /// What must fit 127, of two values that share half a word. A NaN wins, so it reaches the scale.
     #[inline(always)]
     pub(super) fn magnitude<S: Simd>(self, s: S, first: S::V, second: S::V) -> S::V {
@@ -191,8 +196,7 @@ impl Side {
     /// Words of four values each, times `factors`.
     #[inline(always)]
     fn round<S: Simd>(self, s: S, values: [&[f32; LANES]; 4], factors: S::V) -> S::V {
-        let is_biased = self == Self::Tokens { is_biased: true };
-        let mut parts = [s.splat(ROUND + if is_biased { BIAS as f32 } else { 0.0 }); 4];
+        let mut parts = [s.splat(ROUND + if self.is_biased() { BIAS as f32 } else { 0.0 }); 4];
         for (part, values) in parts.iter_mut().zip(values) {
             *part = s.fma(s.load(values), factors, *part);
         }

@@ -5,8 +5,9 @@ use rand::{RngExt, SeedableRng};
 
 use super::{DEPTH, parts};
 use crate::kernels::cpu::convert;
-use crate::kernels::cpu::gemm::kernel::Operand;
-use crate::kernels::cpu::gemm::{ComputeDtype, Int8Rows, LeftSide, Write, transpose};
+use crate::kernels::cpu::gemm::{
+    ComputeDtype, Int8Columns, Int8Rows, LeftSide, Operand, Write, transpose,
+};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::simd::Level;
 use crate::quant::{BlockFormat, FloatType, Format, RawTensor};
@@ -263,6 +264,19 @@ fn loras_thin_matmuls_are_those_of_f32_on_the_rounded_rows() {
                 &ComputeDtype::F32.matmul(thin.t(), x),
             );
             assert!(error < 0.01, "{level:?}: {error}");
+        });
+    }
+}
+
+#[test]
+fn a_copy_that_is_quantized_ahead_changes_no_bit() {
+    for [depth, width] in [[70, 131], [DEPTH + 3, 3]] {
+        let (x, weight) = (random(1, 13 * depth), random(2, depth * width));
+        let (x, weight) = (Matrix::f32(&x, depth), Matrix::f32(&weight, width));
+        Level::each(|level| {
+            let copy = Int8Columns::new(weight.into());
+            let ahead = ComputeDtype::Int8.matmul(x, weight.with_copy(&copy));
+            assert!(ahead == ComputeDtype::Int8.matmul(x, weight), "{level:?}");
         });
     }
 }

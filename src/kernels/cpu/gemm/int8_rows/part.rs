@@ -1,4 +1,4 @@
-//! A part of the depth of a left side, quantized.
+//! A part of the depth of one side, quantized.
 
 use std::ops::Range;
 
@@ -6,7 +6,6 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::hadamard::{BLOCK, rotate_block};
 use super::quantize::{Lines, Side};
-use super::tiles::biases_tokens;
 use crate::kernels::cpu::gemm::kernel::Operand;
 use crate::kernels::cpu::gemm::pack::transpose;
 use crate::kernels::cpu::gemm::tile::{Left, PANEL, TileMatmul};
@@ -19,19 +18,20 @@ use crate::kernels::cpu::simd::{LANES, Simd, Tile, prefetch, simd};
 /// The tokens that are widened at a time. They stay in the first-level cache.
 const WIDENED: usize = 64;
 
-pub(super) struct Tokens {
-    /// A run of tiles for each 16 tokens, from `skip` on, where a cache line starts.
+pub(super) struct Part {
+    /// A run of tiles for each 16 lines, from `skip` on, where a cache line starts.
     words: Vec<f32>,
     skip: usize,
-    is_biased: bool,
+    side: Side,
     pub(super) scales: Vec<f32>,
     pub(super) depths: Range<usize>,
 }
 
-impl Tokens {
-    pub(super) fn new(x: Operand, depths: Range<usize>) -> Self {
-        let [tokens, _] = x.shape();
-        let panels = tokens.div_ceil(PANEL);
+impl Part {
+    /// `source` is `[depth, lines]`.
+    pub(super) fn new(source: Operand, depths: Range<usize>, side: Side) -> Self {
+        let [_, count] = source.shape();
+        let panels = count.div_ceil(PANEL);
         let panel_len = Lines::tile_words(depths.len());
         let mut words: Vec<f32> = Vec::with_capacity(panels * panel_len + LANES);
         let skip = words.as_ptr().align_offset(64).min(LANES);
@@ -39,13 +39,12 @@ impl Tokens {
         let mut scales = vec![0.0; panels * PANEL];
         let shared_words = Shared::spare(&mut words, panels * panel_len);
         let shared_scales = Shared::new(&mut scales);
-        let is_biased = biases_tokens();
         pool::run(panels, |panel| {
             let lines = Lines {
-                source: x.flipped(),
-                lines: panel * PANEL..tokens.min((panel + 1) * PANEL),
+                source,
+                lines: panel * PANEL..count.min((panel + 1) * PANEL),
                 depths: depths.clone(),
-                side: Side::Tokens { is_biased },
+                side,
             };
             // SAFETY: each panel has its own part of both.
             let (words, scales) = unsafe {
@@ -63,7 +62,7 @@ impl Tokens {
         Self {
             words,
             skip,
-            is_biased,
+            side,
             scales,
             depths,
         }
@@ -71,6 +70,15 @@ impl Tokens {
 
     pub(super) fn tiles(&self) -> &[Tile] {
         cast_slice(&self.words[self.skip..])
+    }
+
+    /// The tiles and the scales of the panel that starts at `line`.
+    pub(super) fn panel(&self, line: usize) -> (&[Tile], &[f32]) {
+        let len = PANEL / LANES * self.depths.len().div_ceil(BLOCK);
+        (
+            &self.tiles()[line / PANEL * len..][..len],
+            &self.scales[line..][..PANEL],
+        )
     }
 
     /// Writes these depths of `factors^T * self` to `out`. The sums are taken of the rotated integers,
@@ -122,7 +130,7 @@ impl Tokens {
         simd!(s => for (tile, rows) in tiles.zip(rows.chunks_exact_mut(LANES)) {
             for (word, row) in tile.iter().zip(rows) {
                 prefetch(std::ptr::from_ref(word).wrapping_add(WIDENED * len));
-                let word = if self.is_biased { s.flip_bias(s.load(word)) } else { s.load(word) };
+                let word = if self.side.is_biased() { s.flip_bias(s.load(word)) } else { s.load(word) };
                 for (byte, to) in row.iter_mut().enumerate() {
                     s.store(to, s.signed_byte(word, byte));
                 }
