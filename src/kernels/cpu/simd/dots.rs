@@ -192,10 +192,10 @@ fn noise(seed: u32) -> [u32; LANES] {
     })
 }
 
-/// A product of arbitrary bytes, with the largest of each sign among them, and one of their high
-/// seven bits.
+/// A product of arbitrary bytes, with the largest of each sign among them, one of their high seven
+/// bits, and one with halved activations as its bounded side.
 #[inline(always)]
-fn int8_sample<D: Int8Dot>(d: D, seed: u32) -> [[i32; LANES]; 2] {
+fn int8_sample<D: Int8Dot>(d: D, seed: u32) -> [[i32; LANES]; 3] {
     let mut weights = noise(2 * seed).map(u32::to_le_bytes);
     let mut x =
         noise(2 * seed + 1).map(|word| word.to_le_bytes().map(|byte| byte.cast_signed().max(-127)));
@@ -216,7 +216,20 @@ fn int8_sample<D: Int8Dot>(d: D, seed: u32) -> [[i32; LANES]; 2] {
     let narrow = s.shift_and_mask(s.load(&bytemuck::cast(weights)), -1, 127);
     let partial = d.dot_narrow(s.splat(0.0), narrow, s.load(&bytemuck::cast(x)));
     let narrow_sums = s.add_integers(start, d.finish_narrow(partial));
-    [sums, bytemuck::cast(s.lanes(narrow_sums))]
+
+    let mut bytes = s.load(&bytemuck::cast(weights));
+    let halved = x.map(|word| word.map(|byte| byte >> 1));
+    if !D::BIASES_TOKENS {
+        bytes = s.flip_bias(bytes);
+    }
+    let bounded = d.dot_bounded(start, bytes, s.load(&bytemuck::cast(halved)));
+    let mut bounded: [i32; LANES] = bytemuck::cast(s.lanes(bounded));
+    if D::BIASES_TOKENS {
+        for (sum, word) in bounded.iter_mut().zip(halved) {
+            *sum -= BIAS * word.map(i32::from).iter().sum::<i32>();
+        }
+    }
+    [sums, bytemuck::cast(s.lanes(narrow_sums)), bounded]
 }
 
 /// The bits of both roundings, and of a product of their results.
