@@ -12,10 +12,10 @@ use super::token_rows::merged;
 #[cfg(feature = "text")]
 use crate::nn::Mode;
 use crate::nn::{Kind, Spec};
+#[cfg(feature = "text")]
+use crate::ops::Compute;
 use crate::ops::{self, ComputeDtype, Host, Weight};
 use crate::quant::{FloatType, WeightType};
-#[cfg(feature = "text")]
-use crate::{ops::Compute, quant::Format};
 
 impl Decoder {
     /// The values of one of the config's specs, with any LoRA added in.
@@ -126,7 +126,7 @@ impl Decoder {
             .sum()
     }
 
-    /// What [`Decoder::set_compute`] has set. Where auto means f32 for any weights, it is f32.
+    /// What [`Decoder::set_compute`] has set. Without integer matmuls, auto reads back as f32.
     pub(crate) fn compute(&self) -> Compute {
         match self.embedding.compute_dtype() {
             ComputeDtype::F32 => Compute::F32,
@@ -137,10 +137,9 @@ impl Decoder {
         }
     }
 
-    /// Whether every matrix is held in f32.
-    pub(crate) fn is_in_f32(&self) -> bool {
-        let is_f32 = |weight: &Weight| weight.weight_type() == Format::F32.into();
-        self.matrices().into_iter().all(is_f32)
+    /// How the first block's last matrix is held, which stands for them all.
+    pub(crate) fn matrix_type(&self) -> WeightType {
+        self.blocks[0].feed_forward.down.weight.weight_type()
     }
 
     /// Whether attention and the KV cache are in a 16-bit type.

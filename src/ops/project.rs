@@ -209,7 +209,7 @@ impl Layer {
     /// The gradients in the order of the links.
     fn backward(
         &self,
-        x: Kept,
+        kept: Kept,
         grad: &[f32],
         compute_dtype: ComputeDtype,
     ) -> Vec<Option<Vec<f32>>> {
@@ -227,18 +227,18 @@ impl Layer {
             None => LeftSide::Plain(compute_dtype, grad.into()),
         };
         let right = || self.weight.for_backward(compute_dtype);
-        let grad_weight = x
+        let grad_weight = kept
             .for_weight
             .map(|x| compute_dtype.matmul(grad.t(), x.matrix()));
-        let Some((lora, input)) = self.lora.as_ref().zip(x.for_lora) else {
-            return vec![x.wants_x.then(|| left.times(right())), grad_weight];
+        let Some((lora, input)) = self.lora.as_ref().zip(kept.for_lora) else {
+            return vec![kept.wants_x.then(|| left.times(right())), grad_weight];
         };
 
         let grad_thin = lora.scaled(left.times(lora.up()));
         let grad_thin = Matrix::f32(&grad_thin, lora.rank);
         let grad_up = transpose(Matrix::f32(&left.weighted_sums(lora.thin()), weight.rows));
         let addend = lora.dropout.is_none().then(|| [grad_thin, lora.down()]);
-        let mut grad_x = x
+        let mut grad_x = kept
             .wants_x
             .then(|| left.times_each(&[(right(), addend)]).remove(0));
         let grad_down = match (&lora.dropout, &input) {

@@ -239,9 +239,9 @@ fn time(
         watcher.check()?;
         let clock = Instant::now();
         let mut sum = GradientSum::new(1.0);
-        let places = Some(batch.dropout_keys.as_slice().into());
+        let keys = Some(batch.dropout_keys.as_slice().into());
         sum.add(
-            &model.with_dropout_by(0, places),
+            &model.with_dropout_by(0, keys),
             batch,
             objective,
             settings.recompute,

@@ -128,7 +128,7 @@ pub struct Training {
     /// again. That takes far less memory, and about a third more time.
     pub recompute: bool,
     /// The compute dtype of the matmuls, where the model or its load options leave it on auto. Auto here
-    /// is int8 on Flex and ndarray, unless the model is in f32 or is narrower than 128. A resumed run
+    /// is int8 on Flex and ndarray, except for preferences, or a model in f32 or narrower than 128. A resumed run
     /// keeps its type.
     pub compute: Compute,
     /// Decides the random weights, the validation split and the order of the data.

@@ -82,7 +82,10 @@ impl<'a> Setup<'a> {
             return asked;
         }
         let chosen = saved().unwrap_or(default);
-        if chosen != Compute::Auto {
+        if self.saved.is_some() {
+            self.watcher
+                .note(&format!("the run goes on with the compute dtype {chosen}"));
+        } else if chosen == Compute::Int8 {
             self.watcher.advise(&chosen.choice_note());
         }
         chosen

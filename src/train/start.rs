@@ -17,7 +17,7 @@ use crate::model::{Decoder, DecoderConfig, RopeOverride, ScalingKind};
 use crate::nn::{LoraConfig, Mode};
 use crate::ops::{Compute, Host};
 use crate::pretrained::{LoadOptions, Pretrained};
-use crate::quant::WeightType;
+use crate::quant::{FloatType, WeightType};
 use crate::text::{ChatTemplate, RecordFormat, Tokenizer};
 use crate::watcher::{Task, Watcher};
 
@@ -94,7 +94,7 @@ fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) -> Result<S
         .rope
         .apply(&decoder)?
         .init(config.training.seed, &setup.device)?;
-    let default = default_compute(setup, decoder.config(), false);
+    let default = default_compute(setup, decoder.config(), None);
     let compute = set_compute(setup, &mut decoder, default);
     let mut model = Pretrained::new(decoder, tokenizer)?;
     let template = choice
@@ -153,7 +153,7 @@ fn loaded_model(setup: &Setup, options: &LoadOptions, memory: &MemoryBudget) -> 
         );
         let as_f32 = matches!(
             options.weight_type,
-            WeightType::Auto | WeightType::Float(crate::FloatType::F32)
+            WeightType::Auto | WeightType::Float(FloatType::F32)
         );
         ensure!(
             as_f32,
@@ -189,8 +189,8 @@ fn loaded_model(setup: &Setup, options: &LoadOptions, memory: &MemoryBudget) -> 
         Mode::Frozen(resolved.weight_type)
     };
     let device = &setup.device;
-    let is_f32 = resolved.held_as() == WeightType::Float(crate::FloatType::F32);
-    options.compute = setup.compute(default_compute(setup, &resolved.config, is_f32));
+    let default = default_compute(setup, &resolved.config, Some(resolved.held_as()));
+    options.compute = setup.compute(default);
     options.for_generation = false;
     let mut model =
         Pretrained::assemble(&resolved, &options, mode, Mode::Trainable, device, watcher)?;
@@ -238,7 +238,7 @@ fn given_model(setup: &Setup, given: &Pretrained) -> Result<Started> {
         decoder = decoder.fork(&setup.device);
     }
     decoder.override_rope(&config.rope)?;
-    let default = default_compute(setup, decoder.config(), decoder.is_in_f32());
+    let default = default_compute(setup, decoder.config(), Some(decoder.matrix_type()));
     let compute = set_compute(setup, &mut decoder, default);
     let trainable = Layout::of(&decoder.clone().train()).len();
     let weights = format!(
@@ -263,13 +263,18 @@ fn given_model(setup: &Setup, given: &Pretrained) -> Result<Started> {
     })
 }
 
-/// The fastest type that has been shown to keep the held-out loss. A model that comes in f32 gets
-/// transformers' numbers.
-fn default_compute(setup: &Setup, config: &DecoderConfig, is_f32: bool) -> Compute {
-    if is_f32 || config.attention.width < LEAST_WIDTH_FOR_INT8 {
-        Compute::F32
-    } else {
-        Compute::Int8.used_on(&setup.device)
+/// The fastest type that has been shown to keep the held-out loss. `held_as` is the type of the weights
+/// that the run is given, if it is given any.
+fn default_compute(setup: &Setup, config: &DecoderConfig, held_as: Option<WeightType>) -> Compute {
+    let has_int8 = Compute::Int8.used_on(&setup.device) == Compute::Int8;
+    // A preference's margin is a small difference of large sums, which int8's rounding would blur.
+    let suits_int8 =
+        config.attention.width >= LEAST_WIDTH_FOR_INT8 && !setup.objective.takes_preferences();
+    match held_as {
+        Some(WeightType::Float(FloatType::F32)) => Compute::F32,
+        _ if has_int8 && suits_int8 => Compute::Int8,
+        Some(held_as) if held_as.is_quantized() => Compute::Auto,
+        _ => Compute::F32,
     }
 }
 

@@ -172,11 +172,7 @@ fn with_no_flag_each_verb_takes_the_fastest_safe_type() {
         };
         let chosen = run("auto", "");
         let is_said = chosen.stderr.contains(&format!("computing in {expected};"));
-        assert!(
-            is_said || (expected == Compute::F32 && verb != finetune),
-            "{}",
-            chosen.stderr
-        );
+        assert!(is_said == (expected != Compute::F32), "{}", chosen.stderr);
         let figures = |outcome: Outcome| {
             let report = outcome.json();
             ["logprobs", "loss", "train_loss"].map(|key| report[key].clone())
@@ -203,6 +199,30 @@ fn a_model_in_memory_trains_as_its_files_do_and_comes_back_in_its_own_type() {
     let saved = load(&options.with_adapter(scratch.path("memory")));
     let expected = saved.decoder().log_probs(&tokens()).unwrap();
     assert_scores(returned.decoder(), &expected, "in f32 again");
+}
+
+#[test]
+fn in_int8_a_record_has_the_same_bits_wherever_it_stands_in_a_batch() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    let pair = |words: usize| {
+        let pair = serde_json::json!({"prompt": prose(words), "chosen": prose(words + 3), "rejected": "no"});
+        format!("{pair}\n")
+    };
+    scratch.write("pairs.jsonl", [9, 14, 15, 22].map(pair).concat());
+    // The reference scores each pair alone, and the policy all four in one pass.
+    let line = "finetune -m chat --data pairs.jsonl --out out --objective dpo --steps 1 --batch-size 4 --valid-fraction 0";
+    scratch
+        .run(&format!("{line} --seq-len 512 --compute int8"))
+        .ok();
+    let is_int8 = Compute::Int8.used_on(&device()) == Compute::Int8;
+    let tolerance = if is_int8 { 0.0 } else { PARITY };
+    assert_close(
+        &metric(&scratch.path("out"), "margin"),
+        &[0.0],
+        tolerance,
+        "margin",
+    );
 }
 
 #[test]
@@ -280,7 +300,7 @@ fn a_run_keeps_its_type() {
     scratch
         .run(&format!("{resume} --compute int8"))
         .refused(&[r#"compute: "bf16" then, "int8" now"#]);
-    assert_says(&scratch.run(&resume).ok().stderr, &["computing in bf16"]);
+    assert_says(&scratch.run(&resume).ok().stderr, &["compute dtype bf16"]);
     scratch
         .run(&format!("{RUN} --compute bf16 --out unbroken"))
         .ok();

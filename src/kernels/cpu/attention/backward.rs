@@ -25,14 +25,14 @@ impl Attention<'_> {
     /// The gradients of the queries, keys and values.
     pub(crate) fn backward(&self, outcome: Outcome) -> [Vec<f32>; 3] {
         let heads = self.shape[0] * self.key_heads;
-        let tiles = self.tiles_per_head();
+        let ranges = self.tile_ranges();
         // Every tile of a head adds to that head's keys. To keep threads busy when there are few
         // heads, the tiles are dealt into a fixed number of parts, each with sums of its own.
         let parts = 8_usize
             .div_ceil(heads)
             .next_power_of_two()
             .min(4)
-            .min(tiles);
+            .min(ranges.iter().map(Vec::len).max().unwrap_or(1));
         let mut grad_queries = pool::zeros(self.queries.len());
         let zeros = || pool::zeros(self.keys.len() * self.word.values());
         let mut sums = Vec::from_iter((0..parts).map(|_| [zeros(), zeros()]));
@@ -44,12 +44,14 @@ impl Attention<'_> {
             .collect();
         pool::run(heads * parts, |task| {
             let [keys, values] = shared[task % parts];
-            for index in (task % parts..tiles).step_by(parts) {
+            let head = task / parts;
+            let own = &ranges[head / self.key_heads];
+            for folded in own.iter().skip(task % parts).step_by(parts) {
                 // SAFETY: this task alone has this head in this part, and each query belongs to one
                 // tile.
                 unsafe {
                     self.backward_tile(
-                        &self.tile(task / parts, index),
+                        &self.tile(head, folded.clone()),
                         &keys_by_key,
                         outcome,
                         [shared_queries, keys, values],

@@ -19,10 +19,16 @@ impl Attention<'_> {
         }
         let shared = [Shared::new(&mut out), Shared::new(&mut log_sums)];
         let values = self.by_key(self.values);
-        let tiles = self.tiles_per_head();
-        pool::run(batch * self.key_heads * tiles, |task| {
+        let ranges = self.tile_ranges();
+        let mut tiles = Vec::new();
+        for head in 0..batch * self.key_heads {
             // Late tiles see the most keys, so they go first.
-            let tile = self.tile(task / tiles, tiles - 1 - task % tiles);
+            let own = ranges[head / self.key_heads].iter().rev();
+            tiles.extend(own.map(|folded| (head, folded)));
+        }
+        pool::run(tiles.len(), |task| {
+            let (head, folded) = tiles[task];
+            let tile = self.tile(head, folded.clone());
             // SAFETY: each query belongs to one tile.
             unsafe { self.forward_tile(&tile, &values, shared) };
         });

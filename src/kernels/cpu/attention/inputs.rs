@@ -64,6 +64,7 @@ impl<'a> Attention<'a> {
                 words: source.into(),
                 strides: self.key_strides,
                 first: 0,
+                spacing: 1,
                 key_heads: self.key_heads,
                 word: self.word,
             };
@@ -71,14 +72,20 @@ impl<'a> Attention<'a> {
         let [batch, _, _, dim] = self.shape;
         let starts = self.visible.iter().map(|seen| seen.start);
         let ends = self.visible.iter().map(|seen| seen.end);
-        let first = starts.min().unwrap_or(0) / 2 * 2;
+        let first = starts.clone().min().unwrap_or(0);
         let end = ends.max().unwrap_or(0);
-        let pairs = (end - first).div_ceil(2);
+        // A tile's first key starts a word. Where those keys are both even and odd, every key does.
+        let spacing = if starts.into_iter().all(|start| start % 2 == first % 2) {
+            2
+        } else {
+            1
+        };
+        let pairs = (end - first).div_ceil(spacing);
         let len = batch * self.key_heads * pairs * dim;
         let [words] = pool::new_blocks(len, dim, |range, [words]| {
             for (index, words) in (range.start / dim..).zip(words.chunks_exact_mut(dim)) {
                 let words: &mut [u32] = bytemuck::cast_slice_mut(words);
-                let pair = first + 2 * (index % pairs);
+                let pair = first + spacing * (index % pairs);
                 for key in pair..end.min(pair + 2) {
                     let start = self.offset(index / pairs, key);
                     let values: &[u16] = &bytemuck::cast_slice(source)[start..start + dim];
@@ -92,6 +99,7 @@ impl<'a> Attention<'a> {
             words: words.into(),
             strides: [self.key_heads * pairs * dim, pairs * dim, dim],
             first,
+            spacing,
             key_heads: self.key_heads,
             word: self.word,
         }
@@ -105,6 +113,8 @@ pub(super) struct ByKey<'a> {
     strides: [usize; 3],
     /// The key in the first word.
     first: usize,
+    /// The keys from the start of one word to that of the next.
+    spacing: usize,
     key_heads: usize,
     word: Word,
 }
@@ -114,7 +124,10 @@ impl ByKey<'_> {
     pub(super) fn starting_at(&self, head: usize, key: usize) -> Left<'_> {
         let [batch_stride, head_stride, stride] = self.strides;
         let head_start = head / self.key_heads * batch_stride + head % self.key_heads * head_stride;
-        let start = head_start + self.word.count(key - self.first) * stride;
-        Left::columns(&self.words[start..], stride)
+        let start = head_start + (key - self.first) / self.spacing * stride;
+        Left::columns(
+            &self.words[start..],
+            stride * self.word.values() / self.spacing,
+        )
     }
 }

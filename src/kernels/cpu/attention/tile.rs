@@ -18,7 +18,7 @@ pub(super) struct Tile {
     pub(super) rows: Vec<usize>,
     /// Counted through the whole batch.
     pub(super) head: usize,
-    /// The keys that any of the queries sees, from the start of a word.
+    /// The keys that any of the queries sees.
     keys: Range<usize>,
     /// The keys that all of them see.
     common: Range<usize>,
@@ -105,22 +105,37 @@ impl Tile {
 }
 
 impl Attention<'_> {
-    pub(super) fn tiles_per_head(&self) -> usize {
-        (self.shape[1] * self.group()).div_ceil(PANEL)
+    /// For each batch row, the folded queries of each tile. No tile spans two packed sequences, so that
+    /// a sequence is summed in the same order wherever it stands.
+    pub(super) fn tile_ranges(&self) -> Vec<Vec<Range<usize>>> {
+        let of_row = |visible: &[Range<usize>]| {
+            let mut tiles = Vec::new();
+            let mut first = 0;
+            for sequence in visible.chunk_by(|earlier, later| later.start < earlier.end) {
+                let end = first + sequence.len() * self.group();
+                tiles.extend(
+                    (first..end)
+                        .step_by(PANEL)
+                        .map(|start| start..end.min(start + PANEL)),
+                );
+                first = end;
+            }
+            tiles
+        };
+        self.visible.chunks(self.shape[1]).map(of_row).collect()
     }
 
     /// `head` counts key heads through the whole batch.
-    pub(super) fn tile(&self, head: usize, index: usize) -> Tile {
+    pub(super) fn tile(&self, head: usize, folded: Range<usize>) -> Tile {
         let [_, seq, heads, _] = self.shape;
         let group = self.group();
         let batch = head / self.key_heads;
         let first_head = head % self.key_heads * group;
-        let folded = index * PANEL..(seq * group).min((index + 1) * PANEL);
         let rows: Vec<usize> = folded
             .map(|i| (batch * seq + i / group) * heads + first_head + i % group)
             .collect();
         let seen = |lane: usize| &self.visible[rows[lane.min(rows.len() - 1)] / heads];
-        let first = seen(0).start - seen(0).start % self.word.values();
+        let first = seen(0).start;
         let bounds = [
             from_fn(|lane| (seen(lane).start - first) as f32),
             from_fn(|lane| (seen(lane).end - first) as f32),

@@ -99,7 +99,7 @@ impl Operand<'_> {
     pub(super) fn flipped(self) -> Self {
         Self {
             transposed: !self.transposed,
-            ..self
+            ..self.matrix.into()
         }
     }
 

@@ -107,6 +107,7 @@ impl LeftSide<'_> {
     /// This times each of `rights`. The threads meet once.
     pub(crate) fn times_each(self, rights: &[RightSide]) -> Vec<Vec<f32>> {
         let [tokens, _] = match self {
+            // int8 adds within its own tasks, and the other types add below.
             Self::Plain(ComputeDtype::Int8, left) => {
                 return LeftSide::Int8(&Int8Rows::new(left)).times_each(rights);
             }

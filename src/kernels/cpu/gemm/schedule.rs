@@ -25,7 +25,7 @@ const RUN: usize = 1 << 14;
 pub(super) struct Job<'a> {
     pub(super) right: Operand<'a>,
     pub(super) out: Output<'a>,
-    /// A further matmul to add, whose depth is small. Only int8 does that within its tasks.
+    /// A further matmul to add, whose depth is small. Only `Int8Rows::run` reads it.
     pub(super) addend: Option<[Matrix<'a>; 2]>,
 }
 
