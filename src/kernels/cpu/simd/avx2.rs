@@ -165,6 +165,7 @@ impl Int8Dot for Avx2 {
     /// The signed weights.
     type Weights = [__m256i; 2];
     const KEEPS_BIAS: bool = false;
+    const BOUNDS_WEIGHTS: bool = true;
 
     intrinsics! {
         fn prepare(stored: V) -> [__m256i; 2] {
@@ -187,7 +188,7 @@ impl Int8Dot for Avx2 {
         fn finish_narrow(partial: V) -> V {
             halves!(h => _mm256_castsi256_ps(_mm256_madd_epi16(_mm256_castps_si256(partial[h]), _mm256_set1_epi16(1))))
         }
-        fn dot_bounded(sums: V, x: V, weights: V) -> V {
+        fn dot_bytes(sums: V, x: V, weights: V) -> V {
             halves!(h => {
                 let twos = _mm256_maddubs_epi16(_mm256_castps_si256(x[h]), _mm256_castps_si256(weights[h]));
                 let fours = _mm256_madd_epi16(twos, _mm256_set1_epi16(1));

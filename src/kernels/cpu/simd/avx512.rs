@@ -126,6 +126,7 @@ impl Int8Dot for Avx512 {
     /// The weights' magnitudes, and which of them are negative.
     type Weights = (__m512i, __mmask64);
     const KEEPS_BIAS: bool = false;
+    const BOUNDS_WEIGHTS: bool = true;
 
     intrinsics! {
         fn prepare(stored: V) -> (__m512i, __mmask64) {
@@ -147,7 +148,7 @@ impl Int8Dot for Avx512 {
         fn finish_narrow(partial: V) -> V {
             _mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(partial), _mm512_set1_epi16(1)))
         }
-        fn dot_bounded(sums: V, x: V, weights: V) -> V {
+        fn dot_bytes(sums: V, x: V, weights: V) -> V {
             let twos = _mm512_maddubs_epi16(_mm512_castps_si512(x), _mm512_castps_si512(weights));
             let fours = _mm512_madd_epi16(twos, _mm512_set1_epi16(1));
             _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sums), fours))

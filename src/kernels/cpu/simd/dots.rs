@@ -222,7 +222,7 @@ fn int8_sample<D: Int8Dot>(d: D, seed: u32) -> [[i32; LANES]; 3] {
     if !D::BIASES_TOKENS {
         bytes = s.flip_bias(bytes);
     }
-    let bounded = d.dot_bounded(start, bytes, s.load(&bytemuck::cast(halved)));
+    let bounded = d.dot_bytes(start, bytes, s.load(&bytemuck::cast(halved)));
     let mut bounded: [i32; LANES] = bytemuck::cast(s.lanes(bounded));
     if D::BIASES_TOKENS {
         for (sum, word) in bounded.iter_mut().zip(halved) {

@@ -1,6 +1,4 @@
 //! The integer sums of a matmul whose rows have one scale each: 32 tokens by 32 columns at a time.
-//!
-//! The sums are exact, so every instruction set gives the same ones.
 
 use super::vector::{Int8Dot, LANES, Simd, Vector};
 
@@ -24,12 +22,13 @@ pub(crate) trait Int8Tile: Copy {
     type S: Simd;
     /// Whether tokens have 128 added. Weights never have.
     const BIASES_TOKENS: bool;
+    /// See [`Int8Dot::BOUNDS_WEIGHTS`].
+    const BOUNDS_WEIGHTS: bool = false;
 
     fn vectors(self) -> Self::S;
 
     /// Writes the sums of at least the first `tokens` and `cols`. `x` and `weights` each hold two
-    /// equally long runs of tiles along the depth. The weights are bounded as for
-    /// [`Int8Dot::dot_bounded`].
+    /// equally long runs of tiles along the depth.
     ///
     /// `meanwhile` is called with each number below [`TILE_LINES`] in turn. The calls are spread over the
     /// work, so that the multipliers stay busy while it waits for memory.
@@ -46,6 +45,7 @@ pub(crate) trait Int8Tile: Copy {
 impl<D: Int8Dot> Int8Tile for D {
     type S = D::S;
     const BIASES_TOKENS: bool = <D as Int8Dot>::BIASES_TOKENS;
+    const BOUNDS_WEIGHTS: bool = <D as Int8Dot>::BOUNDS_WEIGHTS;
 
     #[inline(always)]
     fn vectors(self) -> D::S {
@@ -111,7 +111,7 @@ fn in_registers<D: Int8Dot, const T: usize, const W: usize>(
                 for t in 0..T {
                     let four = s.splat(tokens[t][$word]);
                     for w in 0..W {
-                        sums[t][w] = d.dot_bounded(sums[t][w], four, columns[w]);
+                        sums[t][w] = d.dot_bytes(sums[t][w], four, columns[w]);
                     }
                 }
             )*};

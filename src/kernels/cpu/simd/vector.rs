@@ -160,8 +160,10 @@ pub(crate) trait Int8Dot: Copy {
     type Weights: Copy;
     /// Whether `dot` multiplies the weights as they are stored, which is with 128 added.
     const KEEPS_BIAS: bool;
-    /// Whether [`Int8Dot::dot_bounded`] takes its tokens unsigned.
+    /// Whether [`Int8Dot::dot_bytes`] takes its tokens unsigned.
     const BIASES_TOKENS: bool = true;
+    /// Whether [`Int8Dot::dot_bytes`] adds pairs of products in 16 bits.
+    const BOUNDS_WEIGHTS: bool = false;
 
     fn simd(self) -> Self::S;
     fn prepare(self, stored: Vector<Self::S>) -> Self::Weights;
@@ -190,10 +192,10 @@ pub(crate) trait Int8Dot: Copy {
     }
 
     /// Adds to each lane's i32 the products of four bytes of `x` with four i8 weights. `x` has 128
-    /// added if [`Int8Dot::BIASES_TOKENS`]. The magnitudes of a lane's first two weights must sum to
-    /// 128 at most, and so must those of its last two, so that a pair of products fits 16 bits.
+    /// added if [`Int8Dot::BIASES_TOKENS`]. If [`Int8Dot::BOUNDS_WEIGHTS`], the magnitudes of a lane's
+    /// first two weights must sum to 128 at most, and so must those of its last two.
     #[inline(always)]
-    fn dot_bounded(
+    fn dot_bytes(
         self,
         sums: Vector<Self::S>,
         x: Vector<Self::S>,

@@ -29,7 +29,7 @@ use crate::kernels::cpu::simd::{TILE_LINES, Tile};
 use hadamard::BLOCK;
 use part::Part;
 use quantize::{Lines, Side};
-use tiles::{Tiles, biases_tokens};
+use tiles::Tiles;
 
 /// The most depths that share a scale. A deeper matmul runs in parts, so that the quantized tokens of one
 /// part stay in the second-level cache.
@@ -49,9 +49,7 @@ impl Int8Rows {
     pub(crate) fn new(x: Operand) -> Self {
         let shape = x.shape();
         let [_, depth] = shape;
-        let side = Side::Tokens {
-            is_biased: biases_tokens(),
-        };
+        let [side, _] = Side::current();
         let mut values_in_f32 = vec![0.0; x.rows_in_f32.len() * depth];
         for (&row, values) in x
             .rows_in_f32
@@ -77,6 +75,7 @@ impl Int8Rows {
         };
         let [tokens, depth] = self.shape;
         let tasks = plan_panels(jobs, tokens, TILE_LINES, threads);
+        let [_, side] = Side::current();
         let room = |job: &Job| vec![0.0; self.rows_in_f32.len() * job.out.stride];
         let mut results_in_f32 = Vec::from_iter(jobs.iter().map(room));
         let shared = Vec::from_iter(
@@ -95,7 +94,7 @@ impl Int8Rows {
                         self.multiply_in_f32(task, shared[*job]);
                     }
                     let weights = task.right.quantized.map(|columns| &columns.0[part_index]);
-                    multiply(part, weights, task);
+                    multiply(part, weights, side, task);
                     if let Some(addend) = jobs[*job].addend.filter(|_| part.depths.end == depth) {
                         add_matmul(addend, task);
                     }
@@ -169,9 +168,10 @@ pub(crate) struct Int8Columns(Vec<Part>);
 impl Int8Columns {
     pub(crate) fn new(right: Operand) -> Self {
         let [depth, _] = right.shape();
+        let [_, side] = Side::current();
         Self(
             parts(depth)
-                .map(|depths| Part::new(right, depths, Side::Weights))
+                .map(|depths| Part::new(right, depths, side))
                 .collect(),
         )
     }
@@ -192,7 +192,7 @@ fn parts(depth: usize) -> impl Iterator<Item = Range<usize>> {
 ///
 /// # Safety
 /// No other task may touch this one's outputs.
-unsafe fn multiply(x: &Part, weights: Option<&Part>, task: &Task) {
+unsafe fn multiply(x: &Part, weights: Option<&Part>, side: Side, task: &Task) {
     let mut task = task.clone();
     if x.depths.start > 0 {
         task.out.write = Write::Add;
@@ -208,7 +208,8 @@ unsafe fn multiply(x: &Part, weights: Option<&Part>, task: &Task) {
         // SAFETY: promised by the caller.
         unsafe { tiles.multiply(&task) }
     };
-    if let Some(weights) = weights {
+    // The instruction set may have been changed since.
+    if let Some(weights) = weights.filter(|weights| weights.side == side) {
         let (tiles, scales) = weights.panel(task.cols.start);
         return by_panel(tiles, scales);
     }
@@ -216,7 +217,7 @@ unsafe fn multiply(x: &Part, weights: Option<&Part>, task: &Task) {
         source: task.right,
         lines: task.cols.clone(),
         depths: x.depths.clone(),
-        side: Side::Weights,
+        side,
     };
     let depth = x.depths.len();
     with_scratch(

@@ -22,7 +22,7 @@ pub(super) struct Part {
     /// A run of tiles for each 16 lines, from `skip` on, where a cache line starts.
     words: Vec<f32>,
     skip: usize,
-    side: Side,
+    pub(super) side: Side,
     pub(super) scales: Vec<f32>,
     pub(super) depths: Range<usize>,
 }

@@ -11,19 +11,23 @@ use crate::kernels::cpu::gemm::kernel::Operand;
 use crate::kernels::cpu::gemm::pack::{pack_panel, pack_transposed};
 use crate::kernels::cpu::gemm::tile::PANEL;
 use crate::kernels::cpu::matrix::{Matrix, with_floats};
-use crate::kernels::cpu::simd::{LANES, Simd, Tile, simd};
+use crate::kernels::cpu::simd::{Int8Tile, LANES, Simd, Tile, simd, with_int8_tile};
 use crate::quant::strip::{BIAS, inverse};
 
 /// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
 const ROUND: f32 = 12_582_912.0;
 
+/// How a side is rounded and laid out. The largest magnitude of a line becomes 127.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {
-    /// The largest magnitude becomes 127.
-    Tokens { is_biased: bool },
-    /// The largest sum of two magnitudes that share half a word becomes 127. That costs half a bit,
-    /// and lets AVX2 multiply in three instructions where it would need four.
-    Weights,
+    Tokens {
+        is_biased: bool,
+    },
+    /// If they are bounded, the largest sum of two magnitudes that share half a word becomes 127. That
+    /// costs half a bit, and lets AVX2 multiply in three instructions where it would need four.
+    Weights {
+        are_bounded: bool,
+    },
 }
 
 /// Up to 64 lines of one side.
@@ -109,7 +113,7 @@ impl Lines<'_> {
                     s.store(&mut tile[line], word);
                 }
             }
-            if side == Side::Weights {
+            if let Side::Weights { .. } = side {
                 transpose_tiles(s, tiles);
             }
         });
@@ -170,7 +174,7 @@ impl Lines<'_> {
                     s.store(to, side.round(s, [depth(0), depth(1), depth(2), depth(3)], factors));
                 }
             }
-            if side != Side::Weights {
+            if let Side::Tokens { .. } = side {
                 transpose_tiles(s, tiles);
             }
         });
@@ -179,6 +183,21 @@ impl Lines<'_> {
 }
 
 impl Side {
+    /// The tokens and the weights, as the current instruction set takes them.
+    pub(super) fn current() -> [Self; 2] {
+        fn of<M: Int8Tile>(_: M) -> [Side; 2] {
+            [
+                Side::Tokens {
+                    is_biased: M::BIASES_TOKENS,
+                },
+                Side::Weights {
+                    are_bounded: M::BOUNDS_WEIGHTS,
+                },
+            ]
+        }
+        with_int8_tile!(m => of(m))
+    }
+
     #[inline(always)]
     pub(super) fn is_biased(self) -> bool {
         self == Self::Tokens { is_biased: true }
@@ -188,8 +207,8 @@ impl Side {
     #[inline(always)]
     pub(super) fn magnitude<S: Simd>(self, s: S, first: S::V, second: S::V) -> S::V {
         match self {
-            Self::Tokens { .. } => s.max_integers(s.abs(first), s.abs(second)),
-            Self::Weights => s.abs(s.add(s.abs(first), s.abs(second))),
+            Self::Weights { are_bounded: true } => s.abs(s.add(s.abs(first), s.abs(second))),
+            _ => s.max_integers(s.abs(first), s.abs(second)),
         }
     }
 

@@ -3,7 +3,7 @@
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
-use super::{DEPTH, parts};
+use super::{DEPTH, Side, parts};
 use crate::kernels::cpu::convert;
 use crate::kernels::cpu::gemm::{
     ComputeDtype, Int8Columns, Int8Rows, LeftSide, Operand, Write, transpose,
@@ -42,7 +42,7 @@ fn operand(raw: &RawTensor, transposed: bool) -> Operand<'_> {
 
 /// A line times the orthonormal Hadamard matrix, and rounded. Without `has_fma`, a value is rounded to
 /// f32 on its way to an integer.
-fn rotate_and_round(line: &[f32], is_weight: bool, has_fma: bool) -> Vec<f64> {
+fn rotate_and_round(line: &[f32], is_bounded: bool, has_fma: bool) -> Vec<f64> {
     let mut rotated = Vec::new();
     for block in line.chunks(64) {
         for i in 0..64_usize {
@@ -56,7 +56,7 @@ fn rotate_and_round(line: &[f32], is_weight: bool, has_fma: bool) -> Vec<f64> {
         }
     }
     let partner = |i: usize| {
-        if is_weight {
+        if is_bounded {
             rotated[i ^ 16].abs()
         } else {
             0.0
@@ -76,16 +76,22 @@ fn rotate_and_round(line: &[f32], is_weight: bool, has_fma: bool) -> Vec<f64> {
     rotated.iter().map(round).collect()
 }
 
-fn reference(x: &[f32], weight: &[f32], depth: usize, has_fma: bool) -> Vec<f64> {
-    let rounded = |lines: &[f32], is_weight: bool| {
+fn reference(
+    x: &[f32],
+    weight: &[f32],
+    depth: usize,
+    bounds_weights: bool,
+    has_fma: bool,
+) -> Vec<f64> {
+    let rounded = |lines: &[f32], is_bounded: bool| {
         let of_line = |line: &[f32]| {
             Vec::from_iter(
-                parts(depth).flat_map(|part| rotate_and_round(&line[part], is_weight, has_fma)),
+                parts(depth).flat_map(|part| rotate_and_round(&line[part], is_bounded, has_fma)),
             )
         };
         Vec::from_iter(lines.chunks(depth).map(of_line))
     };
-    let weight = rounded(weight, true);
+    let weight = rounded(weight, bounds_weights);
     let mut expected = Vec::new();
     for token in rounded(x, false) {
         for line in &weight {
@@ -108,10 +114,10 @@ fn check(
         operand(&stored_x, !x_as_rows),
         operand(&stored_weight, weight_as_rows),
     );
-    let expected = [false, true].map(|has_fma| reference(x, weight, depth, has_fma));
     Level::each(|level| {
         let has_fma = level.name() != "portable" || cfg!(target_arch = "aarch64");
-        let expected = &expected[usize::from(has_fma)];
+        let bounds_weights = Side::current()[1] == Side::Weights { are_bounded: true };
+        let expected = reference(x, weight, depth, bounds_weights, has_fma);
         let replaced = ComputeDtype::Int8.matmul(left, right);
         let mut added = vec![1.0; expected.len()];
         ComputeDtype::Int8.matmul_into(left, right, &mut added, Write::Add);

@@ -25,14 +25,6 @@ pub(super) struct Tiles<'a> {
     pub(super) column_scales: [f32; PANEL],
 }
 
-/// Whether the current instruction set takes its tokens with 128 added.
-pub(super) fn biases_tokens() -> bool {
-    fn of<M: Int8Tile>(_: M) -> bool {
-        M::BIASES_TOKENS
-    }
-    with_int8_tile!(m => of(m))
-}
-
 impl Tiles<'_> {
     /// # Safety
     /// No other task may touch this one's outputs.
