@@ -24,6 +24,8 @@ ANSWERS = [json.loads(line) for line in (FIXTURES / "answers.jsonl").read_text()
 CASE = ANSWERS[0]
 ASK = {"model": "small", "messages": [{"role": "user", "content": CASE["prompt"]}], "max_tokens": 12}
 KEY = "sesame"
+# The model is stored in bf16, and transformers ran it in f32.
+IN_F32 = ["--compute", "f32"]
 
 
 class Tide(pydantic.BaseModel):
@@ -170,7 +172,7 @@ def check_free_choice(client: openai.OpenAI, opening: int) -> None:
 def check_models(client: openai.OpenAI, folder: Path) -> None:
     assert [model.id for model in client.models.list()] == ["tuned", "small"]
     assert client.models.retrieve("tuned").id == "tuned"
-    flags = ["-m", folder, "--adapter", FIXTURES / "adapters/chat-lora", "-p", CASE["prompt"], "-n", "12"]
+    flags = ["-m", folder, "--adapter", FIXTURES / "adapters/chat-lora", "-p", CASE["prompt"], "-n", "12", *IN_F32]
     alone = subprocess.run([ROTARY, "generate", *flags, "--no-stdin", "--json"], capture_output=True, check=True)
     expected = {"tuned": json.loads(alone.stdout)["logprobs"], "small": CASE["logprobs"]}
     assert expected["tuned"] != expected["small"]
@@ -198,7 +200,7 @@ def main() -> None:
         folder = Path(scratch)
         for part in ("models/chat", "tokenizers/byte-level"):
             shutil.copytree(FIXTURES / part, folder, dirs_exist_ok=True)
-        model = ["-m", folder, "--max-request-tokens", 2000]
+        model = ["-m", folder, *IN_F32, "--max-request-tokens", 2000]
         with serving(*model, "--adapter", f"tuned={FIXTURES / 'adapters/chat-lora'}") as client:
             for check in (check_chat, check_sampling, check_completions, check_schemas, check_errors):
                 check(client)

@@ -96,7 +96,7 @@ fn stored_weights_are_read_exactly() {
         {
             let weight = Weight::frozen(raw.clone(), weight_type, &device).unwrap();
             let format = weight_type.format(raw.format);
-            assert_eq!(weight.bytes(), format.bytes(&raw.shape));
+            assert_eq!(weight.bytes_in_training(), format.bytes(&raw.shape));
             let on_host = weight.to_f32();
             let found = Host::take(embed(&weight, &ids));
             for (a, b) in found.iter().zip(on_host.chunks(70).rev().flatten()) {

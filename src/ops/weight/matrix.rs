@@ -197,7 +197,7 @@ impl Weight {
     }
 
     /// The memory of the values, and of any copy [for the backward pass](WeightView::for_backward).
-    #[cfg(feature = "text")]
+    #[cfg(any(test, feature = "text"))]
     pub(crate) fn bytes_in_training(&self) -> usize {
         let len = self.shape[0] * self.shape[1];
         match &self.storage {
