@@ -42,7 +42,7 @@ pub(super) fn threads_for([tokens, depth]: [usize; 2], jobs: &[Job]) -> Option<u
     }
     match tokens * depth * width {
         0 => None,
-        ..SMALL => Some(1),
+        1..SMALL => Some(1),
         _ => Some(threads()),
     }
 }
