@@ -1,4 +1,4 @@
-"""Measures `rotary serve` on loopback, guessing ahead and schemas, and prints a Markdown table of ratios.
+"""Measures `rotary serve` on loopback, speculative decoding and schemas, and prints a Markdown table of ratios.
 
 The sides of a row take turns, and a figure is the median of the rounds. Flags that this script does not know go to
 rotary, such as `--dtype q8`.
@@ -151,8 +151,8 @@ def schema(bench: Bench, rounds: int, flags: list[str]) -> None:
         show(take_turns(sides, 4 * rounds), "with a schema", "without")
 
 
-def guessing(prompt: str, own: list[str], bench: Bench, rounds: int, flags: list[str]) -> None:
-    """Decoding speed with guesses and without. The answers must be the same."""
+def speculation(prompt: str, own: list[str], bench: Bench, rounds: int, flags: list[str]) -> None:
+    """Decoding speed with speculation and without. The answers must be the same."""
     answers = []
 
     def speed(*more: str) -> float:
@@ -160,17 +160,17 @@ def guessing(prompt: str, own: list[str], bench: Bench, rounds: int, flags: list
         answers.append(answer)
         return float(answer["decode_tokens_per_second"])
 
-    sides: dict[str, Side] = {"guessing": partial(speed, *own), "--no-speculate": partial(speed, "--no-speculate")}
+    sides: dict[str, Side] = {"speculative": partial(speed, *own), "--no-speculate": partial(speed, "--no-speculate")}
     readings = take_turns(sides, rounds)
     assert all(answer["tokens"] == answers[0]["tokens"] for answer in answers)
     first = answers[0]
-    print(f"{len(first['tokens'])} tokens; {first['accepted_tokens']} of {first['guessed_tokens']} guesses were right")
+    print(f"{len(first['tokens'])} tokens; {first['accepted_tokens']} of {first['guessed_tokens']} drafted were kept")
     show(readings, *sides)
 
 
-def wrong_guesses(bench: Bench, rounds: int, flags: list[str]) -> None:
-    """A few words in random order suggest a guess at every token. A small cost shows only over many rounds."""
-    guessing(words(100), [], bench, 10 * rounds, ["--raw", "--ignore-eos", "--temperature", "1", *flags])
+def rejected_drafts(bench: Bench, rounds: int, flags: list[str]) -> None:
+    """A few words in random order suggest a draft at every token. A small cost shows only over many rounds."""
+    speculation(words(100), [], bench, 10 * rounds, ["--raw", "--ignore-eos", "--temperature", "1", *flags])
 
 
 def soak(bench: Bench, _rounds: int, flags: list[str]) -> None:
@@ -210,9 +210,9 @@ JOBS: dict[str, tuple[str, Callable[[Bench, int, list[str]], None]]] = {
     "clients": (SMALL, clients),
     "prefix": (SMALL, prefix),
     "schema": (SMALL, schema),
-    "quoting": (LARGE, partial(guessing, QUOTING, [])),
-    "wrong-guesses": (SMALL, wrong_guesses),
-    "draft": (LARGE, partial(guessing, FREE, ["--draft", SMALL])),
+    "quoting": (LARGE, partial(speculation, QUOTING, [])),
+    "rejected-drafts": (SMALL, rejected_drafts),
+    "draft": (LARGE, partial(speculation, FREE, ["--draft", SMALL])),
     "soak": (SMALL, soak),
 }
 

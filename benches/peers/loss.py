@@ -20,7 +20,7 @@ import gguf
 import llama_cpp
 
 HERE = Path(__file__).parent
-SETTINGS = ["--compute bf16", "--dtype q8", "--dtype q4"]
+SETTINGS = ["--compute bf16", "--compute int8", "--dtype q8", "--dtype q8 --compute int8", "--dtype q4"]
 
 
 def rotary(options: argparse.Namespace, verb: str, *flags: object) -> Any:
