@@ -95,8 +95,8 @@ pub struct MachineFlags {
     /// [default: the best available].
     #[arg(long, value_name = "SET")]
     simd: Option<String>,
-    /// The compute dtype of the matmuls: auto, f32, bf16, f16 or int8 [default: auto, which is int8 or
-    /// bf16 for training and generating where that is faster, and f32 for a model in f32].
+    /// The compute dtype of the matmuls: auto, f32, bf16, f16 or int8 [default: auto, which is int8 for
+    /// training, int8 or bf16 for generating where that is faster, and f32 for a model in f32].
     #[arg(long, value_name = "TYPE")]
     pub compute: Option<Compute>,
 }
