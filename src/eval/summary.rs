@@ -75,6 +75,11 @@ pub struct Summary {
     pub weight_bytes: u64,
     /// What each token of context adds to the KV cache.
     pub cache_bytes_per_token: u64,
+    /// The layers, counted from 0, that have a convolution or a gated delta net in place of attention.
+    pub recurrent_layers: Vec<usize>,
+    /// The state of those layers for one sequence, whatever its length. An engine also keeps up to four
+    /// snapshots of it.
+    pub state_bytes: u64,
     /// Weights, gradients and AdamW's state for full training, before activations.
     pub full_training_bytes: u64,
 }
@@ -137,6 +142,8 @@ impl LoadOptions {
             weight_bytes,
             cache_bytes_per_token: config.cache_bytes_per_token() as u64
                 / if in_bf16 { 2 } else { 1 },
+            recurrent_layers: config.recurrent_layers.clone().unwrap_or_default(),
+            state_bytes: config.state_bytes() as u64,
             full_training_bytes: 16 * config.parameters() as u64,
         })
     }
@@ -166,6 +173,13 @@ impl fmt::Display for Summary {
         let window = optional(self.window, "window");
         let attention = format!("{heads} heads of {head_dim}, {kv_heads} KV heads{gqa}{window}");
         line("attention", attention)?;
+        if let count @ 1.. = self.recurrent_layers.len() {
+            let state = size(self.state_bytes);
+            line(
+                "recurrent",
+                format!("{count} blocks in place of attention, with {state} of state"),
+            )?;
+        }
         let head = if self.tied { "tied" } else { "untied" };
         line("vocabulary", format!("{}, {head} head", self.vocab_size))?;
         line("length", format!("{} tokens", self.max_length))?;

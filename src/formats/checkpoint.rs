@@ -19,6 +19,7 @@ use super::source::{GENERATION_FILE, RECORD_FORMAT_FILE, Source, TOKENIZER_FILES
 use super::tensors::TensorFiles;
 #[cfg(feature = "text")]
 use super::tensors::lines;
+use super::wrapper::{PROCESSOR_FILES, Prefixes};
 use crate::error::{Error, Result};
 use crate::files::folder_of;
 use crate::hub::Repository;
@@ -64,10 +65,11 @@ impl Checkpoint {
             Some(gguf) => gguf::open_model(gguf).map_err(|error| error.in_file(&files.path))?,
             None => open_folder(&files, watcher)?,
         };
+        base.is_wrapped = file.wrapper.is_some();
         for spec in file.decoder.sampled_matrices() {
             let name = tensor_name(&file.decoder, &spec);
-            let bits = match tensors.0[&name].format() {
-                Format::Blocks(BlockFormat::Gguf(kind)) => Some(kind.layout().bits),
+            let bits = match tensors.0[&name].format {
+                Ok(Format::Blocks(BlockFormat::Gguf(kind))) => Some(kind.layout().bits),
                 _ => None,
             };
             let values = first_values(&tensors, &name);
@@ -142,7 +144,10 @@ impl Checkpoint {
         } else {
             GenerationFile::from_config(&self.file.fields).map_err(in_config)?
         };
-        file.add_end_tokens(self.file.fields.ids("eos_token_id").map_err(in_config)?);
+        let wrapper = self.file.wrapper.iter().map(|own| &own.fields);
+        for fields in wrapper.chain([&self.file.fields]) {
+            file.add_end_tokens(fields.ids("eos_token_id").map_err(in_config)?);
+        }
         Ok(file)
     }
 
@@ -271,7 +276,8 @@ impl Checkpoint {
 fn open_folder(files: &ModelFiles, watcher: &dyn Watcher) -> Result<(ConfigFile, TensorFiles)> {
     safetensors::check_present(files)?;
     let mut file = files.parse(config::NAME, ConfigFile::parse)?;
-    let mut tensors = TensorFiles::open_model(files)?;
+    let all = TensorFiles::open_model(files)?;
+    let mut tensors = of_text_model(&all);
     if file.decoder.tied && !tensors.merge_tied(EMBEDDING, HEAD) {
         watcher.note("the config ties the head to the embedding, but the file holds a different head: using it");
         file.decoder.tied = false;
@@ -279,6 +285,10 @@ fn open_folder(files: &ModelFiles, watcher: &dyn Watcher) -> Result<(ConfigFile,
     let needed = names::listing(&file.decoder);
     let mismatch = |faults| Error::file(&files.path, format!("does not match its config:{faults}"));
     tensors.check(&needed).map_err(mismatch)?;
+    if let Some(wrapper) = &mut file.wrapper {
+        wrapper.keep_rest(files, &all, &needed)?;
+        return Ok((file, tensors));
+    }
     let mut unused = Vec::from_iter(tensors.others(&needed));
     unused.retain(|name| !name.ends_with("inv_freq"));
     if let [first, ..] = unused[..] {
@@ -290,6 +300,18 @@ fn open_folder(files: &ModelFiles, watcher: &dyn Watcher) -> Result<(ConfigFile,
     Ok((file, tensors))
 }
 
+/// A folder's tensors, with those of its text model under the names that they have in a text model alone.
+fn of_text_model(all: &TensorFiles) -> TensorFiles {
+    let names = || all.0.keys().map(String::as_str);
+    let prefixes = Prefixes::of(names());
+    // A bare `LlamaModel` saves its tensors without the prefix.
+    let is_bare = !names().any(|name| name.contains("model."));
+    all.renamed(|name| match prefixes.unwrap(name) {
+        None if is_bare => Some(format!("model.{name}")),
+        own => own.or(Some(name.to_owned())),
+    })
+}
+
 /// Fetches the files of a model.
 fn download(repository: &mut dyn Repository) -> Result<()> {
     // An unsupported model is refused before its weights are downloaded.
@@ -297,7 +319,13 @@ fn download(repository: &mut dyn Repository) -> Result<()> {
     let hint = format!("check the name and the revision, or {gguf}");
     let path = repository.first_of(&[config::NAME], &hint)?;
     let files = ModelFiles::new(folder_of(&path), Kind::Folder);
-    files.parse(config::NAME, ConfigFile::parse)?;
+    if files
+        .parse(config::NAME, ConfigFile::parse)?
+        .wrapper
+        .is_some()
+    {
+        repository.optional(&PROCESSOR_FILES)?;
+    }
     let hint = format!(".bin weights are not supported; {gguf}");
     let weights = repository.first_of(&[SINGLE, INDEX], &hint)?;
     if weights.ends_with(INDEX) {
@@ -315,14 +343,34 @@ fn first_values(tensors: &TensorFiles, name: &str) -> Vec<f32> {
     row
 }
 
-/// Writes `model.safetensors`, with any LoRA merged in, one tensor at a time.
+/// Writes `model.safetensors`, with any LoRA merged in, one tensor at a time. The rest of a multimodal
+/// checkpoint is copied.
 #[cfg(feature = "text")]
-pub(crate) fn write_weights(decoder: &Decoder, folder: &Path, float: FloatType) -> Result<()> {
+pub(crate) fn write_weights(
+    decoder: &Decoder,
+    file: &ConfigFile,
+    folder: &Path,
+    float: FloatType,
+) -> Result<()> {
     let specs = decoder.config().specs();
-    let listing = names::listing(decoder.config());
-    decoder.check_files()?;
-    safetensors::write(&folder.join(SINGLE), &listing, float, |index| {
-        RawTensor::from_f32(decoder.values(&specs[index]), specs[index].shape.clone())
-    })?;
-    decoder.check_files()
+    let mut listing = names::listing(decoder.config());
+    let mut copies = TensorFiles::default();
+    if let Some(wrapper) = &file.wrapper {
+        for (name, _) in &mut listing {
+            *name = wrapper.prefixes.wrap(name);
+        }
+        copies = wrapper.tensors.clone();
+        wrapper.write_processor_files(folder)?;
+    }
+    let check_files = || decoder.check_files().and(copies.files().check());
+    let runs = |index: usize| {
+        let cols = *specs[index].shape.last().expect("it has an axis");
+        decoder.values_in_runs(&specs[index]).map(move |values| {
+            let shape = vec![values.len() / cols, cols];
+            RawTensor::from_f32(values, shape)
+        })
+    };
+    check_files()?;
+    safetensors::write_with_copies(&folder.join(SINGLE), &listing, float, runs, &copies)?;
+    check_files()
 }

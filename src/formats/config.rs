@@ -2,9 +2,12 @@
 
 use itertools::Itertools;
 
-use super::family::{Biases, FAMILIES, Family, GRANITE_KEYS, Scales, Windows, activation_names};
-use super::rope;
-use crate::error::{Result, Setting, diagnostic};
+use super::family::{
+    Biases, FAMILIES, Family, GRANITE_KEYS, Layers, Scales, Windows, activation_names,
+};
+use super::wrapper::{TEXT_CONFIG, WRAPPERS, Wrapper};
+use super::{layers, rope};
+use crate::error::{Result, Setting, diagnostic, invalid};
 use crate::json::{Fields, required};
 use crate::model::DecoderConfig;
 use crate::nn::{Activation, MultiHeadAttentionConfig, NormPlacement, NormScope};
@@ -13,24 +16,42 @@ use crate::quant::FloatType;
 
 pub(crate) const NAME: &str = "config.json";
 pub(super) const OTHER_MATHS: &str = "this setting changes the model's maths and is not supported";
+pub(super) const EXPERTS: &str = "mixtures of experts are not supported; use a dense model";
+pub(super) const MAMBA: &str =
+    "Mamba layers are not supported; of Granite 4.0, use a model without \"-h-\" in its name";
 
 /// A config as it was read, and what it means. Keys that we do not use are kept and written back.
 #[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "text"), expect(dead_code, reason = "for saving"))]
 pub(crate) struct ConfigFile {
+    /// The text model's keys.
     pub(crate) fields: Fields,
     pub(crate) decoder: DecoderConfig,
     family: &'static Family,
+    pub(super) wrapper: Option<Wrapper>,
 }
 
 impl ConfigFile {
     pub(super) fn parse(fields: Fields) -> Result<Self> {
-        let model_type = required("model_type", |key| fields.text(key))?;
+        refuse_other_kinds(&fields)?;
+        let (text, wrapper) = Wrapper::split(fields)?;
+        if wrapper.is_none() {
+            return Self::parse_text_model(text);
+        }
+        let file = refuse_other_kinds(&text).and_then(|()| Self::parse_text_model(text));
+        let file = file.map_err(|error| invalid!("in {TEXT_CONFIG:?}: {}"; error.diagnostic()))?;
+        Ok(Self { wrapper, ..file })
+    }
+
+    fn parse_text_model(given: Fields) -> Result<Self> {
+        let model_type = required("model_type", |key| given.text(key))?;
         let Some(family) = Family::named(model_type) else {
-            let known = FAMILIES.each_ref().map(|own| own.model_type).join(", ");
+            let families = FAMILIES.iter().map(|own| own.model_type);
+            let known = families.chain(WRAPPERS.map(|own| own.0)).join(", ");
             let reason = format!("this architecture is not supported; these are: {known}");
-            return Err(fields.refuse("model_type", reason));
+            return Err(given.refuse("model_type", reason));
         };
+        let fields = family.with_defaults(&given);
         refuse_other_maths(&fields, family)?;
         let count = |key: &str| required(key, |key| fields.count(key));
         let optional = |key: &str, default| count_or(&fields, key, default);
@@ -39,7 +60,7 @@ impl ConfigFile {
         let width = count("hidden_size")?;
         let heads = count("num_attention_heads")?;
         let layers = count("num_hidden_layers")?;
-        let epsilon = fields.number("rms_norm_eps")?.unwrap_or(family.epsilon);
+        let epsilon = fields.number(family.epsilon_key)?.unwrap_or(family.epsilon);
         let attention_bias =
             !matches!(family.biases, Biases::Never | Biases::Qkv) && flag("attention_bias")?;
         let qk_norm_scope = family.qk_norm.filter(|&own| own != NormScope::default());
@@ -73,11 +94,13 @@ impl ConfigFile {
         decoder.check()?;
         decoder.unrotated_layers = unrotated_layers(&fields, family, layers)?;
         read_windows(&fields, family, &mut decoder)?;
+        layers::read(&fields, family, &mut decoder)?;
         decoder.check()?;
         Ok(Self {
-            fields,
+            fields: given,
             decoder,
             family,
+            wrapper: None,
         })
     }
 
@@ -91,7 +114,8 @@ impl ConfigFile {
     #[cfg(feature = "text")]
     pub(crate) fn updated(&self, decoder: &DecoderConfig, float: FloatType) -> Result<Fields> {
         let mut fields = self.fields.clone();
-        if decoder.rope_settings() != self.decoder.rope_settings() {
+        let is_misspelt = self.family.rope_parameters && fields.has("rope_scaling");
+        if is_misspelt || decoder.rope_settings() != self.decoder.rope_settings() {
             rope::write(&mut fields, self.family, decoder)?;
         }
         let dtype = match float {
@@ -103,7 +127,20 @@ impl ConfigFile {
         fields.set("torch_dtype", dtype);
         fields.set("tie_word_embeddings", decoder.tied);
         fields.set("vocab_size", decoder.vocab_size);
-        Ok(fields)
+        if decoder.layer_embedding_size.is_some() {
+            fields.set("vocab_size_per_layer_input", decoder.vocab_size);
+        }
+        if fields.has("tie_embedding") {
+            fields.set("tie_embedding", decoder.tied);
+        }
+        let [held, spelt] = layers::CONV_SIZE;
+        if let Some(size) = fields.0.shift_remove(held) {
+            fields.set(spelt, size);
+        }
+        Ok(match &self.wrapper {
+            Some(wrapper) => wrapper.around(fields),
+            None => fields,
+        })
     }
 }
 
@@ -112,9 +149,42 @@ fn count_or(fields: &Fields, key: &str, default: Option<usize>) -> Result<Option
     Ok(fields.count(key)?.or(default.filter(|_| !fields.has(key))))
 }
 
-fn refuse_other_maths(fields: &Fields, family: &Family) -> Result<()> {
-    let reason = diagnostic!("quantized checkpoints are not supported; use the original with {} q8"; Setting::WeightType);
+/// Refuses the kinds of model that no family has, whatever their `model_type`.
+fn refuse_other_kinds(fields: &Fields) -> Result<()> {
+    let method = fields
+        .get("quantization_config")
+        .map(|own| &own["quant_method"]);
+    let reason = match method.and_then(|own| own.as_str()) {
+        Some("fp8") => {
+            diagnostic!("FP8 checkpoints are not supported; use the BF16 release with {} q8"; Setting::WeightType)
+        }
+        _ => {
+            diagnostic!("quantized checkpoints are not supported; use the original with {} q8"; Setting::WeightType)
+        }
+    };
     fields.ensure_off(&["quantization_config", "quantization"], reason)?;
+    let model_type = fields.text("model_type")?.unwrap_or_default();
+    if model_type.contains("mamba") {
+        return Err(fields.refuse("model_type", MAMBA));
+    }
+    if fields
+        .texts(layers::TYPES)?
+        .is_some_and(|types| types.contains(&"mamba"))
+    {
+        return Err(fields.refuse(layers::TYPES, MAMBA));
+    }
+    if model_type.contains("_moe") {
+        return Err(fields.refuse("model_type", EXPERTS));
+    }
+    fields.ensure_off(
+        &["num_local_experts", "n_routed_experts", "enable_moe_block"],
+        EXPERTS,
+    )
+}
+
+fn refuse_other_maths(fields: &Fields, family: &Family) -> Result<()> {
+    // A family's default may ask for experts too.
+    fields.ensure_off(&["num_local_experts"], EXPERTS)?;
     let key = family.activation_key;
     let names = activation_names(family.activation);
     if fields.text(key)?.is_some_and(|name| !names.contains(&name)) {
@@ -123,14 +193,15 @@ fn refuse_other_maths(fields: &Fields, family: &Family) -> Result<()> {
     if fields.flag("is_causal")? == Some(false) {
         return Err(fields.refuse("is_causal", "only causal models are supported"));
     }
-    let foreign = [
-        "rope_interleaved",
-        "attn_logit_softcapping",
-        "final_logit_softcapping",
-        "clip_qkv",
-        "per_layer_config",
-        "use_bidirectional_attention",
-    ];
+    let mut foreign = vec!["rope_interleaved", "attn_logit_softcapping", "clip_qkv"];
+    if family.layers != Layers::Gemma4 {
+        foreign.extend(["final_logit_softcapping", "per_layer_config"]);
+    }
+    // Under "vision", only the tokens of an image see later ones.
+    let bidirectional = "use_bidirectional_attention";
+    if fields.get(bidirectional).is_some_and(|own| own != "vision") {
+        foreign.push(bidirectional);
+    }
     fields.ensure_off(&foreign, OTHER_MATHS)
 }
 
@@ -146,6 +217,11 @@ fn read_scales(fields: &Fields, family: &Family, decoder: &mut DecoderConfig) ->
             decoder.attention.scale =
                 Some(positive("query_pre_attn_scalar", 256.0)?.sqrt().recip());
         }
+        Scales::Gemma4 => {
+            decoder.embedding_scale = Some((decoder.attention.width as f64).sqrt());
+            decoder.attention.scale = Some(1.0);
+        }
+        Scales::Ministral => decoder.attention.query_scaling = rope::read_query_scaling(fields)?,
         Scales::Granite => {
             let [embedding, attention, residual, logits] = GRANITE_KEYS;
             decoder.embedding_scale = Some(positive(embedding, 1.0)?);
@@ -207,7 +283,8 @@ fn read_windows(fields: &Fields, family: &Family, decoder: &mut DecoderConfig) -
             (size(None)?, unwindowed.collect())
         }
     };
-    if let Some(types) = fields.texts("layer_types")? {
+    let lists_windows = matches!(family.layers, Layers::Attention | Layers::Gemma4);
+    if let Some(types) = fields.texts("layer_types")?.filter(|_| lists_windows) {
         let known = |kind: &&str| {
             *kind == "full_attention" || (*kind == "sliding_attention" && window.is_some())
         };

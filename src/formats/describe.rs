@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::config::ConfigFile;
 use super::family::{self, Biases, FAMILIES, Family, GRANITE_KEYS, Scales, Windows};
-use super::rope;
+use super::{layers, rope};
 use crate::error::{Result, ensure, invalid};
 use crate::json::Fields;
 use crate::model::DecoderConfig;
+use crate::nn::RecurrentMixerConfig;
 use crate::rope::RotaryEncodingConfig;
 
 impl ConfigFile {
@@ -113,14 +114,31 @@ fn maths(config: &DecoderConfig) -> Value {
         let has_qk_norm = attention.qk_norm.is_some();
         attention.qk_norm_scope = has_qk_norm.then(|| attention.qk_norm_scope.unwrap_or_default());
         attention.qk_norm_offset = has_qk_norm.then(|| attention.qk_norm_offset.unwrap_or(0.0));
+        attention.output_gate = Some(attention.output_gate == Some(true));
+        block.scaled_output = Some(block.scaled_output == Some(true));
+        block.fused_feed_forward = Some(block.fused_feed_forward.unwrap_or(block.fused));
+        block.recurrent_mixer = block.recurrent_mixer.map(spelled_out);
         blocks.push(block);
     }
     json!({
         "tied": config.tied,
         "embedding_scale": rounded(config.embedding_scale.unwrap_or(1.0)),
         "logit_scale": rounded(config.logit_scale.unwrap_or(1.0)),
+        "logit_cap": config.logit_cap,
+        // Even where no block has it, it decides the tensors' names.
+        "recurrent_mixer": config.recurrent_mixer.clone().map(spelled_out),
         "blocks": blocks,
     })
+}
+
+/// The same mixer, with no size left to its default.
+fn spelled_out(mut mixer: RecurrentMixerConfig) -> RecurrentMixerConfig {
+    if let RecurrentMixerConfig::GatedDeltaNet(net) = &mut mixer {
+        let heads = net.heads();
+        net.value_heads = Some(heads.value_heads);
+        net.value_dim = Some(heads.value_dim);
+    }
+    mixer
 }
 
 /// As much of `decoder` as `family` has keys for.
@@ -136,7 +154,7 @@ fn fields(decoder: &DecoderConfig, family: &Family) -> Result<Fields> {
         "num_attention_heads": attention.heads,
         "num_key_value_heads": attention.key_head_count(),
         "head_dim": attention.head_size(),
-        "rms_norm_eps": decoder.norm_epsilon,
+        family.epsilon_key: decoder.norm_epsilon,
         "initializer_range": decoder.init_std,
         "tie_word_embeddings": decoder.tied,
     }))?;
@@ -152,11 +170,16 @@ fn fields(decoder: &DecoderConfig, family: &Family) -> Result<Fields> {
         fields.set("mlp_bias", true);
     }
     write_layers(&mut fields, family, decoder);
+    fields
+        .0
+        .extend(Fields::from_json(layers::describe(family, decoder))?.0);
     write_scales(&mut fields, family, decoder);
     let rope = attention.rope_config();
     if rope.rotary_size() < rope.head_dim {
-        let share = rope.rotary_size() as f64 / rope.head_dim as f64;
-        fields.set(rope::PARTIAL, share);
+        fields.set(
+            rope::PARTIAL,
+            rope::partial_factor(rope.rotary_size(), rope.head_dim),
+        );
     }
     rope::write(&mut fields, family, decoder)?;
     Ok(fields)
@@ -192,7 +215,7 @@ fn write_layers(fields: &mut Fields, family: &Family, decoder: &DecoderConfig) {
 fn write_scales(fields: &mut Fields, family: &Family, decoder: &DecoderConfig) {
     let scale = decoder.attention.score_scale();
     match family.scales {
-        Scales::None => {}
+        Scales::None | Scales::Gemma4 | Scales::Ministral => {}
         Scales::Gemma => fields.set("query_pre_attn_scalar", scale.powi(-2).round() as u64),
         Scales::Granite => {
             for (key, scale) in GRANITE_KEYS

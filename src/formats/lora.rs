@@ -9,7 +9,7 @@ use super::peft::{self, AdapterFolder};
 use super::source::Source;
 use crate::error::{Result, Setting, ensure, invalid};
 use crate::files;
-use crate::model::{Adapter, Decoder, RecordSet, Revision};
+use crate::model::{Adapter, Decoder, RecordSet, Revision, Site};
 use crate::nn::LoraConfig;
 use crate::quant::FloatType;
 use crate::watcher::Watcher;
@@ -46,16 +46,17 @@ impl Decoder {
         );
         let mut sites = self.config().sites();
         if !config.targets.is_empty() && config.targets != ["all-linear"] {
-            let known = Vec::from_iter(sites.iter().copied().map(target_name).unique());
+            let name = |&site: &Site| target_name(self.config(), site);
+            let known = Vec::from_iter(sites.iter().map(name).unique());
             for target in &config.targets {
                 ensure!(
-                    known.contains(&target.as_str()),
+                    known.contains(target),
                     "LoRA cannot target {target:?}; this model has {} (the whole head and \
                      embedding are trained only by {})";
                     known.join(", "), Setting::Full
                 );
             }
-            sites.retain(|&site| config.targets.iter().any(|own| own == target_name(site)));
+            sites.retain(|site| config.targets.contains(&name(site)));
         }
         let adapter = Adapter {
             config: config.clone(),

@@ -1,5 +1,6 @@
 //! Hugging Face's model folders, PEFT's adapters and GGUF files. Their spellings stay in this module.
 
+mod change;
 mod checkpoint;
 mod config;
 #[cfg(feature = "text")]
@@ -9,6 +10,7 @@ mod family;
 mod generation;
 pub(crate) mod gguf;
 mod history;
+mod layers;
 mod lora;
 mod model_files;
 mod module;
@@ -22,6 +24,7 @@ mod source;
 mod tensors;
 #[cfg(feature = "text")]
 mod token_rules;
+mod wrapper;
 
 pub use checkpoint::Checkpoint;
 #[cfg(feature = "text")]

@@ -4,13 +4,30 @@ use burn::tensor::TensorData;
 
 use crate::error::{Result, excerpt, invalid};
 use crate::model::{Decoder, DecoderConfig, Site, Slot};
-use crate::nn::{BlockSlot, Kind, NormPlacement, Spec};
+use crate::nn::{BlockSlot, Kind, NormPlacement, RecurrentMixerConfig, Spec};
 
 pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
 
-fn path(part: BlockSlot, norms: NormPlacement) -> &'static str {
+/// A layer's name inside its block. Granite 4.0 and LFM2 have names of their own, and each is the only
+/// family with its setting.
+fn path(config: &DecoderConfig, part: BlockSlot) -> &'static str {
+    let is_granite4 = config.fused_feed_forward == Some(true) && !config.fused;
+    let is_lfm2 = is_lfm2(config);
+    let has_output_norms = config.norm_placement.unwrap_or_default() != NormPlacement::Before;
     match part {
+        BlockSlot::GateUp if is_granite4 => "shared_mlp.input_linear",
+        BlockSlot::Down if is_granite4 => "shared_mlp.output_linear",
+
+        BlockSlot::AttentionNorm if is_lfm2 => "operator_norm",
+        BlockSlot::QueryNorm if is_lfm2 => "self_attn.q_layernorm",
+        BlockSlot::KeyNorm if is_lfm2 => "self_attn.k_layernorm",
+        BlockSlot::Output if is_lfm2 => "self_attn.out_proj",
+        BlockSlot::FeedForwardNorm if is_lfm2 => "ffn_norm",
+        BlockSlot::Gate if is_lfm2 => "feed_forward.w1",
+        BlockSlot::Up if is_lfm2 => "feed_forward.w3",
+        BlockSlot::Down if is_lfm2 => "feed_forward.w2",
+
         BlockSlot::AttentionNorm => "input_layernorm",
         BlockSlot::Query => "self_attn.q_proj",
         BlockSlot::Key => "self_attn.k_proj",
@@ -19,45 +36,72 @@ fn path(part: BlockSlot, norms: NormPlacement) -> &'static str {
         BlockSlot::QueryNorm => "self_attn.q_norm",
         BlockSlot::KeyNorm => "self_attn.k_norm",
         BlockSlot::Output => "self_attn.o_proj",
+        BlockSlot::ConvInput => "conv.in_proj",
+        BlockSlot::Conv => "conv.conv",
+        BlockSlot::ConvOutput => "conv.out_proj",
+        BlockSlot::DeltaQkv => "linear_attn.in_proj_qkv",
+        BlockSlot::DeltaGate => "linear_attn.in_proj_z",
+        BlockSlot::DeltaBeta => "linear_attn.in_proj_b",
+        BlockSlot::DeltaStep => "linear_attn.in_proj_a",
+        BlockSlot::DeltaConv => "linear_attn.conv1d",
+        BlockSlot::DeltaLogRate => "linear_attn.A_log",
+        BlockSlot::DeltaStepBias => "linear_attn.dt_bias",
+        BlockSlot::DeltaNorm => "linear_attn.norm",
+        BlockSlot::DeltaOutput => "linear_attn.out_proj",
+        BlockSlot::FeedForwardNorm if has_output_norms => "pre_feedforward_layernorm",
         // This name goes to whichever norm comes first after the attention.
-        BlockSlot::AttentionOutputNorm => "post_attention_layernorm",
-        BlockSlot::FeedForwardNorm if norms == NormPlacement::Before => "post_attention_layernorm",
-        BlockSlot::FeedForwardNorm => "pre_feedforward_layernorm",
+        BlockSlot::AttentionOutputNorm | BlockSlot::FeedForwardNorm => "post_attention_layernorm",
         BlockSlot::Gate => "mlp.gate_proj",
         BlockSlot::Up => "mlp.up_proj",
         BlockSlot::GateUp => "mlp.gate_up_proj",
         BlockSlot::Down => "mlp.down_proj",
         BlockSlot::FeedForwardOutputNorm => "post_feedforward_layernorm",
+        BlockSlot::EmbeddingGate => "per_layer_input_gate",
+        BlockSlot::EmbeddingOutput => "per_layer_projection",
+        BlockSlot::EmbeddingNorm => "post_per_layer_input_norm",
+        BlockSlot::OutputScale => "layer_scalar",
     }
 }
 
-/// A linear layer's name, which is the same wherever the norms stand.
-pub(super) fn site_name(site: Site) -> String {
-    let path = path(site.part, NormPlacement::Before);
-    format!("model.layers.{}.{path}", site.block)
+fn is_lfm2(config: &DecoderConfig) -> bool {
+    matches!(
+        config.recurrent_mixer,
+        Some(RecurrentMixerConfig::ShortConv(_))
+    )
 }
 
-/// The last word of [`site_name`], which is what PEFT's `target_modules` lists.
-pub(super) fn target_name(site: Site) -> &'static str {
-    let path = path(site.part, NormPlacement::Before);
-    path.rsplit('.').next().unwrap_or_default()
+/// The full name of the layer at `place`.
+pub(super) fn module_name(config: &DecoderConfig, place: Slot) -> String {
+    let name = match place {
+        Slot::Block(index, part) => return format!("model.layers.{index}.{}", path(config, part)),
+        Slot::Embedding => "model.embed_tokens",
+        Slot::LayerTable => "model.embed_tokens_per_layer",
+        Slot::LayerProjection => "model.per_layer_model_projection",
+        Slot::LayerNorm => "model.per_layer_projection_norm",
+        Slot::FinalNorm if is_lfm2(config) => "model.embedding_norm",
+        Slot::FinalNorm => "model.norm",
+        Slot::Head => "lm_head",
+    };
+    name.to_owned()
 }
 
-/// The last part of a tensor's name.
+/// The last word of a site's name, which is what PEFT's `target_modules` lists.
+pub(super) fn target_name(config: &DecoderConfig, site: Site) -> String {
+    let name = module_name(config, site.place);
+    name.rsplit('.').next().unwrap_or_default().to_owned()
+}
+
+/// What follows a layer's name in that of its tensor.
 pub(super) fn suffix(kind: Kind) -> &'static str {
-    if kind == Kind::Bias { "bias" } else { "weight" }
+    match kind {
+        Kind::Bias => ".bias",
+        Kind::Vector => "",
+        Kind::Matrix | Kind::Filter | Kind::Gain => ".weight",
+    }
 }
 
 pub(super) fn tensor_name(config: &DecoderConfig, spec: &Spec<Slot>) -> String {
-    match spec.place {
-        Slot::Embedding => EMBEDDING.to_owned(),
-        Slot::Head => HEAD.to_owned(),
-        Slot::FinalNorm => "model.norm.weight".to_owned(),
-        Slot::Block(index, part) => {
-            let path = path(part, config.norm_placement.unwrap_or_default());
-            format!("model.layers.{index}.{path}.{}", suffix(spec.kind))
-        }
-    }
+    module_name(config, spec.place) + suffix(spec.kind)
 }
 
 /// Every tensor's name and shape, in the order of the config's specs.
@@ -67,7 +111,8 @@ pub(super) fn listing(config: &DecoderConfig) -> Vec<(String, Vec<usize>)> {
 }
 
 impl Decoder {
-    /// The name of every weight, as transformers spells it, in the order of the forward pass.
+    /// The name of every weight, as transformers spells it for a text model, in the order of the forward
+    /// pass.
     pub fn weight_names(&self) -> Vec<String> {
         let names = listing(self.config()).into_iter().map(|(name, _)| name);
         names.collect()
@@ -95,7 +140,10 @@ impl Decoder {
         };
         let specs = config.specs();
         let Some(spec) = specs.iter().find(|spec| tensor_name(config, spec) == name) else {
-            let example = site_name(config.sites().pop().expect("a block has matrices"));
+            let example = module_name(
+                config,
+                config.sites().pop().expect("a block has matrices").place,
+            );
             return Err(invalid!(
                 "this model has no weight {:?}; `weight_names` lists them, such as {example}.weight",
                 excerpt(name)

@@ -2,26 +2,26 @@
 
 use std::path::Path;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "text")]
 use super::generation::GenerationFile;
 use super::history::{self, History};
 use super::model_files::ModelFiles;
-use super::names::{site_name, target_name};
+use super::names::{module_name, target_name};
 use super::peft_config::{self, PeftConfig};
 use super::safetensors;
 use super::source::{GENERATION_FILE, RECORD_FORMAT_FILE, Source, TOKENIZER_FILES};
-use super::tensors::{TensorFiles, lines};
+use super::tensors::{StoredTensor, TensorFiles, lines};
+use super::wrapper::Prefixes;
 use crate::error::{Error, Result, Setting, diagnostic};
 use crate::files;
 use crate::hub::{Repository, parse_hub_name};
 use crate::kernels::cpu::convert;
-#[cfg(feature = "text")]
-use crate::model::DecoderConfig;
 use crate::model::{
-    AdaptedRows, Adapter, Base, Decoder, Fingerprint, ParamIds, Revision, RopeSettings, Sample,
-    Site, TokenRows,
+    AdaptedRows, Adapter, Base, Decoder, DecoderConfig, Fingerprint, ParamIds, Revision,
+    RopeSettings, Sample, Site, TokenRows,
 };
 use crate::ops::Host;
 use crate::quant::{FloatType, RawTensor, WeightType};
@@ -41,8 +41,9 @@ const ROWS: [&str; 2] = [
 ];
 
 /// PEFT's names and shapes for the two factors of a site.
-fn listing(site: Site, rank: usize) -> [(String, Vec<usize>); 2] {
-    let name = |factor| format!("{PREFIX}{}.lora_{factor}.weight", site_name(site));
+fn listing(config: &DecoderConfig, site: Site, rank: usize) -> [(String, Vec<usize>); 2] {
+    let module = module_name(config, site.place);
+    let name = |factor| format!("{PREFIX}{module}.lora_{factor}.weight");
     [
         (name('A'), vec![rank, site.inputs]),
         (name('B'), vec![site.outputs, rank]),
@@ -62,6 +63,23 @@ fn module_tensor(name: &str) -> Option<String> {
     (!name.contains(".original_module")).then_some(name)
 }
 
+/// An adapter's tensors under the names that they have for a text model. In a multimodal model, PEFT
+/// often adapts the towers too. Text leaves those factors at zero, and they are then dropped.
+fn for_text_model(all: &TensorFiles) -> TensorFiles {
+    let prefixes = Prefixes::of(all.0.keys().filter_map(|name| name.strip_prefix(PREFIX)));
+    all.renamed(|name| {
+        if let Some(own) = name
+            .strip_prefix(PREFIX)
+            .and_then(|rest| prefixes.unwrap(rest))
+        {
+            return Some(format!("{PREFIX}{own}"));
+        }
+        let up = all.0.get(&name.replace(".lora_A.", ".lora_B."));
+        let is_zero = name.contains(".lora_") && up.is_some_and(StoredTensor::is_zero);
+        (!is_zero).then(|| name.to_owned())
+    })
+}
+
 /// Writes the adapter that is on `decoder`. PEFT's config comes last, so a folder that has it is
 /// whole.
 pub(crate) fn write(
@@ -74,7 +92,7 @@ pub(crate) fn write(
     let mut names = Vec::new();
     let mut tensors = Vec::new();
     for (site, lora) in &adapter.factors {
-        names.extend(listing(*site, adapter.config.rank));
+        names.extend(listing(decoder.config(), *site, adapter.config.rank));
         tensors.extend([lora.down.val(), lora.up.val()]);
     }
     let rows = [&adapter.rows.embedding, &adapter.rows.head];
@@ -84,6 +102,11 @@ pub(crate) fn write(
             let values = matrix.embed(&rows.ids);
             names.push((name.to_string(), values.dims().to_vec()));
             tensors.push(values);
+        }
+    }
+    if decoder.origin.base.is_wrapped {
+        for (name, _) in &mut names {
+            *name = format!("{PREFIX}{}", Prefixes::MODULES.wrap(&name[PREFIX.len()..]));
         }
     }
     safetensors::write(&folder.join(WEIGHTS), &names, float, |index| {
@@ -100,7 +123,7 @@ pub(crate) fn write(
     let text = serde_json::to_string(&extras).expect("it is plain data");
     files::write(&folder.join(EXTRAS), text)?;
     History::new(adapter.records.clone(), param_ids).write(folder)?;
-    let config = peft_config::describe(&adapter, decoder.config().layers);
+    let config = peft_config::describe(&adapter, decoder);
     files::write_json(&folder.join(CONFIG), &config)
 }
 
@@ -157,6 +180,7 @@ impl AdapterFolder {
         }
         let base_type = extras.base_type.as_deref().map(str::parse).transpose();
         let all = TensorFiles::parse(&files.content(WEIGHTS)?, &files.path_of(WEIGHTS))?;
+        let all = for_text_model(&all);
         let is_own =
             |name: &str| module_tensor(name).is_none() && !name.contains(".original_module");
         Ok(Self {
@@ -256,11 +280,12 @@ impl AdapterFolder {
         if !self.has_head_rows(decoder.config().tied) {
             tokens[1].clear();
         }
-        let tensors_of = |site: Site| listing(site, lora.rank);
-        let mut sites = decoder.config().sites();
+        let config = decoder.config();
+        let tensors_of = |site: Site| listing(config, site, lora.rank);
+        let mut sites = config.sites();
         sites.retain(|&site| {
             let is_stored = |(name, _): &(String, _)| self.tensors.0.contains_key(name);
-            lora.targets.iter().any(|own| own == target_name(site))
+            lora.targets.contains(&target_name(config, site))
                 || tensors_of(site).iter().any(is_stored)
         });
         let mut needed = Vec::from_iter(sites.iter().copied().flat_map(tensors_of));
@@ -273,7 +298,7 @@ impl AdapterFolder {
             .others(&needed)
             // Some versions of PEFT save a tied head's rows a second time.
             .filter(|name| *name != ROWS[1] || !decoder.config().tied)
-            .map(|name| format!("{name} is not LoRA on a projection of a block"));
+            .map(|name| format!("{name} is not LoRA on a projection of the text model's blocks"));
         let mut faults = lines(&Vec::from_iter(unused));
         faults.extend(self.tensors.check(&needed).err());
         if !faults.is_empty() || sites.is_empty() {
@@ -281,11 +306,17 @@ impl AdapterFolder {
             let message = format!("does not fit this model (its base is {name:?}):{faults}");
             return Err(Error::file(&self.files.path_of(WEIGHTS), message));
         }
+        let mut lora = lora.clone();
+        if decoder.origin.base.is_wrapped && sites.len() < config.sites().len() {
+            // The file has them as a pattern.
+            let names = sites.iter().map(|&site| target_name(config, site));
+            lora.targets = names.unique().collect();
+        }
         let mut factors = Vec::new();
         for site in sites {
             let values =
                 tensors_of(site).map(|(name, _)| convert::to_f32(&self.tensors.get(&name)));
-            factors.push((site, decoder.factors(lora, site, values, trainable)));
+            factors.push((site, decoder.factors(&lora, site, values, trainable)));
         }
         let rows_of = |index: usize, weight| {
             let ids = &tokens[index];
@@ -302,7 +333,7 @@ impl AdapterFolder {
             head: rows_of(1, decoder.head().weight)?,
         };
         Ok(Adapter {
-            config: lora.clone(),
+            config: lora,
             factors,
             rows,
             base: decoder.base(),

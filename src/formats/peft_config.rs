@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::names::{site_name, target_name};
+use super::names::{module_name, target_name};
 use crate::error::Result;
 use crate::json::{Fields, required};
-use crate::model::{Adapter, Base};
+use crate::model::{Adapter, Base, Decoder, Site};
 use crate::nn::LoraConfig;
 
 const TOKENS: &str = "trainable_token_indices";
@@ -100,7 +101,7 @@ fn parse_tokens(fields: &Fields) -> Result<[Vec<u32>; 2]> {
     let modules = Fields(modules.clone());
     let mut tokens = [Vec::new(), Vec::new()];
     for name in modules.0.keys() {
-        match name.trim_start_matches("model.") {
+        match name.rsplit('.').next().unwrap_or_default() {
             "embed_tokens" => tokens[0] = modules.ids(name)?,
             "lm_head" => tokens[1] = modules.ids(name)?,
             _ => return Err(fields.refuse(TOKENS, "expected embed_tokens and lm_head")),
@@ -109,17 +110,40 @@ fn parse_tokens(fields: &Fields) -> Result<[Vec<u32>; 2]> {
     Ok(tokens)
 }
 
-/// The config of an adapter for a model of `layers` blocks.
-pub(super) fn describe(adapter: &Adapter, layers: usize) -> Value {
+/// What `target_modules` must be for PEFT to adapt these sites of `decoder`, and nothing else.
+fn targets(sites: &[Site], decoder: &Decoder) -> Value {
+    let config = decoder.config();
+    let short_name = |&site: &Site| target_name(config, site);
+    let short_names = BTreeSet::from_iter(sites.iter().map(short_name));
+    let mut all = config.sites();
+    all.retain(|site| short_names.contains(&short_name(site)));
+    let is_in_every_layer = all.len() == sites.len();
+    let names = sites.iter().map(|site| module_name(config, site.place));
+    if !decoder.origin.base.is_wrapped {
+        return if is_in_every_layer {
+            json!(short_names)
+        } else {
+            names.collect()
+        };
+    }
+    // The towers have layers of the same names, so only a pattern can leave them out.
+    let patterns = names.map(|name| {
+        let is_any = |word: &str| is_in_every_layer && word.parse::<usize>().is_ok();
+        let words = name.split('.').skip(1);
+        words
+            .map(|word| if is_any(word) { r"\d+" } else { word })
+            .join(r"\.")
+    });
+    json!(format!(
+        r"model\.(language_model\.)?({})",
+        patterns.unique().join("|")
+    ))
+}
+
+/// The config of the adapter that is on `decoder`.
+pub(super) fn describe(adapter: &Adapter, decoder: &Decoder) -> Value {
     let config = &adapter.config;
-    let sites = || adapter.factors.iter().map(|(site, _)| *site);
-    let short_names = BTreeSet::from_iter(sites().map(target_name));
-    let in_every_layer = adapter.factors.len() == short_names.len() * layers;
-    let targets = if in_every_layer {
-        json!(short_names)
-    } else {
-        sites().map(site_name).collect()
-    };
+    let sites = Vec::from_iter(adapter.factors.iter().map(|(site, _)| *site));
     let alpha = config.alpha();
     let alpha = if alpha.fract() == 0.0 {
         json!(alpha as u64)
@@ -134,7 +158,7 @@ pub(super) fn describe(adapter: &Adapter, layers: usize) -> Value {
         "r": config.rank,
         "lora_alpha": alpha,
         "use_rslora": config.rank_stabilized,
-        "target_modules": targets,
+        "target_modules": targets(&sites, decoder),
         "lora_dropout": config.dropout,
         "bias": "none",
         "inference_mode": true,

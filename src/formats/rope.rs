@@ -5,16 +5,20 @@ use serde_json::{Value, json};
 
 use super::family::Family;
 #[cfg(feature = "text")]
+use super::family::Scales;
+#[cfg(feature = "text")]
 use crate::error::Setting;
 use crate::error::{Result, ensure, invalid};
 use crate::json::{Fields, required};
 use crate::model::DecoderConfig;
+use crate::nn::QueryScaling;
 #[cfg(feature = "text")]
 use crate::rope::raised_base;
 use crate::rope::{Llama3, LongRope, RopeScaling, RotaryEncodingConfig, SelfExtend, Yarn};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
 pub(super) const PARTIAL: &str = "partial_rotary_factor";
+const QUERY_BETA: &str = "llama_4_scaling_beta";
 const WINDOW_BASE: &str = "rope_local_base_freq";
 /// A key of our own, which transformers ignores.
 const SELF_EXTEND: &str = "rotary_self_extend";
@@ -26,13 +30,7 @@ pub(super) fn read(
     decoder: &DecoderConfig,
 ) -> Result<RotaryEncodingConfig> {
     let (head_dim, max_length) = (decoder.attention.head_size(), decoder.max_length);
-    // transformers 4 wrote the first key and 5 writes the second. Where both are set, 5 reads the
-    // first.
-    let key = if fields.is_on("rope_scaling") {
-        "rope_scaling"
-    } else {
-        "rope_parameters"
-    };
+    let key = settings_key(fields);
     let inner = if family.window_base.is_some() {
         // Here transformers lays the first key over the second.
         let mut inner = layer_type(fields, "full_attention")?;
@@ -48,21 +46,50 @@ pub(super) fn read(
     }
     let either =
         |key: &str| -> Result<Option<f64>> { Ok(inner.number(key)?.or(fields.number(key)?)) };
-    let partial = either(PARTIAL)?.unwrap_or(1.0);
-    ensure!(
-        partial == 1.0 || family.phi,
-        "{PARTIAL:?} is {partial}, but transformers rotates whole heads in a {} model; remove the key to do the same",
-        family.model_type
-    );
+    let mut partial = either(PARTIAL)?.or(family.partial_rotary).unwrap_or(1.0);
     let original = fields
         .count(ORIGINAL)?
         .or(family.phi.then_some(family.max_length))
         .or(inner.count(ORIGINAL)?);
-    let scaling = read_scaling(&inner, family, original.unwrap_or(max_length), max_length);
+    let scaling = read_scaling(
+        &inner,
+        family,
+        partial,
+        [original.unwrap_or(max_length), max_length],
+    );
+    let scaling = scaling.map_err(|error| invalid!("in {key:?}: {error}"))?;
+    if let RopeScaling::Proportional { .. } = scaling {
+        partial = 1.0;
+    }
+    ensure!(
+        partial == 1.0 || family.partial_rotary.is_some(),
+        "{PARTIAL:?} is {partial}, but transformers rotates whole heads in a {} model; remove the key to do the same",
+        family.model_type
+    );
     Ok(RotaryEncodingConfig::new(head_dim)
         .with_base(either("rope_theta")?.unwrap_or(family.base))
         .with_rotary_dim((partial != 1.0).then_some((head_dim as f64 * partial) as usize))
-        .with_scaling(scaling.map_err(|error| invalid!("in {key:?}: {error}"))?))
+        .with_scaling(scaling))
+}
+
+/// transformers 4 wrote the first key and 5 writes the second. Where both are set, 5 reads the first.
+fn settings_key(fields: &Fields) -> &'static str {
+    if fields.is_on("rope_scaling") {
+        "rope_scaling"
+    } else {
+        "rope_parameters"
+    }
+}
+
+/// Ministral 3 keeps its scaling of queries among RoPE's settings.
+pub(super) fn read_query_scaling(fields: &Fields) -> Result<Option<QueryScaling>> {
+    let inner = object(fields, settings_key(fields))?;
+    let beta = inner.number(QUERY_BETA)?.or(fields.number(QUERY_BETA)?);
+    let Some(beta) = beta.filter(|&beta| beta != 0.0) else {
+        return Ok(None);
+    };
+    let length = required(ORIGINAL, |key| Ok(fields.count(key)?.or(inner.count(key)?)))?;
+    Ok(Some(QueryScaling::new(beta, length)))
 }
 
 /// The base of the layers with a window, in a family where they have their own.
@@ -117,8 +144,8 @@ fn layer_type(fields: &Fields, name: &str) -> Result<Fields> {
 fn read_scaling(
     inner: &Fields,
     family: &Family,
-    original: usize,
-    max_length: usize,
+    partial: f64,
+    [original, max_length]: [usize; 2],
 ) -> Result<RopeScaling> {
     let type_key = if inner.get("rope_type").is_some() {
         "rope_type"
@@ -142,6 +169,10 @@ fn read_scaling(
         }
         Some("linear") => RopeScaling::Linear {
             factor: number("factor")?,
+        },
+        Some("proportional") => RopeScaling::Proportional {
+            fraction: partial,
+            factor: inner.number("factor")?.unwrap_or(1.0),
         },
         Some("dynamic") => RopeScaling::DynamicNtk {
             factor: number("factor")?,
@@ -171,13 +202,14 @@ fn read_scaling(
         Some(_) => {
             return Err(inner.refuse(
                 type_key,
-                "expected default, linear, dynamic, yarn, llama3 or longrope",
+                "expected default, linear, dynamic, yarn, llama3, longrope or proportional",
             ));
         }
     })
 }
 
-/// Writes transformers 4's spelling, which transformers 5 and llama.cpp's converter read too.
+/// Writes transformers 4's spelling where the family has it, which transformers 5 and llama.cpp's
+/// converter read too.
 #[cfg(feature = "text")]
 pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfig) -> Result<()> {
     let rope = decoder.attention.rope_config();
@@ -201,6 +233,7 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
             ));
         }
         RopeScaling::Linear { .. } | RopeScaling::DynamicNtk { .. } => json!({}),
+        RopeScaling::Proportional { fraction, .. } => json!({PARTIAL: fraction}),
         RopeScaling::Llama3(llama) => {
             json!({"low_freq_factor": llama.low_frequency_factor, "high_freq_factor": llama.high_frequency_factor})
         }
@@ -230,17 +263,25 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
             }
         }
     }
-    let parameters = fields.0.shift_remove("rope_parameters").unwrap_or_default();
-    let partial = |inner: &Value| inner[PARTIAL].as_f64();
-    let in_scaling = fields.get("rope_scaling").and_then(partial);
-    if let Some(partial) = in_scaling.or(partial(&parameters)) {
-        fields.set(PARTIAL, partial);
-    }
     fields.set("max_position_embeddings", max_length);
-    fields.set("rope_theta", base);
-    fields.set("rope_scaling", scaling);
-    if let Some(base) = family.window_base.and(decoder.window_rope_base) {
-        fields.set(WINDOW_BASE, base);
+    if family.rope_parameters {
+        scaling["rope_theta"] = base.into();
+        write_parameters(fields, family, decoder, scaling)?;
+    } else {
+        let parameters = fields.0.shift_remove("rope_parameters").unwrap_or_default();
+        let partial = |inner: &Value| inner[PARTIAL].as_f64();
+        let in_scaling = fields.get("rope_scaling").and_then(partial);
+        if let Some(partial) = family
+            .partial_rotary
+            .and(in_scaling.or(partial(&parameters)))
+        {
+            fields.set(PARTIAL, partial);
+        }
+        fields.set("rope_theta", base);
+        fields.set("rope_scaling", scaling);
+        if let Some(base) = family.window_base.and(decoder.window_rope_base) {
+            fields.set(WINDOW_BASE, base);
+        }
     }
     fields.0.shift_remove(SELF_EXTEND);
     if let Some(rule) = decoder.attention.self_extend {
@@ -249,4 +290,59 @@ pub(super) fn write(fields: &mut Fields, family: &Family, decoder: &DecoderConfi
         fields.set(SELF_EXTEND, settings);
     }
     Ok(())
+}
+
+/// Writes `settings`, which have the base and any scaling, as `rope_parameters`.
+#[cfg(feature = "text")]
+fn write_parameters(
+    fields: &mut Fields,
+    family: &Family,
+    decoder: &DecoderConfig,
+    mut settings: Value,
+) -> Result<()> {
+    if settings["rope_type"].is_null() {
+        settings["rope_type"] = "default".into();
+    }
+    // These say how an image's axes divide the pairs.
+    for (key, value) in object(fields, settings_key(fields))?.0 {
+        if key.starts_with("mrope_") {
+            settings[key] = value;
+        }
+    }
+    if family.partial_rotary.is_some() && settings[PARTIAL].is_null() {
+        let rope = decoder.attention.rope_config();
+        settings[PARTIAL] = partial_factor(rope.rotary_size(), rope.head_dim).into();
+    }
+    if family.scales == Scales::Ministral {
+        let scaling = decoder.attention.query_scaling.as_ref();
+        let original = settings[ORIGINAL].as_u64().map(|length| length as usize);
+        let length = scaling
+            .map(|own| own.length)
+            .or(original)
+            .unwrap_or(decoder.max_length);
+        ensure!(
+            original.is_none_or(|own| own == length),
+            "a ministral3 config has one trained length, so it cannot record this scaling; set {} to linear or ntk";
+            Setting::RopeScaling
+        );
+        settings[QUERY_BETA] = scaling.map_or(0.0, |own| own.beta).into();
+        settings[ORIGINAL] = length.into();
+    }
+    if let Some(default) = family.window_base {
+        let base = decoder.window_rope_base.unwrap_or(default);
+        let sliding = json!({"rope_type": "default", "rope_theta": base});
+        settings = json!({"full_attention": settings, "sliding_attention": sliding});
+    }
+    for key in ["rope_scaling", "rope_theta", PARTIAL, ORIGINAL, QUERY_BETA] {
+        fields.0.shift_remove(key);
+    }
+    fields.set("rope_parameters", settings);
+    Ok(())
+}
+
+/// The `partial_rotary_factor` that gives `rotary_dim`. transformers rounds the product down.
+pub(super) fn partial_factor(rotary_dim: usize, head_dim: usize) -> f64 {
+    let share = rotary_dim as f64 / head_dim as f64;
+    let is_exact = (share * head_dim as f64) as usize == rotary_dim;
+    if is_exact { share } else { share.next_up() }
 }

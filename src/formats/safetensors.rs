@@ -8,8 +8,9 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::change::Change;
 use super::model_files::ModelFiles;
-use super::tensors::{Change, Content, Listing, StoredTensor, TensorFiles};
+use super::tensors::{Content, Listing, StoredTensor, TensorFiles};
 use crate::error::{Error, Result, Setting, diagnostic, excerpt};
 use crate::files;
 #[cfg(feature = "text")]
@@ -84,12 +85,6 @@ impl TensorFiles {
                 }
             }
         }
-        // A bare `LlamaModel` saves its tensors without the prefix.
-        if !all.0.keys().any(|name| name.starts_with("model.")) {
-            let prefixed =
-                |name: &str| format!("model.{name}").replace("model.lm_head.", "lm_head.");
-            all = all.renamed(|name| Some(prefixed(name)));
-        }
         Ok(all)
     }
 
@@ -149,16 +144,49 @@ pub(crate) fn write(
     float: FloatType,
     tensor: impl Fn(usize) -> RawTensor,
 ) -> Result<()> {
-    let found = TYPES.into_iter().find(|(other, _)| *other == float);
-    let (_, dtype) = found.expect("every float type is listed");
+    write_with_copies(
+        path,
+        listing,
+        float,
+        |index| [tensor(index)],
+        &TensorFiles::default(),
+    )
+}
+
+/// [`write`] for tensors that come in runs of rows, and then `copies` as they are.
+pub(super) fn write_with_copies<Runs: IntoIterator<Item = RawTensor>>(
+    path: &Path,
+    listing: &Listing,
+    float: FloatType,
+    tensor: impl Fn(usize) -> Runs,
+    copies: &TensorFiles,
+) -> Result<()> {
+    let own = listing
+        .iter()
+        .map(|(name, shape)| (name, dtype_of(float), shape));
+    let copied = copies.0.iter().map(|(name, copy)| {
+        let dtype = match copy.format {
+            Ok(Format::Float(float)) => dtype_of(float),
+            Ok(Format::Blocks(_)) => unreachable!("safetensors has no blocks"),
+            Err(other) => other,
+        };
+        (name, dtype, &copy.shape)
+    });
+    let header = header(own.chain(copied));
     files::write_with(path, |file| {
-        file.write_all(&header(
-            listing.iter().map(|(name, shape)| (name, dtype, shape)),
-        ))?;
-        for index in 0..listing.len() {
-            let converted = convert::to_format(tensor(index), Format::Float(float));
+        file.write_all(&header)?;
+        for run in (0..listing.len()).flat_map(&tensor) {
+            let converted = convert::to_format(run, Format::Float(float));
             file.write_all(converted.map_err(io::Error::other)?.bytes())?;
         }
-        Ok(())
+        copies
+            .0
+            .values()
+            .try_for_each(|copy| file.write_all(&copy.bytes()))
     })
+}
+
+fn dtype_of(float: FloatType) -> Dtype {
+    let found = TYPES.into_iter().find(|(other, _)| *other == float);
+    found.expect("every float type is listed").1
 }

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use safetensors::Dtype;
 
+use super::change::Change;
 use crate::error::Result;
 use crate::files::{MappedFile, MappedFiles};
 use crate::kernels::cpu::convert;
-use crate::quant::{BlockFormat, Format, RawTensor};
+use crate::quant::{BlockFormat, Format, GgufBlock, RawTensor, gguf};
 
 /// How many faults one message lists.
 const LISTED: usize = 12;
+const Q8_0: Format = Format::Blocks(BlockFormat::Gguf(GgufBlock::Q8_0));
 
 /// Tensor names and shapes.
 pub(crate) type Listing = [(String, Vec<usize>)];
@@ -58,57 +60,6 @@ impl Drop for Mapped {
     }
 }
 
-/// How a tensor in a file differs from transformers' own.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Change {
-    None,
-    /// The two halves of each head's rows alternate.
-    Interleaved {
-        head_dim: usize,
-    },
-    /// This is added to every value.
-    Added(f32),
-}
-
-impl Change {
-    /// Where the file has a row.
-    fn file_row(self, row: usize) -> usize {
-        let Self::Interleaved { head_dim } = self else {
-            return row;
-        };
-        let half = head_dim / 2;
-        let in_head = row % head_dim;
-        row - in_head + 2 * (in_head % half) + in_head / half
-    }
-
-    /// From transformers' values to the file's. Each value of a vector counts as a row.
-    #[cfg(feature = "text")]
-    pub(super) fn apply(self, values: Vec<f32>, rows: usize) -> Vec<f32> {
-        match self {
-            Self::None => values,
-            Self::Added(offset) => values.into_iter().map(|value| value + offset).collect(),
-            Self::Interleaved { .. } => {
-                let cols = values.len() / rows;
-                let mut changed = vec![0.0; values.len()];
-                for (row, values) in values.chunks_exact(cols).enumerate() {
-                    changed[self.file_row(row) * cols..][..cols].copy_from_slice(values);
-                }
-                changed
-            }
-        }
-    }
-
-    /// From the file's values of a vector to transformers'.
-    fn undo(self, values: &[f32]) -> Vec<f32> {
-        let offset = match self {
-            Self::Added(offset) => offset,
-            _ => 0.0,
-        };
-        let own = |index| values[self.file_row(index)] - offset;
-        (0..values.len()).map(own).collect()
-    }
-}
-
 /// A tensor that has been listed but not read.
 #[derive(Clone)]
 pub(super) struct StoredTensor {
@@ -121,7 +72,7 @@ pub(super) struct StoredTensor {
 }
 
 impl StoredTensor {
-    fn bytes(&self) -> Bytes {
+    pub(super) fn bytes(&self) -> Bytes {
         let range = self.range.clone();
         match &self.file {
             Content::Mapped(file) => Bytes::from_owner(Mapped(file.clone(), range)),
@@ -129,9 +80,13 @@ impl StoredTensor {
         }
     }
 
-    /// The format of a tensor that has passed [`TensorFiles::check`].
+    /// The format in which a tensor that has passed [`TensorFiles::check`] is read. Columns cannot move
+    /// inside GGUF's blocks, so such a matrix is rounded again, to Q8_0.
     pub(super) fn format(&self) -> Format {
-        self.format.expect("checked")
+        match (self.format.expect("checked"), self.change) {
+            (Format::Blocks(_), Change::TiledColumns(_)) => Q8_0,
+            (format, _) => format,
+        }
     }
 
     /// The values of a vector, or of a matrix's first row, which no change moves.
@@ -139,16 +94,41 @@ impl StoredTensor {
         let (&cols, outer) = self.shape.split_last().expect("it has an axis");
         let row_bytes = self.range.len() / outer.iter().product::<usize>();
         let row = self.matrix(self.bytes().slice(..row_bytes), [1, cols], Change::None);
-        if outer.is_empty() {
-            return self.change.undo(&row.row(0));
-        }
-        row.row(0)
+        let is_vector = outer.is_empty();
+        self.change
+            .undo(&row.row(0), if is_vector { 1 } else { cols })
+    }
+
+    /// Whether every value is 0.
+    pub(super) fn is_zero(&self) -> bool {
+        self.bytes().iter().all(|&byte| byte == 0)
+    }
+
+    /// The first `rows` rows of a matrix and the rest, if it has more.
+    pub(super) fn split_at(&self, rows: usize) -> Option<[Self; 2]> {
+        let [all, cols] = self.shape[..]
+            .try_into()
+            .ok()
+            .filter(|[all, _]: &[usize; 2]| *all > rows)?;
+        let middle = self.range.start + self.range.len() / all * rows;
+        let part = |range, rows| Self {
+            range,
+            shape: vec![rows, cols],
+            ..self.clone()
+        };
+        Some([
+            part(self.range.start..middle, rows),
+            part(middle..self.range.end, all - rows),
+        ])
     }
 
     fn read(&self) -> RawTensor {
-        match self.shape[..] {
-            [rows, cols] => self.matrix(self.bytes(), [rows, cols], self.change),
-            [_] => RawTensor::from_f32(self.first_row(), self.shape.clone()),
+        match (&self.shape[..], self.change) {
+            (&[_], _) => RawTensor::from_f32(self.first_row(), self.shape.clone()),
+            (&[rows, cols], Change::TiledColumns(_)) => self.with_columns_moved([rows, cols]),
+            (&[rows, cols] | &[rows, 1, cols], change) => {
+                self.matrix(self.bytes(), [rows, cols], change)
+            }
             _ => RawTensor::new(self.bytes(), self.format(), self.shape.clone()),
         }
     }
@@ -157,7 +137,7 @@ impl StoredTensor {
     fn matrix(&self, bytes: Bytes, [rows, cols]: [usize; 2], change: Change) -> RawTensor {
         let row_bytes = bytes.len() / rows.max(1);
         let file_row = |row| &bytes[change.file_row(row) * row_bytes..][..row_bytes];
-        match self.format() {
+        match self.format.expect("checked") {
             Format::Blocks(BlockFormat::Gguf(kind)) => {
                 convert::from_gguf_rows(kind, [rows, cols], file_row)
             }
@@ -166,6 +146,23 @@ impl StoredTensor {
                 let in_order = Vec::from_iter((0..rows).map(file_row)).concat();
                 RawTensor::new(in_order.into(), format, vec![rows, cols])
             }
+        }
+    }
+
+    fn with_columns_moved(&self, [rows, cols]: [usize; 2]) -> RawTensor {
+        let stored = convert::to_f32(&self.matrix(self.bytes(), [rows, cols], Change::None));
+        let values = self.change.undo(&stored, cols);
+        let mut blocks = Vec::new();
+        if self.format() == Q8_0 && gguf::quantize_q8_0(&values, &mut blocks).is_ok() {
+            let row_bytes = blocks.len() / rows;
+            let row = |row| &blocks[row * row_bytes..][..row_bytes];
+            return convert::from_gguf_rows(GgufBlock::Q8_0, [rows, cols], row);
+        }
+        // What cannot be rounded, such as an infinity, stays in f32.
+        let exact = RawTensor::from_f32(values, vec![rows, cols]);
+        match self.format() {
+            float @ Format::Float(_) => convert::to_format(exact.clone(), float).unwrap_or(exact),
+            Format::Blocks(_) => exact,
         }
     }
 }

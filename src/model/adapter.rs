@@ -92,7 +92,7 @@ impl Decoder {
             return model;
         }
         for (layer, site) in (0..).zip(self.config.sites()) {
-            if let Some(lora) = &mut model.blocks[site.block].linear_mut(site.part).lora {
+            if let Some(lora) = &mut model.linear_mut(site.place).lora {
                 lora.dropout = Some(Dropout {
                     rate: rate as f32,
                     seed,
@@ -117,7 +117,7 @@ impl Decoder {
     pub fn detach_lora(&mut self) -> Option<Adapter> {
         let adapter = self.adapter()?;
         for (site, _) in &adapter.factors {
-            self.blocks[site.block].linear_mut(site.part).lora = None;
+            self.linear_mut(site.place).lora = None;
         }
         self.rows = AdaptedRows::default();
         self.adapter_revision = None;
@@ -181,7 +181,7 @@ impl Decoder {
         self.origin.records = self.trained_records();
         self.origin.rounded = self.rounded_to();
         for (site, _) in adapter.factors {
-            let linear = self.blocks[site.block].linear_mut(site.part);
+            let linear = self.linear_mut(site.place);
             linear.weight = linear
                 .weight
                 .with_values(linear.merged(), WeightType::Auto)?;
@@ -223,7 +223,7 @@ impl Decoder {
         let attached = self.adapter.as_ref()?;
         let mut factors = Vec::new();
         for site in self.config.sites() {
-            if let Some(lora) = &self.blocks[site.block].linear(site.part).lora {
+            if let Some(lora) = &self.linear(site.place).lora {
                 let dropout = None;
                 factors.push((
                     site,
@@ -300,7 +300,7 @@ impl Decoder {
     pub(crate) fn install(&mut self, adapter: Adapter, rope_before: Option<RopeSettings>) {
         self.rows = adapter.rows;
         for (site, lora) in adapter.factors {
-            self.blocks[site.block].linear_mut(site.part).lora = Some(lora);
+            self.linear_mut(site.place).lora = Some(lora);
         }
         self.adapter_revision = Some(adapter.revision);
         self.adapter = Some(Attached {

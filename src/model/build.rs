@@ -14,14 +14,14 @@ use super::slot::Slot;
 use super::storage::Stored;
 use super::token_rows::AdaptedRows;
 use crate::error::Result;
-use crate::nn::{Kind, Mode, Spec, StateDict};
+use crate::nn::{Kind, LayerEmbeddings, Mode, Spec, StateDict};
 use crate::ops::{Weight, checksum, stores};
 use crate::quant::{Format, RawTensor};
 use crate::rope::RotaryEncoding;
 
 impl DecoderConfig {
     /// A trainable decoder with random weights. One seed gives the same weights on every backend.
-    /// Every block has attention, until [`Decoder::set_mixer`] replaces it.
+    /// A mixer of your own is not made here; put it in with [`Decoder::set_mixer`].
     pub fn init(&self, seed: u64, device: &Device) -> Result<Decoder> {
         let mut generator = ChaCha8Rng::seed_from_u64(seed);
         self.clone().with_custom_mixer_layers(None).build(
@@ -30,13 +30,14 @@ impl DecoderConfig {
             &|_| Format::F32,
             device,
             |spec| {
-                let values = if spec.kind == Kind::Matrix {
+                let mut random = |deviation: f64| {
                     let normal = StandardNormal.sample_iter(&mut generator).take(spec.len());
-                    normal
-                        .map(|value: f32| value * self.init_std as f32)
-                        .collect()
-                } else {
-                    vec![spec.fill; spec.len()]
+                    normal.map(|value: f32| value * deviation as f32).collect()
+                };
+                let values = match spec.kind {
+                    Kind::Matrix => random(self.init_std),
+                    Kind::Filter => random((spec.shape[2] as f64).sqrt().recip()),
+                    _ => vec![spec.fill; spec.len()],
                 };
                 RawTensor::from_f32(values, spec.shape.clone())
             },
@@ -65,7 +66,7 @@ impl DecoderConfig {
         for spec in self.specs() {
             let raw = source(&spec);
             if spec.kind != Kind::Matrix {
-                vectors.extend(raw.row(0));
+                vectors.extend((0..raw.rows()).flat_map(|row| raw.row(row)));
             } else if let Mode::Frozen(weight_type) = mode
                 && stores(device, Format::F32)
             {
@@ -93,6 +94,7 @@ impl DecoderConfig {
             self.norm_offset.unwrap_or(0.0),
         );
         Ok(Decoder {
+            layer_embeddings: self.layer_embeddings(&mut outer),
             embedding: outer
                 .matrices
                 .remove(&Slot::Embedding)
@@ -117,6 +119,14 @@ impl DecoderConfig {
                 custom_cache_sizes: Default::default(),
             },
             adapter: None,
+        })
+    }
+
+    fn layer_embeddings(&self, tensors: &mut StateDict<Slot>) -> Option<LayerEmbeddings> {
+        Some(LayerEmbeddings {
+            table: tensors.matrices.remove(&Slot::LayerTable)?,
+            projection: tensors.linear(Slot::LayerProjection)?,
+            norm: tensors.norm(Slot::LayerNorm, self.norm_epsilon, 0.0)?,
         })
     }
 

@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 use super::slot::{Site, Slot};
 use crate::error::ensure;
 use crate::nn::{
-    Activation, BlockConfig, Kind, MultiHeadAttentionConfig, NormPlacement, Spec, positive, within,
+    Activation, BlockConfig, Kind, KvSharing, MultiHeadAttentionConfig, NormPlacement,
+    RecurrentMixerConfig, Spec, positive, within,
 };
+use crate::ops::DeltaHeads;
 use crate::rope::{RopeScaling, RotaryEncodingConfig, SelfExtend};
 
 /// Settings for a [`Decoder`](crate::Decoder). Every supported model family is one choice of these.
@@ -64,7 +66,26 @@ pub struct DecoderConfig {
     pub residual_scale: Option<f64>,
     /// What the logits are multiplied by, if not 1.
     pub logit_scale: Option<f64>,
-    /// The blocks whose attention [`Decoder::set_mixer`](crate::Decoder::set_mixer) has replaced.
+    /// What the logits are squashed to, as `cap * tanh(logit / cap)`, if anything.
+    pub logit_cap: Option<f64>,
+    /// Whether gate and up share one matrix, if not as `fused` says.
+    pub fused_feed_forward: Option<bool>,
+    /// The mixer that the `recurrent_layers` have in place of attention.
+    pub recurrent_mixer: Option<RecurrentMixerConfig>,
+    /// The blocks that have the `recurrent_mixer`.
+    pub recurrent_layers: Option<Vec<usize>>,
+    /// The size of a head in the blocks that have a window, if not the attention's, as in Gemma 4.
+    pub window_head_dim: Option<usize>,
+    /// How many of the last blocks have no keys and values of their own, as in Gemma 4. Each attends to
+    /// those of the last block before them that has the same window.
+    pub kv_shared_layers: Option<usize>,
+    /// The inner size of the feed-forward network in those blocks, if not as in the others.
+    pub kv_shared_feed_forward_width: Option<usize>,
+    /// The size of a further embedding that each token has for each block, as in Gemma 4.
+    pub layer_embedding_size: Option<usize>,
+    /// Whether each block's output is multiplied by a stored number, as in Gemma 4.
+    pub scaled_outputs: Option<bool>,
+    /// The blocks whose mixer [`Decoder::set_mixer`](crate::Decoder::set_mixer) has replaced.
     pub custom_mixer_layers: Option<Vec<usize>>,
 }
 
@@ -93,24 +114,81 @@ impl DecoderConfig {
             attention.rope = Some(rope.with_scaling(RopeScaling::None));
             attention.self_extend = None;
         }
-        BlockConfig::new(attention, self.feed_forward_width)
+        if let Some(head_dim) = self.window_head_dim.filter(|_| self.has_window(index)) {
+            let mut rope = attention.rope_config();
+            rope.head_dim = head_dim;
+            attention.rope = Some(rope);
+            attention.head_dim = Some(head_dim);
+        }
+        attention.kv_sharing = self.kv_sharing(index);
+        let own_width = self
+            .kv_shared_feed_forward_width
+            .filter(|_| !attention.has_own_keys());
+        let recurrent_mixer = self.recurrent_mixer.clone();
+        BlockConfig::new(attention, own_width.unwrap_or(self.feed_forward_width))
             .with_activation(self.activation.unwrap_or_default())
             .with_feed_forward_bias(self.feed_forward_bias)
             .with_fused(self.fused)
+            .with_fused_feed_forward(self.fused_feed_forward)
             .with_norm_placement(self.norm_placement.unwrap_or_default())
             .with_norm_epsilon(self.norm_epsilon)
             .with_norm_offset(self.norm_offset.unwrap_or(0.0))
             .with_residual_scale(self.residual_scale.unwrap_or(1.0))
+            .with_recurrent_mixer(recurrent_mixer.filter(|_| self.is_recurrent(index)))
+            .with_layer_embedding_size(self.layer_embedding_size)
+            .with_scaled_output(self.scaled_outputs)
+    }
+
+    pub(crate) fn is_recurrent(&self, index: usize) -> bool {
+        self.recurrent_layers
+            .iter()
+            .any(|layers| layers.contains(&index))
+    }
+
+    /// The heads of the recurrent mixer, if that is a gated delta net.
+    pub(crate) fn delta_heads(&self) -> Option<DeltaHeads> {
+        match &self.recurrent_mixer {
+            Some(RecurrentMixerConfig::GatedDeltaNet(net)) => Some(net.heads()),
+            _ => None,
+        }
+    }
+
+    fn has_custom_mixer(&self, index: usize) -> bool {
+        self.custom_mixer_layers
+            .iter()
+            .any(|layers| layers.contains(&index))
     }
 
     fn has_attention(&self, index: usize) -> bool {
-        let mut custom = self.custom_mixer_layers.iter().flatten();
-        custom.all(|&own| own != index)
+        !self.is_recurrent(index) && !self.has_custom_mixer(index)
+    }
+
+    pub(crate) fn has_window(&self, index: usize) -> bool {
+        self.attention.window.is_some() && !self.unwindowed_layers.contains(&index)
     }
 
     fn own_rope_base(&self, index: usize) -> Option<f64> {
-        let windowed = self.attention.window.is_some() && !self.unwindowed_layers.contains(&index);
-        self.window_rope_base.filter(|_| windowed)
+        self.window_rope_base.filter(|_| self.has_window(index))
+    }
+
+    /// The first block that has no keys and values of its own, or else the number of blocks.
+    pub(crate) fn first_kv_shared(&self) -> usize {
+        self.layers
+            .saturating_sub(self.kv_shared_layers.unwrap_or(0))
+    }
+
+    /// The block whose keys and values a block from [`DecoderConfig::first_kv_shared`] on attends to.
+    pub(crate) fn kv_source(&self, index: usize) -> Option<usize> {
+        (0..self.first_kv_shared()).rfind(|&own| self.has_window(own) == self.has_window(index))
+    }
+
+    fn kv_sharing(&self, index: usize) -> Option<KvSharing> {
+        let first = self.first_kv_shared();
+        if index >= first {
+            return Some(KvSharing::Reuse);
+        }
+        let is_source = first < self.layers && self.kv_source(index) == Some(index);
+        is_source.then_some(KvSharing::Source)
     }
 
     /// The blocks that take the attention's RoPE, and so follow a
@@ -140,8 +218,18 @@ impl DecoderConfig {
     /// The bytes that the KV cache takes for each token, in f32.
     #[cfg(feature = "text")]
     pub(crate) fn cache_bytes_per_token(&self) -> usize {
-        let layers = (0..self.layers).filter(|&index| self.has_attention(index));
-        2 * 4 * layers.count() * self.attention.key_head_count() * self.attention.head_size()
+        let layers = (0..self.first_kv_shared()).filter(|&index| self.has_attention(index));
+        let head_sizes = layers.map(|index| self.block(index).attention.head_size());
+        2 * 4 * self.attention.key_head_count() * head_sizes.sum::<usize>()
+    }
+
+    /// The bytes of one sequence's state in all recurrent layers, whatever its length.
+    #[cfg(feature = "text")]
+    pub(crate) fn state_bytes(&self) -> usize {
+        let is_counted = |&index: &usize| self.is_recurrent(index) && !self.has_custom_mixer(index);
+        let layers = (0..self.layers).filter(is_counted).count();
+        let mixer = self.recurrent_mixer.as_ref();
+        4 * layers * mixer.map_or(0, RecurrentMixerConfig::state_len)
     }
 
     pub(crate) fn rope_settings(&self) -> RopeSettings {
@@ -170,20 +258,58 @@ impl DecoderConfig {
             self.attention.causal,
             "a decoder's attention must be causal"
         );
+        positive("the cap on the logits", self.logit_cap.unwrap_or(1.0))?;
         self.attention.check()?;
+        let recurrent = self.recurrent_layers.as_deref().unwrap_or_default();
+        ensure!(
+            self.recurrent_mixer.is_some() == self.recurrent_layers.is_some()
+                && recurrent.iter().all(|&index| index < self.layers),
+            "`recurrent_mixer` needs `recurrent_layers` and the reverse, with blocks below {}",
+            self.layers
+        );
+        self.check_kv_sharing()?;
         (0..self.layers).try_for_each(|index| self.block(index).check())
+    }
+
+    fn check_kv_sharing(&self) -> crate::Result<()> {
+        for index in self.first_kv_shared()..self.layers {
+            let is_alike = |source: usize| {
+                let [own, other] = [index, source].map(|at| self.block(at).attention.rotary);
+                own == other && !self.is_recurrent(source) && !self.is_recurrent(index)
+            };
+            ensure!(
+                self.kv_source(index).is_some_and(is_alike),
+                "block {index} shares keys and values, but no block before the shared ones has attention like its own"
+            );
+        }
+        Ok(())
     }
 
     /// Every tensor, in the order of the forward pass.
     pub(crate) fn specs(&self) -> Vec<Spec<Slot>> {
         let width = self.attention.width;
         let mut specs = Spec::linear(Slot::Embedding, [self.vocab_size, width], false);
+        if let Some(size) = self.layer_embedding_size {
+            let all = self.layers * size;
+            specs.extend(Spec::linear(
+                Slot::LayerTable,
+                [self.vocab_size, all],
+                false,
+            ));
+            specs.extend(Spec::linear(Slot::LayerProjection, [all, width], false));
+            specs.push(Spec::gain(Slot::LayerNorm, size, 0.0));
+        }
         for index in 0..self.layers {
-            for spec in self.block(index).specs() {
-                if self.has_attention(index) || !spec.place.is_inside_attention() {
-                    specs.push(spec.at(Slot::Block(index, spec.place)));
-                }
-            }
+            let block = self.block(index);
+            let own = if self.has_custom_mixer(index) {
+                block.specs_around(Vec::new())
+            } else {
+                block.specs()
+            };
+            specs.extend(
+                own.iter()
+                    .map(|spec| spec.at(Slot::Block(index, spec.place))),
+            );
         }
         specs.push(Spec::gain(
             Slot::FinalNorm,
@@ -196,14 +322,14 @@ impl DecoderConfig {
         specs
     }
 
-    /// The linear layers of the blocks, in the order of the forward pass.
+    /// The linear layers, in the order of the forward pass.
     pub(crate) fn sites(&self) -> Vec<Site> {
         let mut sites = Vec::new();
         for spec in self.specs() {
-            if let (Slot::Block(block, part), Kind::Matrix) = (spec.place, spec.kind) {
+            if let (Slot::Block(..) | Slot::LayerProjection, Kind::Matrix) = (spec.place, spec.kind)
+            {
                 sites.push(Site {
-                    block,
-                    part,
+                    place: spec.place,
                     outputs: spec.shape[0],
                     inputs: spec.shape[1],
                 });

@@ -10,8 +10,8 @@ use super::origin::{Attached, Origin};
 use super::revision::Revision;
 use super::token_rows::AdaptedRows;
 use crate::device::check_tensor_size;
-use crate::error::Result;
-use crate::nn::{BatchPlan, Block, RmsNorm, TokenLayout};
+use crate::error::{Result, ensure};
+use crate::nn::{Activations, BatchPlan, Block, LayerEmbeddings, RmsNorm, TokenLayout};
 use crate::ops::{self, TokenMatrix, Weight};
 
 /// A LLaMA-style language model: an embedding, [`Block`]s, a norm and a head.
@@ -39,6 +39,7 @@ pub struct Decoder {
     pub(super) head: Option<Weight>,
     /// An adapter's changes to single rows of the embedding and the head.
     pub(super) rows: AdaptedRows,
+    pub(super) layer_embeddings: Option<LayerEmbeddings>,
     /// These two change with the parameters, so that a stale cache is noticed.
     pub(super) revision: Revision,
     pub(super) adapter_revision: Option<Revision>,
@@ -69,26 +70,36 @@ impl Decoder {
 
         let cached = cache.as_deref().map_or(0, DecoderCache::len);
         let mut plan = BatchPlan::new(layout, [batch, seq], cached)?;
-        let x = self.embed_rows(input)?;
+        let x = self.embed_rows(input, &plan)?;
         let x = self.run_blocks(x, &mut plan, cache.as_mut_slice(), |_| {})?;
         Ok(self.head().project(self.head_input(x)).reshape(shape))
     }
 
-    /// The input of the first block, `[tokens, width]`.
-    pub(crate) fn embed_rows(&self, input: Input) -> Result<Tensor<2>> {
+    /// The input of the first block.
+    pub(crate) fn embed_rows(&self, input: Input, plan: &BatchPlan) -> Result<Activations> {
         self.check_files()?;
-        input.embedded(&self.embedding(), self.config.embedding_scale)
+        let (x, ids) = input.embedded(&self.embedding(), self.config.embedding_scale)?;
+        let x = plan.share_prefixes(x);
+        let mut layer_embeddings = Vec::new();
+        if let Some(layer) = &self.layer_embeddings {
+            ensure!(
+                !ids.is_empty(),
+                "this model also looks up an embedding for each layer, so it needs token ids and not embeddings"
+            );
+            layer_embeddings = layer.forward(&plan.share_ids(ids), x.clone());
+        }
+        Ok(Activations::new(x, layer_embeddings))
     }
 
-    /// The forward pass from the first block's input to the last one's output, both `[tokens, width]`.
+    /// The forward pass from the first block's input to the last one's output, `[tokens, width]`.
     /// `caches` has one cache for each group of sequences in `plan`, or none. `observe` is shown each
     /// block's input, which is how gradient checkpointing keeps them.
     pub(crate) fn run_blocks(
         &self,
-        mut x: Tensor<2>,
+        mut activations: Activations,
         plan: &mut BatchPlan,
         caches: &mut [&mut DecoderCache],
-        mut observe: impl FnMut(&Tensor<2>),
+        mut observe: impl FnMut(&Activations),
     ) -> Result<Tensor<2>> {
         // Everything is checked before the first block writes to a cache.
         for cache in caches.iter_mut() {
@@ -98,13 +109,14 @@ impl Decoder {
             block.mixer.prepare(plan, &layer_states(caches, index))?;
         }
         for (index, block) in self.blocks.iter().enumerate() {
-            observe(&x);
+            observe(&activations);
             // No token sees another after the last mixer, so the rows that nobody wants stop there.
             let is_last = index + 1 == self.blocks.len();
             let output_rows = plan.output_rows().filter(|_| is_last);
-            x = block.forward_rows(x, plan, &mut layer_states(caches, index), output_rows);
+            let states = &mut layer_states(caches, index);
+            activations = block.forward_rows(activations, plan, states, output_rows);
         }
-        Ok(x)
+        Ok(activations.x)
     }
 
     /// The final norm. The head is linear, so the scale of the logits is applied here too.
@@ -118,7 +130,8 @@ impl Decoder {
     }
 
     pub(crate) fn head(&self) -> TokenMatrix<'_> {
-        self.rows.on_head(self.head.as_ref(), &self.embedding)
+        self.rows
+            .on_head(self.head.as_ref(), &self.embedding, self.config.logit_cap)
     }
 
     /// The blocks, in order.

@@ -14,12 +14,15 @@ use super::parts::{DecoderParts, Embedding};
 use super::revision::Revision;
 use crate::device::check_host_size;
 use crate::error::{Result, ensure};
-use crate::nn::{BatchPlan, LayerState, MAX_SNAPSHOTS, Mixer, TokenLayout, TokenMixer};
+use crate::nn::{
+    BatchPlan, LayerState, MAX_SNAPSHOTS, Mixer, MultiHeadAttention, SharedKeys, TokenLayout,
+    TokenMixer,
+};
 use crate::ops::{self, Compute, ComputeDtype, Host, Weight};
 use crate::rope::{RotaryEncodingConfig, SelfExtend};
 
 impl Decoder {
-    /// Replaces the attention of block `index` with a token mixer of your own. The model then trains,
+    /// Replaces the token mixer of block `index` with one of your own. The model then trains,
     /// scores and generates as before, through `TrainJob` and `Engine` too.
     ///
     /// The mixer keeps its own RoPE and compute dtype, and LoRA does not adapt it. No Hugging Face family
@@ -67,7 +70,7 @@ impl Decoder {
             let shape = x.dims();
             let mut plan = BatchPlan::new(&TokenLayout::default(), [1, shape[0]], state.len())?;
             mixer.prepare(&mut plan, &[&mut *state])?;
-            let mixed = mixer.mix(x, &plan, &mut [state]);
+            let mixed = mixer.mix(x, &plan, &mut [state], &mut SharedKeys::default());
             let found = mixed.dims();
             ensure!(
                 found == shape,
@@ -106,6 +109,7 @@ impl Decoder {
                 rows: self.rows,
                 embedding_scale: self.config.embedding_scale,
                 logit_scale: self.config.logit_scale,
+                logit_cap: self.config.logit_cap,
                 files: self.origin.files,
             },
             blocks: self.blocks,
@@ -154,7 +158,10 @@ impl Decoder {
         let config = self.config.clone().with_rope_settings(rope);
         config.check()?;
         for (index, encoding) in config.encodings()?.into_iter().enumerate() {
-            if let Some(attention) = self.blocks[index].mixer.attention_mut() {
+            if let Some(attention) = self.blocks[index]
+                .mixer
+                .downcast_mut::<MultiHeadAttention>()
+            {
                 attention.rope = encoding;
                 attention.config = config.block(index).attention;
             }
@@ -193,12 +200,17 @@ impl Decoder {
         let mut config = self.config.clone();
         config.vocab_size = ids.end.max(config.vocab_size);
         config.check()?;
-        let shape = [config.vocab_size, config.attention.width];
+        let table_width = config.layers * config.layer_embedding_size.unwrap_or(0);
+        let shape = [config.vocab_size, config.attention.width.max(table_width)];
         // The matrix is put together on the host.
         check_host_size(&shape, "the embeddings", "add fewer tokens")?;
         let grow = |weight: &Weight| with_mean_rows(weight, ids.clone());
         let embedding = grow(&self.embedding)?;
-        self.head = self.head.as_ref().map(grow).transpose()?;
+        let head = self.head.as_ref().map(grow).transpose()?;
+        if let Some(own) = &mut self.layer_embeddings {
+            own.table = grow(&own.table)?;
+        }
+        self.head = head;
         self.embedding = embedding;
         self.config = config;
         self.origin.edited = true;
@@ -227,7 +239,7 @@ impl Decoder {
             head.set_compute_dtype(compute_dtype);
         }
         for site in self.config.sites() {
-            let linear = self.blocks[site.block].linear_mut(site.part);
+            let linear = self.linear_mut(site.place);
             linear.weight.set_compute_dtype(compute_dtype);
         }
     }

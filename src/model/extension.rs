@@ -35,6 +35,12 @@ impl ScalingKind {
     fn takes_factor(self) -> bool {
         !matches!(self, Self::None | Self::SelfExtend)
     }
+
+    /// Whether it can be applied to a model whose scaling is `own`.
+    pub(crate) fn suits(self, own: &RopeScaling) -> bool {
+        !matches!(own, RopeScaling::Proportional { .. })
+            || matches!(self, Self::None | Self::Linear | Self::SelfExtend)
+    }
 }
 
 impl fmt::Display for ScalingKind {
@@ -145,9 +151,19 @@ impl RopeOverride {
         rope.base = self.base.unwrap_or(rope.base);
         let factor = self.factor()?;
         if let Some(kind) = self.scaling {
+            ensure!(
+                kind.suits(&rope.scaling),
+                "this model's RoPE is proportional, which transformers and llama.cpp cannot combine with {} {kind}; \
+                 choose linear or self-extend, or raise {}"; Setting::RopeScaling, Setting::RopeBase
+            );
             rope.scaling = match kind {
-                ScalingKind::None => RopeScaling::None,
-                ScalingKind::Linear => RopeScaling::Linear { factor },
+                ScalingKind::None => rope.scaling.unscaled(),
+                ScalingKind::Linear => match rope.scaling {
+                    RopeScaling::Proportional { fraction, .. } => {
+                        RopeScaling::Proportional { fraction, factor }
+                    }
+                    _ => RopeScaling::Linear { factor },
+                },
                 ScalingKind::Ntk => RopeScaling::Ntk { factor },
                 ScalingKind::Dynamic => RopeScaling::DynamicNtk {
                     factor,

@@ -82,22 +82,25 @@ impl Input {
     }
 
     /// `[tokens, width]`: the rows of `embedding` for these ids times `scale`, or the given embeddings.
-    pub(super) fn embedded(self, embedding: &TokenMatrix, scale: Option<f64>) -> Result<Tensor<2>> {
+    /// The ids come with it, if there are any.
+    pub(super) fn embedded(
+        self,
+        embedding: &TokenMatrix,
+        scale: Option<f64>,
+    ) -> Result<(Tensor<2>, Vec<u32>)> {
         let [vocab_size, width] = embedding.weight.shape();
         match self.0 {
             InputForm::Embeddings(x) => {
                 check_input(&x, width, &embedding.weight.device())?;
-                Ok(ops::to_f32(*x).flatten(0, 1))
+                Ok((ops::to_f32(*x).flatten(0, 1), Vec::new()))
             }
             InputForm::Ids(ids) => {
                 let mut checked = Vec::new();
                 for id in ids.into_flat()? {
                     checked.push(checked_id(id, vocab_size)?);
                 }
-                Ok(ops::scale(
-                    embedding.embed(&checked),
-                    scale.unwrap_or(1.0) as f32,
-                ))
+                let x = ops::scale(embedding.embed(&checked), scale.unwrap_or(1.0) as f32);
+                Ok((x, checked))
             }
         }
     }

@@ -17,6 +17,8 @@ pub(crate) struct Base {
     pub(crate) name: String,
     pub(crate) revision: Option<String>,
     pub(crate) fingerprint: Fingerprint,
+    /// Whether it is the text model of a multimodal checkpoint, where its modules have other names.
+    pub(crate) is_wrapped: bool,
 }
 
 /// The model as it was loaded or made.

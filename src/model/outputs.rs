@@ -13,7 +13,7 @@ use crate::device::check_tensor_size;
 use crate::error::{Error, Result, diagnostic, ensure};
 #[cfg(feature = "text")]
 use crate::nn::SequenceGroup;
-use crate::nn::{BatchPlan, TokenLayout};
+use crate::nn::{Activations, BatchPlan, TokenLayout};
 use crate::ops::{self, Host};
 use crate::rope::Positions;
 
@@ -74,7 +74,7 @@ impl Decoder {
         let cached = cache.as_deref().map_or(0, DecoderCache::len);
         let last = Vec::from_iter((1..=batch).map(|row| row * seq - 1));
         let mut plan = BatchPlan::new(layout, [batch, seq], cached)?.with_output_rows(last);
-        let x = self.embed_rows(input)?;
+        let x = self.embed_rows(input, &plan)?;
         let x = self.run_blocks(x, &mut plan, cache.as_mut_slice(), |_| {})?;
         Ok(self.head().project(self.head_input(x)))
     }
@@ -123,7 +123,8 @@ impl Decoder {
         let input = input.into();
         let shape = self.hidden_shape(&input)?;
         let mut all = Vec::new();
-        let x = self.run_batch(input, layout, cache, |x| all.push(x.clone().reshape(shape)))?;
+        let keep = |input: &Activations| all.push(input.x.clone().reshape(shape));
+        let x = self.run_batch(input, layout, cache, keep)?;
         all.push(self.norm.forward_rows(x).reshape(shape));
         Ok(all)
     }
@@ -135,7 +136,9 @@ impl Decoder {
     pub fn embed(&self, input: impl Into<Input>) -> Result<Tensor<3>> {
         let input = input.into();
         let shape = self.hidden_shape(&input)?;
-        Ok(self.embed_rows(input)?.reshape(shape))
+        self.check_files()?;
+        let (x, _) = input.embedded(&self.embedding(), self.config.embedding_scale)?;
+        Ok(x.reshape(shape))
     }
 
     /// The log-probability of each position's target, and 0 where it has none. It is
@@ -233,7 +236,7 @@ impl Decoder {
             caches.push(sequence.cache);
         }
         let mut plan = BatchPlan::of_groups(groups).with_output_rows(wanted);
-        let x = self.embed_rows(Input::from(&[tokens]))?;
+        let x = self.embed_rows(Input::from(&[tokens]), &plan)?;
         let x = self.run_blocks(x, &mut plan, &mut caches, |_| {})?;
         Ok(ops::logits(self.head_input(x), &self.head()))
     }
@@ -244,11 +247,11 @@ impl Decoder {
         input: Input,
         layout: &TokenLayout,
         mut cache: Option<&mut DecoderCache>,
-        observe: impl FnMut(&Tensor<2>),
+        observe: impl FnMut(&Activations),
     ) -> Result<Tensor<2>> {
         let cached = cache.as_deref().map_or(0, DecoderCache::len);
         let mut plan = BatchPlan::new(layout, input.shape()?, cached)?;
-        let x = self.embed_rows(input)?;
+        let x = self.embed_rows(input, &plan)?;
         self.run_blocks(x, &mut plan, cache.as_mut_slice(), observe)
     }
 

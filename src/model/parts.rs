@@ -12,6 +12,7 @@ use crate::nn::{Block, RmsNorm, check_input, on_rows};
 use crate::ops::{self, Weight};
 
 /// The layers of a [`Decoder`](crate::Decoder), with any adapter still on them. Run in order, they give its logits.
+/// The exception is Gemma 4, whose blocks take more than the residual stream and refuse to run by themselves.
 ///
 /// ```
 /// # use rotary_lm::{Backend, DecoderConfig, MultiHeadAttentionConfig, TokenLayout};
@@ -49,6 +50,8 @@ pub struct Embedding {
     #[module(skip)]
     pub(super) logit_scale: Option<f64>,
     #[module(skip)]
+    pub(super) logit_cap: Option<f64>,
+    #[module(skip)]
     pub(super) files: MappedFiles,
 }
 
@@ -62,7 +65,7 @@ impl Embedding {
         let input = input.into();
         let [batch, seq] = input.shape()?;
         let embedding = self.rows.on_embedding(&self.weight);
-        let x = input.embedded(&embedding, self.embedding_scale)?;
+        let (x, _) = input.embedded(&embedding, self.embedding_scale)?;
         Ok(x.reshape([batch, seq, self.weight.shape()[1]]))
     }
 
@@ -76,7 +79,9 @@ impl Embedding {
         let [batch, seq] = check_input(&hidden, width, &device)?;
         let shape = [batch, seq, vocab_size];
         check_tensor_size(&shape, &device, "the logits", "pass fewer tokens")?;
-        let head = self.rows.on_head(self.head.as_ref(), &self.weight);
+        let head = self
+            .rows
+            .on_head(self.head.as_ref(), &self.weight, self.logit_cap);
         let scale = self.logit_scale.unwrap_or(1.0) as f32;
         Ok(on_rows(hidden, |rows| {
             head.project(ops::scale(rows, scale))

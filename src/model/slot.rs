@@ -5,16 +5,19 @@ use crate::nn::BlockSlot;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Slot {
     Embedding,
+    /// These three make the per-layer embeddings.
+    LayerTable,
+    LayerProjection,
+    LayerNorm,
     Block(usize, BlockSlot),
     FinalNorm,
     Head,
 }
 
-/// A linear layer of a block, which LoRA can adapt.
+/// A linear layer, which LoRA can adapt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Site {
-    pub(crate) block: usize,
-    pub(crate) part: BlockSlot,
+    pub(crate) place: Slot,
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
 }

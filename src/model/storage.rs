@@ -27,6 +27,8 @@ impl DecoderConfig {
             Slot::Head => true,
             Slot::Embedding => self.tied,
             Slot::Block(index, BlockSlot::Value) => self.value_share(index) <= SPARE_SHARE,
+            // These have a row for each head, and so cost next to nothing.
+            Slot::Block(_, BlockSlot::DeltaBeta | BlockSlot::DeltaStep) => true,
             _ => false,
         };
         if finer {

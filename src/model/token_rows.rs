@@ -70,6 +70,7 @@ impl AdaptedRows {
         TokenMatrix {
             weight: embedding,
             changes: self.embedding.as_ref().map(TokenRows::changes),
+            cap: None,
         }
     }
 
@@ -78,11 +79,13 @@ impl AdaptedRows {
         &self,
         head: Option<&'a Weight>,
         embedding: &'a Weight,
+        cap: Option<f64>,
     ) -> TokenMatrix<'a> {
         let shared = self.embedding.as_ref().filter(|_| head.is_none());
         TokenMatrix {
             weight: head.unwrap_or(embedding),
             changes: self.head.as_ref().or(shared).map(TokenRows::changes),
+            cap: cap.map(|cap| cap as f32),
         }
     }
 }

@@ -9,30 +9,73 @@ use super::param_ids::{self, ParamIds};
 use super::record_set::RecordSet;
 use super::slot::Slot;
 use super::token_rows::merged;
+use crate::nn::{Kind, Linear, Spec};
 #[cfg(feature = "text")]
-use crate::nn::Mode;
-use crate::nn::{Kind, Spec};
+use crate::nn::{MAX_SNAPSHOTS, Mode};
 #[cfg(feature = "text")]
 use crate::ops::Compute;
 use crate::ops::{self, ComputeDtype, Host, Weight};
 use crate::quant::{FloatType, WeightType};
 
 impl Decoder {
+    /// The linear layer at the place of a [`Site`].
+    pub(super) fn linear(&self, place: Slot) -> &Linear {
+        match (place, &self.layer_embeddings) {
+            (Slot::Block(index, part), _) => self.blocks[index].linear(part),
+            (Slot::LayerProjection, Some(own)) => &own.projection,
+            _ => unreachable!("{place:?} is not a linear layer"),
+        }
+    }
+
+    pub(super) fn linear_mut(&mut self, place: Slot) -> &mut Linear {
+        match (place, &mut self.layer_embeddings) {
+            (Slot::Block(index, part), _) => self.blocks[index].linear_mut(part),
+            (Slot::LayerProjection, Some(own)) => &mut own.projection,
+            _ => unreachable!("{place:?} is not a linear layer"),
+        }
+    }
+
+    /// The matrix at the place of one of the config's specs, without any adapter.
+    fn matrix(&self, place: Slot) -> &Weight {
+        match (place, &self.layer_embeddings) {
+            (Slot::Embedding, _) => &self.embedding,
+            (Slot::Head, _) => self.head().weight,
+            (Slot::LayerTable, Some(own)) => &own.table,
+            _ => &self.linear(place).weight,
+        }
+    }
+
     /// The values of one of the config's specs, with any LoRA added in.
     pub(crate) fn values(&self, spec: &Spec<Slot>) -> Vec<f32> {
         let vector = match (spec.place, spec.kind) {
             (Slot::Embedding, _) => return merged(&self.embedding()),
             (Slot::Head, _) => return merged(&self.head()),
-            (Slot::Block(index, part), Kind::Matrix) => {
-                return self.blocks[index].linear(part).merged();
-            }
-            (Slot::Block(index, part), Kind::Bias) => self.blocks[index].linear(part).bias.as_ref(),
-            (Slot::Block(index, part), Kind::Gain) => {
-                self.blocks[index].norm(part).map(|norm| &norm.gain)
-            }
-            (Slot::FinalNorm, _) => Some(&self.norm.gain),
+            (Slot::LayerTable, _) => return self.matrix(spec.place).to_f32(),
+            (place, Kind::Matrix) => return self.linear(place).merged(),
+            (Slot::Block(index, part), kind) => self.blocks[index].vector(part, kind),
+            (Slot::FinalNorm, _) => Some(self.norm.gain.val()),
+            _ => self
+                .layer_embeddings
+                .as_ref()
+                .map(|own| own.norm.gain.val()),
         };
-        Host::take(vector.expect("the specs list it").val()).to_vec()
+        Host::take(vector.expect("the specs list it")).to_vec()
+    }
+
+    /// [`Decoder::values`] in runs of whole rows. Only the table of per-layer embeddings has more than
+    /// one, since in f32 it could be larger than all the rest of the model as it is held.
+    #[cfg(feature = "text")]
+    pub(crate) fn values_in_runs(&self, spec: &Spec<Slot>) -> impl Iterator<Item = Vec<f32>> {
+        let rows = spec.shape[0];
+        let is_table = spec.place == Slot::LayerTable;
+        let step = if is_table { 1024 } else { rows };
+        (0..rows).step_by(step).map(move |first| {
+            if !is_table {
+                return self.values(spec);
+            }
+            let ids = Vec::from_iter(first as u32..rows.min(first + step) as u32);
+            Host::take(ops::embed(self.matrix(spec.place), &ids)).to_vec()
+        })
     }
 
     /// The type that the weights were rounded to when they were loaded, while they are held in it.
@@ -50,13 +93,8 @@ impl Decoder {
 
     /// In the order of a [`Fingerprint`].
     fn matrices(&self) -> Vec<&Weight> {
-        let matrix = |spec: Spec<Slot>| match spec.place {
-            Slot::Block(index, part) => &self.blocks[index].linear(part).weight,
-            Slot::Head => self.head().weight,
-            _ => &self.embedding,
-        };
         let specs = self.config.sampled_matrices().into_iter();
-        specs.map(matrix).collect()
+        specs.map(|spec| self.matrix(spec.place)).collect()
     }
 
     pub(crate) fn computes_in_f16(&self) -> bool {
@@ -119,7 +157,7 @@ impl Decoder {
 #[cfg(feature = "text")]
 impl Decoder {
     /// The memory that the matrices take in training.
-    pub(crate) fn weight_bytes(&self) -> usize {
+    pub(crate) fn bytes_in_training(&self) -> usize {
         self.matrices()
             .into_iter()
             .map(Weight::bytes_in_training)
@@ -153,12 +191,12 @@ impl Decoder {
     /// What the cache of one sequence takes, in the model's compute dtype.
     pub(crate) fn cache_size(&self) -> CacheSize {
         let divisor = if self.computes_in_16_bits() { 2 } else { 1 };
-        let attention = CacheSize {
+        let own = CacheSize {
             per_token: self.config.cache_bytes_per_token() as u64 / divisor,
-            fixed: 0,
+            fixed: (self.config.state_bytes() * (1 + MAX_SNAPSHOTS)) as u64,
         };
         let custom = self.origin.custom_cache_sizes.values();
-        custom.fold(attention, |sum, &size| sum + size)
+        custom.fold(own, |sum, &size| sum + size)
     }
 
     /// Notes that the adapter, or with none the weights, are being trained on `records`.

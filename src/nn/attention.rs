@@ -6,24 +6,28 @@ mod init;
 mod kv_cache;
 mod plan;
 mod self_extend;
+mod shared_keys;
 mod standalone;
 
 use burn::module::Module;
 use burn::nn::Dropout;
 use burn::tensor::Tensor;
+use burn::tensor::activation::sigmoid;
 
-pub use config::{MultiHeadAttentionConfig, NormScope};
+pub use config::{KvSharing, MultiHeadAttentionConfig, NormScope, QueryScaling};
 pub use cross::Memory;
 pub use init::AttentionTensors;
 pub use kv_cache::KvCache;
 pub(super) use plan::AttentionPlan;
+use shared_keys::GroupKeys;
+pub(crate) use shared_keys::SharedKeys;
 
 use super::linear::{Linear, project_all};
 use super::mixer::{LayerState, TokenMixer};
 use super::norm::RmsNorm;
 use super::plan::{BatchPlan, SequenceGroup};
 use crate::error::Result;
-use crate::ops::{self, ComputeDtype, KeyLayout, Keys};
+use crate::ops::{self, ComputeDtype, KeyLayout, Keys, Norm};
 use crate::rope::RotaryEncoding;
 
 /// Multi-head, grouped-query (GQA) or multi-query attention, with queries and keys rotated by RoPE.
@@ -32,7 +36,8 @@ use crate::rope::RotaryEncoding;
 /// cross-attention.
 #[derive(Module, Debug)]
 pub struct MultiHeadAttention {
-    /// The query, key and value projections, or one fused matrix for all three.
+    /// The query, key and value projections, or one fused matrix for all three. A layer that
+    /// [reuses](KvSharing::Reuse) keys and values has only the first.
     pub inputs: Vec<Linear>,
     /// The output projection.
     pub output: Linear,
@@ -48,13 +53,7 @@ pub struct MultiHeadAttention {
 
 impl TokenMixer for MultiHeadAttention {
     fn mix(&self, x: Tensor<2>, plan: &BatchPlan, states: &mut [&mut LayerState]) -> Tensor<2> {
-        // All tokens go through the projections together. Then each group attends alone, where a group
-        // is the sequences that share a cache: a caller's batch, or one request of an engine.
-        let qkv = self.project(x, &plan.first_tokens);
-        let mixed = plan.map_groups(qkv, states, |qkv, group, state| {
-            self.attend(qkv, group, state.map(|state| &mut state.kv))
-        });
-        self.output.forward_rows(mixed, &plan.first_tokens)
+        self.mix_sharing(x, plan, states, &mut SharedKeys::default())
     }
 
     fn prepare(&self, plan: &mut BatchPlan, states: &[&mut LayerState]) -> Result<()> {
@@ -66,25 +65,95 @@ impl TokenMixer for MultiHeadAttention {
 }
 
 impl MultiHeadAttention {
-    /// Projects `[tokens, width]` to the queries, the keys and the values.
-    fn project(&self, x: Tensor<2>, first_tokens: &[usize]) -> [Tensor<2>; 3] {
-        let query_width = self.config.heads * self.config.head_size();
-        let key_width = self.config.key_head_count() * self.config.head_size();
-        project_all(
-            &self.inputs,
-            x,
-            [query_width, key_width, key_width],
-            first_tokens,
-        )
+    /// [`TokenMixer::mix`] in a decoder, whose layers may share keys and values.
+    pub(super) fn mix_sharing(
+        &self,
+        x: Tensor<2>,
+        plan: &BatchPlan,
+        states: &mut [&mut LayerState],
+        shared: &mut SharedKeys,
+    ) -> Tensor<2> {
+        let first_tokens = &plan.first_tokens;
+        if self.config.kv_sharing == Some(KvSharing::Reuse) {
+            let (queries, gate) = self.take_gate(self.inputs[0].forward_rows(x, first_tokens));
+            let mixed = self.attend_to_shared(queries, plan, shared);
+            return self.project_back(mixed, gate, first_tokens);
+        }
+        // All tokens go through the projections together. Then each group attends alone, where a group
+        // is the sequences that share a cache: a caller's batch, or one request of an engine.
+        let (qkv, gate) = self.project(x, first_tokens);
+        let mut groups = Vec::new();
+        let mixed = plan.map_groups(qkv, states, |qkv, group, state| {
+            let (mixed, keys) = self.attend(qkv, group, state.map(|state| &mut state.kv));
+            groups.extend(keys);
+            mixed
+        });
+        if self.config.kv_sharing == Some(KvSharing::Source) {
+            shared.insert(self.config.window, groups);
+        }
+        self.project_back(mixed, gate, first_tokens)
     }
 
-    /// Computes `softmax(q k^T / sqrt(dim)) v` for one group. The result is `[tokens, heads * dim]`.
+    /// [`TokenMixer::prepare`] for [`MultiHeadAttention::mix_sharing`].
+    pub(super) fn prepare_sharing(
+        &self,
+        plan: &mut BatchPlan,
+        states: &[&mut LayerState],
+    ) -> Result<()> {
+        let window = self.config.window;
+        match self.config.kv_sharing {
+            Some(KvSharing::Reuse) if plan.shared_windows.contains(&window) => return Ok(()),
+            Some(KvSharing::Source) => plan.shared_windows.push(window),
+            _ => {}
+        }
+        self.prepare(plan, states)
+    }
+
+    /// Projects `[tokens, width]` to the queries, the keys and the values, and any gate of the output.
+    fn project(&self, x: Tensor<2>, first_tokens: &[usize]) -> ([Tensor<2>; 3], Option<Tensor<2>>) {
+        let key_width = self.config.key_head_count() * self.config.head_size();
+        let widths = [self.config.query_outputs(), key_width, key_width];
+        let [queries, keys, values] = project_all(&self.inputs, x, widths, first_tokens);
+        let (queries, gate) = self.take_gate(queries);
+        ([queries, keys, values], gate)
+    }
+
+    /// With an output gate, the query projection gives each head's query and then its gate.
+    fn take_gate(&self, projected: Tensor<2>) -> (Tensor<2>, Option<Tensor<2>>) {
+        if self.config.output_gate != Some(true) {
+            return (projected, None);
+        }
+        let (tokens, heads, dim) = (
+            projected.dims()[0],
+            self.config.heads,
+            self.config.head_size(),
+        );
+        let by_head = projected.reshape([tokens * heads, 2 * dim]);
+        let halves = ops::split_into(by_head, [dim, dim]);
+        let [queries, gate] = halves.map(|half| half.reshape([tokens, heads * dim]));
+        (queries, Some(gate))
+    }
+
+    fn project_back(
+        &self,
+        mut mixed: Tensor<2>,
+        gate: Option<Tensor<2>>,
+        first_tokens: &[usize],
+    ) -> Tensor<2> {
+        if let Some(gate) = gate {
+            mixed = ops::to_f32(mixed) * sigmoid(ops::to_f32(gate));
+        }
+        self.output.forward_rows(mixed, first_tokens)
+    }
+
+    /// Computes `softmax(q k^T / sqrt(dim)) v` for one group. The result is `[tokens, heads * dim]`. A
+    /// source of shared keys also returns those.
     fn attend(
         &self,
         qkv: [Tensor<2>; 3],
         group: &SequenceGroup,
         mut cache: Option<&mut KvCache>,
-    ) -> Tensor<2> {
+    ) -> (Tensor<2>, Option<GroupKeys>) {
         let is_first = cache.as_ref().is_none_or(|own| own.len() == group.cached);
         assert!(
             is_first,
@@ -92,12 +161,17 @@ impl MultiHeadAttention {
         );
         let plan = group.attention_plan(self, cache.as_deref());
         let (queries, keys) = self.rotate_and_cache(qkv, &plan, cache.as_deref_mut());
+        let is_source = self.config.kv_sharing == Some(KvSharing::Source);
+        let shared = is_source.then(|| (plan.clone(), keys.clone()));
         let (mixed, keys) = plan.attend(queries, keys, self);
         // The cache lent its tensors out, because self-extend re-rotates far keys in place.
         if let Some(cache) = cache {
             cache.take_back(keys, plan.rerotated_keys());
         }
-        mixed.reshape([group.row_count(), self.output.inputs()])
+        (
+            mixed.reshape([group.row_count(), self.output.inputs()]),
+            shared,
+        )
     }
 
     /// Applies QK-norm and RoPE, and adds the new keys and values to the KV cache. Returns the
@@ -110,11 +184,11 @@ impl MultiHeadAttention {
     ) -> (Tensor<4>, Keys) {
         let mut queries = self.split_heads(queries, plan.shape, self.query_norm.as_ref());
         let mut keys = self.split_heads(keys, plan.shape, self.key_norm.as_ref());
-        let values = self.split_heads(values, plan.shape, None);
+        let values = self.value_heads(values, plan.shape);
         if let Some(angles) = &plan.angles {
             [queries, keys] = ops::rotate_each([queries, keys], angles, false);
         }
-        let queries = ops::scale(queries, self.config.query_scale());
+        let queries = self.scale_queries(queries, plan);
         let keys = match cache {
             Some(cache) => cache.extend(keys, values, self.compute_dtype()),
             None => Keys {
@@ -124,6 +198,29 @@ impl MultiHeadAttention {
             },
         };
         (queries, keys)
+    }
+
+    fn scale_queries(&self, queries: Tensor<4>, plan: &AttentionPlan) -> Tensor<4> {
+        let queries = ops::scale(queries, self.config.query_scale());
+        match &plan.query_factors {
+            Some(factors) => ops::to_f32(queries) * factors.clone(),
+            None => queries,
+        }
+    }
+
+    /// [`MultiHeadAttention::split_heads`] for the values, whose norm has no gain.
+    fn value_heads(&self, values: Tensor<2>, shape: [usize; 2]) -> Tensor<4> {
+        let heads = self.split_heads(values, shape, None);
+        let Some(epsilon) = self.config.value_norm else {
+            return heads;
+        };
+        let dims = heads.dims();
+        let norm = Norm {
+            gain: ops::upload(vec![1.0; dims[3]], [dims[3]], &heads.device()),
+            offset: 0.0,
+            epsilon: epsilon as f32,
+        };
+        ops::rms_norm(heads.flatten(0, 2), norm).reshape(dims)
     }
 
     /// Reshapes `[tokens, heads * dim]` to `[batch, seq, heads, dim]`, after an optional norm.

@@ -3,26 +3,29 @@
 
 mod config;
 mod module;
+mod slots;
 
 use burn::tensor::Tensor;
 use itertools::Itertools;
 
 pub use config::{BlockConfig, NormPlacement};
 
+use super::activations::Activations;
 use super::checks::check_input;
 use super::feed_forward::FeedForward;
+use super::layer_embedding::LayerEmbeddingGate;
 use super::layout::TokenLayout;
 use super::linear::on_rows;
 use super::mixer::{LayerState, Mixer};
 use super::norm::RmsNorm;
 use super::plan::BatchPlan;
-use crate::error::Result;
-use crate::ops;
+use crate::error::{Result, ensure};
+use crate::ops::{self, Parameter};
 
 /// A token mixer, which is usually attention, and a gated feed-forward network. Each has a residual
 /// connection and, depending on the model family, a norm before it, after it, or both.
 ///
-/// [`BlockConfig`] makes a block with attention, and [`Block::new`] makes one around any
+/// [`BlockConfig`] makes a block from settings, and [`Block::new`] makes one around any
 /// [`TokenMixer`](super::TokenMixer).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -41,6 +44,10 @@ pub struct Block {
     pub feed_forward_output_norm: Option<RmsNorm>,
     /// What each of the two outputs is multiplied by before it is added to the residual stream.
     pub residual_scale: f32,
+    /// What adds the block's per-layer embedding, in Gemma 4.
+    pub embedding_gate: Option<LayerEmbeddingGate>,
+    /// One number that the block's output is multiplied by, in Gemma 4.
+    output_scale: Option<Parameter<1>>,
 }
 
 impl Block {
@@ -55,42 +62,74 @@ impl Block {
         layout: &TokenLayout,
         mut state: Option<&mut LayerState>,
     ) -> Result<Tensor<3>> {
+        ensure!(
+            self.embedding_gate.is_none(),
+            "this block takes a per-layer embedding, so it runs only inside its decoder"
+        );
         let down = &self.feed_forward.down;
         let shape = check_input(&x, down.outputs(), &down.weight.device())?;
         let cached = state.as_deref().map_or(0, LayerState::len);
         let mut plan = BatchPlan::new(layout, shape, cached)?;
         let states = state.as_mut_slice();
         self.mixer.prepare(&mut plan, states)?;
-        Ok(on_rows(x, |x| self.forward_rows(x, &plan, states, None)))
+        Ok(on_rows(x, |x| {
+            let input = Activations::new(x, Vec::new());
+            self.forward_rows(input, &plan, states, None).x
+        }))
     }
 
-    /// Maps `[tokens, width]` to the same, or to `output_rows` of it if only those are needed.
+    /// The result has a row for each token, or for each of `output_rows` if only those are needed.
     pub(crate) fn forward_rows(
         &self,
-        mut x: Tensor<2>,
+        input: Activations,
         plan: &BatchPlan,
         states: &mut [&mut LayerState],
         output_rows: Option<&[usize]>,
-    ) -> Tensor<2> {
-        // x = x + mixer(norm(x))
-        let input = normed(&self.mixer_norm, x.clone());
-        let mixed = self.mixer.mix(input, plan, states);
-        let mut mixed = ops::scale(normed(&self.mixer_output_norm, mixed), self.residual_scale);
+    ) -> Activations {
+        let Activations {
+            x,
+            mut layer_embeddings,
+            mut shared_keys,
+        } = input;
+        let wanted = |all| match output_rows {
+            Some(rows) => ops::select_rows(all, rows),
+            None => all,
+        };
         let mut first_tokens = plan.first_tokens.clone();
         if let Some(rows) = output_rows {
             first_tokens = Vec::from_iter(rows.iter().positions(|row| first_tokens.contains(row)));
-            x = ops::select_rows(x, rows);
-            mixed = ops::select_rows(mixed, rows);
         }
-        let [x, input] = add_then_norm(x, mixed, &self.feed_forward_norm);
+
+        // x = x + mixer(norm(x))
+        let input = normed(&self.mixer_norm, x.clone());
+        let mixed = self.mixer.mix(input, plan, states, &mut shared_keys);
+        let mixed = ops::scale(normed(&self.mixer_output_norm, mixed), self.residual_scale);
+        let [x, input] = add_then_norm(wanted(x), wanted(mixed), &self.feed_forward_norm);
 
         // x = x + feed_forward(norm(x))
         let output = self.feed_forward.forward_rows(input, &first_tokens);
-        match &self.feed_forward_output_norm {
+        let mut x = match &self.feed_forward_output_norm {
             Some(norm) if self.residual_scale == 1.0 => {
                 ops::norm_and_add(x, output, norm.settings())
             }
             norm => ops::add(x, ops::scale(normed(norm, output), self.residual_scale)),
+        };
+
+        // Gemma 4 has two more steps. transformers does not train the scale.
+        if let Some((gate, own)) = self
+            .embedding_gate
+            .as_ref()
+            .zip(layer_embeddings.pop_front())
+        {
+            x = gate.forward_rows(x, wanted(own), &first_tokens);
+        }
+        if let Some(scale) = &self.output_scale {
+            x = x * ops::to_f32(scale.val().without_autodiff()).unsqueeze();
+        }
+        Activations {
+            x,
+            layer_embeddings,
+            shared_keys,
         }
     }
 }

@@ -31,7 +31,7 @@ impl LinearConfig {
         check_shape([self.outputs, self.inputs])?;
         let zeros = || parameter(vec![0.0; self.outputs], [self.outputs], device, true);
         Ok(Linear {
-            weight: random_weight([self.outputs, self.inputs], device),
+            weight: Weight::from_tensor(random_values([self.outputs, self.inputs], device)),
             bias: self.bias.then(zeros).map(Parameter::from),
             lora: None,
         })
@@ -99,7 +99,7 @@ impl Linear {
     }
 
     /// `first_tokens` are the rows that start a sequence.
-    pub(super) fn forward_rows(&self, x: Tensor<2>, first_tokens: &[usize]) -> Tensor<2> {
+    pub(crate) fn forward_rows(&self, x: Tensor<2>, first_tokens: &[usize]) -> Tensor<2> {
         self.add_bias(ops::project(x, &self.weight, self.factors(), first_tokens))
     }
 
@@ -134,13 +134,10 @@ fn check_shape([outputs, inputs]: [usize; 2]) -> crate::Result<()> {
     within("the number of outputs", outputs, 1 << 24)
 }
 
-pub(super) fn random_weight(shape: [usize; 2], device: &Device) -> Weight {
+/// `[outputs, inputs]`, uniform within `1 / sqrt(inputs)`.
+pub(super) fn random_values(shape: [usize; 2], device: &Device) -> Tensor<2> {
     let bound = (shape[1] as f64).sqrt().recip();
-    Weight::from_tensor(Tensor::random(
-        shape,
-        Distribution::Uniform(-bound, bound),
-        device,
-    ))
+    Tensor::random(shape, Distribution::Uniform(-bound, bound), device)
 }
 
 /// Runs `layer` in f32 on `x` as `[tokens, width]`. The result has the other axes and the float
@@ -167,8 +164,7 @@ pub(super) fn project_all<const N: usize>(
     first_tokens: &[usize],
 ) -> [Tensor<2>; N] {
     if let [fused] = layers {
-        let all = fused.forward_rows(x, first_tokens);
-        return from_fn(|i| all.clone().narrow(1, widths[..i].iter().sum(), widths[i]));
+        return ops::split_into(fused.forward_rows(x, first_tokens), widths);
     }
     let projections = layers.iter().map(|layer| Projection {
         weight: &layer.weight,

@@ -1,6 +1,7 @@
 //! The token mixer: the half of a block in which tokens see each other.
 
 mod erased;
+mod recurrent;
 mod state;
 
 use std::any::Any;
@@ -11,11 +12,14 @@ use burn::module::{
 use burn::tensor::{Device, Tensor};
 
 use erased::ErasedMixer;
+pub use recurrent::RecurrentMixerConfig;
 pub(crate) use state::MAX_SNAPSHOTS;
 pub use state::{LayerState, RecurrentState};
 
-use super::attention::MultiHeadAttention;
+use super::attention::{MultiHeadAttention, SharedKeys};
+use super::delta_net::GatedDeltaNet;
 use super::plan::BatchPlan;
+use super::short_conv::ShortConv;
 use crate::error::Result;
 
 /// A layer that can take the place of attention in a [`Block`](super::Block).
@@ -48,6 +52,8 @@ pub struct Mixer(Layer);
 #[derive(Clone, Debug)]
 enum Layer {
     Attention(Box<MultiHeadAttention>),
+    ShortConv(Box<ShortConv>),
+    DeltaNet(Box<GatedDeltaNet>),
     Custom(ErasedMixer),
 }
 
@@ -56,6 +62,8 @@ macro_rules! with_layer {
     ($mixer:expr, $layer:ident => $body:expr) => {
         match $mixer {
             Layer::Attention($layer) => $body,
+            Layer::ShortConv($layer) => $body,
+            Layer::DeltaNet($layer) => $body,
             Layer::Custom($layer) => $body,
         }
     };
@@ -66,6 +74,8 @@ macro_rules! map_layer {
     ($mixer:expr, $layer:ident => $body:expr) => {
         Mixer(match $mixer {
             Layer::Attention($layer) => Layer::Attention(Box::new($body)),
+            Layer::ShortConv($layer) => Layer::ShortConv(Box::new($body)),
+            Layer::DeltaNet($layer) => Layer::DeltaNet(Box::new($body)),
             Layer::Custom($layer) => Layer::Custom($body),
         })
     };
@@ -88,14 +98,19 @@ impl Mixer {
     /// The layer itself, if it is of type `M`, such as [`MultiHeadAttention`].
     pub fn downcast_ref<M: TokenMixer>(&self) -> Option<&M> {
         match &self.0 {
-            Layer::Attention(attention) => (&**attention as &dyn Any).downcast_ref(),
+            Layer::Attention(layer) => (&**layer as &dyn Any).downcast_ref(),
+            Layer::ShortConv(layer) => (&**layer as &dyn Any).downcast_ref(),
+            Layer::DeltaNet(layer) => (&**layer as &dyn Any).downcast_ref(),
             Layer::Custom(mixer) => mixer.as_any().downcast_ref(),
         }
     }
 
-    pub(crate) fn attention_mut(&mut self) -> Option<&mut MultiHeadAttention> {
+    /// The layer itself, if it is of type `M` and a config has made it.
+    pub(crate) fn downcast_mut<M: TokenMixer>(&mut self) -> Option<&mut M> {
         match &mut self.0 {
-            Layer::Attention(attention) => Some(attention),
+            Layer::Attention(layer) => (&mut **layer as &mut dyn Any).downcast_mut(),
+            Layer::ShortConv(layer) => (&mut **layer as &mut dyn Any).downcast_mut(),
+            Layer::DeltaNet(layer) => (&mut **layer as &mut dyn Any).downcast_mut(),
             Layer::Custom(_) => None,
         }
     }
@@ -105,7 +120,10 @@ impl Mixer {
         for (state, group) in states.iter().zip(&plan.groups) {
             state.check(group.batch)?;
         }
-        with_layer!(&self.0, layer => layer.prepare(plan, states))
+        match &self.0 {
+            Layer::Attention(attention) => attention.prepare_sharing(plan, states),
+            other => with_layer!(other, layer => layer.prepare(plan, states)),
+        }
     }
 
     /// [`TokenMixer::mix`], after which each state counts the new tokens as seen.
@@ -114,8 +132,12 @@ impl Mixer {
         x: Tensor<2>,
         plan: &BatchPlan,
         states: &mut [&mut LayerState],
+        shared: &mut SharedKeys,
     ) -> Tensor<2> {
-        let mixed = with_layer!(&self.0, layer => layer.mix(x, plan, states));
+        let mixed = match &self.0 {
+            Layer::Attention(attention) => attention.mix_sharing(x, plan, states, shared),
+            other => with_layer!(other, layer => layer.mix(x, plan, states)),
+        };
         for (state, group) in states.iter_mut().zip(&plan.groups) {
             state.advance(group.seq);
         }
@@ -168,6 +190,8 @@ impl ModuleDisplayDefault for Mixer {
     fn content(&self, content: Content) -> Option<Content> {
         match &self.0 {
             Layer::Attention(attention) => attention.content(content),
+            Layer::ShortConv(layer) => layer.content(content),
+            Layer::DeltaNet(layer) => layer.content(content),
             Layer::Custom(mixer) => content.add_formatted(&mixer.type_name()).optional(),
         }
     }

@@ -40,10 +40,14 @@
 
 // Inside the layers, activations are `[tokens, width]`, and methods that take them are `forward_rows`.
 
+mod activations;
 mod attention;
 mod block;
 mod checks;
+mod conv;
+mod delta_net;
 mod feed_forward;
+mod layer_embedding;
 mod layout;
 mod linear;
 mod lora;
@@ -51,28 +55,36 @@ mod mixer;
 mod norm;
 mod plan;
 mod shared_prefixes;
+mod short_conv;
 mod spec;
 mod state_dict;
 
 pub use crate::ops::Activation;
+pub(crate) use activations::Activations;
+pub(crate) use attention::SharedKeys;
 pub use attention::{
-    AttentionTensors, KvCache, Memory, MultiHeadAttention, MultiHeadAttentionConfig, NormScope,
+    AttentionTensors, KvCache, KvSharing, Memory, MultiHeadAttention, MultiHeadAttentionConfig,
+    NormScope, QueryScaling,
 };
 pub use block::{Block, BlockConfig, NormPlacement};
 pub(crate) use checks::{check_input, positive, within};
+pub use delta_net::{GatedDeltaNet, GatedDeltaNetConfig};
 pub use feed_forward::{FeedForward, FeedForwardConfig};
+pub use layer_embedding::LayerEmbeddingGate;
+pub(crate) use layer_embedding::LayerEmbeddings;
 pub use layout::TokenLayout;
 pub(crate) use linear::on_rows;
 pub use linear::{Linear, LinearConfig};
 pub(crate) use lora::Lora;
 pub use lora::LoraConfig;
 pub(crate) use mixer::MAX_SNAPSHOTS;
-pub use mixer::{LayerState, Mixer, RecurrentState, TokenMixer};
+pub use mixer::{LayerState, Mixer, RecurrentMixerConfig, RecurrentState, TokenMixer};
 pub use norm::{RmsNorm, RmsNormConfig};
 pub use plan::BatchPlan;
 #[cfg(feature = "text")]
 pub(crate) use plan::SequenceGroup;
 #[cfg(feature = "text")]
 pub(crate) use shared_prefixes::SharedPrefixes;
+pub use short_conv::{ShortConv, ShortConvConfig};
 pub(crate) use spec::{BlockSlot, Kind, Spec};
 pub(crate) use state_dict::{Mode, StateDict};

@@ -25,6 +25,8 @@ pub struct BatchPlan {
     pub(super) first_tokens: Vec<usize>,
     /// The rows that the last block must finish, in rising order, if not all.
     output_rows: Option<Vec<usize>>,
+    /// The windows of the layers that have been prepared and will share their keys.
+    pub(super) shared_windows: Vec<Option<usize>>,
 }
 
 /// A `[batch, seq]` block of tokens with one cache: a caller's batch, or one request of an engine.
@@ -139,6 +141,7 @@ impl BatchPlan {
             groups,
             first_tokens,
             output_rows: None,
+            shared_windows: Vec::new(),
         }
     }
 
@@ -227,6 +230,14 @@ impl BatchPlan {
         match &self.groups[0].shared_prefixes {
             Some(shared) => shared.share(x),
             None => x,
+        }
+    }
+
+    /// [`BatchPlan::share_prefixes`] for the tokens' ids.
+    pub(crate) fn share_ids(&self, ids: Vec<u32>) -> Vec<u32> {
+        match &self.groups[0].shared_prefixes {
+            Some(shared) => shared.places().iter().map(|&place| ids[place]).collect(),
+            None => ids,
         }
     }
 

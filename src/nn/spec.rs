@@ -1,10 +1,12 @@
 //! The tensors that a config calls for. One list serves random weights, loading, saving and
 //! counting.
 
-/// A place in a block that holds a linear layer or a norm.
+/// A place in a block that holds a layer, or a tensor by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum BlockSlot {
+    /// The norm before the mixer, whichever that is.
     AttentionNorm,
+
     Query,
     Key,
     Value,
@@ -12,6 +14,21 @@ pub(crate) enum BlockSlot {
     QueryNorm,
     KeyNorm,
     Output,
+
+    ConvInput,
+    Conv,
+    ConvOutput,
+
+    DeltaQkv,
+    DeltaGate,
+    DeltaBeta,
+    DeltaStep,
+    DeltaConv,
+    DeltaLogRate,
+    DeltaStepBias,
+    DeltaNorm,
+    DeltaOutput,
+
     AttentionOutputNorm,
     FeedForwardNorm,
     Gate,
@@ -19,23 +36,22 @@ pub(crate) enum BlockSlot {
     GateUp,
     Down,
     FeedForwardOutputNorm,
-}
 
-impl BlockSlot {
-    pub(crate) fn is_inside_attention(self) -> bool {
-        use BlockSlot::{Key, KeyNorm, Output, Qkv, Query, QueryNorm, Value};
-        matches!(
-            self,
-            Query | Key | Value | Qkv | QueryNorm | KeyNorm | Output
-        )
-    }
+    EmbeddingGate,
+    EmbeddingOutput,
+    EmbeddingNorm,
+    OutputScale,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Matrix,
+    /// A convolution's weights, `[channels, 1, taps]`.
+    Filter,
     Bias,
     Gain,
+    /// Values that belong to no layer.
+    Vector,
 }
 
 /// One tensor, at a place of type `P`.
@@ -44,37 +60,29 @@ pub(crate) struct Spec<P = BlockSlot> {
     pub(crate) place: P,
     pub(crate) kind: Kind,
     pub(crate) shape: Vec<usize>,
-    /// What a new bias or gain is filled with.
+    /// What a new tensor with one axis is filled with.
     pub(crate) fill: f32,
 }
 
 impl<P: Copy> Spec<P> {
-    /// The gain of a norm that multiplies by `offset + gain`.
-    pub(crate) fn gain(place: P, size: usize, offset: f64) -> Self {
+    pub(crate) fn new(place: P, kind: Kind, shape: &[usize], fill: f32) -> Self {
         Self {
             place,
-            kind: Kind::Gain,
-            shape: vec![size],
-            fill: (1.0 - offset) as f32,
+            kind,
+            shape: shape.to_vec(),
+            fill,
         }
+    }
+
+    /// The gain of a norm that multiplies by `offset + gain`.
+    pub(crate) fn gain(place: P, size: usize, offset: f64) -> Self {
+        Self::new(place, Kind::Gain, &[size], (1.0 - offset) as f32)
     }
 
     /// An `[out, in]` matrix, and its bias if it has one.
     pub(crate) fn linear(place: P, shape: [usize; 2], bias: bool) -> Vec<Self> {
-        let mut specs = vec![Self {
-            place,
-            kind: Kind::Matrix,
-            shape: shape.to_vec(),
-            fill: 0.0,
-        }];
-        if bias {
-            specs.push(Self {
-                place,
-                kind: Kind::Bias,
-                shape: vec![shape[0]],
-                fill: 0.0,
-            });
-        }
+        let mut specs = vec![Self::new(place, Kind::Matrix, &shape, 0.0)];
+        specs.extend(bias.then(|| Self::new(place, Kind::Bias, &shape[..1], 0.0)));
         specs
     }
 

@@ -2,6 +2,7 @@
 //! pass.
 #![allow(deprecated)] // ndarray and libtorch
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
@@ -87,6 +88,41 @@ pub(super) fn record_tensors<const D: usize, const G: usize>(
         let grads = backward(grad).into_iter();
         grads.map(|grad| grad.map(Tensor::into_dispatch)).collect()
     })
+}
+
+/// [`record_tensors`] for several outputs. `backward` runs once, with the gradient of each, which is
+/// zeros for an output that went unused.
+pub(super) fn record_outputs(
+    inputs: Vec<Link>,
+    outputs: Vec<Tensor<2>>,
+    backward: impl FnOnce(Vec<Tensor<2>>) -> Vec<Option<Tensor<2>>> + Send + 'static,
+) -> Vec<Tensor<2>> {
+    if !inputs.iter().any(Link::is_autodiff) {
+        return outputs;
+    }
+    // A node has one output. So each output gets a node that only sends its gradient on, and they all
+    // have one parent, which runs after them.
+    let (send, receive) = std::sync::mpsc::channel();
+    let device = outputs[0].device();
+    let placeholder = Tensor::<2>::zeros([1, 1], &device);
+    let kinds = Vec::from_iter(outputs.iter().map(|out| (out.dims(), out.dtype())));
+    let parent = record_tensors(inputs, placeholder.clone(), move |_| {
+        let mut sent: HashMap<usize, Tensor<2>> = receive.try_iter().collect();
+        let mut grads = Vec::new();
+        for (index, (shape, dtype)) in kinds.into_iter().enumerate() {
+            let zeros = || Tensor::zeros(shape, (&device, dtype));
+            grads.push(sent.remove(&index).unwrap_or_else(zeros));
+        }
+        backward(grads)
+    });
+    let attach = |(index, output)| {
+        let (send, placeholder) = (send.clone(), placeholder.clone());
+        record_tensors(vec![Link::to(&parent)], output, move |grad| {
+            send.send((index, grad)).expect("the parent runs later");
+            vec![Some(placeholder)]
+        })
+    };
+    outputs.into_iter().enumerate().map(attach).collect()
 }
 
 /// [`record_tensors`] for inputs of different ranks.

@@ -1,4 +1,4 @@
-//! RMS norm, the gated activations and the residual sum, on `[tokens, width]`.
+//! RMS norm, the gated activations, the soft cap and the residual sum, on `[tokens, width]`.
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
@@ -10,6 +10,7 @@ use super::host::{Host, has_kernels, to_f32, upload};
 use super::saved::Saved;
 use crate::kernels::cpu::gemm::ComputeDtype;
 use crate::kernels::cpu::rows::{self, Gate, GeluTanh, Silu};
+use crate::kernels::cpu::softmax;
 use crate::kernels::fused::{Activation, Norm};
 
 /// Scales each row to a root mean square of 1, then each column by its gain. The result is in f32.
@@ -117,6 +118,20 @@ fn gated_kernel<G: Gate>(gate: Tensor<2>, up: Tensor<2>, compute_dtype: ComputeD
             .map(Some)
             .into()
     })
+}
+
+/// `cap * tanh(x / cap)`, if there is a cap.
+pub(super) fn soft_cap(x: Tensor<2>, cap: Option<f32>) -> Tensor<2> {
+    match cap {
+        None => x,
+        Some(cap) if has_kernels(&x.device()) && !x.is_autodiff() => {
+            let mut x = Host::take(x);
+            softmax::soft_cap(x.make_mut(), cap);
+            x.into_tensor()
+        }
+        // Some GPUs give NaN for the tanh of a large value, and by 10 it is 1 in f32.
+        Some(cap) => (to_f32(x) / cap).clamp(-10.0, 10.0).tanh() * cap,
+    }
 }
 
 /// `x * factor`, which costs nothing where the factor is 1.

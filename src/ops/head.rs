@@ -4,6 +4,7 @@ use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
 use super::dispatch::fused_kernels;
+use super::elementwise::soft_cap;
 use super::host::{Host, has_kernels, upload};
 use super::token_matrix::TokenMatrix;
 use super::weight::WeightView;
@@ -83,12 +84,14 @@ pub(super) fn reference(
     let mut per_shard = Vec::new();
     for shard in head.shards() {
         let chunks = x.clone().split(step, 0).into_iter();
-        let sums = chunks.map(|rows| log_sum_exp(rows.matmul(shard.clone().transpose())));
+        let logits = chunks.map(|rows| rows.matmul(shard.clone().transpose()));
+        let sums = logits.map(|logits| log_sum_exp(soft_cap(logits, head.cap)));
         per_shard.push(Tensor::cat(sums.collect(), 0));
     }
     let normalizers = log_sum_exp(Tensor::cat(per_shard, 1));
     let rows = head.with_changes(embed::reference(head.weight, targets), targets);
-    let log_probs = ((x * rows).sum_dim(1) - normalizers).reshape([targets.len()]);
+    let chosen = soft_cap((x * rows).sum_dim(1), head.cap);
+    let log_probs = (chosen - normalizers).reshape([targets.len()]);
     match scoring {
         Scoring::LogProbs => log_probs,
         Scoring::CrossEntropy => log_probs.sum().neg(),
@@ -171,6 +174,7 @@ struct Scorer {
     compute_dtype: ComputeDtype,
     /// The ids of the changed rows, and their changes.
     changes: Option<(Vec<u32>, Host)>,
+    cap: Option<f32>,
     targets: Vec<u32>,
     step: usize,
 }
@@ -198,6 +202,7 @@ impl Scorer {
             x: Host::take(x),
             weight,
             compute_dtype: head.weight.compute_dtype(),
+            cap: head.cap,
             targets: targets.to_vec(),
             step,
         };
@@ -224,6 +229,7 @@ impl Scorer {
             log_probs.extend(score_targets(
                 logits,
                 targets,
+                self.cap,
                 wants_x || weighted_x.is_some(),
             ));
 

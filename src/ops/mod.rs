@@ -10,6 +10,8 @@ mod attend;
 mod autodiff;
 mod block_attention;
 mod compute;
+mod conv;
+mod delta_rule;
 mod dense_attention;
 mod dropout;
 mod elementwise;
@@ -37,6 +39,8 @@ mod weight;
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
 pub(crate) use attend::{attend, attend_part, upload_mask};
 pub use compute::Compute;
+pub(crate) use conv::{Conv, causal_conv};
+pub(crate) use delta_rule::{DeltaInputs, delta_rule};
 pub(crate) use dense_attention::{ScoreTerms, attention_scores, attention_weights, mix_values};
 pub(crate) use dispatch::{matmul_dtype, stores};
 pub(crate) use dropout::Dropout;
@@ -54,7 +58,7 @@ pub(crate) use mask::Reach;
 pub(crate) use partial::{Partial, merge};
 pub(crate) use project::{project, project_each};
 pub(crate) use rotate::{Angles, rotate, rotate_each};
-pub(crate) use split::{join_rows, split_rows};
+pub(crate) use split::{join_rows, split_columns, split_into, split_rows};
 pub(crate) use token_matrix::{RowChanges, TokenMatrix};
 #[cfg(feature = "text")]
 pub(crate) use weight::matrix_checksum;
@@ -64,6 +68,7 @@ pub(crate) use weight::{
 };
 
 use crate::error::{Result, ensure};
+pub(crate) use crate::kernels::cpu::delta::DeltaHeads;
 pub(crate) use crate::kernels::cpu::gemm::ComputeDtype;
 #[cfg(feature = "text")]
 pub(crate) use crate::kernels::cpu::gemm::FEW_TOKENS;

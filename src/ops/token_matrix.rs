@@ -2,6 +2,7 @@
 
 use burn::tensor::{IndexingUpdateOp, Tensor};
 
+use super::elementwise::soft_cap;
 use super::embed::embed;
 use super::host::indices;
 use super::project::project;
@@ -11,6 +12,8 @@ use super::weight::Weight;
 pub(crate) struct TokenMatrix<'a> {
     pub(crate) weight: &'a Weight,
     pub(crate) changes: Option<RowChanges>,
+    /// A head's logits become `cap * tanh(logit / cap)`.
+    pub(crate) cap: Option<f32>,
 }
 
 /// Row `i` of `deltas` is added to row `ids[i]`. No id comes twice.
@@ -35,6 +38,10 @@ impl TokenMatrix<'_> {
 
     /// `[tokens, width]` to `[tokens, vocab]`.
     pub(crate) fn project(&self, x: Tensor<2>) -> Tensor<2> {
+        soft_cap(self.project_uncapped(x), self.cap)
+    }
+
+    fn project_uncapped(&self, x: Tensor<2>) -> Tensor<2> {
         let Some(RowChanges { ids, deltas }) = &self.changes else {
             return project(x, self.weight, None, &[]);
         };

@@ -5,7 +5,6 @@ use crate::formats::{AdapterFolder, Checkpoint, Source};
 use crate::model::{DecoderConfig, RopeOverride};
 use crate::ops::Compute;
 use crate::quant::WeightType;
-use crate::rope::RopeScaling;
 use crate::text::ChatTemplate;
 use crate::watcher::Watcher;
 
@@ -145,7 +144,7 @@ impl LoadOptions {
             watcher.note(&format!("{verb} the model's own {}", own.describe()));
         }
         let after = config.attention.rope_config();
-        if before.scaling != RopeScaling::None && before.scaling != after.scaling {
+        if before.scaling.is_scaled() && before.scaling != after.scaling {
             watcher.note(&format!(
                 "replacing the model's own RoPE scaling ({}) with {}",
                 before.scaling, after.scaling

@@ -72,12 +72,13 @@ impl Pretrained {
 
     /// The config comes last, so a folder that has it is whole.
     fn write_model(&self, folder: &Path, float: FloatType, history: &History) -> Result<()> {
-        formats::write_weights(&self.decoder, folder, float)?;
+        let file = self.config_file()?;
+        formats::write_weights(&self.decoder, &file, folder, float)?;
         history.write(folder)?;
         self.tokenizer.write(folder)?;
         self.generation.write(folder)?;
         self.record_format.write(folder)?;
-        let config = self.config_file()?.updated(self.decoder.config(), float)?;
+        let config = file.updated(self.decoder.config(), float)?;
         files::write_json(&folder.join(CONFIG_FILE), &config.0)
     }
 

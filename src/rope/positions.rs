@@ -132,7 +132,7 @@ impl Positions {
         Ok(())
     }
 
-    pub(super) fn at(&self, axis: usize, row: usize, token: usize) -> usize {
+    pub(crate) fn at(&self, axis: usize, row: usize, token: usize) -> usize {
         match &self.axes[axis] {
             At::Offset(first) => first + token,
             At::PerToken(rows) => rows[row % rows.len()][token],

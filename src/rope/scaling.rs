@@ -40,6 +40,15 @@ pub enum RopeScaling {
     Llama3(Llama3),
     /// A divisor for each pair, from one list up to the original length and from another beyond it.
     LongRope(LongRope),
+    /// Only the fastest pairs rotate, as in Gemma 4. Unlike under
+    /// [`rotary_dim`](crate::RotaryEncodingConfig::rotary_dim), they keep the frequencies and the partners
+    /// that they have in a whole head.
+    Proportional {
+        /// The share of the pairs that rotate.
+        fraction: f64,
+        /// What their frequencies are divided by, as under [`RopeScaling::Linear`].
+        factor: f64,
+    },
 }
 
 /// Settings for [`RopeScaling::Yarn`].
@@ -146,9 +155,29 @@ impl RopeScaling {
                     plain / long.long_factors[pair]
                 }
                 Self::LongRope(long) => plain / long.short_factors[pair],
+                Self::Proportional { fraction, factor } => {
+                    let rotates = pair < (fraction * dim as f64 / 2.0) as usize;
+                    if rotates { plain / factor } else { 0.0 }
+                }
             }
         };
         (0..dim / 2).map(scaled).collect()
+    }
+
+    /// The scaling under which a model with this one was trained, before any change for a longer context.
+    pub(crate) fn unscaled(&self) -> Self {
+        match *self {
+            Self::Proportional { fraction, .. } => Self::Proportional {
+                fraction,
+                factor: 1.0,
+            },
+            _ => Self::None,
+        }
+    }
+
+    #[cfg(feature = "text")]
+    pub(crate) fn is_scaled(&self) -> bool {
+        *self != self.unscaled()
     }
 
     /// What each pair's frequency is divided by, in a short sequence.
@@ -201,10 +230,11 @@ impl RopeScaling {
     pub(crate) fn factor(&self) -> f64 {
         match self {
             Self::None => 1.0,
-            Self::Linear { factor } | Self::Ntk { factor } | Self::DynamicNtk { factor, .. } => {
-                *factor
-            }
-            Self::Yarn(Yarn { factor, .. })
+            Self::Linear { factor }
+            | Self::Ntk { factor }
+            | Self::DynamicNtk { factor, .. }
+            | Self::Proportional { factor, .. }
+            | Self::Yarn(Yarn { factor, .. })
             | Self::Llama3(Llama3 { factor, .. })
             | Self::LongRope(LongRope { factor, .. }) => *factor,
         }
@@ -212,7 +242,7 @@ impl RopeScaling {
 
     pub(crate) fn original_length(&self) -> Option<usize> {
         match self {
-            Self::None | Self::Linear { .. } | Self::Ntk { .. } => None,
+            Self::None | Self::Linear { .. } | Self::Ntk { .. } | Self::Proportional { .. } => None,
             Self::DynamicNtk {
                 original_length, ..
             }
@@ -237,6 +267,7 @@ impl RopeScaling {
             Self::Yarn(_) => "yarn",
             Self::Llama3(_) => "llama3",
             Self::LongRope(_) => "longrope",
+            Self::Proportional { .. } => "proportional",
         }
     }
 
@@ -271,6 +302,12 @@ impl RopeScaling {
                     );
                     numbers.extend(list.iter().map(|&value| (name, value)));
                 }
+            }
+            Self::Proportional { fraction, .. } => {
+                ensure!(
+                    (0.0..=1.0).contains(fraction),
+                    "proportional RoPE rotates a fraction of the pairs from 0 to 1, not {fraction}"
+                );
             }
             _ => {}
         }
@@ -313,6 +350,9 @@ impl fmt::Display for RopeScaling {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match (self, self.original_length()) {
             (Self::None, _) => f.write_str("none"),
+            (Self::Proportional { fraction, factor }, _) => {
+                write!(f, "proportional x{factor} on {fraction} of the pairs")
+            }
             (_, None) => write!(f, "{} x{}", self.name(), self.factor()),
             (_, Some(length)) => {
                 write!(f, "{} x{} from {length} tokens", self.name(), self.factor())

@@ -12,6 +12,7 @@ use crate::data::Corpus;
 use crate::device::{free_memory, gpu_count, is_gpu, processes_on_gpu, scratch_limit};
 use crate::error::{Diagnostic, Error, Result, Setting, diagnostic, size};
 use crate::model::{Decoder, DecoderConfig};
+use crate::nn::{BlockConfig, RecurrentMixerConfig};
 use crate::ops::{BLOCK_LEN, Compute, Weight, has_kernels};
 use crate::quant::WeightType;
 
@@ -50,7 +51,7 @@ impl Workload {
         Self {
             config: model.config().clone(),
             trainable: Layout::of(model).len(),
-            frozen_bytes: lora.map_or(0, |_| model.weight_bytes()),
+            frozen_bytes: lora.map_or(0, |_| model.bytes_in_training()),
             token_bytes: data.corpora.iter().map(Corpus::bytes).sum(),
             kernels: has_kernels(&model.device()),
             can_quantize: Weight::check_type(WeightType::Q8, &model.device()).is_ok(),
@@ -70,39 +71,17 @@ impl Workload {
     pub(super) fn memory(&self) -> u64 {
         let config = &self.config;
         let attention = &self.config.attention;
-        let [layers, width, inner, vocab] = [
-            config.layers,
-            attention.width,
-            config.feed_forward_width,
-            config.vocab_size,
-        ]
-        .map(|n| n as f64);
+        let [layers, width, vocab] =
+            [config.layers, attention.width, config.vocab_size].map(|n| n as f64);
         let tokens = (self.batch_size.min(self.own_items) * self.seq) as f64;
-        // Values that one block keeps per token for its backward pass.
-        let heads = ((attention.heads + attention.key_head_count()) * attention.head_size()) as f64;
-        let kept = 4.0 * width + 3.0 * heads + 3.0 * inner;
-        let block = if self.in_16_bits {
-            // The norms' inputs and the queries stay in f32.
-            (kept + 2.0 * width + heads) / 2.0
-        } else {
-            kept
-        };
-        let mut block = block + self.kept_by_self_extend();
-        if self.in_int8 {
-            // The projections' inputs are kept in int8 for LoRA, and otherwise in f32.
-            let is_quantized = self.frozen_bytes > 0 && !self.has_dropout;
-            let now = if is_quantized { 0.25 } else { 1.0 };
-            let counted = if self.in_16_bits { 0.5 } else { 1.0 };
-            block += (now - counted) * (3.0 * width + inner);
-        }
-        if self.has_dropout && !self.kernels {
-            // Each projection's mask, and its input after that.
-            block += 2.0 * (6.0 * width + inner);
-        }
+        let each = (0..config.layers).map(|index| self.kept_by(&config.block(index)));
+        let largest = each.clone().fold(0.0, f64::max);
+        // The per-layer embeddings, as they are looked up, projected, normed and split.
+        let layer_embeddings = 4.0 * layers * config.layer_embedding_size.unwrap_or(0) as f64;
         let blocks = if self.recompute {
-            layers * width + 2.5 * block
+            layer_embeddings + layers * width + 2.5 * largest
         } else {
-            (layers + 1.0) * block
+            layer_embeddings + each.sum::<f64>() + largest
         };
         // A chunk of logits and its gradient. Other backends also convert the head, and may hold
         // four blocks of scores.
@@ -129,6 +108,43 @@ impl Workload {
             + backend
             + self.frozen_bytes as f64
             + 4.0 * (copies * self.trainable as f64 + tokens * blocks + head)) as u64
+    }
+
+    /// The values that a block keeps per token for its backward pass.
+    fn kept_by(&self, block: &BlockConfig) -> f64 {
+        let attention = &block.attention;
+        let (width, inner) = (attention.width as f64, block.feed_forward_width as f64);
+        // A third of what the mixer keeps in f32.
+        let mixer = match &block.recurrent_mixer {
+            Some(RecurrentMixerConfig::ShortConv(own)) => 3 * own.width,
+            Some(RecurrentMixerConfig::GatedDeltaNet(own)) => {
+                (2 * own.heads().qkv_width() + 4 * own.heads().value_width()) / 3
+            }
+            None => attention.query_outputs() + attention.key_head_count() * attention.head_size(),
+        } as f64;
+        let mut kept = 4.0 * width + 3.0 * mixer + 3.0 * inner;
+        if self.in_16_bits {
+            // The norms' inputs and the queries stay in f32.
+            kept = (kept + 2.0 * width + mixer) / 2.0;
+        }
+        if block.recurrent_mixer.is_none() {
+            kept += self.kept_by_self_extend();
+        }
+        if let Some(size) = block.layer_embedding_size {
+            kept += 3.0 * (width + size as f64);
+        }
+        if self.in_int8 {
+            // The projections' inputs are kept in int8 for LoRA, and otherwise in f32.
+            let is_quantized = self.frozen_bytes > 0 && !self.has_dropout;
+            let now = if is_quantized { 0.25 } else { 1.0 };
+            let counted = if self.in_16_bits { 0.5 } else { 1.0 };
+            kept += (now - counted) * (3.0 * width + inner);
+        }
+        if self.has_dropout && !self.kernels {
+            // Each projection's mask, and its input after that.
+            kept += 2.0 * (6.0 * width + inner);
+        }
+        kept
     }
 
     /// The further values that a block keeps per token: the results of attention's three parts, two

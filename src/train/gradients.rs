@@ -9,6 +9,7 @@ use super::ranks::Ranks;
 use crate::data::Batch;
 use crate::error::{Result, ensure};
 use crate::model::Decoder;
+use crate::nn::Activations;
 use crate::ops::{self, Host};
 
 /// Values per message between ranks: 32 MiB, where latency no longer counts.
@@ -67,34 +68,43 @@ impl GradientSum {
              in training, such as attention dropout"
         );
         let mut plan = batch.plan()?;
-        let embedded = plan.share_prefixes(model.embed_rows((&batch.inputs).into())?);
+        let embedded = model.embed_rows((&batch.inputs).into(), &plan)?;
         let mut inputs = Vec::new();
-        let keep = |input: &Tensor<2>| inputs.push(input.clone());
-        let x = embedded.clone().without_autodiff();
-        let last = model.valid().run_blocks(x, &mut plan, &mut [], keep)?;
+        let keep = |input: &Activations| inputs.push(input.clone());
+        let first = embedded.clone().map(Tensor::without_autodiff);
+        let last = model.valid().run_blocks(first, &mut plan, &mut [], keep)?;
 
         let last = last.autodiff().require_grad();
         let output = plan.expand_prefixes(last.clone());
         let loss = objective.loss(&Prediction::new(model, batch, output))?;
-        let mut upstream = self.back_to(model, &self.scaled(&loss)?, last);
+        let mut upstream = self.back_to(model, &self.scaled(&loss)?, vec![last]);
         for (block, input) in model.blocks().iter().zip(inputs).rev() {
-            let input = input.autodiff().require_grad();
-            let output = block.forward_rows(input.clone(), &plan, &mut [], None);
-            upstream = self.back_to(model, &(output * upstream).sum(), input);
+            let mut leaves = Vec::new();
+            let input = input.map(|tensor| {
+                let leaf = tensor.autodiff().require_grad();
+                leaves.push(leaf.clone());
+                leaf
+            });
+            let output = block.forward_rows(input, &plan, &mut [], None);
+            let sum = weighted_sum(output, upstream).expect("the output depends on the input");
+            upstream = self.back_to(model, &sum, leaves);
         }
-        if embedded.is_tracked() {
-            self.absorb(model, &mut (embedded * upstream).sum().backward());
+        if let Some(sum) = weighted_sum(embedded, upstream) {
+            self.absorb(model, &mut sum.backward());
         }
         Ok(loss)
     }
 
-    /// Differentiates `output`, keeps the parameters' gradients, and returns that of `input`.
-    fn back_to(&mut self, model: &Decoder, output: &Tensor<1>, input: Tensor<2>) -> Tensor<2> {
+    /// Differentiates `output`, keeps the parameters' gradients, and returns those of `inputs`.
+    fn back_to(
+        &mut self,
+        model: &Decoder,
+        output: &Tensor<1>,
+        inputs: Vec<Tensor<2>>,
+    ) -> Vec<Option<Tensor<2>>> {
         let mut grads = output.backward();
         self.absorb(model, &mut grads);
-        input
-            .grad_remove(&mut grads)
-            .expect("the output depends on the input")
+        Vec::from_iter(inputs.iter().map(|input| input.grad_remove(&mut grads)))
     }
 
     fn absorb(&mut self, model: &Decoder, grads: &mut Gradients) {
@@ -135,6 +145,14 @@ impl GradientSum {
         }
         totals
     }
+}
+
+/// A number whose gradient for each of the activations is the one in `grads`, unless none is tracked.
+fn weighted_sum(activations: Activations, grads: Vec<Option<Tensor<2>>>) -> Option<Tensor<1>> {
+    let pairs = activations.tensors().into_iter().zip(grads);
+    let tracked = pairs.filter(|(tensor, _)| tensor.is_tracked());
+    let terms = tracked.filter_map(|(tensor, grad)| Some(ops::to_f32((tensor * grad?).sum())));
+    terms.reduce(Tensor::add)
 }
 
 /// Whether a layer such as Burn's `Dropout` is switched to its behaviour for training.

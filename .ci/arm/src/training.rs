@@ -61,7 +61,7 @@ fn training_step(
     let mut results = LeftSide::Plain(dtype, x.into()).times_each(&rights);
     let mut grad_logits = results[0].clone();
     let targets = Vec::from_iter((0..tokens).map(|token| (token * 5 % outputs) as u32));
-    let log_probs = softmax::score_targets(&mut grad_logits, &targets, true);
+    let log_probs = softmax::score_targets(&mut grad_logits, &targets, None, true);
     let mut grad_x = dtype.matmul(grad, weight);
     dtype.matmul_into(thin, down, &mut grad_x, Write::Add);
     results.extend([log_probs, grad_logits, grad_x, x.to_f32()]);

@@ -152,8 +152,9 @@ fn usual_candidates(own: &RopeScaling) -> Vec<Candidate> {
     use Candidate::{BaseSearch, Restart, SlidingWindow};
     use ScalingKind::{Dynamic, Linear, Ntk, SelfExtend, Yarn};
     let scalings = [ScalingKind::None, SelfExtend, Ntk, Yarn, Dynamic, Linear];
-    let mut all = scalings.map(Candidate::Scaling).to_vec();
-    if *own != RopeScaling::None {
+    let suited = scalings.into_iter().filter(|kind| kind.suits(own));
+    let mut all = Vec::from_iter(suited.map(Candidate::Scaling));
+    if own.is_scaled() {
         all.push(Candidate::Own);
     }
     all.extend([SlidingWindow, Restart, BaseSearch]);

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::eval::needle::{self, Needle, Quiz};
 use crate::model::{Decoder, RopeOverride, ScalingKind};
 use crate::pretrained::Pretrained;
-use crate::rope::{RopeScaling, SelfExtend};
+use crate::rope::SelfExtend;
 use crate::watcher::Watcher;
 
 impl Pretrained {
@@ -40,9 +40,11 @@ impl Pretrained {
         let own = model.attention.rope_config();
         let candidates = config.candidates(&own.scaling);
         for candidate in &candidates {
-            if let Candidate::Base(base) = candidate {
-                unscaled().with_base(*base).apply(model)?;
-            }
+            match *candidate {
+                Candidate::Base(base) => unscaled().with_base(base).apply(model)?,
+                Candidate::Scaling(kind) => unscaled().with_scaling(kind, 2.0).apply(model)?,
+                _ => continue,
+            };
         }
         let windows = self.whole_windows(data, config, watcher)?;
         let quizzes = self.quizzes(&windows, config, watcher)?;
@@ -61,7 +63,7 @@ impl Pretrained {
             rows: Vec::new(),
             recommendation: None,
             complete: false,
-            unscaled: own.with_scaling(RopeScaling::None).init()?,
+            unscaled: own.clone().with_scaling(own.scaling.unscaled()).init()?,
         };
         let mut comparison = Comparison {
             model: &self.decoder,
@@ -237,7 +239,7 @@ impl Comparison<'_> {
         change.base = change.base.or(self.loaded_with.base);
         let attention = &self.model.config().attention;
         let is_plain =
-            attention.rope_config().scaling == RopeScaling::None && attention.self_extend.is_none();
+            !attention.rope_config().scaling.is_scaled() && attention.self_extend.is_none();
         if is_plain
             && self.loaded_with.scaling.is_none()
             && change.scaling == Some(ScalingKind::None)

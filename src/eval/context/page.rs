@@ -164,7 +164,8 @@ impl ContextReport {
     fn add_wavelengths(&self, page: &mut Page) -> Result<()> {
         let waves = |rope: &RotaryEncoding| -> Points {
             let frequencies = rope.frequencies(self.seq_len).into_iter().enumerate();
-            Vec::from_iter(frequencies.map(|(pair, frequency)| (pair as f64, TAU / frequency)))
+            let rotating = frequencies.filter(|&(_, frequency)| frequency > 0.0);
+            Vec::from_iter(rotating.map(|(pair, frequency)| (pair as f64, TAU / frequency)))
         };
         let mut chart = Chart::new("pair", "wavelength (tokens)", self.frequency_lines(waves));
         chart.log_y = true;

@@ -10,7 +10,7 @@ use super::scorer::{Losses, NEEDLES};
 use crate::eval::estimate::Estimate;
 use crate::eval::needle::blind_guess;
 use crate::model::ScalingKind;
-use crate::rope::{RopeScaling, RotaryEncoding, raised_base};
+use crate::rope::{RotaryEncoding, raised_base};
 
 /// From this many windows on, each window is one sample.
 pub(super) const ENOUGH_WINDOWS: usize = 5;
@@ -168,7 +168,7 @@ impl ContextRow {
     /// Its name in the tables and charts, such as `yarn x4`.
     pub fn label(&self) -> String {
         let name = &self.scaling;
-        let is_scaled = self.measured.rope.config().scaling != RopeScaling::None;
+        let is_scaled = self.measured.rope.config().scaling.is_scaled();
         match self.measured.candidate {
             Candidate::Base(_) | Candidate::BaseSearch => format!("base {}", self.base),
             _ if !is_scaled => name.clone(),

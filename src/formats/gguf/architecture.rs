@@ -1,11 +1,14 @@
-//! llama.cpp's architectures and its names for tensors. Keys that only one has are in `config.rs`.
+//! llama.cpp's architectures and its names for tensors. Keys that only one has are in `config.rs` and
+//! `layers.rs`.
 
 use crate::error::Result;
+use crate::formats::change::{Change, TiledHeads};
+use crate::formats::config::{EXPERTS, MAMBA};
 use crate::formats::names;
-use crate::formats::tensors::Change;
 use crate::json::{Fields, required};
 use crate::model::{DecoderConfig, Slot};
 use crate::nn::{BlockSlot, Kind, Spec};
+use crate::ops::DeltaHeads;
 
 pub(super) const KEY: &str = "general.architecture";
 pub(super) const EMBEDDING: &str = "token_embd.weight";
@@ -59,7 +62,7 @@ const LLAMA: Architecture = Architecture {
     ..PLAIN
 };
 
-static ARCHITECTURES: [Architecture; 8] = [
+static ARCHITECTURES: [Architecture; 12] = [
     LLAMA,
     Architecture {
         name: "qwen2",
@@ -100,8 +103,30 @@ static ARCHITECTURES: [Architecture; 8] = [
     },
     Architecture {
         name: "granite",
-        model_types: &["granite"],
+        model_types: &["granite", "granitemoehybrid"],
         ..LLAMA
+    },
+    Architecture {
+        name: "mistral3",
+        model_types: &["ministral3"],
+        ..LLAMA
+    },
+    Architecture {
+        name: "lfm2",
+        model_types: &["lfm2"],
+        heads_fill_width: true,
+        ..PLAIN
+    },
+    Architecture {
+        name: "qwen35",
+        model_types: &["qwen3_5_text"],
+        ..PLAIN
+    },
+    Architecture {
+        name: "gemma4",
+        model_types: &["gemma4_text"],
+        has_divisors: true,
+        ..PLAIN
     },
 ];
 
@@ -110,6 +135,12 @@ impl Architecture {
         let name = required(KEY, |key| metadata.text(key))?;
         let found = ARCHITECTURES.iter().find(|own| own.name == name);
         found.ok_or_else(|| {
+            if metadata.has(&format!("{name}.ssm.state_size")) && !name.starts_with("qwen") {
+                return metadata.refuse(KEY, MAMBA);
+            }
+            if metadata.is_on(&format!("{name}.expert_count")) {
+                return metadata.refuse(KEY, EXPERTS);
+            }
             let known = ARCHITECTURES.each_ref().map(|own| own.name).join(", ");
             let reason = format!("this architecture is not supported; these are: {known}");
             metadata.refuse(KEY, &reason)
@@ -129,6 +160,11 @@ impl Architecture {
 
     /// How a tensor differs in the file from transformers' own.
     pub(super) fn change(&self, config: &DecoderConfig, spec: &Spec<Slot>) -> Change {
+        if let (Slot::Block(_, part), Some(heads)) = (spec.place, config.delta_heads())
+            && let Some(change) = delta_net_change(part, heads)
+        {
+            return change;
+        }
         let is_rotated = matches!(
             spec.place,
             Slot::Block(_, BlockSlot::Query | BlockSlot::Key)
@@ -141,30 +177,91 @@ impl Architecture {
             _ => Change::None,
         }
     }
+
+    /// A tensor's name and shape in a file.
+    pub(super) fn listed(&self, spec: &Spec<Slot>) -> (String, Vec<usize>) {
+        let name = match spec.place {
+            Slot::Embedding => EMBEDDING.to_owned(),
+            Slot::Head => HEAD.to_owned(),
+            Slot::LayerTable => "per_layer_token_embd.weight".to_owned(),
+            Slot::LayerProjection => "per_layer_model_proj.weight".to_owned(),
+            Slot::LayerNorm => "per_layer_proj_norm.weight".to_owned(),
+            Slot::FinalNorm if self.name == "lfm2" => "token_embd_norm.weight".to_owned(),
+            Slot::FinalNorm => "output_norm.weight".to_owned(),
+            Slot::Block(index, part) => {
+                format!(
+                    "blk.{index}.{}{}",
+                    self.path(part),
+                    names::suffix(spec.kind)
+                )
+            }
+        };
+        match spec.shape[..] {
+            [channels, 1, taps] => (name, vec![channels, taps]),
+            _ => (name, spec.shape.clone()),
+        }
+    }
+
+    fn path(&self, part: BlockSlot) -> &'static str {
+        match part {
+            BlockSlot::AttentionNorm => "attn_norm",
+            BlockSlot::Query => "attn_q",
+            BlockSlot::Key => "attn_k",
+            BlockSlot::Value => "attn_v",
+            BlockSlot::Qkv | BlockSlot::DeltaQkv => "attn_qkv",
+            BlockSlot::QueryNorm => "attn_q_norm",
+            BlockSlot::KeyNorm => "attn_k_norm",
+            BlockSlot::Output => "attn_output",
+            BlockSlot::ConvInput => "shortconv.in_proj",
+            BlockSlot::Conv => "shortconv.conv",
+            BlockSlot::ConvOutput => "shortconv.out_proj",
+            BlockSlot::DeltaGate => "attn_gate",
+            BlockSlot::DeltaBeta => "ssm_beta",
+            BlockSlot::DeltaStep => "ssm_alpha",
+            BlockSlot::DeltaConv => "ssm_conv1d",
+            BlockSlot::DeltaLogRate => "ssm_a",
+            BlockSlot::DeltaStepBias => "ssm_dt.bias",
+            BlockSlot::DeltaNorm => "ssm_norm",
+            BlockSlot::DeltaOutput => "ssm_out",
+            BlockSlot::AttentionOutputNorm => "post_attention_norm",
+            BlockSlot::FeedForwardNorm if self.name == "qwen35" => "post_attention_norm",
+            BlockSlot::FeedForwardNorm => "ffn_norm",
+            BlockSlot::Gate => "ffn_gate",
+            BlockSlot::Up | BlockSlot::GateUp => "ffn_up",
+            BlockSlot::Down => "ffn_down",
+            BlockSlot::FeedForwardOutputNorm => "post_ffw_norm",
+            BlockSlot::EmbeddingGate => "inp_gate",
+            BlockSlot::EmbeddingOutput => "proj",
+            BlockSlot::EmbeddingNorm => "post_norm",
+            BlockSlot::OutputScale => "layer_output_scale.weight",
+        }
+    }
 }
 
-pub(super) fn tensor_name(spec: &Spec<Slot>) -> String {
-    let (index, part) = match spec.place {
-        Slot::Embedding => return EMBEDDING.to_owned(),
-        Slot::Head => return HEAD.to_owned(),
-        Slot::FinalNorm => return "output_norm.weight".to_owned(),
-        Slot::Block(index, part) => (index, part),
+/// The change to a tensor, if it is one of a gated delta net's.
+fn delta_net_change(part: BlockSlot, heads: DeltaHeads) -> Option<Change> {
+    let tiled = |first, head_dim| TiledHeads {
+        first,
+        key_heads: heads.key_heads,
+        group: heads.group(),
+        head_dim,
     };
-    let path = match part {
-        BlockSlot::AttentionNorm => "attn_norm",
-        BlockSlot::Query => "attn_q",
-        BlockSlot::Key => "attn_k",
-        BlockSlot::Value => "attn_v",
-        BlockSlot::Qkv => "attn_qkv",
-        BlockSlot::QueryNorm => "attn_q_norm",
-        BlockSlot::KeyNorm => "attn_k_norm",
-        BlockSlot::Output => "attn_output",
-        BlockSlot::AttentionOutputNorm => "post_attention_norm",
-        BlockSlot::FeedForwardNorm => "ffn_norm",
-        BlockSlot::Gate => "ffn_gate",
-        BlockSlot::Up | BlockSlot::GateUp => "ffn_up",
-        BlockSlot::Down => "ffn_down",
-        BlockSlot::FeedForwardOutputNorm => "post_ffw_norm",
+    let change = match part {
+        BlockSlot::DeltaLogRate => return Some(Change::NegatedExp(tiled(0, 1))),
+        BlockSlot::DeltaQkv | BlockSlot::DeltaConv => {
+            Change::TiledRows(tiled(2 * heads.key_width(), heads.value_dim))
+        }
+        BlockSlot::DeltaGate => Change::TiledRows(tiled(0, heads.value_dim)),
+        BlockSlot::DeltaBeta | BlockSlot::DeltaStep | BlockSlot::DeltaStepBias => {
+            Change::TiledRows(tiled(0, 1))
+        }
+        BlockSlot::DeltaOutput => Change::TiledColumns(tiled(0, heads.value_dim)),
+        BlockSlot::DeltaNorm => Change::None,
+        _ => return None,
     };
-    format!("blk.{index}.{path}.{}", names::suffix(spec.kind))
+    Some(if heads.group() > 1 {
+        change
+    } else {
+        Change::None
+    })
 }

@@ -4,7 +4,10 @@ use std::iter::zip;
 
 use serde_json::{Value, json};
 
-use super::architecture::{self, Architecture, EMBEDDING, HEAD};
+#[cfg(feature = "text")]
+use super::architecture;
+use super::architecture::{Architecture, EMBEDDING, HEAD};
+use super::layers::{self, LOGIT_CAP, Settings};
 use super::read::GgufFile;
 #[cfg(feature = "text")]
 use super::write::Metadata;
@@ -14,7 +17,7 @@ use crate::error::Setting;
 use crate::error::{Result, ensure, excerpt, invalid};
 #[cfg(feature = "text")]
 use crate::formats::config::every;
-use crate::formats::config::{ConfigFile, OTHER_MATHS};
+use crate::formats::config::{ConfigFile, EXPERTS, OTHER_MATHS};
 #[cfg(feature = "text")]
 use crate::formats::family::granite_scales;
 use crate::formats::family::{Family, GRANITE_KEYS};
@@ -23,17 +26,17 @@ use crate::formats::tensors::{TensorFiles, lines};
 use crate::json::{Fields, required};
 #[cfg(feature = "text")]
 use crate::model::DecoderConfig;
+#[cfg(feature = "text")]
 use crate::model::Slot;
 #[cfg(feature = "text")]
 use crate::nn::Kind;
-use crate::nn::Spec;
 
 /// Settings that are the same on both sides, by GGUF's name and transformers'.
 const SIZES: [(&str, &str); 5] = [
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
     ("block_count", "num_hidden_layers"),
-    ("feed_forward_length", "intermediate_size"),
+    (FEED_FORWARD, "intermediate_size"),
     ("attention.head_count", "num_attention_heads"),
 ];
 /// GGUF's names for the [`GRANITE_KEYS`].
@@ -44,17 +47,14 @@ const GRANITE_SCALES: [&str; 4] = [
     "logit_scale",
 ];
 /// Keys that ask for maths that we do not have.
-const FOREIGN: [&str; 4] = [
-    "expert_count",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "attention.clamp_kqv",
-];
-const KEY_HEADS: &str = "attention.head_count_kv";
+const FOREIGN: [&str; 2] = ["attn_logit_softcapping", "attention.clamp_kqv"];
+pub(super) const FEED_FORWARD: &str = "feed_forward_length";
+pub(super) const KEY_HEADS: &str = "attention.head_count_kv";
 const HEAD_DIM: &str = "attention.key_length";
 const EPSILON: &str = "attention.layer_norm_rms_epsilon";
-const WINDOW: &str = "attention.sliding_window";
-const WINDOW_BASE: &str = "rope.freq_base_swa";
+pub(super) const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
+pub(super) const WINDOW: &str = "attention.sliding_window";
+pub(super) const WINDOW_BASE: &str = "rope.freq_base_swa";
 /// In Gemma 3, every so many layers, one has no window.
 const GEMMA_PATTERN: usize = 6;
 /// In SmolLM3, every so many layers, one has no RoPE.
@@ -68,8 +68,8 @@ pub(in crate::formats) fn open_model(gguf: &GgufFile) -> Result<(ConfigFile, Ten
     found.0.retain(|name, _| !ollama::is_for_images(name));
     let file = read(architecture, &gguf.metadata, &mut found)?;
     let specs = file.decoder.specs();
-    let entry = |spec: &Spec<Slot>| (architecture::tensor_name(spec), spec.shape.clone());
-    let needed = Vec::from_iter(specs.iter().map(entry));
+    layers::normalize_tensors(architecture, &file.decoder, &mut found)?;
+    let needed = Vec::from_iter(specs.iter().map(|spec| architecture.listed(spec)));
     let mut faults = found.faults(&needed);
     // llama.cpp refuses a tensor that it does not use, so each of these would change the result.
     for name in found.others(&needed) {
@@ -105,19 +105,18 @@ fn read(
         ));
     };
     let model_type = architecture.model_types[0];
-    let family = Family::named(model_type);
+    let family = Family::named(model_type).expect("each architecture has one");
     let heads = count("attention.head_count")?;
     let head_dim = match metadata.count(&key(HEAD_DIM))? {
         Some(head_dim) => head_dim,
         None => count("embedding_length")? / heads.max(1),
     };
     let mut fields = Fields::from_json(json!({
-        "architectures": [family.map(|family| family.architecture)],
+        "architectures": [family.architecture],
         "model_type": model_type,
         "vocab_size": vocab_size,
-        "num_key_value_heads": in_every_layer(metadata, &key(KEY_HEADS))?.unwrap_or(heads),
         "head_dim": head_dim,
-        "rms_norm_eps": required(&key(EPSILON), |key| metadata.number(key))?,
+        family.epsilon_key: required(&key(EPSILON), |key| metadata.number(key))?,
         "tie_word_embeddings": !tensors.0.contains_key(HEAD),
         "attention_bias": tensors.0.contains_key("blk.0.attn_output.bias"),
         "mlp_bias": tensors.0.contains_key("blk.0.ffn_up.bias"),
@@ -125,8 +124,19 @@ fn read(
         "eos_token_id": metadata.count("tokenizer.ggml.eos_token_id")?,
         "pad_token_id": null,
     }))?;
+    let settings = Settings {
+        architecture,
+        metadata,
+    };
+    fields.0.extend(settings.own_keys(head_dim)?.0);
     for (setting, name) in SIZES {
-        fields.set(name, count(setting)?);
+        if !fields.has(name) {
+            fields.set(name, count(setting)?);
+        }
+    }
+    if !fields.has("num_key_value_heads") {
+        let key_heads = in_every_layer(metadata, &key(KEY_HEADS))?;
+        fields.set("num_key_value_heads", key_heads.unwrap_or(heads));
     }
     let window = metadata.count(&key(WINDOW))?.filter(|&window| window > 0);
     match architecture.name {
@@ -145,6 +155,7 @@ fn read(
                 }
             }
         }
+        "gemma4" => fields.set("vocab_size_per_layer_input", vocab_size),
         "phi3" => fields.set("sliding_window", window),
         "olmo2" if window.is_some() => {
             return Err(metadata.refuse(&key(WINDOW), "OLMo 3 is not supported"));
@@ -179,6 +190,10 @@ fn refuse_other_maths(architecture: &Architecture, metadata: &Fields) -> Result<
         &FOREIGN.map(|setting| architecture.key(setting)),
         OTHER_MATHS,
     )?;
+    metadata.ensure_off(&[architecture.key("expert_count")], EXPERTS)?;
+    if architecture.name != "gemma4" {
+        metadata.ensure_off(&[architecture.key(LOGIT_CAP)], OTHER_MATHS)?;
+    }
     let mut switches = vec![architecture.key("attention.causal")];
     if architecture.name == "granite" {
         // Granite's files switch RoPE off with this key.
@@ -205,7 +220,7 @@ fn read_gemma_windows(
         return Ok(());
     };
     fields.set("sliding_window", window);
-    let key = architecture.key("attention.sliding_window_pattern");
+    let key = architecture.key(WINDOW_PATTERN);
     if let Some(Value::Array(windowed)) = metadata.get(&key) {
         let types = windowed.iter().map(|flag| match flag.as_bool() {
             Some(true) => "sliding_attention",
@@ -242,7 +257,7 @@ pub(super) fn describe(architecture: &Architecture, config: &DecoderConfig) -> R
         ("context_length", config.max_length),
         ("embedding_length", attention.width),
         ("block_count", config.layers),
-        ("feed_forward_length", config.feed_forward_width),
+        (FEED_FORWARD, config.feed_forward_width),
         ("attention.head_count", attention.heads),
         (KEY_HEADS, attention.key_head_count()),
         (HEAD_DIM, attention.head_size()),
@@ -269,6 +284,7 @@ pub(super) fn describe(architecture: &Architecture, config: &DecoderConfig) -> R
         "phi3" => metadata.count(key(WINDOW), 0),
         _ => {}
     }
+    layers::describe(architecture, config, &mut metadata)?;
     Ok(metadata)
 }
 
@@ -287,7 +303,7 @@ fn check_layers(architecture: &Architecture, config: &DecoderConfig) -> Result<(
             ensure!(
                 architecture.biases.contains(&part),
                 "llama.cpp does not read the bias {} in the architecture {name}",
-                architecture::tensor_name(&spec)
+                architecture.listed(&spec).0
             );
         }
     }
@@ -298,6 +314,10 @@ fn check_layers(architecture: &Architecture, config: &DecoderConfig) -> Result<(
             "llama.cpp skips RoPE on every fourth layer of a smollm3 model, but no_rope_layers skips {unrotated:?}"
         );
     }
+    ensure!(
+        name != "granite" || config.unrotated_layers.is_empty(),
+        "a Granite model without RoPE cannot be exported"
+    );
     if name == "gemma3" {
         let own = attention.score_scale().powi(-2);
         let scalar = gemma_scalar(config.layers, width, heads, head_dim);
@@ -323,7 +343,7 @@ fn check_windows(architecture: &Architecture, config: &DecoderConfig) -> Result<
         return Ok(());
     }
     ensure!(
-        window >= config.max_length,
+        window >= config.max_length || architecture.name == "gemma4",
         "llama.cpp ignores the sliding window in its architecture {}, so past {window} tokens it would run this one \
          differently; set {} to {window}";
         architecture.name, Setting::MaxLength

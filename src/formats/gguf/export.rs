@@ -1,18 +1,19 @@
 //! From a decoder to a file, one tensor at a time.
 
 use std::io;
+use std::iter::once;
 use std::path::Path;
 
-use super::architecture::{self, Architecture};
+use super::architecture::Architecture;
 use super::types::{GgufType, file_bytes};
 use super::write::{Listed, Metadata, write_aligned};
 use super::{config, rope};
 use crate::error::{Result, ensure, invalid};
 use crate::files::Staged;
-use crate::formats::tensors::Change;
+use crate::formats::change::Change;
 use crate::kernels::cpu::convert;
 use crate::model::{Decoder, Slot};
-use crate::nn::{Kind, Spec};
+use crate::nn::{BlockSlot, Kind, Spec};
 use crate::quant::{Format, RawTensor, gguf};
 use crate::watcher::{Task, Watcher};
 
@@ -28,6 +29,8 @@ pub(crate) struct Export<'a> {
 /// Where a tensor's values come from.
 enum Values {
     Weight(Spec<Slot>, Change),
+    /// The first or the second half of a fused matrix.
+    Half(Spec<Slot>, usize),
     Divisors(Vec<f64>),
 }
 
@@ -49,12 +52,29 @@ impl<'a> Export<'a> {
             };
             tensors.push((listed, Values::Divisors(divisors)));
         }
-        let mut specs = config.specs();
+        let mut weights = Vec::new();
+        for spec in config.specs() {
+            match spec.place {
+                // llama.cpp has gate and up in one matrix only where queries, keys and values are too.
+                Slot::Block(index, BlockSlot::GateUp) if !config.fused => {
+                    for (half, part) in [BlockSlot::Gate, BlockSlot::Up].into_iter().enumerate() {
+                        let mut own = spec.at(Slot::Block(index, part));
+                        own.shape[0] /= 2;
+                        weights.push((own, Values::Half(spec.clone(), half)));
+                    }
+                }
+                _ => {
+                    let change = architecture.change(config, &spec);
+                    weights.push((spec.clone(), Values::Weight(spec, change)));
+                }
+            }
+        }
         if config.tied && !architecture.can_tie {
-            specs.push(specs[0].at(Slot::Head));
+            let head = weights[0].0.at(Slot::Head);
+            weights.push((head.clone(), Values::Weight(head, Change::None)));
         }
         let mut unquantized = 0;
-        for spec in specs {
+        for (spec, values) in weights {
             let is_head =
                 spec.place == Slot::Head || (spec.place == Slot::Embedding && config.tied);
             let format = if spec.kind != Kind::Matrix {
@@ -67,13 +87,15 @@ impl<'a> Export<'a> {
             } else {
                 kind.format()
             };
-            let listed = Listed {
-                name: architecture::tensor_name(&spec),
-                shape: spec.shape.clone(),
-                format,
-            };
-            let change = architecture.change(config, &spec);
-            tensors.push((listed, Values::Weight(spec, change)));
+            let (name, shape) = architecture.listed(&spec);
+            tensors.push((
+                Listed {
+                    name,
+                    shape,
+                    format,
+                },
+                values,
+            ));
         }
         Ok(Self {
             decoder,
@@ -89,15 +111,18 @@ impl<'a> Export<'a> {
         let total = self.tensors.len() as u64;
         // The writer's errors are the system's, so one of ours is kept aside while it unwinds.
         let mut failure = None;
+        let mut fail = |error| {
+            failure = Some(error);
+            io::Error::from(io::ErrorKind::Other)
+        };
         let written = Staged::write(path, |file| {
             write_aligned(file, &self.metadata.header(&listing))?;
             for (done, (listed, values)) in (1..).zip(&self.tensors) {
-                match watcher.check().and_then(|()| self.bytes(listed, values)) {
-                    Ok(bytes) => write_aligned(file, &bytes)?,
-                    Err(error) => {
-                        failure = Some(error);
-                        return Err(io::ErrorKind::Other.into());
-                    }
+                self.decoder.check_files().map_err(&mut fail)?;
+                // Every run but the last fills whole units of the alignment.
+                for run in self.runs(listed, values) {
+                    let bytes = watcher.check().and_then(|()| encode(listed, run));
+                    write_aligned(file, &bytes.map_err(&mut fail)?)?;
                 }
                 watcher.advance(Task::Export, done, total, &listed.name);
             }
@@ -107,27 +132,47 @@ impl<'a> Export<'a> {
         failure.map_or(written, Err)
     }
 
-    fn bytes(&self, listed: &Listed, values: &Values) -> Result<Vec<u8>> {
-        let name = &listed.name;
-        self.decoder.check_files()?;
-        let values = match values {
-            Values::Weight(spec, change) => change.apply(self.decoder.values(spec), spec.shape[0]),
-            Values::Divisors(divisors) => divisors.iter().map(|&value| value as f32).collect(),
-        };
-        ensure!(
-            values.iter().all(|value| value.is_finite()),
-            "{name} holds an infinity or a NaN"
-        );
-        let mut bytes = Vec::new();
-        let encoded = if listed.format == GgufType::Q8_0.format() {
-            gguf::quantize_q8_0(&values, &mut bytes)
-        } else if listed.format == GgufType::Q4_0.format() {
-            gguf::quantize_q4_0(&values, &mut bytes)
-        } else {
-            let exact = RawTensor::from_f32(values, listed.shape.clone());
-            convert::to_format(exact, listed.format).map(|tensor| bytes.extend(tensor.bytes()))
-        };
-        encoded.map_err(|error| invalid!("in {name}: {error}"))?;
-        Ok(bytes)
+    /// A tensor's values as the file has them, in runs of whole rows.
+    fn runs<'v>(
+        &'v self,
+        listed: &Listed,
+        values: &'v Values,
+    ) -> Box<dyn Iterator<Item = Vec<f32>> + 'v> {
+        let cols = listed.shape.get(1).copied().unwrap_or(1);
+        match values {
+            Values::Weight(spec, change) => Box::new(
+                self.decoder
+                    .values_in_runs(spec)
+                    .map(move |run| change.apply(run, cols)),
+            ),
+            Values::Half(spec, half) => {
+                let len = spec.len() / 2;
+                Box::new(once(
+                    self.decoder.values(spec)[half * len..][..len].to_vec(),
+                ))
+            }
+            Values::Divisors(all) => Box::new(once(all.iter().map(|&own| own as f32).collect())),
+        }
     }
+}
+
+fn encode(listed: &Listed, values: Vec<f32>) -> Result<Vec<u8>> {
+    let name = &listed.name;
+    ensure!(
+        values.iter().all(|value| value.is_finite()),
+        "{name} holds an infinity or a NaN"
+    );
+    let mut bytes = Vec::new();
+    let encoded = if listed.format == GgufType::Q8_0.format() {
+        gguf::quantize_q8_0(&values, &mut bytes)
+    } else if listed.format == GgufType::Q4_0.format() {
+        gguf::quantize_q4_0(&values, &mut bytes)
+    } else {
+        let cols = *listed.shape.last().expect("it has an axis");
+        let shape = vec![values.len() / cols, cols];
+        let exact = RawTensor::from_f32(values, shape);
+        convert::to_format(exact, listed.format).map(|tensor| bytes.extend(tensor.bytes()))
+    };
+    encoded.map_err(|error| invalid!("in {name}: {error}"))?;
+    Ok(bytes)
 }

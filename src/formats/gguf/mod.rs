@@ -6,6 +6,7 @@ mod config;
 mod export;
 #[cfg(feature = "text")]
 mod generation;
+mod layers;
 mod ollama;
 mod read;
 mod rope;

@@ -6,7 +6,8 @@ use serde_json::Value;
 use super::ollama;
 use super::types::{file_bytes, format_of};
 use crate::error::{Result, ensure, excerpt, invalid};
-use crate::formats::tensors::{Change, Content, StoredTensor, TensorFiles};
+use crate::formats::change::Change;
+use crate::formats::tensors::{Content, StoredTensor, TensorFiles};
 use crate::json::Fields;
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";

@@ -8,6 +8,7 @@ use super::write::Metadata;
 #[cfg(feature = "text")]
 use crate::error::Setting;
 use crate::error::{Result, ensure, invalid};
+use crate::formats::rope::partial_factor;
 use crate::formats::tensors::TensorFiles;
 use crate::json::{Fields, required};
 #[cfg(feature = "text")]
@@ -20,12 +21,14 @@ const BASE: &str = "rope.freq_base";
 const ROTARY_DIM: &str = "rope.dimension_count";
 const TYPE: &str = "rope.scaling.type";
 const FACTOR: &str = "rope.scaling.factor";
-const ORIGINAL: &str = "rope.scaling.original_context_length";
+pub(super) const ORIGINAL: &str = "rope.scaling.original_context_length";
 /// Multiplies cos and sin, on top of what yarn does by itself.
 const MAGNITUDE: &str = "rope.scaling.attn_factor";
 const DIVISORS: &str = "rope_freqs.weight";
 const SHORT: &str = "rope_factors_short.weight";
 const LONG: &str = "rope_factors_long.weight";
+/// The divisor of a pair that does not rotate.
+const STILL: f64 = 1e30;
 /// The trained length of every Llama 3.
 const LLAMA3_LENGTH: usize = 8192;
 
@@ -79,11 +82,10 @@ pub(super) fn read(
         fields.set("original_max_position_embeddings", original);
     }
     if rotary_dim != head_dim {
-        // transformers rounds the product down, so this aims above it.
-        let share = rotary_dim as f64 / head_dim as f64;
-        let is_exact = (share * head_dim as f64) as usize == rotary_dim;
-        let share = if is_exact { share } else { share.next_up() };
-        fields.set("partial_rotary_factor", share);
+        fields.set(
+            "partial_rotary_factor",
+            partial_factor(rotary_dim, head_dim),
+        );
     }
     fields.set("rope_theta", base);
     fields.set("rope_scaling", scaling);
@@ -109,6 +111,9 @@ fn read_keys(
         Some("yarn") => {
             let usual = RopeScaling::Yarn(Yarn::new(factor, original)).magnitude();
             let own = number("rope.scaling.yarn_attn_factor")?;
+            // This is transformers' `mscale_all_dim`.
+            let damping = number("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
+            let magnitude = magnitude / (0.1 * damping * factor.max(1.0).ln() + 1.0);
             let scaled = (magnitude != 1.0).then_some(usual * magnitude);
             Ok(Some(json!({
                 "rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original,
@@ -134,8 +139,15 @@ fn take_divisors(tensors: &mut TensorFiles, name: &str, pairs: usize) -> Result<
     Ok(Some(divisors.collect()))
 }
 
-/// Llama 3's scaling where that gives these divisors, and otherwise the same list at every length.
+/// The proportional scaling or Llama 3's where that gives these divisors, and otherwise the same list at
+/// every length.
 fn from_divisors(divisors: Vec<f64>, base: f64, max_length: usize) -> Value {
+    let first = divisors.first().copied().unwrap_or(1.0);
+    let rotating = divisors.iter().take_while(|&&own| own == first).count();
+    if divisors[rotating..].iter().all(|&own| own > STILL / 2.0) {
+        let fraction = partial_factor(rotating, divisors.len());
+        return json!({"rope_type": "proportional", "partial_rotary_factor": fraction, "factor": first});
+    }
     let factor = divisors.iter().copied().fold(1.0, f64::max);
     for original in [LLAMA3_LENGTH, (max_length as f64 / factor).round() as usize] {
         let llama = Llama3::new(factor, original);
@@ -168,7 +180,24 @@ pub(super) fn describe(
     let scaling = &rope.scaling;
     let mut base = rope.base;
     let mut tensors = Vec::new();
+    if let (Some(own), Some(length)) = (&config.attention.query_scaling, scaling.original_length())
+    {
+        ensure!(
+            own.length == length,
+            "llama.cpp has one trained length for RoPE and for the scaling of queries, but here they are {length} and \
+             {}; set {} to linear or ntk"; own.length.to_string(), Setting::RopeScaling
+        );
+    }
     match scaling {
+        RopeScaling::Proportional { .. } if architecture.has_divisors => {
+            let divisors = scaling.divisors(base, rotary_dim).into_iter();
+            tensors.push((DIVISORS, divisors.map(|own| own.min(STILL)).collect()));
+        }
+        _ if architecture.name == "gemma4" => {
+            return Err(invalid!(
+                "llama.cpp runs Gemma 4 only with proportional RoPE, not {scaling}"
+            ));
+        }
         RopeScaling::None => {}
         RopeScaling::Ntk { factor } => base = raised_base(base, *factor, rotary_dim),
         RopeScaling::Linear { factor } => {

@@ -61,8 +61,8 @@ impl<T: Encode> Encode for Vec<T> {
 /// The keys of a file that is being written. Those of a file that is read are plain [`Fields`].
 #[derive(Default)]
 pub(crate) struct Metadata {
-    key_count: u64,
-    bytes: Vec<u8>,
+    /// Each key, with the type and the bytes of its value.
+    entries: Vec<(String, Vec<u8>)>,
 }
 
 /// A tensor as the header lists it.
@@ -73,11 +73,14 @@ pub(super) struct Listed {
 }
 
 impl Metadata {
+    /// Replaces any earlier value of the key.
     pub(crate) fn set<T: Encode>(&mut self, key: impl Into<String>, value: T) {
-        self.key_count += 1;
-        key.into().encode(&mut self.bytes);
-        T::TAG.encode(&mut self.bytes);
-        value.encode(&mut self.bytes);
+        let key = key.into();
+        let mut bytes = Vec::new();
+        T::TAG.encode(&mut bytes);
+        value.encode(&mut bytes);
+        self.entries.retain(|(own, _)| *own != key);
+        self.entries.push((key, bytes));
     }
 
     pub(crate) fn count(&mut self, key: impl Into<String>, count: usize) {
@@ -102,8 +105,11 @@ impl Metadata {
         let mut out = MAGIC.to_vec();
         VERSION.encode(&mut out);
         (tensors.len() as u64).encode(&mut out);
-        self.key_count.encode(&mut out);
-        out.extend(&self.bytes);
+        (self.entries.len() as u64).encode(&mut out);
+        for (key, value) in &self.entries {
+            key.encode(&mut out);
+            out.extend(value);
+        }
         let mut offset = 0;
         for tensor in tensors {
             tensor.name.encode(&mut out);

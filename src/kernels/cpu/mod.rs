@@ -5,7 +5,9 @@
 //! thread count.
 
 pub(crate) mod attention;
+pub(crate) mod conv;
 pub(crate) mod convert;
+pub(crate) mod delta;
 pub(crate) mod gemm;
 pub(crate) mod matrix;
 mod pool;

@@ -85,7 +85,7 @@ fn sum_rows(rows: &[f32], width: usize) -> Vec<f32> {
 }
 
 #[inline(always)]
-fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
+pub(super) fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
     let one = s.splat(1.0);
     s.div(one, s.add(one, s.exp(s.sub(s.splat(0.0), x))))
 }
@@ -200,4 +200,33 @@ pub(crate) fn add(total: &mut [f32], other: &[f32]) {
             s.store_some(&mut total[at()], sum);
         }));
     });
+}
+
+/// These columns of rows of `width` values.
+pub(crate) fn columns(x: &[f32], width: usize, wanted: Range<usize>) -> Vec<f32> {
+    let count = wanted.len();
+    let [out] = pool::new_blocks(x.len() / width * count, count, |range, [out]| {
+        let rows = x[range.start / count * width..].chunks_exact(width);
+        for (out, row) in out.chunks_exact_mut(count).zip(rows) {
+            out.copy_from_slice(&row[wanted.clone()]);
+        }
+    });
+    out
+}
+
+/// Joins matrices that have this many `rows`, row by row.
+pub(crate) fn side_by_side(parts: &[&[f32]], rows: usize) -> Vec<f32> {
+    let width = parts.iter().map(|part| part.len() / rows).sum();
+    let [out] = pool::new_blocks(rows * width, width, |range, [mut out]| {
+        for row in range.start / width..range.end / width {
+            for part in parts {
+                let count = part.len() / rows;
+                let to = out
+                    .split_off_mut(..count)
+                    .expect("the block has whole rows");
+                to.copy_from_slice(&part[row * count..][..count]);
+            }
+        }
+    });
+    out
 }

@@ -1,6 +1,8 @@
 //! Softmax over long rows: logits, and the scores of a decoded token.
 
 use super::pool::{self, Shared};
+use super::rows::sigmoid;
+use super::scratch::with_scratch;
 use super::simd::{Simd, each_vector, simd};
 
 /// The largest value of a row, passing over NaN.
@@ -30,33 +32,64 @@ pub(crate) fn exponentiate(row: &mut [f32], shift: f32, sharpness: f32) -> f32 {
     row.chunks_mut(2048).map(sum_block).sum::<f64>() as f32
 }
 
-/// Returns each row's log-probability of its target. With `gradient`, it leaves the gradient of the
-/// negated sum in `logits`; otherwise it leaves nothing of use there.
-pub(crate) fn score_targets(logits: &mut [f32], targets: &[u32], gradient: bool) -> Vec<f32> {
+/// Replaces each logit with `cap * tanh(logit / cap)`.
+pub(crate) fn soft_cap(logits: &mut [f32], cap: f32) {
+    simd!(s => each_vector!(at in logits.len() => {
+        let doubled = s.mul(s.load_some(&logits[at()], 0.0), s.splat(2.0 / cap));
+        s.store_some(&mut logits[at()], s.fma(sigmoid(s, doubled), s.splat(2.0 * cap), s.splat(-cap)));
+    }));
+}
+
+/// Returns each row's log-probability of its target, after any [`soft_cap`]. With `gradient`, it leaves
+/// the gradient of the negated sum in `logits`; otherwise it leaves nothing of use there.
+pub(crate) fn score_targets(
+    logits: &mut [f32],
+    targets: &[u32],
+    cap: Option<f32>,
+    gradient: bool,
+) -> Vec<f32> {
     let width = logits.len() / targets.len();
     let mut log_probs = vec![0.0; targets.len()];
     let shared = Shared::new(&mut log_probs);
     pool::for_blocks([logits], width, |range, [logits]| {
-        let first = range.start / width;
-        // SAFETY: these are the results of this task's own rows.
-        let log_probs = unsafe { shared.slice(first, logits.len() / width) };
-        for ((row, &target), log_prob) in logits
-            .chunks_exact_mut(width)
-            .zip(&targets[first..])
-            .zip(log_probs)
-        {
-            let top = largest(row);
-            let chosen = row[target as usize];
-            let total = exponentiate(row, top, 1.0);
-            *log_prob = chosen - top - total.ln();
-            if gradient {
-                simd!(s => each_vector!(at in width => {
-                    let probability = s.mul(s.load_some(&row[at()], 0.0), s.splat(total.recip()));
-                    s.store_some(&mut row[at()], probability);
-                }));
-                row[target as usize] -= 1.0;
-            }
+        for (index, row) in (range.start / width..).zip(logits.chunks_exact_mut(width)) {
+            let target = targets[index] as usize;
+            let log_prob = match cap {
+                Some(cap) => score_capped_row(row, target, cap, gradient),
+                None => score_row(row, target, gradient),
+            };
+            // SAFETY: this is the result of one of this task's own rows.
+            unsafe { shared.slice(index, 1)[0] = log_prob };
         }
     });
     log_probs
+}
+
+fn score_row(row: &mut [f32], target: usize, gradient: bool) -> f32 {
+    let top = largest(row);
+    let chosen = row[target];
+    let total = exponentiate(row, top, 1.0);
+    if gradient {
+        simd!(s => each_vector!(at in row.len() => {
+            let probability = s.mul(s.load_some(&row[at()], 0.0), s.splat(total.recip()));
+            s.store_some(&mut row[at()], probability);
+        }));
+        row[target] -= 1.0;
+    }
+    chosen - top - total.ln()
+}
+
+fn score_capped_row(row: &mut [f32], target: usize, cap: f32, gradient: bool) -> f32 {
+    soft_cap(row, cap);
+    with_scratch([row.len()], |[capped]| {
+        capped.copy_from_slice(row);
+        let log_prob = score_row(row, target, gradient);
+        simd!(s => each_vector!(at in row.len() => {
+            let tanh = s.mul(s.load_some(&capped[at()], 0.0), s.splat(cap.recip()));
+            let slope = s.sub(s.splat(1.0), s.mul(tanh, tanh));
+            let grad = s.mul(s.load_some(&row[at()], 0.0), slope);
+            s.store_some(&mut row[at()], grad);
+        }));
+        log_prob
+    })
 }

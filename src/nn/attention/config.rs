@@ -21,6 +21,35 @@ pub enum NormScope {
     AllHeads,
 }
 
+/// A layer's part in KV sharing, as in Gemma 4. [`DecoderConfig::kv_shared_layers`] sets it up.
+///
+/// [`DecoderConfig::kv_shared_layers`]: crate::DecoderConfig::kv_shared_layers
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum KvSharing {
+    /// Later layers with the same window attend to this one's keys and values.
+    Source,
+    /// The layer has no keys, values or KV cache of its own, so it runs only inside its decoder.
+    Reuse,
+}
+
+/// Sharpens attention at far positions, as in Ministral 3: a query is multiplied by
+/// `1 + beta * ln(1 + floor(position / length))`.
+#[derive(Config, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct QueryScaling {
+    /// How fast the factor grows.
+    pub beta: f64,
+    /// The trained length, within which the factor is 1.
+    pub length: usize,
+}
+
+impl QueryScaling {
+    pub(super) fn factor(&self, position: usize) -> f32 {
+        (1.0 + self.beta * ((position / self.length) as f64).ln_1p()) as f32
+    }
+}
+
 /// Settings for a [`MultiHeadAttention`](crate::MultiHeadAttention).
 // A new field must be an `Option`, or configs that were saved without it stop loading.
 #[derive(Config, Debug, PartialEq)]
@@ -68,6 +97,15 @@ pub struct MultiHeadAttentionConfig {
     /// For [cross-attention](crate::MultiHeadAttention::forward_cross), the size of the vectors that
     /// keys and values are projected from, if not `width`.
     pub memory_width: Option<usize>,
+    /// Whether each head's output is multiplied by a sigmoid gate, as in Qwen3.5. The query projection
+    /// is then twice as wide, and gives each head's query followed by its gate.
+    pub output_gate: Option<bool>,
+    /// The epsilon of an RMS norm on each head of the values, if there is one. It has no gain.
+    pub value_norm: Option<f64>,
+    /// Scales each query by its position.
+    pub query_scaling: Option<QueryScaling>,
+    /// The layer's part in KV sharing, if it has one.
+    pub kv_sharing: Option<KvSharing>,
 }
 
 impl MultiHeadAttentionConfig {
@@ -77,6 +115,25 @@ impl MultiHeadAttentionConfig {
 
     pub(crate) fn head_size(&self) -> usize {
         self.head_dim.unwrap_or(self.width / self.heads.max(1))
+    }
+
+    /// The outputs of the query projection.
+    pub(crate) fn query_outputs(&self) -> usize {
+        let parts = if self.output_gate == Some(true) { 2 } else { 1 };
+        parts * self.heads * self.head_size()
+    }
+
+    pub(crate) fn has_own_keys(&self) -> bool {
+        self.kv_sharing != Some(KvSharing::Reuse)
+    }
+
+    pub(super) fn check_own_keys(&self) -> crate::Result<()> {
+        ensure!(
+            self.has_own_keys(),
+            "this attention reuses the keys and values of an earlier layer, so it runs only inside its decoder, and \
+             only while that layer is there"
+        );
+        Ok(())
     }
 
     pub(crate) fn rope_config(&self) -> RotaryEncodingConfig {
@@ -136,6 +193,13 @@ impl MultiHeadAttentionConfig {
         if let Some(epsilon) = self.qk_norm {
             check_norm(epsilon, self.qk_norm_offset.unwrap_or(0.0))?;
         }
+        check_norm(self.value_norm.unwrap_or(1.0), 0.0)?;
+        if let Some(QueryScaling { beta, length }) = self.query_scaling {
+            ensure!(
+                beta.is_finite() && length > 0,
+                "the scaling of queries needs a finite beta and a length above 0, not {beta} and {length}"
+            );
+        }
         positive("the attention's scale", self.score_scale())?;
         let dropout = self.dropout.unwrap_or(0.0);
         ensure!(
@@ -180,12 +244,14 @@ impl MultiHeadAttentionConfig {
     /// The tensors of this layer. `fused` puts queries, keys and values in one matrix.
     pub(in crate::nn) fn specs(&self, fused: bool) -> Vec<Spec> {
         let dim = self.head_size();
-        let queries = self.heads * dim;
+        let queries = self.query_outputs();
         let keys = self.key_head_count() * dim;
         let input = |slot, shape| Spec::linear(slot, shape, self.qkv_bias);
         let memory_width = self.memory_width.unwrap_or(self.width);
         let mut specs = Vec::new();
-        if fused {
+        if !self.has_own_keys() {
+            specs.extend(input(BlockSlot::Query, [queries, self.width]));
+        } else if fused {
             specs.extend(input(BlockSlot::Qkv, [queries + 2 * keys, self.width]));
         } else {
             specs.extend(input(BlockSlot::Query, [queries, self.width]));
@@ -194,21 +260,16 @@ impl MultiHeadAttentionConfig {
         }
         specs.extend(Spec::linear(
             BlockSlot::Output,
-            [self.width, queries],
+            [self.width, self.heads * dim],
             self.output_bias,
         ));
         if self.qk_norm.is_some() {
             let offset = self.qk_norm_offset.unwrap_or(0.0);
-            specs.push(Spec::gain(
-                BlockSlot::QueryNorm,
-                self.norm_width(self.heads),
-                offset,
-            ));
-            specs.push(Spec::gain(
-                BlockSlot::KeyNorm,
-                self.norm_width(self.key_head_count()),
-                offset,
-            ));
+            let gain = |slot, heads| Spec::gain(slot, self.norm_width(heads), offset);
+            specs.push(gain(BlockSlot::QueryNorm, self.heads));
+            if self.has_own_keys() {
+                specs.push(gain(BlockSlot::KeyNorm, self.key_head_count()));
+            }
         }
         specs
     }

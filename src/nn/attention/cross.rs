@@ -54,19 +54,20 @@ impl MultiHeadAttention {
     /// # Shapes
     /// `source` is `[batch, memory_len, memory_width]`.
     pub fn memory(&self, source: Tensor<3>, positions: impl Into<Positions>) -> Result<Memory> {
+        self.config.check_own_keys()?;
         let width = self.config.memory_width.unwrap_or(self.config.width);
         let shape = check_input(&source, width, &self.device())?;
         let rows: Tensor<2> = ops::to_f32(source).flatten(0, 1);
         let [keys, values] = match &self.inputs[..] {
             [_, key, value] => [key, value].map(|linear| linear.forward_rows(rows.clone(), &[])),
             _ => {
-                let [_, keys, values] = self.project(rows, &[]);
+                let ([_, keys, values], _) = self.project(rows, &[]);
                 [keys, values]
             }
         };
         Ok(Memory {
             keys: self.rotated_heads(keys, shape, self.key_norm.as_ref(), &positions.into())?,
-            values: self.split_heads(values, shape, None),
+            values: self.value_heads(values, shape),
             lengths: vec![shape[1]; shape[0]],
         })
     }
@@ -107,6 +108,10 @@ impl MultiHeadAttention {
             "cross-attention has no causal mask and no window; make the layer `with_causal(false)` and without a `window`"
         );
         ensure!(
+            config.query_scaling.is_none(),
+            "cross-attention has no `query_scaling`"
+        );
+        ensure!(
             layout.mask == AttentionMask::default(),
             "cross-attention takes no `AttentionMask`; hide the memory's padding with `Memory::with_lengths` or \
              `TokenLayout::with_blocked`"
@@ -123,10 +128,9 @@ impl MultiHeadAttention {
         let positions = layout.positions.clone().unwrap_or(Positions::offset(0));
 
         let rows: Tensor<2> = ops::to_f32(x.clone()).flatten(0, 1);
-        let queries = match &self.inputs[..] {
-            [query, _, _] => query.forward_rows(rows, &[]),
-            _ => self.project(rows, &[])[0].clone(),
-        };
+        let projected = self.inputs[0].forward_rows(rows, &[]);
+        // A fused matrix gives keys and values too.
+        let (queries, gate) = self.take_gate(projected.narrow(1, 0, config.query_outputs()));
         let norm = self.query_norm.as_ref();
         let queries = self.rotated_heads(queries, [batch, seq], norm, &positions)?;
         let queries = ops::scale(queries, config.query_scale());
@@ -139,7 +143,7 @@ impl MultiHeadAttention {
         let plan = AttentionPlan::cross(shape, Visible::new(ranges.collect(), seq), &layout.terms);
         let (mixed, _) = plan.attend(queries, keys, self);
         let mixed = mixed.reshape([batch * seq, self.output.inputs()]);
-        Ok(on_rows(x, |_| self.output.forward_rows(mixed, &[])))
+        Ok(on_rows(x, |_| self.project_back(mixed, gate, &[])))
     }
 
     fn rotated_heads(

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use burn::nn::Dropout;
 use burn::tensor::{Device, Tensor};
 
-use super::MultiHeadAttention;
 use super::kv_cache::KvCache;
 use super::self_extend::{RerotatedKeys, SelfExtendPlan};
+use super::{MultiHeadAttention, QueryScaling};
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
 use crate::nn::plan::SequenceGroup;
@@ -23,6 +23,8 @@ pub(in crate::nn) struct AttentionPlan {
     /// The number of cached and new tokens together.
     key_count: usize,
     pub(super) angles: Option<Angles>,
+    /// What [`QueryScaling`] multiplies each query by, `[batch, seq, 1, 1]`, unless that is 1 for all.
+    pub(super) query_factors: Option<Tensor<4>>,
     mask: Mask,
     /// The caller's own mask and bias.
     terms: ScoreTerms,
@@ -42,6 +44,7 @@ struct LayerKind {
     rope: Option<RotaryEncoding>,
     reach: Option<Reach>,
     self_extend: Option<SelfExtend>,
+    query_scaling: Option<QueryScaling>,
     rerotated: RerotatedKeys,
 }
 
@@ -51,6 +54,7 @@ impl LayerKind {
             rope: layer.rope.clone(),
             reach: Some(layer.config.reach()),
             self_extend: layer.config.self_extend,
+            query_scaling: layer.config.query_scaling.clone(),
             rerotated: cache
                 .map(|cache| cache.rerotated.clone())
                 .unwrap_or_default(),
@@ -62,6 +66,7 @@ impl LayerKind {
         self.rope.as_ref().map(RotaryEncoding::config) == rope
             && self.reach == Some(layer.config.reach())
             && self.self_extend == layer.config.self_extend
+            && self.query_scaling == layer.config.query_scaling
             && cache.is_none_or(|cache| cache.rerotated == self.rerotated)
     }
 }
@@ -76,6 +81,7 @@ impl SequenceGroup {
         let config = &layer.config;
         let device = layer.device();
         config.check_self_attention()?;
+        config.check_own_keys()?;
         layer.check_scores([self.batch, self.seq, self.cached + self.seq], &self.terms)?;
         if let Some(rope) = &layer.rope {
             rope.check_axes(&self.positions)?;
@@ -145,7 +151,9 @@ impl AttentionPlan {
             }
             ops::upload_mask(&visible, &device);
         }
+        let scaling = kind.query_scaling.as_ref();
         Self {
+            query_factors: scaling.and_then(|own| query_factors(own, group, &device)),
             kind,
             shape: [batch, seq],
             key_count: group.cached + group.seq,
@@ -167,6 +175,7 @@ impl AttentionPlan {
             shape: [batch, seq],
             key_count,
             angles: None,
+            query_factors: None,
             mask: Mask::Ranges(visible),
             terms: terms.clone(),
             shared_prefixes: None,
@@ -246,6 +255,18 @@ impl AttentionPlan {
             Mask::SelfExtend(plan) => &plan.rerotated,
         }
     }
+}
+
+fn query_factors(
+    scaling: &QueryScaling,
+    group: &SequenceGroup,
+    device: &Device,
+) -> Option<Tensor<4>> {
+    let [batch, seq] = group.computed_shape();
+    let factor = |token| scaling.factor(group.positions.at(0, token / seq, token % seq));
+    let factors = Vec::from_iter((0..batch * seq).map(factor));
+    let changes = factors.iter().any(|&factor| factor != 1.0);
+    changes.then(|| ops::upload(factors, [batch, seq, 1, 1], device))
 }
 
 impl MultiHeadAttention {

@@ -58,8 +58,9 @@ impl MultiHeadAttention {
     ) -> Result<Tensor<3>> {
         let group = self.plan_alone(&x, layout, cache.as_deref())?;
         Ok(on_rows(x, |rows| {
-            let mixed = self.attend(self.project(rows, &[]), &group, cache);
-            self.output.forward_rows(mixed, &[])
+            let (qkv, gate) = self.project(rows, &[]);
+            let (mixed, _) = self.attend(qkv, &group, cache);
+            self.project_back(mixed, gate, &[])
         }))
     }
 
@@ -82,7 +83,7 @@ impl MultiHeadAttention {
         let plan = group.attention_plan(self, cache.as_deref());
         let mut kept = None;
         let out = on_rows(x, |rows| {
-            let qkv = self.project(rows, &[]);
+            let (qkv, gate) = self.project(rows, &[]);
             let (queries, keys) = self.rotate_and_cache(qkv, &plan, cache.as_deref_mut());
             let (mixed, keys, weights) = plan.attend_densely(queries, keys, self.dropout.as_ref());
             if let Some(cache) = cache {
@@ -90,7 +91,7 @@ impl MultiHeadAttention {
             }
             kept = Some(weights);
             let shape = [group.batch * group.seq, self.output.inputs()];
-            self.output.forward_rows(mixed.reshape(shape), &[])
+            self.project_back(mixed.reshape(shape), gate, &[])
         });
         (out, kept.expect("the closure has run"))
     }

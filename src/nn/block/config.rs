@@ -1,17 +1,18 @@
-//! Building a block, and finding its layers by their slots.
+//! The settings of a block, and building one.
 
 use burn::config::Config;
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
 use super::Block;
-use crate::nn::checks::positive;
+use crate::error::ensure;
+use crate::nn::checks::{positive, within};
 use crate::nn::norm::check_norm;
-use crate::nn::spec::{BlockSlot, Spec};
+use crate::nn::spec::{BlockSlot, Kind, Spec};
 use crate::nn::state_dict::StateDict;
 use crate::nn::{
-    FeedForward, FeedForwardConfig, Linear, Mixer, MultiHeadAttention, MultiHeadAttentionConfig,
-    RmsNorm, RmsNormConfig, TokenMixer,
+    FeedForward, FeedForwardConfig, LayerEmbeddingGate, Mixer, MultiHeadAttentionConfig,
+    RecurrentMixerConfig, RmsNormConfig, TokenMixer,
 };
 use crate::ops::Activation;
 use crate::rope::RotaryEncoding;
@@ -29,7 +30,8 @@ pub enum NormPlacement {
     Both,
 }
 
-/// Settings for a [`Block`] with attention.
+/// Settings for a [`Block`].
+// A new field must be an `Option`, or configs that were saved without it stop loading.
 #[derive(Config, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct BlockConfig {
@@ -58,6 +60,14 @@ pub struct BlockConfig {
     /// What each layer's output is multiplied by, before it is added to the residual stream.
     #[config(default = 1.0)]
     pub residual_scale: f64,
+    /// A mixer that takes the place of the attention.
+    pub recurrent_mixer: Option<RecurrentMixerConfig>,
+    /// Whether gate and up share one matrix, if not as `fused` says.
+    pub fused_feed_forward: Option<bool>,
+    /// The size of the block's per-layer embedding, if it takes one. It then runs only in a decoder.
+    pub layer_embedding_size: Option<usize>,
+    /// Whether the block's output is multiplied by a stored number, which gets no gradient.
+    pub scaled_output: Option<bool>,
 }
 
 impl BlockConfig {
@@ -79,55 +89,76 @@ impl BlockConfig {
         self.attention.check()?;
         self.attention.check_self_attention()?;
         self.feed_forward().check()?;
+        if let Some(mixer) = &self.recurrent_mixer {
+            mixer.check()?;
+            let (own, width) = (mixer.width(), self.attention.width);
+            ensure!(
+                own == width,
+                "the recurrent mixer has a width of {own}, but the block has {width}"
+            );
+        }
+        within(
+            "the size of a per-layer embedding",
+            self.layer_embedding_size.unwrap_or(1),
+            1 << 12,
+        )?;
         check_norm(self.norm_epsilon, self.norm_offset)?;
         positive("the residual scale", self.residual_scale)
     }
 
     /// Every tensor, in the order of the forward pass.
     pub(crate) fn specs(&self) -> Vec<Spec> {
-        let gain = |slot| Spec::gain(slot, self.attention.width, self.norm_offset);
+        self.specs_around(match &self.recurrent_mixer {
+            Some(mixer) => mixer.specs(),
+            None => self.attention.specs(self.fused),
+        })
+    }
+
+    /// [`BlockConfig::specs`] with these as the mixer's.
+    pub(crate) fn specs_around(&self, mixer: Vec<Spec>) -> Vec<Spec> {
+        let width = self.attention.width;
+        let gain = |slot| Spec::gain(slot, width, self.norm_offset);
         let before = self.norm_placement != NormPlacement::After;
         let after = self.norm_placement != NormPlacement::Before;
+        let is_fused = self.fused_feed_forward.unwrap_or(self.fused);
         let mut specs = Vec::new();
         specs.extend(before.then(|| gain(BlockSlot::AttentionNorm)));
-        specs.extend(self.attention.specs(self.fused));
+        specs.extend(mixer);
         specs.extend(after.then(|| gain(BlockSlot::AttentionOutputNorm)));
         specs.extend(before.then(|| gain(BlockSlot::FeedForwardNorm)));
-        specs.extend(self.feed_forward().specs(self.fused));
+        specs.extend(self.feed_forward().specs(is_fused));
         specs.extend(after.then(|| gain(BlockSlot::FeedForwardOutputNorm)));
+        if let Some(size) = self.layer_embedding_size {
+            specs.extend(LayerEmbeddingGate::specs(width, size));
+        }
+        if self.scaled_output == Some(true) {
+            specs.push(Spec::new(BlockSlot::OutputScale, Kind::Vector, &[1], 1.0));
+        }
         specs
     }
 
     pub(crate) fn assemble(&self, tensors: &mut StateDict, rope: Option<RotaryEncoding>) -> Block {
-        let attention = self.attention.assemble(tensors, rope);
-        let feed_forward = self.feed_forward().assemble(tensors);
+        let mixer = match &self.recurrent_mixer {
+            Some(mixer) => mixer.assemble(tensors),
+            None => self.attention.assemble(tensors, rope).into(),
+        };
         let mut norm = |slot| tensors.norm(slot, self.norm_epsilon, self.norm_offset);
         Block {
             mixer_norm: norm(BlockSlot::AttentionNorm),
-            mixer: attention.into(),
+            mixer,
             mixer_output_norm: norm(BlockSlot::AttentionOutputNorm),
             feed_forward_norm: norm(BlockSlot::FeedForwardNorm),
-            feed_forward,
             feed_forward_output_norm: norm(BlockSlot::FeedForwardOutputNorm),
+            feed_forward: self.feed_forward().assemble(tensors),
             residual_scale: self.residual_scale as f32,
+            embedding_gate: LayerEmbeddingGate::assemble(
+                tensors,
+                self.activation,
+                self.norm_epsilon,
+            ),
+            output_scale: tensors.vector(BlockSlot::OutputScale),
         }
     }
-}
-
-/// The linear layer in a slot, borrowed as the block is.
-macro_rules! linear {
-    ($block:expr, $slot:expr, $attention:ident, $($borrow:tt)+) => {
-        match $slot {
-            BlockSlot::Query | BlockSlot::Qkv => $($borrow)+ $block.$attention().inputs[0],
-            BlockSlot::Key => $($borrow)+ $block.$attention().inputs[1],
-            BlockSlot::Value => $($borrow)+ $block.$attention().inputs[2],
-            BlockSlot::Output => $($borrow)+ $block.$attention().output,
-            BlockSlot::Gate | BlockSlot::GateUp => $($borrow)+ $block.feed_forward.gate_up[0],
-            BlockSlot::Up => $($borrow)+ $block.feed_forward.gate_up[1],
-            BlockSlot::Down => $($borrow)+ $block.feed_forward.down,
-            norm => unreachable!("{norm:?} is not a linear layer"),
-        }
-    };
 }
 
 impl Block {
@@ -144,36 +175,8 @@ impl Block {
             feed_forward,
             feed_forward_output_norm: None,
             residual_scale: 1.0,
+            embedding_gate: None,
+            output_scale: None,
         })
     }
-
-    pub(crate) fn linear(&self, slot: BlockSlot) -> &Linear {
-        linear!(self, slot, attention, &)
-    }
-
-    pub(crate) fn linear_mut(&mut self, slot: BlockSlot) -> &mut Linear {
-        linear!(self, slot, attention_mut, &mut)
-    }
-
-    pub(crate) fn norm(&self, slot: BlockSlot) -> Option<&RmsNorm> {
-        match slot {
-            BlockSlot::AttentionNorm => self.mixer_norm.as_ref(),
-            BlockSlot::QueryNorm => self.attention().query_norm.as_ref(),
-            BlockSlot::KeyNorm => self.attention().key_norm.as_ref(),
-            BlockSlot::AttentionOutputNorm => self.mixer_output_norm.as_ref(),
-            BlockSlot::FeedForwardNorm => self.feed_forward_norm.as_ref(),
-            BlockSlot::FeedForwardOutputNorm => self.feed_forward_output_norm.as_ref(),
-            _ => None,
-        }
-    }
-
-    fn attention(&self) -> &MultiHeadAttention {
-        self.mixer.downcast_ref().expect(HAS_ATTENTION)
-    }
-
-    fn attention_mut(&mut self) -> &mut MultiHeadAttention {
-        self.mixer.attention_mut().expect(HAS_ATTENTION)
-    }
 }
-
-const HAS_ATTENTION: &str = "a config lists attention's slots only for blocks that have attention";

@@ -19,6 +19,8 @@ macro_rules! for_each_layer {
         $action!(feed_forward_norm, "feed_forward_norm");
         $action!(feed_forward, "feed_forward");
         $action!(feed_forward_output_norm, "feed_forward_output_norm");
+        $action!(embedding_gate, "embedding_gate");
+        $action!(output_scale, "output_scale");
     };
 }
 

@@ -6,6 +6,7 @@ use super::matrix::DeviceMatrix;
 use crate::kernels::fused::{Fused, cast, join};
 use crate::ops::autodiff::{Link, record_tensors};
 use crate::ops::dispatch::matmul_dtype;
+use crate::ops::elementwise::soft_cap;
 use crate::ops::host::indices;
 use crate::ops::token_matrix::TokenMatrix;
 
@@ -55,6 +56,7 @@ struct Scorer {
     weight: DeviceMatrix,
     /// The ids of the changed rows, and their changes.
     changes: Option<(Tensor<1, Int>, DeviceMatrix)>,
+    cap: Option<f32>,
     wants_weight: bool,
     step: usize,
 }
@@ -85,6 +87,7 @@ impl Scorer {
             changes: changes
                 .map(|changes| (upload(&changes.ids), weight.beside(changes.deltas.clone()))),
             weight,
+            cap: head.cap,
             wants_weight: shard_links.iter().any(Link::is_tracked),
             step,
         };
@@ -102,13 +105,14 @@ impl Scorer {
     fn logits(&self, weight: &DeviceMatrix, x: &Tensor<2>) -> Tensor<2> {
         let dtype = weight.kernels.sum_type(weight.compute);
         let logits = weight.project(x, dtype);
-        match &self.changes {
+        let logits = match &self.changes {
             Some((ids, deltas)) => {
                 let extra = deltas.project(x, dtype);
                 logits.select_assign(1, ids.clone(), extra, IndexingUpdateOp::Add)
             }
             None => logits,
-        }
+        };
+        soft_cap(logits, self.cap)
     }
 
     fn log_probs(&self) -> Tensor<1> {
@@ -130,7 +134,12 @@ impl Scorer {
         let mut grad_shards = Vec::new();
         for ((x, targets), weights) in self.chunks().zip(weights.split(self.step, 0)) {
             let logits = self.logits(&weight, &x);
-            let (chosen, grad) = kernels.log_probs_and_gradient(logits, targets, weights, compute);
+            let slopes = self.cap.map(|cap| 1.0 - (logits.clone() / cap).square());
+            let (chosen, mut grad) =
+                kernels.log_probs_and_gradient(logits, targets, weights, compute);
+            if let Some(slopes) = slopes {
+                grad = grad * cast(slopes, compute);
+            }
             log_probs.push(chosen);
             let mut grad_rows = weight.back(None, &grad, DType::F32);
             if let Some((ids, deltas)) = &self.changes {

@@ -3,14 +3,14 @@
 
 mod read;
 mod strips;
-#[cfg(feature = "text")]
 mod write;
 
 #[cfg(feature = "cube")]
 pub(crate) use strips::NIBBLE_PLANES;
 pub(crate) use strips::{Layout, dequantize, repack};
 #[cfg(feature = "text")]
-pub(crate) use write::{quantize_q4_0, quantize_q8_0};
+pub(crate) use write::quantize_q4_0;
+pub(crate) use write::quantize_q8_0;
 
 use super::strip::GROUP_LEN;
 

@@ -17,6 +17,7 @@ pub(crate) fn quantize_q8_0(values: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
 }
 
 /// The extreme value of a block becomes -8, of the integers from -8 to 7.
+#[cfg(feature = "text")]
 pub(crate) fn quantize_q4_0(values: &[f32], bytes: &mut Vec<u8>) -> Result<()> {
     for block in values.as_chunks::<GROUP_LEN>().0 {
         let inverse = push_scale(extreme(block) / -8.0, bytes)?;

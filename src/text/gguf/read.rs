@@ -6,8 +6,9 @@ use super::prompting::without_preamble;
 use super::sentencepiece::{self, SPACE};
 use super::split::Split;
 use super::vocabulary::{
-    ADDS_END, ADDS_SPACE, ADDS_START, BYTE_LEVEL, COMPOSES, END, MERGES, MODEL, NAME, PADDING,
-    SENTENCEPIECE, START, TEMPLATE, TOOL_TEMPLATE, TokenType, UNKNOWN, Vocabulary, strips_after,
+    ADDS_END, ADDS_SPACE, ADDS_START, BYTE_LEVEL, COMPOSES, END, GEMMA4, MERGES, MODEL, NAME,
+    PADDING, SENTENCEPIECE, START, TEMPLATE, TOOL_TEMPLATE, TokenType, UNKNOWN, Vocabulary,
+    strips_after,
 };
 use crate::error::{Result, excerpt, invalid};
 use crate::json::{Fields, required};
@@ -71,12 +72,16 @@ fn tokenizer_json(metadata: &Fields, vocabulary: &Vocabulary) -> Result<Value> {
             // Where a file does not say, llama.cpp adds a start token for the splits that ignore merges.
             (description, split.ignores_merges)
         }
+        GEMMA4 => (
+            sentencepiece(metadata, vocabulary, &listed_merges(metadata)?)?,
+            true,
+        ),
         SENTENCEPIECE => {
             let merges = sentencepiece::merges(metadata, vocabulary)?;
             (sentencepiece(metadata, vocabulary, &merges)?, true)
         }
         _ => {
-            let reason = "this tokenizer is not supported; gpt2 and llama are";
+            let reason = "this tokenizer is not supported; gpt2, llama and gemma4 are";
             return Err(metadata.refuse(MODEL, reason));
         }
     };
@@ -99,7 +104,9 @@ fn tokenizer_json(metadata: &Fields, vocabulary: &Vocabulary) -> Result<Value> {
     description["model"]["vocab"] = ids.into();
     description["added_tokens"] = added.into();
 
-    let adds_start = metadata.flag(ADDS_START)?.unwrap_or(adds_start);
+    // Early files of Gemma 4 say false, which llama.cpp overrides.
+    let is_gemma4 = metadata.text(MODEL)? == Some(GEMMA4);
+    let adds_start = is_gemma4 || metadata.flag(ADDS_START)?.unwrap_or(adds_start);
     let adds_end = metadata.flag(ADDS_END)?.unwrap_or(false);
     let start = vocabulary.named(metadata, START)?.filter(|_| adds_start);
     let end = vocabulary.named(metadata, END)?.filter(|_| adds_end);
@@ -124,7 +131,10 @@ fn sentencepiece(
     let mut normalizers =
         vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})];
     // Ollama's converter leaves the key out, and Gemma has never added a space.
-    let is_gemma = metadata.text("general.architecture")? == Some("gemma3");
+    let is_gemma = matches!(
+        metadata.text("general.architecture")?,
+        Some("gemma3" | "gemma4")
+    );
     let adds_space = metadata.flag(ADDS_SPACE)?.unwrap_or(!is_gemma);
     if adds_space {
         normalizers.insert(0, json!({"type": "Prepend", "prepend": SPACE}));

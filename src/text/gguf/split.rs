@@ -11,6 +11,7 @@ use crate::text::settings::byte_level_step;
 
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const GPT4O: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
@@ -39,16 +40,17 @@ const fn split(names: &'static [&'static str], words: Words, ignores_merges: boo
     }
 }
 
-static SPLITS: [Split; 7] = [
+static SPLITS: [Split; 8] = [
     split(&["gpt-2", "olmo", "mpt", "phi-2"], Words::Gpt2, false),
     split(&["smollm", "refact", "starcoder"], Words::Digits, false),
     split(
-        &["llama-bpe", "llama3", "llama-v3"],
+        &["llama-bpe", "llama3", "llama-v3", "lfm2"],
         Words::Pattern(LLAMA3),
         true,
     ),
     split(&["dbrx", "smaug-bpe"], Words::Pattern(LLAMA3), false),
     split(&["qwen2", "deepseek-r1-qwen"], Words::Pattern(QWEN2), false),
+    split(&["qwen35"], Words::Pattern(QWEN35), false),
     split(&["tekken"], Words::Pattern(TEKKEN), true),
     split(&["gpt-4o"], Words::Pattern(GPT4O), false),
 ];

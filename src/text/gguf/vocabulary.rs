@@ -26,6 +26,8 @@ pub(super) const NAME: &str = "general.name";
 /// The values of [`MODEL`].
 pub(super) const BYTE_LEVEL: &str = "gpt2";
 pub(super) const SENTENCEPIECE: &str = "llama";
+/// SentencePiece's tokens with a list of merges.
+pub(super) const GEMMA4: &str = "gemma4";
 
 /// Finding a token's merges takes time that grows with the square of its length.
 const LONGEST_TOKEN: usize = 1024;
@@ -155,7 +157,7 @@ pub(super) fn strips_after(model_name: &str, token: &str) -> bool {
 }
 
 /// llama.cpp's converter writes one end token, and llama.cpp knows the others by these spellings.
-const ENDS_OF_TURNS: [&str; 11] = [
+const ENDS_OF_TURNS: [&str; 13] = [
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|im_end|>",
@@ -164,6 +166,8 @@ const ENDS_OF_TURNS: [&str; 11] = [
     "<|eot|>",
     "<|end|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<end_of_utterance>",
     "<EOT>",
     "<｜end▁of▁sentence｜>",

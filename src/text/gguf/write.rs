@@ -9,8 +9,9 @@ use super::prompting::preamble;
 use super::sentencepiece::{self, SPACE};
 use super::split::{Split, steps_of};
 use super::vocabulary::{
-    ADDS_END, ADDS_SPACE, ADDS_START, BYTE_LEVEL, COMPOSES, MERGES, MODEL, NAME, PADDING, SCORES,
-    SENTENCEPIECE, SPLIT, START, TEMPLATE, TOKENS, TOOL_TEMPLATE, TYPES, TokenType, UNKNOWN,
+    ADDS_END, ADDS_SPACE, ADDS_START, BYTE_LEVEL, COMPOSES, GEMMA4, MERGES, MODEL, NAME, PADDING,
+    SCORES, SENTENCEPIECE, SPLIT, START, TEMPLATE, TOKENS, TOOL_TEMPLATE, TYPES, TokenType,
+    UNKNOWN,
 };
 use crate::error::{Error, Result, ensure, excerpt, invalid};
 use crate::formats::gguf::Metadata;
@@ -138,8 +139,16 @@ impl Tokenizer {
         let first = self.spelled_out("a")?.into_iter().next();
         // Without a token for the mark, it comes as bytes.
         let adds_space = first.is_some_and(|text| text.starts_with(SPACE) || text == "<0xE2>");
-        metadata.text(MODEL, SENTENCEPIECE);
-        metadata.text(SPLIT, "default");
+        if metadata.read_back()?.text("general.architecture")? == Some(GEMMA4) {
+            metadata.text(MODEL, GEMMA4);
+            metadata.set(
+                MERGES,
+                Vec::from_iter(merges.iter().map(|pair| pair.join(" "))),
+            );
+        } else {
+            metadata.text(MODEL, SENTENCEPIECE);
+            metadata.text(SPLIT, "default");
+        }
         metadata.set(SCORES, sentencepiece::scores(made, vocab_size));
         metadata.set(ADDS_SPACE, adds_space);
         Ok(())

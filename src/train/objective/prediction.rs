@@ -31,7 +31,7 @@ impl<'a> Prediction<'a> {
     /// shared prefix once.
     pub(in crate::train) fn in_run(model: &'a Decoder, batch: &'a Batch) -> Result<Self> {
         let mut plan = batch.plan()?;
-        let x = plan.share_prefixes(model.embed_rows((&batch.inputs).into())?);
+        let x = model.embed_rows((&batch.inputs).into(), &plan)?;
         let shared = model.run_blocks(x, &mut plan, &mut [], |_| {})?;
         let output = plan.expand_prefixes(shared);
         Ok(Self::new(model, batch, output))
