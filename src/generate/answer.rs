@@ -10,7 +10,7 @@ use super::writer::Writer;
 use crate::error::Result;
 use crate::formats::SoFar;
 use crate::pretrained::Pretrained;
-use crate::text::{END_THINK, THINK, TextStream};
+use crate::text::{ReasoningTags, TextStream};
 
 pub(super) struct Answer {
     model: Arc<Pretrained>,
@@ -36,7 +36,8 @@ impl Answer {
     ) -> Result<Self> {
         let Request { prompt, config, .. } = &request;
         // Without its tags, reasoning would pass for the answer.
-        let tags = [THINK, END_THINK].map(|tag| model.tokenizer.special_token_id(tag));
+        let tags = ReasoningTags::of(model.tokenizer.template());
+        let tags = [tags.open, tags.close].map(|tag| model.tokenizer.markers_in(tag));
         let stream = text_stream(&model, prompt, chat_ending)?;
         Ok(Self {
             ignore_eos: config.ignore_eos,

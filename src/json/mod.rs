@@ -12,3 +12,5 @@ pub(crate) use exact::{
 pub(crate) use fields::{Fields, required};
 #[cfg(feature = "text")]
 pub(crate) use python::parse_python;
+#[cfg(feature = "serve")]
+pub(crate) use python::parse_python_calls;

@@ -20,6 +20,60 @@ pub(crate) fn parse_python(text: &str) -> Option<Value> {
     parser.0.is_empty().then_some(value)
 }
 
+/// The names and the arguments in the list of calls that `text` starts with, such as `[f(a=1), g()]`, and
+/// the text after it.
+#[cfg(feature = "serve")]
+pub(crate) fn parse_python_calls(text: &str) -> Option<(Vec<(&str, Value)>, &str)> {
+    let mut parser = Parser(text);
+    parser.expect("[")?;
+    let mut calls = Vec::new();
+    while !parser.takes("]") {
+        let name = parser.until('(')?;
+        let mut arguments = Map::new();
+        while !parser.takes(")") {
+            arguments.insert(parser.until('=')?.to_owned(), parser.argument()?);
+            parser.takes(",");
+        }
+        calls.push((name, arguments.into()));
+        parser.takes(",");
+    }
+    Some((calls, parser.0))
+}
+
+#[cfg(feature = "serve")]
+impl<'a> Parser<'a> {
+    /// The text before `mark`, which is taken too.
+    fn until(&mut self, mark: char) -> Option<&'a str> {
+        let (before, after) = self.0.split_once(mark)?;
+        self.0 = after;
+        Some(before.trim())
+    }
+
+    /// LFM2's templates put a string between quotes without escaping it. So where that is no Python, it
+    /// ends at the first quote that the next argument or the end of the call follows.
+    fn argument(&mut self) -> Option<Value> {
+        let is_end = |rest: &str| {
+            let mut next = Parser(rest);
+            if next.takes(")") {
+                return next.takes(",") || next.takes("]");
+            }
+            next.takes(",")
+                && next
+                    .until('=')
+                    .is_some_and(|key| !key.contains(['\'', '"', ',', '(']))
+        };
+        let text = self.0.trim_start();
+        if let Some(value) = self.value(0).filter(|_| is_end(self.0)) {
+            return Some(value);
+        }
+        let quote = text.chars().next().filter(|&c| c == '\'' || c == '"')?;
+        let mut ends = text.match_indices(quote).skip(1).map(|(at, _)| at);
+        let end = ends.find(|&at| is_end(&text[at + 1..]))?;
+        self.0 = &text[end + 1..];
+        Some(text[1..end].into())
+    }
+}
+
 /// The text that is still to be read.
 struct Parser<'a>(&'a str);
 
@@ -117,6 +171,8 @@ impl<'a> Parser<'a> {
                     'n' => '\n',
                     'r' => '\r',
                     't' => '\t',
+                    'b' => '\u{8}',
+                    'f' => '\u{c}',
                     'x' => code_point(&mut chars, 2)?,
                     'u' => code_point(&mut chars, 4)?,
                     'U' => code_point(&mut chars, 8)?,

@@ -160,6 +160,8 @@ impl Pretrained {
         }
         self.tokenizer = self.tokenizer.clone().with_template(template);
         self.generation.add_end_tokens(self.tokenizer.end_of_turn());
+        self.generation
+            .add_end_tokens(self.tokenizer.end_of_calls());
         Ok(())
     }
 

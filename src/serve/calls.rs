@@ -1,19 +1,24 @@
-//! Finding the tool calls in an answer's content. Models write one as JSON with a `name`, either
-//! after a tag or as all of their content.
+//! Finding the tool calls in an answer's content. Most models write one as JSON with a `name`, either
+//! after a tag or as all of their content, and that is understood from any model. `syntax` has the rest.
+
+mod syntax;
+
+use std::sync::Arc;
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+pub(super) use syntax::{ANNOTATIONS, is_plain_string};
+
 use crate::data::read_tool_calls;
 use crate::json;
-use crate::text::{CALL_TAGS, LIST_TAGS, ToolCall, before_tag};
-
-const TAGS: [[&str; 2]; 2] = [CALL_TAGS, LIST_TAGS];
+use crate::text::{CallFormat, ToolCall, before_tag};
 
 /// Passes an answer's content on until a call may be starting, and holds the rest until the end.
 #[derive(Clone)]
 pub(super) struct CallReader {
-    names: Vec<Value>,
+    tools: Arc<[Value]>,
+    format: CallFormat,
     most_calls: usize,
     held: String,
     has_spoken: bool,
@@ -21,10 +26,10 @@ pub(super) struct CallReader {
 
 impl CallReader {
     /// A reader that keeps the first `most_calls` calls to these `tools`.
-    pub(super) fn new(tools: &[Value], most_calls: usize) -> Self {
-        let names = tools.iter().map(|tool| tool["function"]["name"].clone());
+    pub(super) fn new(tools: &[Value], format: CallFormat, most_calls: usize) -> Self {
         Self {
-            names: names.collect(),
+            tools: tools.into(),
+            format,
             most_calls,
             held: String::new(),
             has_spoken: false,
@@ -37,10 +42,16 @@ impl CallReader {
         if !self.has_spoken && self.held.trim_start().starts_with(['{', '[']) {
             return String::new();
         }
-        let [first, second] = TAGS.map(|[open, _]| before_tag(&self.held, open));
-        let certain = self.held[..first.min(second)].trim_end().len();
+        let starts = self.tags().map(|[open, _]| before_tag(&self.held, open));
+        let certain = self.held[..starts.into_iter().fold(usize::MAX, usize::min)]
+            .trim_end()
+            .len();
         self.has_spoken |= certain > 0;
         self.held.drain(..certain).collect()
+    }
+
+    fn tags(&self) -> [[&'static str; 2]; 3] {
+        [self.format, CallFormat::Tagged, CallFormat::List].map(CallFormat::tags)
     }
 
     /// The rest of the text, and the calls. What only looks like a call stays text.
@@ -59,7 +70,9 @@ impl CallReader {
         let mut calls = Vec::new();
         let mut rest = self.held.as_str();
         let first_tag = |text: &str| {
-            let found = TAGS.map(|[open, close]| Some((text.find(open)?, open, close)));
+            let found = self
+                .tags()
+                .map(|[open, close]| Some((text.find(open)?, open, close)));
             found.into_iter().flatten().min()
         };
         while let Some((at, open, close)) = first_tag(rest) {
@@ -79,15 +92,26 @@ impl CallReader {
         (text + rest, calls)
     }
 
-    /// The calls in the JSON that `text` starts with, and the text after it.
+    /// The calls that `text` starts with, and the text after them.
     fn calls_at<'a>(&self, text: &'a str) -> Option<(Vec<ToolCall>, &'a str)> {
-        let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
-        values.next()?.ok()?;
-        let (value, rest) = text.split_at(values.byte_offset());
-        let calls = read_tool_calls(&json::parse(value).ok()?).ok()?;
-        let is_offered = |call: &ToolCall| self.names.iter().any(|name| *name == call.name);
+        let in_json =
+            json_at(text).and_then(|(value, rest)| Some((read_tool_calls(&value).ok()?, rest)));
+        let (calls, rest) = in_json.or_else(|| syntax::calls_at(self.format, text, &self.tools))?;
+        let is_offered = |call: &ToolCall| {
+            self.tools
+                .iter()
+                .any(|own| own["function"]["name"] == call.name)
+        };
         (!calls.is_empty() && calls.iter().all(is_offered)).then_some((calls, rest))
     }
+}
+
+/// The JSON value that `text` starts with, and the text after it.
+fn json_at(text: &str) -> Option<(Value, &str)> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    values.next()?.ok()?;
+    let (value, rest) = text.split_at(values.byte_offset());
+    Some((json::parse(value).ok()?, rest))
 }
 
 #[cfg(test)]
@@ -98,7 +122,16 @@ mod tests {
 
     /// The text and the calls' arguments, when the answer comes a character at a time.
     fn read(answer: &str) -> (String, Vec<Value>) {
-        let mut reader = CallReader::new(&[json!({"function": {"name": "tide"}})], 9);
+        read_as(CallFormat::Tagged, answer)
+    }
+
+    fn read_as(format: CallFormat, answer: &str) -> (String, Vec<Value>) {
+        let properties = json!({
+            "port": {"type": "string"}, "days": {"type": "integer"},
+            "code": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        });
+        let tool = json!({"function": {"name": "tide", "parameters": {"properties": properties}}});
+        let mut reader = CallReader::new(&[tool], format, 9);
         let shown: String = answer
             .chars()
             .map(|c| reader.push(&c.to_string()))
@@ -112,7 +145,7 @@ mod tests {
 
     #[test]
     fn calls_are_found_in_each_familys_form() {
-        let [open, close] = CALL_TAGS;
+        let [open, close] = CallFormat::Tagged.tags();
         let call = r#"{"name": "tide", "arguments": {"port": "</tool_call>"}}"#;
         let port = json!({"port": "</tool_call>"});
         let tagged = format!("{open}\n{call}\n{close}");
@@ -136,6 +169,60 @@ mod tests {
             (format!("<|tool_call|>[{call}, {call}]"), "", 2),
         ] {
             assert_eq!(read(&answer), (text.to_owned(), vec![port.clone(); count]));
+        }
+    }
+
+    /// Each is written as the family's published template writes it.
+    #[test]
+    fn calls_that_are_not_json_keep_their_types() {
+        let expected = json!({
+            "port": "it's {a}, \"b\"", "days": 2, "code": "12", "exact": true, "at": [1.5, null], "in": {"x": "é"},
+        });
+        let xml = [
+            ("port", "it's {a}, \"b\""),
+            ("days", "2"),
+            ("code", "12"),
+            ("exact", "True"),
+            ("at", "[1.5, null]"),
+            ("in", r#"{"x": "é"}"#),
+        ];
+        let xml = xml.map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n"));
+        let python = r#"tide(port='it's {a}, "b"', days=2, code='12', exact=True, at=[1.5, None], in={"x": "é"})"#;
+        let gemma = r#"call:tide{at:[1.5,None],code:~12~,days:2,exact:true,in:{x:~é~},port:~it's {a}, "b"~}"#;
+        let gemma = gemma.replace('~', r#"<|"|>"#);
+        for (format, call) in [
+            (
+                CallFormat::Xml,
+                format!(
+                    "<tool_call>\n<function=tide>\n{}</function>\n</tool_call>",
+                    xml.concat()
+                ),
+            ),
+            (
+                CallFormat::Python,
+                format!("<|tool_call_start|>[{python}]<|tool_call_end|>"),
+            ),
+            (
+                CallFormat::Mistral,
+                format!("[TOOL_CALLS]tide[ARGS]{expected}"),
+            ),
+            (
+                CallFormat::Gemma,
+                format!("<|tool_call>{gemma}<tool_call|>"),
+            ),
+        ] {
+            let found = read_as(format, &format!("One moment.{call}{call}"));
+            assert_eq!(
+                found,
+                ("One moment.".to_owned(), vec![expected.clone(); 2]),
+                "{call}"
+            );
+            for broken in [
+                call.replace("tide", "wind"),
+                call[..call.find("days").unwrap()].to_owned(),
+            ] {
+                assert_eq!(read_as(format, &broken), (broken, Vec::new()));
+            }
         }
     }
 

@@ -14,7 +14,7 @@ use crate::data::read_turns;
 use crate::error::{Result, ensure, excerpt, invalid};
 use crate::generate::{FinishReason, LogitsHook};
 use crate::json::Fields;
-use crate::text::{CALL_TAGS, ChatTemplate, Conversation, Message, ReasoningParser};
+use crate::text::{CallFormat, ChatTemplate, Conversation, Message, ReasoningParser};
 
 const FIELDS: [&str; 9] = [
     "messages",
@@ -50,13 +50,17 @@ pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Pr
     let response_format = options.schema.take();
     options.constrain(tools.constraint(response_format, model)?)?;
 
-    let choice = Choice::in_chat(ReasoningParser::new(tokenizer, &prompt)?, tools.reader());
+    let format = CallFormat::of(tokenizer.template_for(true));
+    let choice = Choice::in_chat(
+        ReasoningParser::new(tokenizer, &prompt)?,
+        tools.reader(format),
+    );
     let mut requests = Vec::new();
     for mut request in options.requests(model, &prompt, max_tokens, 0) {
         if tools.allows_one_call() && !options.sampling.ignore_eos {
-            request = request.with_hook(end_after_a_call(model.clone(), choice.clone()));
+            request = request.with_hook(end_after_a_call(model.clone(), format, choice.clone()));
         }
-        requests.push(request.with_spelled_tokens(tools.special_tags(tokenizer)));
+        requests.push(request.with_spelled_tokens(tools.special_tags(tokenizer, format)));
     }
     let choices = vec![choice; options.n];
     let reply = Reply::new(Endpoint::Chat, model, options, choices)?;
@@ -143,12 +147,13 @@ fn variables(fields: &Fields, template: &ChatTemplate) -> Result<Map<String, Val
 
 /// Allows only an end token once the tag of a call has closed. A stop text would also end the
 /// answer at a call that is only considered in the reasoning. `empty` is a choice with no text yet.
-fn end_after_a_call(model: Arc<ServedModel>, empty: Choice) -> impl LogitsHook {
+fn end_after_a_call(model: Arc<ServedModel>, format: CallFormat, empty: Choice) -> impl LogitsHook {
+    let [_, close] = format.tags();
     move |answer: &[u32], logits: &mut [f32]| -> Result<()> {
         let tokenizer = &model.pretrained.tokenizer;
-        let last_tokens = &answer[answer.len().saturating_sub(CALL_TAGS[1].len())..];
+        let last_tokens = &answer[answer.len().saturating_sub(close.len())..];
         let ending = tokenizer.decode_all(last_tokens)?;
-        if !ending.trim_end().ends_with(CALL_TAGS[1]) {
+        if close.is_empty() || !ending.trim_end().ends_with(close) {
             return Ok(());
         }
         let mut choice = empty.clone();

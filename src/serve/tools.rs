@@ -1,4 +1,6 @@
-//! The tools that a request offers, and the grammar that holds a model's calls to them.
+//! The tools that a request offers, and which calls to them it allows.
+
+mod grammar;
 
 use std::collections::HashSet;
 
@@ -10,15 +12,10 @@ use super::error::ApiResult;
 use super::model::ServedModel;
 use crate::data::read_tools;
 use crate::error::{Result, ensure, excerpt};
-use crate::generate::{JsonSchema, SchemaCompiler};
+use crate::generate::JsonSchema;
 use crate::json::Fields;
-use crate::text::{CALL_TAGS, CallFormat, LIST_TAGS, Tokenizer};
-
-/// Lark's terminals for any text, and for one that does not start as a bare call does.
-const TEXTS: &str = r"
-TEXT: /(.|\n)*/
-PROSE: /\s*[^\s{\[](.|\n)*/
-";
+use crate::text::{CallFormat, Tokenizer};
+use grammar::CallGrammar;
 
 #[derive(Default)]
 pub(super) struct Tools {
@@ -76,9 +73,9 @@ impl Tools {
     }
 
     /// What finds the calls in an answer, if there are tools to call.
-    pub(super) fn reader(&self) -> Option<CallReader> {
+    pub(super) fn reader(&self, format: CallFormat) -> Option<CallReader> {
         let most_calls = if self.may_call_several { usize::MAX } else { 1 };
-        (!self.offered.is_empty()).then(|| CallReader::new(&self.offered, most_calls))
+        (!self.offered.is_empty()).then(|| CallReader::new(&self.offered, format, most_calls))
     }
 
     pub(super) fn allows_one_call(&self) -> bool {
@@ -86,9 +83,8 @@ impl Tools {
     }
 
     /// The tags of calls that are special tokens, which an answer's text would otherwise leave out.
-    pub(super) fn special_tags(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        let tags = CALL_TAGS.into_iter().chain(LIST_TAGS);
-        let tags = tags.filter(|_| !self.offered.is_empty());
+    pub(super) fn special_tags(&self, tokenizer: &Tokenizer, format: CallFormat) -> Vec<u32> {
+        let tags = format.all_tags().filter(|_| !self.offered.is_empty());
         tags.filter_map(|tag| tokenizer.special_token_id(tag))
             .collect()
     }
@@ -105,15 +101,27 @@ impl Tools {
             return Ok(response_format);
         }
         let allows_text = !self.must_call && response_format.is_none();
-        let tokenizer = &model.pretrained.tokenizer;
-        let call_format = CallFormat::of(tokenizer.template_for(true));
-        let mut grammar = self.start_rules(tokenizer, call_format, allows_text);
-        grammar += &self.call_rules(call_format)?;
-        grammar += TEXTS;
-        let mut calls = model.compiler()?.compile_lark(grammar)?;
-        for tool in self.callable.iter().filter(|tool| self.enforces(tool)) {
+        let mut grammar = CallGrammar::new(&model.pretrained.tokenizer);
+        for tool in &self.callable {
             let function = &tool["function"];
-            calls = calls.with_sets_of(&call_start(function, call_format), &function["parameters"]);
+            let is_enforced = self.enforces(tool);
+            let schema = if is_enforced {
+                arguments_schema(function)?
+            } else {
+                function["parameters"].clone()
+            };
+            grammar.add_tool(
+                function["name"].as_str().unwrap_or_default(),
+                &schema,
+                is_enforced,
+            )?;
+        }
+        let allows_several = self.may_call_several && !self.must_call;
+        let mut calls = model
+            .compiler()?
+            .compile_lark(grammar.finish(allows_text, allows_several))?;
+        for (opening, schema) in &grammar.values {
+            calls = calls.with_sets_of(opening, schema);
         }
         Ok(Some(match response_format {
             Some(format) if !self.must_call => calls.or(format),
@@ -124,64 +132,6 @@ impl Tools {
     fn enforces(&self, tool: &Value) -> bool {
         self.must_call || tool["function"]["strict"] == true
     }
-
-    /// The Lark rules for what stands around each `call`, as the model's template writes it. With
-    /// `allows_text`, the answer may also have words, or no call at all.
-    fn start_rules(&self, tokenizer: &Tokenizer, format: CallFormat, allows_text: bool) -> String {
-        let terminal = |tag: &str| match tokenizer.special_token_id(tag) {
-            Some(id) => format!("<[{id}]>"),
-            None => json!(tag).to_string(),
-        };
-        let several = self.may_call_several && !self.must_call;
-        let (tag, inside) = match format {
-            CallFormat::Bare { .. } if allows_text => return "start: call | PROSE\n".to_owned(),
-            CallFormat::Bare { .. } => return "start: call\n".to_owned(),
-            CallFormat::Tagged => {
-                let [open, close] = CALL_TAGS;
-                (open, format!(r#""\n" call "\n" {}"#, terminal(close)))
-            }
-            CallFormat::List if several => (LIST_TAGS[0], r#""[" call (", " call)* "]""#.into()),
-            CallFormat::List => (LIST_TAGS[0], r#""[" call "]""#.into()),
-        };
-        let open = terminal(tag);
-        let start = match (allows_text, several) {
-            (true, true) => "(opening inside)* TEXT".to_owned(),
-            (true, false) => "opening inside | TEXT".to_owned(),
-            (false, true) => format!(r#"{open} inside ("\n" {open} inside)*"#),
-            (false, false) => format!("{open} inside"),
-        };
-        // Even where the tag is a token, a model can spell it out.
-        let mut opening = "spelled".to_owned();
-        if tokenizer.special_token_id(tag).is_some() {
-            opening += &format!(" | TEXT {open}");
-        }
-        let tag = json!(tag);
-        format!("start: {start}\nopening: {opening}\nspelled[lazy]: TEXT {tag}\ninside: {inside}\n")
-    }
-
-    /// The rule `call` and those that it uses.
-    fn call_rules(&self, format: CallFormat) -> Result<String> {
-        let mut calls = Vec::new();
-        let mut rules = String::new();
-        for (index, tool) in self.callable.iter().enumerate() {
-            let function = &tool["function"];
-            let start = call_start(function, format);
-            calls.push(format!(r#"{} arguments_{index} "}}""#, json!(start)));
-            let schema = if self.enforces(tool) {
-                arguments_schema(function)?
-            } else {
-                json!({"type": "object"})
-            };
-            rules += &format!("arguments_{index}: {}\n", SchemaCompiler::rule(&schema)?);
-        }
-        Ok(format!("call: {}\n{rules}", calls.join(" | ")))
-    }
-}
-
-/// A call's text as far as its arguments.
-fn call_start(function: &Value, format: CallFormat) -> String {
-    let key = format.arguments_key();
-    format!(r#"{{"name": {}, "{key}": "#, function["name"])
 }
 
 fn arguments_schema(function: &Value) -> Result<Value> {

@@ -4,7 +4,7 @@
 //! The rest of this file is for those that do not.
 
 use super::message::{Message, Role};
-use super::reasoning::{END_THINK, THINK, split_reasoning};
+use super::reasoning::{ReasoningTags, split_reasoning};
 use super::render::Renderer;
 use super::tokenizer::Tokenizer;
 use crate::error::Result;
@@ -41,7 +41,7 @@ pub(super) fn answer(
     } else {
         text
     };
-    Ok(with_reasoning(text, message, prompt, goes_on))
+    Ok(with_reasoning(text, message, prompt, goes_on, chat.tags))
 }
 
 /// Where the answer starts in `finished`, which does not start with `prompt`.
@@ -59,7 +59,9 @@ fn locate(chat: &mut Renderer, index: usize, prompt: &str, finished: &str) -> Re
         && let Some(at) = before.rfind(opening)
     {
         let end = at + opening.len();
-        let between = before[end..].replace(THINK, "").replace(END_THINK, "");
+        let between = before[end..]
+            .replace(chat.tags.open, "")
+            .replace(chat.tags.close, "");
         if between.trim().is_empty() {
             return Ok(end);
         }
@@ -70,9 +72,15 @@ fn locate(chat: &mut Renderer, index: usize, prompt: &str, finished: &str) -> Re
 /// Templates take reasoning out of finished turns, and open or close it in prompts. This makes
 /// `text` hold the reasoning that generation would write after `prompt`. `goes_on` says that the
 /// template itself put `text` after this prompt.
-fn with_reasoning(text: &str, message: &Message, prompt: &str, goes_on: bool) -> Written {
-    let opened = prompt.trim_end().ends_with(THINK);
-    let closed = prompt.trim_end().ends_with(END_THINK);
+fn with_reasoning(
+    text: &str,
+    message: &Message,
+    prompt: &str,
+    goes_on: bool,
+    tags: ReasoningTags,
+) -> Written {
+    let opened = prompt.trim_end().ends_with(tags.open);
+    let closed = prompt.trim_end().ends_with(tags.close);
     let inline = split_reasoning(&message.content);
     let reasoning = message
         .reasoning
@@ -84,11 +92,17 @@ fn with_reasoning(text: &str, message: &Message, prompt: &str, goes_on: bool) ->
     // The reply may repeat a short reasoning, so finding that in the text is not enough.
     let dropped = !reasoning.is_empty()
         && text.matches(reasoning).count() <= own_reply.matches(reasoning).count();
-    let ends_thinking = text.contains(END_THINK);
+    let ends_thinking = text.contains(tags.close);
     let reply = text
-        .split_once(END_THINK)
+        .split_once(tags.close)
         .map_or(text, |(_, after)| after)
         .trim_start();
+
+    // Gemma 4 reasons only if the system turn tells it to.
+    let may_open = match tags {
+        ReasoningTags::GEMMA => prompt.contains("<|think|>"),
+        _ => inline.is_some(),
+    };
 
     let mut lost_reasoning = false;
     let text = if closed && ends_thinking {
@@ -97,11 +111,11 @@ fn with_reasoning(text: &str, message: &Message, prompt: &str, goes_on: bool) ->
         reply.to_owned()
     } else if opened && (dropped || !(ends_thinking || goes_on)) {
         // As DeepSeek-R1's: the prompt opens a block, and a finished turn has none.
-        format!("{reasoning}\n{END_THINK}\n\n{reply}")
-    } else if dropped && inline.is_some() && !closed {
+        tags.after_opening(reasoning, reply)
+    } else if dropped && may_open && !closed {
         // The model opens the block itself, and a finished turn has none.
-        format!("{THINK}\n{reasoning}\n{END_THINK}\n\n{reply}")
-    } else if opened && let Some(rest) = text.trim_start().strip_prefix(THINK) {
+        tags.around(reasoning, reply)
+    } else if opened && let Some(rest) = text.trim_start().strip_prefix(tags.open) {
         // Both the prompt and the content open the block.
         rest.trim_start().to_owned()
     } else {

@@ -27,12 +27,12 @@ pub(crate) use placeholders::TextFormat;
 pub(crate) use reasoning::TAG_TOKENS;
 #[cfg(feature = "serve")]
 pub(crate) use reasoning::before_tag;
-pub(crate) use reasoning::{END_THINK, THINK, split_reasoning};
 pub use reasoning::{ParsedText, ReasoningParser};
+pub(crate) use reasoning::{ReasoningTags, split_reasoning};
 pub use record_format::RecordFormat;
 pub use stream::TextStream;
 pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;
 #[cfg(feature = "serve")]
-pub(crate) use tool_calls::{CALL_TAGS, CallFormat, LIST_TAGS};
+pub(crate) use tool_calls::{ARGUMENTS_TAG, CallFormat, GEMMA_QUOTE};
 pub(crate) use transcript::{Transcriber, Transcript, Transcripts};

@@ -1,21 +1,73 @@
-//! Telling a model's reasoning from its answer. The reasoning comes first, between `<think>` tags,
-//! and the chat template may write the opening tag at the end of the prompt.
+//! Telling a model's reasoning from its answer. The reasoning comes first, between tags such as `<think>`
+//! and `</think>`, and the chat template may write the opening tag at the end of the prompt.
 
 use serde::Serialize;
 
+use super::template::ChatTemplate;
 use super::tokenizer::Tokenizer;
 use crate::error::Result;
 
-pub(crate) const THINK: &str = "<think>";
-pub(crate) const END_THINK: &str = "</think>";
 /// Enough of a prompt's last tokens to spell a tag byte by byte, and the line ends after it.
-pub(crate) const TAG_TOKENS: usize = 16;
+pub(crate) const TAG_TOKENS: usize = 24;
 
-/// The reasoning and the answer of a finished turn, if its text closes a block of reasoning.
+/// The tags around a model's reasoning.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ReasoningTags {
+    pub(crate) open: &'static str,
+    pub(crate) close: &'static str,
+    /// What the model writes on either side of the reasoning, and what before its answer.
+    gaps: [&'static str; 2],
+}
+
+impl Default for ReasoningTags {
+    fn default() -> Self {
+        Self::USUAL
+    }
+}
+
+impl ReasoningTags {
+    pub(super) const USUAL: Self = Self::new("<think>", "</think>", ["\n", "\n\n"]);
+    pub(super) const MISTRAL: Self = Self::new("[THINK]", "[/THINK]", ["", ""]);
+    pub(super) const GEMMA: Self = Self::new("<|channel>thought", "<channel|>", ["\n", ""]);
+    pub(super) const ALL: [Self; 3] = [Self::USUAL, Self::MISTRAL, Self::GEMMA];
+
+    const fn new(open: &'static str, close: &'static str, gaps: [&'static str; 2]) -> Self {
+        Self { open, close, gaps }
+    }
+
+    pub(crate) fn of(template: Option<&ChatTemplate>) -> Self {
+        let source = template.map_or("", ChatTemplate::source);
+        let mut others = [Self::MISTRAL, Self::GEMMA].into_iter();
+        others
+            .find(|tags| source.contains(tags.close))
+            .unwrap_or_default()
+    }
+
+    /// A turn as the model writes it.
+    pub(super) fn around(self, reasoning: &str, reply: &str) -> String {
+        format!(
+            "{}{}{}",
+            self.open,
+            self.gaps[0],
+            self.after_opening(reasoning, reply)
+        )
+    }
+
+    /// The part of that which follows a prompt that has opened the reasoning.
+    pub(super) fn after_opening(self, reasoning: &str, reply: &str) -> String {
+        let [inside, after] = self.gaps;
+        format!("{reasoning}{inside}{}{after}{reply}", self.close)
+    }
+}
+
+/// The reasoning and the answer of a finished turn, if its text closes a block of reasoning in the tags of
+/// any family.
 pub(crate) fn split_reasoning(text: &str) -> Option<(&str, &str)> {
-    let (reasoning, answer) = text.split_once(END_THINK)?;
-    let reasoning = reasoning.trim_start().trim_start_matches(THINK);
-    Some((reasoning.trim(), answer.trim_start()))
+    ReasoningTags::ALL.into_iter().find_map(|tags| {
+        let (reasoning, answer) = text.split_once(tags.close)?;
+        let reasoning = reasoning.trim_start().trim_start_matches(tags.open);
+        Some((reasoning.trim(), answer.trim_start()))
+    })
 }
 
 /// Sorts the text that a model writes into reasoning and content, as it comes. The tags, and the
@@ -32,6 +84,7 @@ pub(crate) fn split_reasoning(text: &str) -> Option<(&str, &str)> {
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct ReasoningParser {
+    tags: ReasoningTags,
     is_opened_by_prompt: bool,
     stage: Stage,
     /// Text that may yet turn out to be a tag, or white space before one.
@@ -63,8 +116,10 @@ impl ReasoningParser {
     /// A parser for the text that follows the tokens of `prompt`.
     pub fn new(tokenizer: &Tokenizer, prompt: &[u32]) -> Result<Self> {
         let ending = tokenizer.decode_all(&prompt[prompt.len().saturating_sub(TAG_TOKENS)..])?;
+        let tags = ReasoningTags::of(tokenizer.template());
         Ok(Self {
-            is_opened_by_prompt: ending.trim_end().ends_with(THINK),
+            tags,
+            is_opened_by_prompt: ending.trim_end().ends_with(tags.open),
             ..Self::default()
         })
     }
@@ -83,12 +138,13 @@ impl ReasoningParser {
     }
 
     fn sort(&mut self, is_last: bool) -> ParsedText {
+        let ReasoningTags { open, close, .. } = self.tags;
         let mut parsed = ParsedText::default();
         let mut rest = self.held.as_str();
         if self.stage == Stage::Start {
-            if let Some(after) = rest.trim_start().strip_prefix(THINK) {
+            if let Some(after) = rest.trim_start().strip_prefix(open) {
                 (self.stage, rest) = (Stage::AfterOpening, after);
-            } else if THINK.starts_with(rest.trim_start()) && !is_last {
+            } else if open.starts_with(rest.trim_start()) && !is_last {
                 return parsed;
             } else if self.is_opened_by_prompt {
                 self.stage = Stage::AfterOpening;
@@ -101,12 +157,12 @@ impl ReasoningParser {
         }
         if self.stage == Stage::Reasoning {
             let end = if is_last {
-                rest.find(END_THINK).unwrap_or(rest.len())
+                rest.find(close).unwrap_or(rest.len())
             } else {
-                before_tag(rest, END_THINK)
+                before_tag(rest, close)
             };
             parsed.reasoning = rest[..end].trim_end().to_owned();
-            if let Some(after) = rest[end..].strip_prefix(END_THINK) {
+            if let Some(after) = rest[end..].strip_prefix(close) {
                 (self.stage, rest) = (Stage::AfterClosing, after);
             } else {
                 rest = &rest[parsed.reasoning.len()..];
@@ -135,6 +191,7 @@ impl Tokenizer {
     /// Whether the vocabulary or the chat template knows the tags of reasoning.
     pub(crate) fn knows_reasoning(&self) -> bool {
         let source = self.template().map_or("", |template| template.source());
-        source.contains(THINK) || source.contains(END_THINK) || !self.markers_in(THINK).is_empty()
+        let ReasoningTags { open, close, .. } = ReasoningTags::of(self.template());
+        source.contains(open) || source.contains(close) || !self.markers_in(open).is_empty()
     }
 }

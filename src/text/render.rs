@@ -9,6 +9,8 @@ use serde_json::json;
 
 use super::jinja;
 use super::message::{Conversation, Message, Role, ToolCall};
+use super::reasoning::{ReasoningTags, split_reasoning};
+use super::template::ChatTemplate;
 use super::tokenizer::Tokenizer;
 use super::tool_calls::CallFormat;
 use super::window::Window;
@@ -52,6 +54,7 @@ impl Tokenizer {
 
 /// Renders one conversation as far as any of its turns.
 pub(super) struct Renderer {
+    pub(super) tags: ReasoningTags,
     environment: Environment<'static>,
     variables: BTreeMap<String, Value>,
     messages: Vec<Value>,
@@ -103,7 +106,11 @@ impl Renderer {
         if has_calls && template.mentions("tool_call_id") {
             number_tool_calls(&mut messages);
         }
+        let tags = ReasoningTags::of(Some(template));
         for message in &mut messages {
+            if tags != ReasoningTags::USUAL && message.role == Role::Assistant {
+                move_reasoning(message, tags, template);
+            }
             // transformers gives the reasoning under this name too.
             if let Some(reasoning) = &message.reasoning {
                 let thinking = reasoning.as_str().into();
@@ -111,6 +118,7 @@ impl Renderer {
             }
         }
         let mut renderer = Self {
+            tags,
             environment,
             variables,
             roles: Vec::from_iter(messages.iter().filter(|_| !has_calls).map(|turn| turn.role)),
@@ -197,6 +205,22 @@ impl Renderer {
             _ => invalid!("the chat template failed: {error}"),
         })?;
         Ok(String::from_utf8_lossy(&out.0).into_owned())
+    }
+}
+
+/// Puts an answer's reasoning where the template of a model with other tags than `<think>` takes it,
+/// whichever tags the data has.
+fn move_reasoning(message: &mut Message, tags: ReasoningTags, template: &ChatTemplate) {
+    if let Some((reasoning, reply)) = split_reasoning(&message.content) {
+        message.reasoning.get_or_insert(reasoning.to_owned());
+        message.content = reply.to_owned();
+    }
+    // Ministral 3's template knows reasoning only as a part of the content.
+    if tags == ReasoningTags::MISTRAL
+        && !template.mentions("reasoning_content")
+        && let Some(reasoning) = message.reasoning.take().filter(|own| !own.is_empty())
+    {
+        message.content = tags.around(&reasoning, &message.content);
     }
 }
 

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 
 use super::message::{Conversation, Role};
-use super::reasoning::{END_THINK, THINK};
+use super::reasoning::ReasoningTags;
 use super::tokenizer::Tokenizer;
 use crate::error::{Result, ensure, invalid};
 
@@ -32,7 +32,8 @@ impl Tokenizer {
     /// # Ok::<(), rotary_lm::Error>(())
     /// ```
     pub fn encode_untrusted(&self, conversation: &Conversation) -> Result<Vec<u32>> {
-        let guard = Guard::new(self.control_spellings(conversation), conversation)?;
+        let tags = ReasoningTags::of(self.template());
+        let guard = Guard::new(self.control_spellings(conversation), conversation, tags)?;
         let rendered = self.render_conversation(&guard.conversation(conversation), true)?;
         let mut ids = Vec::new();
         for (index, part) in guard.parts(&rendered)?.iter().enumerate() {
@@ -66,10 +67,15 @@ struct Guard<'a> {
     mark: char,
     spellings: Vec<&'a str>,
     first_characters: BTreeSet<char>,
+    reasoning_tags: [&'static str; 4],
 }
 
 impl<'a> Guard<'a> {
-    fn new(spellings: Vec<&'a str>, conversation: &Conversation) -> Result<Self> {
+    fn new(
+        spellings: Vec<&'a str>,
+        conversation: &Conversation,
+        tags: ReasoningTags,
+    ) -> Result<Self> {
         let parts = json!([
             conversation.messages,
             conversation.tools,
@@ -79,10 +85,12 @@ impl<'a> Guard<'a> {
         let is_unused = |&mark: &char| !all.contains(mark) && !all.contains(&escaped(mark));
         let mark = GUARDS.into_iter().find(is_unused);
         let first_characters = spellings.iter().filter_map(|text| text.chars().next());
+        let usual = ReasoningTags::USUAL;
         Ok(Self {
             mark: mark.ok_or_else(|| invalid!("the text holds all of U+FDD0 to U+FDEF"))?,
             first_characters: first_characters.collect(),
             spellings,
+            reasoning_tags: [usual.open, usual.close, tags.open, tags.close],
         })
     }
 
@@ -116,7 +124,7 @@ impl<'a> Guard<'a> {
     /// The model wrote the tags of its reasoning, and templates find the reasoning by them.
     fn answer(&self, text: &str) -> String {
         let mut guarded = self.text(text);
-        for tag in [THINK, END_THINK] {
+        for tag in self.reasoning_tags {
             guarded = guarded.replace(&self.text(tag), tag);
         }
         guarded

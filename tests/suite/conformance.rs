@@ -56,7 +56,7 @@ use crate::training::training_steps;
 /// Every family under every spelling of every setting, with its expected log-probabilities for 16,
 /// 17 and 40 tokens.
 fn variants(device: &Device) -> impl Iterator<Item = (Decoder, Vec<Vec<f32>>, String)> {
-    cases("variants.jsonl").into_iter().map(move |case| {
+    crate::support::variants().into_iter().map(move |case| {
         let scratch = Scratch::new();
         let model = decoder(
             &scratch.model_with(text(&case["model"]), &case["config"]),
@@ -228,6 +228,13 @@ pub fn check_gradients_of(
             }
         }
     }
+    let expected = by_tap(read_tensors(fixture(&format!(
+        "gradients/{name}.safetensors"
+    ))));
+    let mut weights = by_tap(weights.clone());
+    // transformers does not train Gemma 4's scale.
+    weights.retain(|name, _| !name.ends_with("layer_scalar"));
+    let weights = &weights;
     let model = model.map(&mut Unfreeze(weights));
     let tokens = tokens();
     let rows = [&tokens[..13], &tokens[13..26]];
@@ -239,11 +246,19 @@ pub fn check_gradients_of(
         [("loss".to_owned(), (vec![1], values(loss)))].into(),
     );
     model.visit(&mut collect);
-    assert_same_tensors(
-        &collect.2,
-        &read_tensors(fixture(&format!("gradients/{name}.safetensors"))),
-        5e-4,
-    );
+    assert_same_tensors(&collect.2, &expected, 5e-4);
+}
+
+/// The tensors with each convolution's `[channels, 1, taps]` in the order in which a layer holds it.
+fn by_tap(mut tensors: Tensors) -> Tensors {
+    for (shape, values) in tensors.values_mut() {
+        if let [channels, 1, taps] = shape[..] {
+            *values = Vec::from_iter(
+                (0..values.len()).map(|i| values[i % channels * taps + i / channels]),
+            );
+        }
+    }
+    tensors
 }
 
 fn gradients(device: &Device) {
@@ -256,6 +271,12 @@ fn gradients(device: &Device) {
         "gemma3",
         "olmo2",
         "granite",
+        "granite4",
+        "gemma3-wrapped",
+        "ministral3",
+        "lfm2",
+        "qwen3_5",
+        "gemma4",
     ] {
         let folder = fixture("models").join(name);
         let model = Checkpoint::open(&Source::new(&folder), &())
@@ -267,7 +288,12 @@ fn gradients(device: &Device) {
 }
 
 fn adapters(device: &Device) {
-    for case in [cases("adapters.jsonl"), cases("wider_adapters.jsonl")].concat() {
+    let files = [
+        "adapters.jsonl",
+        "wider_adapters.jsonl",
+        "family_adapters.jsonl",
+    ];
+    for case in files.map(cases).concat() {
         let scratch = Scratch::new();
         let name = text(&case["adapter"]);
         let folder = fixture("adapters").join(name);

@@ -19,6 +19,7 @@ mod decoder;
 mod devices;
 mod engine;
 mod evaluation;
+mod families;
 mod generation;
 mod gguf_export;
 mod gguf_read;

@@ -39,7 +39,7 @@ fn letters(scratch: &Scratch) -> Tokenizer {
 
 #[test]
 fn a_decoder_with_any_familys_settings_is_saved_as_that_family() {
-    for (index, case) in cases("variants.jsonl").iter().enumerate() {
+    for (index, case) in variants().iter().enumerate() {
         let scratch = Scratch::new();
         let loaded = decoder(
             &scratch.model_with(text(&case["model"]), &case["config"]),

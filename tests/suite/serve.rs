@@ -1,6 +1,7 @@
 //! The server over a socket: its guards, its limits and its ending. `tests/openai_client.py` checks
 //! the replies' shapes with the official client.
 
+mod formats;
 mod reasoning;
 pub mod scripted;
 mod tools;

@@ -217,9 +217,14 @@ pub fn checkpoint(name: &str) -> Checkpoint {
     Checkpoint::open(&Source::new(fixture("models").join(name)), &()).unwrap()
 }
 
+/// Every family under every spelling of every setting.
+pub fn variants() -> Vec<Value> {
+    [cases("variants.jsonl"), cases("family_variants.jsonl")].concat()
+}
+
 /// transformers' log-probabilities of [`tokens`] under a fixture model as it is.
 pub fn expected_log_probs(name: &str) -> Vec<f32> {
-    let all = cases("variants.jsonl");
+    let all = variants();
     let plain = all.iter().find(|case| case["model"] == name).unwrap();
     list(&plain["logprobs"][2])
 }

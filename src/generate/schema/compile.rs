@@ -16,6 +16,7 @@ use super::vocabulary::Vocabulary;
 use crate::error::{Error, Result, diagnostic, ensure, invalid};
 use crate::files;
 use crate::pretrained::Pretrained;
+use crate::text::ReasoningTags;
 
 /// llguidance follows references by recursion, so its stack grows with the objects of a schema. The
 /// largest holds the longest chain that a schema may have.
@@ -72,10 +73,11 @@ impl SchemaCompiler {
         factory.quiet();
         factory.limits_mut().verbose_errors = false;
         let knows_reasoning = model.tokenizer.knows_reasoning();
+        let tags = ReasoningTags::of(model.tokenizer.template());
         Ok(Self {
             factory: Mutex::new(factory),
             vocab_size: size,
-            reasoning: knows_reasoning.then(|| Arc::new(Reasoning::new(tokens, end_tokens))),
+            reasoning: knows_reasoning.then(|| Arc::new(Reasoning::new(tokens, end_tokens, tags))),
         })
     }
 

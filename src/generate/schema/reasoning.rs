@@ -3,19 +3,19 @@
 
 use llguidance::toktrie::{SimpleVob, TokEnv, TokTrie};
 
-use crate::text::{END_THINK, TAG_TOKENS, THINK};
+use crate::text::{ReasoningTags, TAG_TOKENS};
 
 /// The most white space between the reasoning and the answer.
 const GAP_BYTES: usize = 4;
 
 /// How far a constrained answer has come.
 pub(super) enum Stage {
-    /// It is these first bytes of `<think>`, which may be none.
+    /// It is these first bytes of the opening tag, which may be none.
     Opening(Vec<u8>),
     /// The model reasons. These are its last few bytes.
     Reasoning(Vec<u8>),
     /// The model would have stopped without an answer, and has been made to write this much of
-    /// `</think>`.
+    /// the closing tag.
     Closing(Vec<u8>),
     /// So many bytes of white space have followed the reasoning.
     Gap(usize),
@@ -26,20 +26,23 @@ pub(super) enum Stage {
 pub(super) struct Reasoning {
     tokens: TokEnv,
     end_tokens: Vec<u32>,
-    /// Only a token with `>` in it can complete a tag.
+    tags: ReasoningTags,
+    /// Only a token with the closing tag's last byte in it can complete that tag.
     with_bracket: Vec<u32>,
     blank: Vec<u32>,
 }
 
 impl Reasoning {
-    pub(super) fn new(tokens: TokEnv, end_tokens: Vec<u32>) -> Self {
+    pub(super) fn new(tokens: TokEnv, end_tokens: Vec<u32>, tags: ReasoningTags) -> Self {
         let mut rules = Self {
             tokens,
             end_tokens,
+            tags,
             with_bracket: Vec::new(),
             blank: Vec::new(),
         };
-        rules.with_bracket = rules.select(|bytes| bytes.contains(&b'>'));
+        let bracket = tags.close.as_bytes()[tags.close.len() - 1];
+        rules.with_bracket = rules.select(|bytes| bytes.contains(&bracket));
         rules.blank = rules.select(|bytes| !bytes.is_empty() && is_blank(bytes));
         rules
     }
@@ -49,8 +52,8 @@ impl Reasoning {
         let last_tokens = &prompt[prompt.len().saturating_sub(TAG_TOKENS)..];
         let ending = Vec::from_iter(last_tokens.iter().flat_map(|&id| self.bytes(id)).copied());
         match ending.trim_ascii_end() {
-            ending if ending.ends_with(THINK.as_bytes()) => Stage::Reasoning(Vec::new()),
-            ending if ending.ends_with(END_THINK.as_bytes()) => Stage::Answer,
+            ending if ending.ends_with(self.tags.open.as_bytes()) => Stage::Reasoning(Vec::new()),
+            ending if ending.ends_with(self.tags.close.as_bytes()) => Stage::Answer,
             _ => Stage::Opening(Vec::new()),
         }
     }
@@ -59,18 +62,18 @@ impl Reasoning {
     pub(super) fn advance(&self, stage: &mut Stage, token: u32) {
         let bytes = self.bytes(token);
         match stage {
-            Stage::Opening(written) if continues(THINK, written, bytes) => {
+            Stage::Opening(written) if continues(self.tags.open, written, bytes) => {
                 written.extend(bytes.trim_ascii_start());
-                if written.len() >= THINK.len() {
+                if written.len() >= self.tags.open.len() {
                     *stage = Stage::Reasoning(Vec::new());
                 }
             }
             Stage::Reasoning(written) | Stage::Closing(written) => {
                 written.extend(bytes);
-                if after_reasoning(written).is_some() {
+                if after_tag(self.tags.close, written).is_some() {
                     *stage = Stage::Gap(0);
                 } else {
-                    written.drain(..written.len().saturating_sub(END_THINK.len()));
+                    written.drain(..written.len().saturating_sub(self.tags.close.len()));
                 }
             }
             Stage::Gap(length) if is_blank(bytes) && *length + bytes.len() <= GAP_BYTES => {
@@ -87,16 +90,20 @@ impl Reasoning {
         }
         let more = match stage {
             Stage::Opening(written) if allowed.is_zero() => {
-                self.select(|bytes| continues(THINK, written, bytes))
+                self.select(|bytes| continues(self.tags.open, written, bytes))
             }
             // The model reasons only if it would with no schema. Otherwise `<think>` could win just
             // by being less unlikely than `{`.
             Stage::Opening(written) => {
                 let wanted = Some(likeliest(logits));
-                Vec::from_iter(wanted.filter(|&id| continues(THINK, written, self.bytes(id))))
+                Vec::from_iter(
+                    wanted.filter(|&id| continues(self.tags.open, written, self.bytes(id))),
+                )
             }
             Stage::Reasoning(written) => return self.allow_reasoning(written, allowed),
-            Stage::Closing(written) => self.select(|bytes| continues(END_THINK, written, bytes)),
+            Stage::Closing(written) => {
+                self.select(|bytes| continues(self.tags.close, written, bytes))
+            }
             Stage::Gap(length) => {
                 let fits = |&id: &u32| *length + self.bytes(id).len() <= GAP_BYTES;
                 self.blank.iter().copied().filter(fits).collect()
@@ -116,7 +123,7 @@ impl Reasoning {
         }
         for &id in &self.with_bracket {
             let text = [written, self.bytes(id)].concat();
-            if after_reasoning(&text).is_some_and(|answer| !is_blank(answer)) {
+            if after_tag(self.tags.close, &text).is_some_and(|answer| !is_blank(answer)) {
                 allowed.disallow_token(id);
             }
         }
@@ -153,9 +160,9 @@ fn continues(tag: &str, written: &[u8], bytes: &[u8]) -> bool {
     !bytes.is_empty() && (is_whole || is_start)
 }
 
-/// What follows `</think>` in `text`.
-fn after_reasoning(text: &[u8]) -> Option<&[u8]> {
-    let tag = END_THINK.as_bytes();
+/// What follows `tag` in `text`.
+fn after_tag<'a>(tag: &str, text: &'a [u8]) -> Option<&'a [u8]> {
+    let tag = tag.as_bytes();
     let at = text.windows(tag.len()).position(|window| window == tag)?;
     Some(&text[at + tag.len()..])
 }

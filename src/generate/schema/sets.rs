@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use llguidance::Matcher;
-use llguidance::toktrie::SimpleVob;
+use llguidance::toktrie::{SimpleVob, TokTrie};
 use serde_json::{Map, Value};
 
 use super::compile::refusal;
@@ -118,6 +118,10 @@ impl Scanner {
 
     /// Reads on. Returns false if that repeats an item.
     pub(super) fn read(&mut self, bytes: &[u8]) -> bool {
+        // An opening may end in a special token, such as Ministral's `[ARGS]`.
+        let bytes = bytes
+            .strip_prefix(&[TokTrie::SPECIAL_TOKEN_MARKER])
+            .unwrap_or(bytes);
         self.schemas.is_empty() || bytes.iter().all(|&byte| self.read_byte(byte))
     }
 

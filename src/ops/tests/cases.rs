@@ -150,6 +150,7 @@ impl Inputs {
     }
 
     /// A weight that is both embedding and head. With `changed`, an adapter changes two of its rows.
+    /// The logits have a cap if `step` is odd.
     pub(super) fn tied_head(
         &mut self,
         [tokens, vocab, width, step]: [usize; 4],
@@ -169,12 +170,54 @@ impl Inputs {
         let head = TokenMatrix {
             weight: &weight,
             changes,
+            cap: (step % 2 == 1).then_some(2.5),
         };
         if self.uses_kernels {
             head::score(x, &head, &targets, step, scoring)
         } else {
             head::reference(x, &head, &targets, step + 1, scoring)
         }
+    }
+
+    pub(super) fn conv(&mut self, [tokens, channels, taps]: [usize; 3], silu: bool) -> Tensor<2> {
+        let [history, x, filter] =
+            [taps - 1, tokens, taps].map(|rows| self.tensor([rows, channels]));
+        let conv = Conv {
+            filter,
+            silu,
+            compute_dtype: self.compute_dtype,
+        };
+        self.pick::<fn(_, _, _) -> _>(causal_conv, conv::reference)(history, x, conv)
+    }
+
+    /// The outputs and the last state, flat. A head forgets about `rate` of its state at each token.
+    pub(super) fn delta_rule(
+        &mut self,
+        [tokens, key_heads, group, key_dim, value_dim]: [usize; 5],
+        rate: f32,
+        make: fn(&mut Self, [usize; 2]) -> Tensor<2>,
+    ) -> Tensor<1> {
+        let heads = DeltaHeads {
+            key_heads,
+            value_heads: key_heads * group,
+            key_dim,
+            value_dim,
+        };
+        let gates = [tokens, heads.value_heads];
+        let inputs = DeltaInputs {
+            heads,
+            // The offset makes the keys alike, where errors in the chunked form would grow.
+            qkv: make(self, [tokens, heads.qkv_width()]) + 1.0,
+            beta_logits: make(self, gates) * 3.0,
+            log_decays: make(self, gates).square() * -rate,
+            state: (tokens % 2 == 1).then(|| make(self, heads.state_shape())),
+        };
+        let results = if self.uses_kernels {
+            delta_rule(inputs, self.compute_dtype)
+        } else {
+            delta_rule::reference(inputs)
+        };
+        Tensor::cat(results.map(|own| own.flatten(0, 1)).into(), 0)
     }
 
     /// An AdamW step, after the gradient's mean square and two inputs that must stay as they were.

@@ -77,6 +77,52 @@ fn gathering_rows_that_repeat_or_are_left_out() {
 }
 
 #[test]
+fn splitting_by_rows_and_columns_with_a_part_left_unused() {
+    for axis in [0, 1] {
+        agree(|with| {
+            let x = with.tensor([21, 21]);
+            let sizes = [3, 1, 17];
+            let mut parts = match axis {
+                _ if !with.uses_kernels => x.split_with_sizes(sizes.into(), axis),
+                0 => split_rows(x, &sizes),
+                _ => split_columns(x, &sizes),
+            };
+            parts[1] = parts[2].clone();
+            Tensor::cat(parts, axis)
+        });
+    }
+}
+
+#[test]
+fn causal_conv_across_every_block_edge() {
+    for silu in [false, true] {
+        for sizes in [[1, 5, 4], [2, 16, 4], [9, 19, 2], [60, 290, 3]] {
+            agree(|with| with.conv(sizes, silu));
+        }
+    }
+    agree_in(ComputeDtype::Bf16, |with| with.conv([9, 19, 4], true));
+}
+
+/// With gradients the kernel is the chunked one, and without them the recurrent one.
+#[test]
+fn the_delta_rule_across_every_chunk_edge_and_at_any_decay() {
+    for (sizes, rate) in [
+        ([1, 2, 2, 5, 3], 0.3),
+        ([32, 1, 1, 17, 70], 0.05),
+        ([65, 2, 3, 6, 4], 0.0),
+        ([67, 1, 1, 4, 4], 40.0),
+        ([131, 1, 1, 8, 8], 0.02),
+    ] {
+        for make in [Inputs::tensor, Inputs::plain] {
+            agree(|with| with.delta_rule(sizes, rate, make));
+        }
+    }
+    agree_in(ComputeDtype::Bf16, |with| {
+        with.delta_rule([35, 1, 2, 8, 8], 0.1, Inputs::tensor)
+    });
+}
+
+#[test]
 fn projection_across_every_block_edge() {
     for weight_type in WEIGHT_TYPES {
         check_projection([1, 200, 403, 0], weight_type, ComputeDtype::F32);
@@ -248,6 +294,11 @@ proptest! {
         for scoring in [Scoring::CrossEntropy, Scoring::LogProbs] {
             agree(|with| with.tied_head(sizes, WEIGHT_TYPES[kind], changed, 1.0, scoring));
         }
+    }
+
+    #[test]
+    fn delta_rule_at_any_size(sizes in [1..40_usize, 1..3, 1..3, 2..20, 1..20], rate in 0.0..2.0_f32) {
+        agree(|with| with.delta_rule(sizes, rate, Inputs::tensor));
     }
 
     #[test]

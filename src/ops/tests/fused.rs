@@ -205,6 +205,7 @@ fn the_loss_and_log_probs_in_chunks() {
             });
         }
     }
+    agree(|with| with.tied_head([22, 150, 12, 11], None, true, 0.3, Scoring::CrossEntropy));
 }
 
 #[test]

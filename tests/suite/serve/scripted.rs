@@ -27,7 +27,9 @@ pub fn scripted(script: &[&str], template: &str, special: bool) -> Scratch {
     let mut next_ids = Vec::new();
     for &text in script.iter().chain(&[END, "<|im_start|>"]) {
         let id = vocabulary.len();
-        let is_tag = text.starts_with('<') && text.find('>') == Some(text.len() - 1);
+        let is_between =
+            |open, close| text.starts_with(open) && text.find(close) == Some(text.len() - 1);
+        let is_tag = is_between('<', '>') || (is_between('[', ']') && text == text.to_uppercase());
         if is_tag {
             added.push(json!({
                 "id": id, "content": text, "special": special || text.starts_with("<|im"),
