@@ -66,6 +66,29 @@ GEMMA = {"num_hidden_layers": 7, "head_dim": 32, "query_pre_attn_scalar": 32, "s
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 1.7}
 LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.7], "long_factor": [1.2, 2.0, 3.5, 6.0]}
 PHI = {"partial_rotary_factor": 0.5, "rope_scaling": LONG_ROPE, "original_max_position_embeddings": 512}
+GRANITE4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
+MINISTRAL = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}}
+QWEN35 = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+GEMMA4 = {
+    "num_hidden_layers": 5,
+    "layer_types": [f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")],
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 520,
+    "final_logit_softcapping": 5.0,
+}
 SCALE = "--rope-scale 4 --rope-scaling"
 # The family, its tokenizer, changes to its config, and the flags of each export.
 CASES: list[tuple[str, str, Json, list[str]]] = [
@@ -79,6 +102,11 @@ CASES: list[tuple[str, str, Json, list[str]]] = [
     ("gemma3_text", "no-prefix", GEMMA, ["", f"{SCALE} linear", f"{SCALE} yarn"]),
     ("olmo2", "dbrx", {"tie_word_embeddings": True}, [""]),
     ("granite", "gpt-2", GRANITE | BIASES, ["", f"{SCALE} llama3"]),
+    ("granitemoehybrid", "dbrx", GRANITE | GRANITE4 | {"shared_intermediate_size": 160}, [""]),
+    ("ministral3", "llama-bpe", MINISTRAL | {"head_dim": 32}, ["", f"{SCALE} yarn", f"{SCALE} linear"]),
+    ("lfm2", "llama-bpe", {"num_hidden_layers": 3, "full_attn_idxs": [1]}, ["", f"{SCALE} yarn"]),
+    ("qwen3_5_text", "qwen35", QWEN35, ["", f"{SCALE} yarn"]),
+    ("gemma4_text", "no-prefix", GEMMA4, ["", f"{SCALE} linear"]),
 ]
 
 
@@ -88,7 +116,9 @@ def byte_level(kind: str) -> Tokenizer:
     if kind == "smollm":
         steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
     elif kind != "gpt-2":
-        pattern = WORDS.replace("DIGITS", r"\p{N}" if kind == "qwen2" else r"\p{N}{1,3}")
+        pattern = WORDS.replace("DIGITS", r"\p{N}" if kind.startswith("qwen") else r"\p{N}{1,3}")
+        if kind == "qwen35":
+            pattern = pattern.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
         steps.insert(0, pre_tokenizers.Split(Regex(pattern), "isolated"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
@@ -129,9 +159,14 @@ def make_model(folder: Path, family: str, kind: str, changes: Json) -> None:
     )
     wrapped.save_pretrained(folder)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | changes))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter += 0.2 * torch.randn_like(parameter)
+    for name, values in model.state_dict().items():
+        if values.ndim == 1:
+            values += 0.2 * torch.randn_like(values)
+        # Slow decays let a delta net's state matter. Gemma 4's unscaled scores would magnify the rounding to f16.
+        if "A_log" in name:
+            values -= 4
+        elif family == "gemma4_text" and "q_norm" in name:
+            values *= 0.25
     model.save_pretrained(folder)
 
 
@@ -156,6 +191,8 @@ def llama_server(model: Path) -> Iterator[Ask]:
         return json.load(opener.open(request))
 
     flags = f"--host 127.0.0.1 --port {port} -c 512 -np 1 -ngl 0 -fa off -ctk f32 -ctv f32 --jinja"
+    # The server aborts where its prompt cache would have to rewind a recurrent state.
+    flags += " --no-cache-prompt"
     log = model.with_suffix(".log")
     with log.open("w") as output:
         server = subprocess.Popen(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ROTARY = Path(sys.argv[1]).resolve()
@@ -38,6 +38,14 @@ CASES = [
     (f"finetune -m olmo2 --data text.txt {STEPS} --full", None),
     (f"finetune -m granite --data text.txt {STEPS} --recompute", "granite"),
     (f"finetune -m qwen3 --data chats.jsonl {STEPS} --lora-tokens 3,4 --recompute --seq-len 64", "qwen3"),
+    (f"finetune -m granite4 --data text.txt {STEPS} --full", None),
+    (f"finetune -m lfm2 --data chats.jsonl {STEPS} --full --seq-len 64 --rope-scaling yarn --rope-scale 4", None),
+    (f"finetune -m ministral3 --data text.txt {STEPS} --full --rope-scaling yarn --rope-scale 8", None),
+    (f"finetune -m ministral3 --data chats.jsonl {STEPS} --lora-tokens 3,4 --seq-len 64", "ministral3"),
+    (f"finetune -m qwen3_5 --data text.txt {STEPS} --full --recompute --rope-scaling yarn --rope-scale 4", None),
+    (f"finetune -m qwen3_5 --data chats.jsonl {STEPS} --lora-targets in_proj_qkv,v_proj --seq-len 64", "qwen3_5"),
+    (f"finetune -m gemma4 --data text.txt {STEPS} --full --rope-base 900 --save-dtype bf16", None),
+    (f"finetune -m gemma4 --data chats.jsonl {STEPS} --recompute --seq-len 64", "gemma4"),
 ]
 
 
@@ -48,10 +56,20 @@ def rotary(folder: Path, line: str, *more: str) -> Any:
     return json.loads(done.stdout)
 
 
+def open_model(folder: Path | str) -> Any:
+    """With its towers, if it has any. No tensor may be missing or left over."""
+    is_wrapped = hasattr(AutoConfig.from_pretrained(folder), "text_config")
+    auto = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    model, info = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(info.values()), info
+    return model
+
+
 def prepare(folder: Path) -> None:
     """Some families, each with enough rows for the byte-level tokenizer."""
-    for name in ("chat", "qwen3", "phi3", "gemma3", "olmo2", "granite"):
-        model = AutoModelForCausalLM.from_pretrained(FIXTURES / "models" / name)
+    families = ("qwen3", "phi3", "gemma3", "olmo2", "granite", "granite4", "lfm2", "ministral3", "qwen3_5", "gemma4")
+    for name in ("chat", *families):
+        model = open_model(FIXTURES / "models" / name)
         model.resize_token_embeddings(290, mean_resizing=False)
         model.save_pretrained(folder / name)
         shutil.copytree(FIXTURES / "tokenizers/byte-level", folder / name, dirs_exist_ok=True)
@@ -62,10 +80,7 @@ def prepare(folder: Path) -> None:
 
 @torch.no_grad()
 def check(folder: Path, out: str, base: str | None) -> float:
-    model, info = AutoModelForCausalLM.from_pretrained(
-        folder / (base or out), dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(info.values()), info
+    model = open_model(folder / (base or out))
     model = PeftModel.from_pretrained(model, folder / out) if base else model
     tokenizer, flags = (
         AutoTokenizer.from_pretrained(folder / (base or out)),
@@ -86,12 +101,11 @@ def check_library_output(folder: Path) -> None:
     """A folder that the Rust tests saved through the library, and left with their log-probabilities."""
     adapter = folder / "adapter_config.json"
     base = json.loads(adapter.read_text())["base_model_name_or_path"] if adapter.exists() else folder
-    model, info = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, output_loading_info=True)
-    assert not any(info.values()), info
-    model = PeftModel.from_pretrained(model, folder) if adapter.exists() else model
     ids = torch.tensor([json.loads((FIXTURES / "tokens.json").read_text())])
-    expected = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
     found = torch.tensor(json.loads((folder / "logprobs.json").read_text()))
+    model = open_model(base)
+    model = PeftModel.from_pretrained(model, folder) if adapter.exists() else model
+    expected = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0, msg=lambda text: f"{folder.name}: {text}")
 
 

@@ -29,8 +29,8 @@ Json = dict[str, Any]
 ROTARY = Path(sys.argv[1]).resolve()
 FOLDER = Path(str(distribution("trl").locate_file("trl/chat_templates")))
 # The templates of models whose `model_type` rotary reads, and of their close kin.
-OURS = re.compile(r"llama|mistral|qwen|smollm|phi|gemma(3|_training|$)|olmo|granite|deepseek_r1_distill|nemotron")
-MARKER = re.compile(r"<\|[\w▁]+\|>|<\uff5c[\w▁]+\uff5c>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
+OURS = re.compile(r"llama|mistral|qwen|smollm|phi|gemma(3|4|_training|$)|lfm2|olmo|granite|deepseek_r1_distill|nemotron")
+MARKER = re.compile(r"<\|[\w▁]+\|>|<\uff5c[\w▁]+\uff5c>|<(?:start|end)_of_turn>|<\|\w+>|<\w+\|>|<\|\"\|>|\[/?[A-Z_]{4,}\]")
 EOS = "</s>"
 
 
@@ -60,6 +60,10 @@ RECORDS: dict[str, Json] = {
     "inline reasoning": {"messages": [ONE[0], turn("assistant", THOUGHT), *ONE]},
     "reasoning_content": {"messages": [ONE[0], turn("assistant", "Blue.", reasoning_content="It scatters."), *ONE]},
     "no thinking": {"messages": [*ONE, *ONE], "chat_template_kwargs": {"enable_thinking": False}},
+    "thinking": {
+        "messages": [ONE[0], turn("assistant", "Blue.", reasoning_content="It scatters.")],
+        "chat_template_kwargs": {"enable_thinking": True},
+    },
     "tools": {
         "tools": [TOOL],
         "messages": [
@@ -93,9 +97,22 @@ def write_model(folder: Path, template: str) -> Any:
     return tokenizer
 
 
+def as_expected(template: str, message: Json) -> Json:
+    """A turn in the form that a family documents, where its template does not take the usual one."""
+    has_own_tags = "<channel|>" in template or "[/THINK]" in template
+    if has_own_tags and message["content"] == THOUGHT:
+        message = turn("assistant", "Blue.", reasoning_content="It scatters.")
+    if "[/THINK]" in template and "reasoning_content" not in template and "reasoning_content" in message:
+        return turn("assistant", "[THINK]It scatters.[/THINK]Blue.")
+    if "List of tools: " in template and "tool_calls" not in template and "tool_calls" in message:
+        arguments = 'port="Saint-Malo é", days=2, exact=True, depths=[1.5, null], where={"x": "it\'s"}'
+        return turn("assistant", f"<|tool_call_start|>[tides({arguments})]<|tool_call_end|>")
+    return copy.deepcopy(message)
+
+
 def render(tokenizer: Any, record: Json, count: int, prompt: bool) -> str:
     options = {"tools": record.get("tools"), **record.get("chat_template_kwargs", {})}
-    messages = copy.deepcopy(record["messages"][:count])
+    messages = [as_expected(tokenizer.chat_template, message) for message in record["messages"][:count]]
     return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt, **options))
 
 
@@ -103,7 +120,9 @@ def stops(tokenizer: Any) -> list[str]:
     """The tokenizer's end token, and the first special token after an answer."""
     ending = render(tokenizer, {"messages": ONE}, 2, False).rpartition("Blue.")[2]
     found = re.search(f"{MARKER.pattern}|{EOS}", ending)
-    return [EOS, *([found.group()] if found else [])]
+    # Gemma 4 stops for a tool's result with a token of its own.
+    for_result = ["<|tool_response>"] if "<|tool_response>" in tokenizer.chat_template else []
+    return [EOS, *([found.group()] if found else []), *for_result]
 
 
 def answers_of(examples: list[Json]) -> list[tuple[list[int], list[int]]]:
@@ -129,7 +148,7 @@ def check(folder: Path, tokenizer: Any, record: Json) -> str:
         return "refused by both"
     if "leaves out this answer's reasoning" in done.stderr:
         prompt, finished = texts[0]
-        assert "It scatters." not in finished or prompt.rstrip().endswith("</think>"), done.stderr
+        assert "It scatters." not in finished or prompt.rstrip().endswith(("</think>", "<channel|>")), done.stderr
         return "refused, as the template drops reasoning"
     if "leaves out the text of a turn" in done.stderr:
         said = [message["content"].rpartition("</think>")[2].strip() for message in record["messages"]]

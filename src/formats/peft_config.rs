@@ -126,7 +126,8 @@ fn targets(sites: &[Site], decoder: &Decoder) -> Value {
             names.collect()
         };
     }
-    // The towers have layers of the same names, so only a pattern can leave them out.
+    // The towers have layers of the same names, so only a pattern can leave them out. It also makes PEFT
+    // refuse the text model by itself, where it would find none of the tensors.
     let patterns = names.map(|name| {
         let is_any = |word: &str| is_in_every_layer && word.parse::<usize>().is_ok();
         let words = name.split('.').skip(1);
@@ -135,7 +136,7 @@ fn targets(sites: &[Site], decoder: &Decoder) -> Value {
             .join(r"\.")
     });
     json!(format!(
-        r"model\.(language_model\.)?({})",
+        r"model\.language_model\.({})",
         patterns.unique().join("|")
     ))
 }
