@@ -126,8 +126,12 @@ impl Sampler {
     }
 
     fn draw(&mut self, total: f32) -> u32 {
-        let kept = candidates(&self.weights, f64::from(total), &self.config);
+        let mut kept = candidates(&self.weights, f64::from(total), &self.config);
         let mut left = self.generator.random::<f64>() * mass(&kept);
+        if self.config.top_k > 0 || self.config.top_p < 1.0 {
+            let count = likeliest_first(&mut kept, left);
+            return kept[..count].last().map_or(0, |&(_, id)| id);
+        }
         let found = kept.iter().find(|(weight, _)| {
             left -= f64::from(*weight);
             left < 0.0
@@ -167,8 +171,7 @@ fn candidates(weights: &[f32], total: f64, config: &GenerateConfig) -> Vec<(f32,
     if top_k == 0 && config.top_p == 1.0 {
         return above(min_p);
     }
-    // Sorting a whole vocabulary would cost as much as a layer, so the floor is lowered only until
-    // enough are found.
+    // Most of a vocabulary is very unlikely, so the floor is lowered only until enough are found.
     let mut kept = Vec::new();
     for floor in [1e-2, 1e-3, 1e-4, 1e-5, 1e-7, f32::MIN_POSITIVE] {
         kept = above(floor);
@@ -181,17 +184,39 @@ fn candidates(weights: &[f32], total: f64, config: &GenerateConfig) -> Vec<(f32,
             break;
         }
     }
-    kept.sort_unstable_by_key(|&(weight, id)| (u64::from(!weight.to_bits()) << 32) | u64::from(id));
-    if top_k > 0 {
+    if (1..kept.len()).contains(&top_k) {
+        kept.select_nth_unstable_by_key(top_k, rank);
         kept.truncate(top_k);
     }
-    let mut needed = config.top_p * if top_k > 0 { mass(&kept) } else { total };
-    kept.retain(|&(weight, _)| {
-        let keep = needed > 0.0 && weight >= min_p;
-        needed -= f64::from(weight);
-        keep
-    });
+    let needed = config.top_p * if top_k > 0 { mass(&kept) } else { total };
+    let count = likeliest_first(&mut kept, needed);
+    kept.truncate(count);
+    kept.retain(|&(weight, _)| weight >= min_p);
     kept
+}
+
+/// Orders tokens from the likeliest down, and equally likely ones by their ids.
+fn rank(&(weight, id): &(f32, u32)) -> u64 {
+    (u64::from(!weight.to_bits()) << 32) | u64::from(id)
+}
+
+/// Moves the fewest of the likeliest tokens whose weights reach `needed` to the front, with the least likely of
+/// them last, and returns their number. It bisects, since sorting a large vocabulary costs more than a layer.
+fn likeliest_first(tokens: &mut [(f32, u32)], mut needed: f64) -> usize {
+    let mut range = 0..tokens.len();
+    while range.len() > 1 {
+        let half = range.len() / 2;
+        let part = &mut tokens[range.clone()];
+        part.select_nth_unstable_by_key(half, rank);
+        let likelier = mass(&part[..half]);
+        if likelier >= needed {
+            range.end = range.start + half;
+        } else {
+            needed -= likelier;
+            range.start += half;
+        }
+    }
+    range.end
 }
 
 #[cfg(test)]
@@ -235,6 +260,19 @@ mod tests {
                     "{config}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn bisection_finds_what_sorting_does() {
+        let mut tokens = Vec::from_iter((0..300).map(|id| ((id * id % 41 + 1) as f32, id)));
+        let mut sorted = tokens.clone();
+        sorted.sort_by_key(rank);
+        for count in [1, 2, 77, 299, 300] {
+            let found = likeliest_first(&mut tokens, mass(&sorted[..count]) - 0.5);
+            assert_eq!((found, tokens[count - 1]), (count, sorted[count - 1]));
+            assert_eq!(mass(&tokens[..count]), mass(&sorted[..count]));
+            tokens.reverse();
         }
     }
 

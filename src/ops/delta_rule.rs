@@ -148,11 +148,7 @@ fn kernel(inputs: DeltaInputs, compute_dtype: ComputeDtype) -> [Tensor<2>; 2] {
     let state = inputs.state.map(Host::take);
     let first_state = state.clone().filter(|_| is_tracked);
     let mut state = state.unwrap_or_else(|| Host::new(zero_state(), &state_shape, &device));
-    let out = if is_tracked {
-        rule.chunked(state.make_mut())
-    } else {
-        rule.recurrent(state.make_mut())
-    };
+    let out = rule.forward(state.make_mut());
     let out = upload(out, [tokens, heads.value_width()], &device);
 
     let saved = is_tracked.then(|| Saved::new(qkv, heads.qkv_width(), compute_dtype.for_floats()));

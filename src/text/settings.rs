@@ -14,7 +14,18 @@ pub(super) const SETTINGS: &str = "tokenizer_config.json";
 const ADDED: &str = "added_tokens_decoder";
 const LISTS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
 /// transformers takes these families' `tokenizer.json` as it is, whichever class it names.
-const CLASS_IS_IGNORED: [&str; 4] = ["granite", "mistral", "olmo2", "phi3"];
+const CLASS_IS_IGNORED: [&str; 7] = [
+    "granite",
+    "granitemoehybrid",
+    "ministral3",
+    "mistral",
+    "mistral3",
+    "olmo2",
+    "phi3",
+];
+/// How Qwen's tokenizers split a text into words. The later one keeps combining marks with their letters.
+pub(super) const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub(super) const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// Reads `tokenizer_config.json`. One that does not list the added tokens is from a time when the
 /// special ones had a file of their own, which then counts for more.
@@ -70,6 +81,7 @@ pub(super) fn apply(
     let before = steps(tokenizer);
     match class.trim_end_matches("Fast") {
         _ if CLASS_IS_IGNORED.contains(&family) => {}
+        _ if family == "qwen3_5" || class.starts_with("Qwen3_5") => split_as_qwen35(tokenizer),
         "LlamaTokenizer" if !before.to_string().contains("ByteLevel") => {
             rebuild_as_llama(tokenizer, settings)?;
         }
@@ -122,6 +134,17 @@ fn rebuild_as_llama(tokenizer: &mut tokenizers::Tokenizer, settings: &Fields) ->
         .with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)))
         .with_decoder(Some(decoder));
     Ok(())
+}
+
+/// transformers has the pattern in its code, so it does not notice a file that was saved with Qwen2's.
+fn split_as_qwen35(tokenizer: &mut tokenizers::Tokenizer) {
+    let mut step = json!(tokenizer.get_pre_tokenizer());
+    let pattern = step.pointer_mut("/pretokenizers/0/pattern/Regex");
+    if let Some(pattern) = pattern.filter(|own| **own == QWEN2) {
+        *pattern = QWEN35.into();
+        let step: PreTokenizerWrapper = serde_json::from_value(step).expect("a valid pattern");
+        tokenizer.with_pre_tokenizer(Some(step));
+    }
 }
 
 /// SentencePiece's decoder, as `tokenizer.json` spells it.

@@ -195,7 +195,6 @@ impl Inputs {
         &mut self,
         [tokens, key_heads, group, key_dim, value_dim]: [usize; 5],
         rate: f32,
-        make: fn(&mut Self, [usize; 2]) -> Tensor<2>,
     ) -> Tensor<1> {
         let heads = DeltaHeads {
             key_heads,
@@ -207,10 +206,10 @@ impl Inputs {
         let inputs = DeltaInputs {
             heads,
             // The offset makes the keys alike, where errors in the chunked form would grow.
-            qkv: make(self, [tokens, heads.qkv_width()]) + 1.0,
-            beta_logits: make(self, gates) * 3.0,
-            log_decays: make(self, gates).square() * -rate,
-            state: (tokens % 2 == 1).then(|| make(self, heads.state_shape())),
+            qkv: self.tensor([tokens, heads.qkv_width()]) + 1.0,
+            beta_logits: self.tensor(gates) * 3.0,
+            log_decays: self.tensor(gates).square() * -rate,
+            state: (tokens % 2 == 1).then(|| self.tensor(heads.state_shape())),
         };
         let results = if self.uses_kernels {
             delta_rule(inputs, self.compute_dtype)

@@ -103,7 +103,6 @@ fn causal_conv_across_every_block_edge() {
     agree_in(ComputeDtype::Bf16, |with| with.conv([9, 19, 4], true));
 }
 
-/// With gradients the kernel is the chunked one, and without them the recurrent one.
 #[test]
 fn the_delta_rule_across_every_chunk_edge_and_at_any_decay() {
     for (sizes, rate) in [
@@ -113,12 +112,10 @@ fn the_delta_rule_across_every_chunk_edge_and_at_any_decay() {
         ([67, 1, 1, 4, 4], 40.0),
         ([131, 1, 1, 8, 8], 0.02),
     ] {
-        for make in [Inputs::tensor, Inputs::plain] {
-            agree(|with| with.delta_rule(sizes, rate, make));
-        }
+        agree(|with| with.delta_rule(sizes, rate));
     }
     agree_in(ComputeDtype::Bf16, |with| {
-        with.delta_rule([35, 1, 2, 8, 8], 0.1, Inputs::tensor)
+        with.delta_rule([35, 1, 2, 8, 8], 0.1)
     });
 }
 
@@ -298,7 +295,7 @@ proptest! {
 
     #[test]
     fn delta_rule_at_any_size(sizes in [1..40_usize, 1..3, 1..3, 2..20, 1..20], rate in 0.0..2.0_f32) {
-        agree(|with| with.delta_rule(sizes, rate, Inputs::tensor));
+        agree(|with| with.delta_rule(sizes, rate));
     }
 
     #[test]

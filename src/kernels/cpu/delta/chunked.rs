@@ -1,4 +1,4 @@
-//! The rule for a chunk of tokens at a time, by matmuls, and its backward pass (Yang, Kautz and
+//! The backward pass, which takes the rule a chunk of tokens at a time, by matmuls (Yang, Kautz and
 //! Hatamizadeh, "Gated Delta Networks").
 //!
 //! Within a chunk, `Q`, `K`, `V` and `U` have a row for each token, and `S` is the state before it.
@@ -22,27 +22,6 @@ use crate::kernels::cpu::pool::{self, Shared};
 const CHUNK: usize = 32;
 
 impl DeltaRule<'_> {
-    /// [`DeltaRule::recurrent`], up to rounding.
-    pub(crate) fn chunked(&self, state: &mut [f32]) -> Vec<f32> {
-        let heads = self.heads;
-        let width = heads.value_width();
-        let mut out = pool::zeros(self.tokens() * width);
-        let (outputs, states) = (Shared::new(&mut out), Shared::new(state));
-        pool::run(heads.value_heads, |head| {
-            // SAFETY: each head has its own state.
-            let state = unsafe { states.slice(head * heads.state_len(), heads.state_len()) };
-            let last = self.each_chunk(head, self.state_tile(state), |chunk| {
-                let offset = chunk.tokens.start * width + head * heads.value_dim;
-                // SAFETY: each head has its own columns.
-                unsafe { chunk.outputs().add_to(outputs, offset, width) };
-            });
-            for (index, row) in state.chunks_exact_mut(heads.value_dim).enumerate() {
-                row.copy_from_slice(last.row(index));
-            }
-        });
-        out
-    }
-
     /// The gradients of `qkv`, `beta_logits`, `log_decays` and the first state, from those of the outputs
     /// and of the last state. Each head's chunks are computed again, so the forward pass keeps nothing.
     pub(crate) fn backward(
@@ -59,10 +38,7 @@ impl DeltaRule<'_> {
         pool::run(heads.key_heads, |key_head| {
             for head in key_head * heads.group()..(key_head + 1) * heads.group() {
                 let own_state = head * heads.state_len();
-                let mut chunks = Vec::new();
-                let first = self.state_tile(&state[own_state..]);
-                self.each_chunk(head, first, |chunk| chunks.push(chunk));
-
+                let chunks = self.chunks(head, self.state_tile(&state[own_state..]));
                 let mut grad_state = self.state_tile(&grad_state[own_state..]);
                 for chunk in chunks.into_iter().rev() {
                     let (first, len) = (chunk.tokens.start, chunk.tokens.len());
@@ -89,14 +65,15 @@ impl DeltaRule<'_> {
         grads
     }
 
-    /// Hands each chunk of a head to `visit`, in order, and returns the state after the last.
-    fn each_chunk(&self, head: usize, mut state: Tile, mut visit: impl FnMut(Chunk)) -> Tile {
+    /// The chunks of a head, in order, from the state before the first.
+    fn chunks(&self, head: usize, mut state: Tile) -> Vec<Chunk> {
+        let mut chunks = Vec::new();
         for tokens in self.runs(CHUNK) {
             let chunk = Chunk::new(self.inputs(head, tokens.clone()), tokens, state);
             state = chunk.next_state();
-            visit(chunk);
+            chunks.push(chunk);
         }
-        state
+        chunks
     }
 
     fn state_tile(&self, values: &[f32]) -> Tile {
@@ -175,12 +152,6 @@ impl Chunk {
 
     fn whole_decay(&self) -> f32 {
         self.from_start[self.tokens.len() - 1]
-    }
-
-    fn outputs(&self) -> Tile {
-        Tile::product(&self.inputs.queries, &self.state)
-            .scale_rows(&self.from_start)
-            .add_product(&self.scores, &self.updates)
     }
 
     fn next_state(&self) -> Tile {

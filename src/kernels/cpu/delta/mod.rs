@@ -7,8 +7,10 @@
 //! output = Sᵀq
 //! ```
 //!
-//! `recurrent` does just that, and `chunked` does the same for many tokens at once by matmuls, with
-//! gradients. In both, `k` is first scaled to a length of 1, and `q` to `1 / sqrt(key_dim)`.
+//! Before that, `k` is scaled to a length of 1, and `q` to `1 / sqrt(key_dim)`.
+//!
+//! `recurrent` is the forward pass, and `chunked` the backward pass. The chunked form has as many
+//! multiplications, so on a CPU it is the faster one only for gradients.
 
 mod chunked;
 mod recurrent;

@@ -1,4 +1,4 @@
-//! The rule token by token. A token's result has the same bits however the sequence is cut into
+//! The forward pass, token by token. A token's result has the same bits however the sequence is cut into
 //! passes, which the engine relies on.
 //!
 //! No column of the state depends on another, so a strip of columns stays in the first-level cache
@@ -16,7 +16,7 @@ const RUN: usize = 128;
 
 impl DeltaRule<'_> {
     /// Advances `state`, and returns the outputs, `[tokens, value_width]`.
-    pub(crate) fn recurrent(&self, state: &mut [f32]) -> Vec<f32> {
+    pub(crate) fn forward(&self, state: &mut [f32]) -> Vec<f32> {
         let heads = self.heads;
         let (width, dim) = (heads.value_width(), heads.value_dim);
         let mut out = pool::zeros(self.tokens() * width);
