@@ -196,6 +196,9 @@ impl Checkpoint {
         adapter: &AdapterFolder,
         watcher: &dyn Watcher,
     ) -> Result<()> {
+        if self.files.gguf().is_some() {
+            adapter.check_fits_gguf()?;
+        }
         adapter.check_base(&self.base, watcher)?;
         let [wanted, own] = [&adapter.peft.base, &self.base].map(|base| &base.fingerprint);
         if self.files.gguf().is_none()

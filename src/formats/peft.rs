@@ -249,6 +249,25 @@ impl AdapterFolder {
         Ok(())
     }
 
+    /// Refuses an adapter for Granite 4.0, which GGUF stores as Granite 3, with other matrices.
+    #[cfg(feature = "text")]
+    pub(super) fn check_fits_gguf(&self) -> Result<()> {
+        if !self
+            .tensors
+            .0
+            .keys()
+            .any(|name| name.contains(".shared_mlp."))
+        {
+            return Ok(());
+        }
+        let message = format!(
+            "GGUF splits the feed-forward matrices that this adapter is for; load it on {}, and export that for \
+             a GGUF file",
+            self.peft.base.name
+        );
+        Err(Error::file(&self.files.path, message))
+    }
+
     pub(super) fn another_base(&self, model: &Base) -> Error {
         let [ours, theirs] = [&self.peft.base, model].map(|base| match base.name.as_str() {
             "" => "a model that no folder holds",

@@ -65,6 +65,19 @@ fn families_and_scalings_come_back_with_transformers_scores() {
 }
 
 #[test]
+fn an_adapter_for_granite_4_is_refused_on_its_gguf_file() {
+    let scratch = Scratch::new();
+    let file = scratch.path("model.gguf");
+    let options = LoadOptions::new(small_model(&scratch, "granite4", &json!({})));
+    export(&options, &file, GgufType::F16).unwrap();
+    let options = LoadOptions::new(file).with_adapter(fixture("adapters/granite4-lora"));
+    assert_refused(
+        Pretrained::load(&options, &device(), &()),
+        &["splits", "export"],
+    );
+}
+
+#[test]
 fn what_llama_cpp_would_run_differently_is_refused_by_name() {
     let yarn = json!({"type": "yarn", "factor": 4.0, "beta_fast": 2});
     let cases: [(&str, Value, &[&str]); 8] = [

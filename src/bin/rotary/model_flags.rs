@@ -54,7 +54,7 @@ pub struct ModelFlags {
 
 #[derive(Args)]
 #[command(
-    next_help_heading = "RoPE (in Gemma 3 only the layers without a window; `rotary inspect` lists them)"
+    next_help_heading = "RoPE (in Gemma only the layers without a window; `rotary inspect` lists them)"
 )]
 pub struct RopeFlags {
     /// Replace the base.
