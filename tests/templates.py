@@ -29,8 +29,12 @@ Json = dict[str, Any]
 ROTARY = Path(sys.argv[1]).resolve()
 FOLDER = Path(str(distribution("trl").locate_file("trl/chat_templates")))
 # The templates of models whose `model_type` rotary reads, and of their close kin.
-OURS = re.compile(r"llama|mistral|qwen|smollm|phi|gemma(3|4|_training|$)|lfm2|olmo|granite|deepseek_r1_distill|nemotron")
-MARKER = re.compile(r"<\|[\w▁]+\|>|<\uff5c[\w▁]+\uff5c>|<(?:start|end)_of_turn>|<\|\w+>|<\w+\|>|<\|\"\|>|\[/?[A-Z_]{4,}\]")
+OURS = re.compile(
+    r"llama|mistral|qwen|smollm|phi|gemma(3|4|_training|$)|lfm2|olmo|granite|deepseek_r1_distill|nemotron"
+)
+MARKER = re.compile(
+    r"<\|[\w▁]+\|>|<\uff5c[\w▁]+\uff5c>|<(?:start|end)_of_turn>|<\|\w+>|<\w+\|>|<\|\"\|>|\[/?[A-Z_]{4,}\]"
+)
 EOS = "</s>"
 
 

@@ -72,7 +72,6 @@ impl Prefixes {
 /// Everything of a multimodal checkpoint that is not its text model.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Wrapper")]
-#[cfg_attr(not(feature = "text"), expect(dead_code, reason = "for saving"))]
 pub(super) struct Wrapper {
     /// The whole `config.json`.
     pub(super) fields: Fields,

@@ -221,6 +221,7 @@ impl GatedDeltaNetConfig {
     }
 
     /// The values in the state of one sequence.
+    #[cfg(feature = "text")]
     pub(super) fn state_len(&self) -> usize {
         let heads = self.heads();
         (self.kernel_size - 1) * heads.qkv_width() + heads.key_dim * heads.value_width()

@@ -96,6 +96,7 @@ impl ShortConvConfig {
     }
 
     /// The values in the state of one sequence.
+    #[cfg(feature = "text")]
     pub(super) fn state_len(&self) -> usize {
         (self.kernel_size - 1) * self.width
     }

@@ -27,6 +27,7 @@ impl RecurrentMixerConfig {
     }
 
     /// The values in the state of one sequence.
+    #[cfg(feature = "text")]
     pub(crate) fn state_len(&self) -> usize {
         match self {
             Self::ShortConv(own) => own.state_len(),
