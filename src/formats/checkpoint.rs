@@ -169,7 +169,11 @@ impl Checkpoint {
             config.vocab_size = *rows;
         }
 
-        let needed = names::listing(config);
+        let mut needed = names::listing(config);
+        // GGUF has another shape for a convolution's filter, which has been checked already.
+        needed.retain(|(name, shape)| {
+            shape.len() < 3 || modules.0.contains_key(name) || adapter.saves(name)
+        });
         let mut faults = Vec::new();
         for name in modules.others(&needed).filter(|name| *name != HEAD) {
             faults.push(format!("{name} is not part of it"));

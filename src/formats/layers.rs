@@ -6,7 +6,7 @@ use serde_json::Value;
 #[cfg(feature = "text")]
 use serde_json::json;
 
-use super::config::{MAMBA, OTHER_MATHS, every};
+use super::config::{MAMBA, every};
 use super::family::{Family, Layers};
 use crate::error::Result;
 use crate::json::{Fields, required};
@@ -52,7 +52,7 @@ fn all_but(attention: &[usize], layers: usize) -> Vec<usize> {
 }
 
 fn read_granite4(fields: &Fields, decoder: &mut DecoderConfig) -> Result<()> {
-    // Without the list, every layer is Mamba.
+    // transformers 5 lists a Mamba layer as linear attention. Without the list, every layer is one.
     if layers_of_type(fields, LINEAR, decoder.layers)?.is_none_or(|own| !own.is_empty()) {
         return Err(fields.refuse(TYPES, MAMBA));
     }
@@ -68,11 +68,12 @@ fn read_lfm2(fields: &Fields, decoder: &mut DecoderConfig) -> Result<()> {
     let layers = decoder.layers;
     let mut convolutions = layers_of_type(fields, CONV, layers)?;
     if convolutions.is_none() && fields.get("full_attn_idxs").is_some() {
-        let attention = fields
-            .ids("full_attn_idxs")?
-            .into_iter()
-            .map(|at| at as usize);
-        convolutions = Some(all_but(&Vec::from_iter(attention), layers));
+        let ids = fields.ids("full_attn_idxs")?;
+        let attention = Vec::from_iter(ids.into_iter().map(|at| at as usize));
+        if attention.iter().any(|&layer| layer >= layers) {
+            return Err(fields.refuse("full_attn_idxs", format!("the model has {layers} layers")));
+        }
+        convolutions = Some(all_but(&attention, layers));
     }
     let conv = ShortConvConfig::new(decoder.attention.width)
         .with_kernel_size(count(fields, CONV_SIZE[0])?)
@@ -88,9 +89,12 @@ fn read_lfm2(fields: &Fields, decoder: &mut DecoderConfig) -> Result<()> {
         width = 2 * width / 3;
         if let Some(multiplier) = fields.number("block_ffn_dim_multiplier")? {
             let step = count(fields, "block_multiple_of")?;
+            if step == 0 {
+                return Err(fields.refuse("block_multiple_of", "expected 1 or more"));
+            }
             let rounded = ((multiplier * width as f64) as usize).checked_next_multiple_of(step);
-            width =
-                rounded.ok_or_else(|| fields.refuse("block_multiple_of", "expected 1 or more"))?;
+            width = rounded
+                .ok_or_else(|| fields.refuse("block_ffn_dim_multiplier", "it is too large"))?;
         }
     }
     decoder.feed_forward_width = width;
@@ -118,7 +122,10 @@ fn read_qwen35(fields: &Fields, decoder: &mut DecoderConfig) -> Result<()> {
 }
 
 fn read_gemma4(fields: &Fields, decoder: &mut DecoderConfig) -> Result<()> {
-    fields.ensure_off(&["attention_k_eq_v"], OTHER_MATHS)?;
+    fields.ensure_off(
+        &["attention_k_eq_v"],
+        "this is not supported; of Gemma 4, use E2B or E4B",
+    )?;
     // Whatever the list says, transformers gives the last layer no window.
     if decoder.has_window(decoder.layers - 1) {
         decoder.unwindowed_layers.push(decoder.layers - 1);

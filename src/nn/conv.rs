@@ -56,6 +56,10 @@ impl CausalConv {
         silu: bool,
         compute_dtype: ComputeDtype,
     ) -> Tensor<2> {
+        assert!(
+            !silu || self.bias.is_none(),
+            "the bias would come after the SiLU"
+        );
         let filter = ops::to_f32(self.filter.val());
         let [taps, channels] = filter.dims();
         let x = ops::to_f32(x);

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::jinja;
 use super::message::{Conversation, Message, Role, ToolCall};
-use super::reasoning::{ReasoningTags, split_reasoning};
+use super::reasoning::ReasoningTags;
 use super::template::ChatTemplate;
 use super::tokenizer::Tokenizer;
 use super::tool_calls::CallFormat;
@@ -211,9 +211,15 @@ impl Renderer {
 /// Puts an answer's reasoning where the template of a model with other tags than `<think>` takes it,
 /// whichever tags the data has.
 fn move_reasoning(message: &mut Message, tags: ReasoningTags, template: &ChatTemplate) {
-    if let Some((reasoning, reply)) = split_reasoning(&message.content) {
-        message.reasoning.get_or_insert(reasoning.to_owned());
-        message.content = reply.to_owned();
+    let start = message.content.trim_start();
+    let inline = ReasoningTags::ALL
+        .into_iter()
+        .find_map(|own| start.strip_prefix(own.open)?.split_once(own.close));
+    if let Some((reasoning, reply)) = inline
+        && message.reasoning.as_ref().is_none_or(String::is_empty)
+    {
+        message.reasoning = Some(reasoning.trim().to_owned());
+        message.content = reply.trim_start().to_owned();
     }
     // Ministral 3's template knows reasoning only as a part of the content.
     if tags == ReasoningTags::MISTRAL

@@ -65,6 +65,22 @@ fn families_and_scalings_come_back_with_transformers_scores() {
 }
 
 #[test]
+fn an_adapter_works_on_the_gguf_file_of_a_model_with_convolutions() {
+    for name in ["lfm2", "qwen3_5"] {
+        let scratch = Scratch::new();
+        let [file, adapter] = [
+            scratch.path("model.gguf"),
+            fixture(&format!("adapters/{name}-lora")),
+        ];
+        let options = LoadOptions::new(small_model(&scratch, name, &json!({})));
+        export(&options, &file, GgufType::F16).unwrap();
+        let [on_file, on_folder] =
+            [LoadOptions::new(file), options].map(|own| scores(&load(&own.with_adapter(&adapter))));
+        assert_close(&on_file, &on_folder, 0.02, name);
+    }
+}
+
+#[test]
 fn an_adapter_for_granite_4_is_refused_on_its_gguf_file() {
     let scratch = Scratch::new();
     let file = scratch.path("model.gguf");

@@ -31,7 +31,7 @@ pub struct Flags {
     /// The update is scaled by alpha / rank [default: twice the rank].
     #[arg(long, value_name = "A")]
     lora_alpha: Option<f64>,
-    /// Projections such as q_proj,v_proj [default: every projection of the blocks].
+    /// Projections such as q_proj,v_proj [default: every linear layer but the head].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     lora_targets: Option<Vec<String>>,
     /// Token ids whose own rows are trained too; the flag alone means none [default: the

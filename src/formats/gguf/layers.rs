@@ -171,10 +171,11 @@ pub(super) fn normalize_tensors(
     else {
         return Ok(());
     };
+    // Any further blocks are for multi-token prediction.
     let block_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
     tensors
         .0
-        .retain(|name, _| block_of(name) < Some(config.layers));
+        .retain(|name, _| block_of(name).is_none_or(|block: usize| block < config.layers));
     for block in 0..config.layers {
         for (joined, parts, first_rows) in [
             (

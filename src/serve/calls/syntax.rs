@@ -59,11 +59,10 @@ fn xml_call<'a>(text: &'a str, tools: &[Value]) -> Option<(&'a str, Value, &'a s
     let mut arguments = Map::new();
     while let Some(parameter) = rest.trim_start().strip_prefix("<parameter=") {
         let (key, value) = parameter.split_once('>')?;
-        // The text itself may hold the tag, but the template puts it on a line of its own.
-        let ends = ["\n</parameter>\n", "</parameter>"];
-        let (value, after) = ends.into_iter().find_map(|end| value.split_once(end))?;
+        let (value, after) = until_end_of_parameter(value)?;
         let schema = &tool["function"]["parameters"]["properties"][key];
         let value = value.strip_prefix('\n').unwrap_or(value);
+        let value = value.strip_suffix('\n').unwrap_or(value);
         arguments.insert(key.to_owned(), xml_value(value, schema));
         rest = after;
     }
@@ -72,6 +71,15 @@ fn xml_call<'a>(text: &'a str, tools: &[Value]) -> Option<(&'a str, Value, &'a s
         arguments.into(),
         rest.trim_start().strip_prefix("</function>")?,
     ))
+}
+
+/// A value may itself hold the closing tag, so that counts only before another parameter or the call's end.
+fn until_end_of_parameter(text: &str) -> Option<(&str, &str)> {
+    text.match_indices("</parameter>").find_map(|(at, tag)| {
+        let after = text[at + tag.len()..].trim_start();
+        let is_end = after.starts_with("<parameter=") || after.starts_with("</function>");
+        is_end.then_some((&text[..at], after))
+    })
 }
 
 /// Strings have no quotes here, so only the schema tells the text 12 from the number.
@@ -99,7 +107,10 @@ fn only_item(list: Value) -> Option<Value> {
 pub(in crate::serve) fn is_plain_string(schema: &Value) -> bool {
     let is_plain =
         |key: &String| key == "type" || key == "enum" || ANNOTATIONS.contains(&key.as_str());
+    let are_strings =
+        |choices: &Vec<Value>| !choices.is_empty() && choices.iter().all(Value::is_string);
     schema["type"] == "string"
+        && schema["enum"].as_array().is_none_or(are_strings)
         && schema
             .as_object()
             .is_some_and(|own| own.keys().all(is_plain))

@@ -106,16 +106,22 @@ impl<'a> CallGrammar<'a> {
 
     /// Plain strings are written as the model writes them, and any other value as JSON.
     fn argument(&mut self, Argument { key, schema, .. }: &Argument) -> Result<String> {
-        let (start, end) = match self.format {
-            CallFormat::Xml => (format!("<parameter={key}>\n"), json!(XML_END).to_string()),
-            CallFormat::Gemma => (format!("{key}:"), String::new()),
-            _ => (format!("{key}="), String::new()),
+        let (start, end, key_end) = match self.format {
+            CallFormat::Xml => (
+                format!("<parameter={key}>\n"),
+                json!(XML_END).to_string(),
+                '>',
+            ),
+            CallFormat::Gemma => (format!("{key}:"), String::new(), ':'),
+            _ => (format!("{key}="), String::new(), '='),
         };
+        ensure!(
+            !key.contains([key_end, '"']),
+            "this model writes an argument's name without quotes, so it cannot write {key:?}; rename that argument"
+        );
         let quote = self.terminal(GEMMA_QUOTE);
-        let choices = schema["enum"]
-            .as_array()
-            .map(|own| own.iter().filter(|choice| choice.is_string()));
-        let choices = choices.map(|mut own| format!("({})", own.join(" | ")));
+        let choices = schema["enum"].as_array();
+        let choices = choices.map(|own| format!("({})", own.iter().join(" | ")));
         let value = match (self.format, choices) {
             (CallFormat::Python, None) if is_plain_string(schema) => {
                 format!(
@@ -139,10 +145,11 @@ impl<'a> CallGrammar<'a> {
     /// The whole grammar. With `allows_text`, the answer may also have words, or no call at all.
     pub(super) fn finish(&self, allows_text: bool, allows_several: bool) -> String {
         let quote = self.terminal(GEMMA_QUOTE);
+        let quote_is_token = self.tokenizer.special_token_id(GEMMA_QUOTE).is_some();
         let strings = match self.format {
             CallFormat::Xml => format!("xml_string[lazy]: TEXT {}", json!(XML_END)),
             CallFormat::Python => r"python_string: /'([^'\\\n]|\\['\\nrt])*'/".to_owned(),
-            CallFormat::Gemma if quote.starts_with('<') => format!("gemma_string: TEXT {quote}"),
+            CallFormat::Gemma if quote_is_token => format!("gemma_string: TEXT {quote}"),
             CallFormat::Gemma => format!("gemma_string[lazy]: TEXT {quote}"),
             _ => String::new(),
         };
@@ -211,10 +218,15 @@ fn arguments(name: &str, schema: &Value, is_enforced: bool) -> Result<Vec<Argume
     let other = keywords
         .map(String::as_str)
         .find(|key| !known.contains(key));
-    let other = other.or(schema
-        .to_string()
-        .contains(r##""$ref":"#""##)
-        .then_some("$ref"));
+    // Each argument's schema gets the definitions, and can refer to nothing else.
+    let text = schema.to_string();
+    let mut targets = text.split(r##""$ref":"#"##).skip(1);
+    let is_definition = |target: &str| {
+        DEFINITIONS
+            .iter()
+            .any(|own| target.starts_with(&format!("/{own}/")))
+    };
+    let other = other.or((!targets.all(is_definition)).then_some("$ref"));
     ensure!(
         !is_enforced || other.is_none(),
         "this model writes a call's arguments one by one, so {:?} cannot be enforced on all those of the tool \

@@ -101,6 +101,22 @@ fn calls_are_read_and_enforced_in_each_familys_format() {
 }
 
 #[test]
+fn a_parameter_ends_only_before_another_one_or_the_end_of_its_call() {
+    let script = [
+        "<tool_call>",
+        "\n<function=pay>\n<parameter=note>a</parameter>b</parameter>\n",
+        "<parameter=sum>\n9\n</parameter>\n</function>\n",
+        "</tool_call>",
+    ];
+    let server = Served::start_in(scripted(&script, &template(CALLS[0].0), false), "");
+    let message = server.message(&pay_with(json!({"type": "integer"})));
+    assert_eq!(
+        calls(&message),
+        [r#"pay {"note":"a</parameter>b","sum":9}"#]
+    );
+}
+
+#[test]
 fn reasoning_is_parted_from_the_answer_and_from_its_schema_by_each_familys_tags() {
     let mistral = ["[THINK]", "Two and two.", "[/THINK]", r#"{"n": 4}"#];
     let gemma = [
@@ -133,6 +149,11 @@ fn what_a_template_ignores_is_written_as_its_model_writes_it() {
     for (signs, turn, expected) in [
         ("List of tools: ", calling, in_python),
         (MISTRAL, thinking, "[THINK]Hm.[/THINK]Four."),
+        (
+            MISTRAL,
+            Message::new(Role::Assistant, "End with </think>."),
+            "End with </think>.",
+        ),
     ] {
         let tokenizer = Tokenizer::bytes()
             .unwrap()
