@@ -82,7 +82,7 @@ pub use nn::{
     AttentionTensors, KvCache, LoraConfig, MultiHeadAttention, MultiHeadAttentionConfig,
     TokenLayout,
 };
-pub use ops::{AttentionMask, Compute, instruction_set, set_instruction_set};
+pub use ops::{AttentionMask, CacheDtype, Compute, instruction_set, set_instruction_set};
 pub use quant::{FloatType, WeightType};
 pub use rope::{
     Axes, Llama3, LongRope, MultiAxis, Pairing, Positions, RopeScaling, RotaryEncoding,

@@ -31,6 +31,7 @@ settings! {
     AnyBase "any_base" of "LoadOptions",
     WeightType "weight_type" of "LoadOptions",
     Compute "compute" of "LoadOptions",
+    CacheDtype "cache_dtype" of "LoadOptions",
     ChatTemplate "chat_template" of "LoadOptions",
     ForgetFormat "forget_format" of "LoadOptions",
     PlainDecoding "plain_decoding" of "LoadOptions",

@@ -6,7 +6,6 @@ use serde::Serialize;
 
 use crate::error::{Result, size};
 use crate::formats::gguf;
-use crate::ops::ComputeDtype;
 use crate::pretrained::{LoadOptions, Resolved};
 use crate::quant::FloatType;
 use crate::rope::{RopeScaling, SelfExtend};
@@ -46,6 +45,10 @@ pub struct Summary {
     pub tied: bool,
     /// The sliding window, if any layer has one.
     pub window: Option<usize>,
+    /// The size of a head in the layers with a window, where it differs.
+    pub window_head_dim: Option<usize>,
+    /// How many of the last layers reuse the keys and values of earlier ones, if any do.
+    pub kv_shared_layers: Option<usize>,
     /// The longest sequence that the settings are meant for.
     pub max_length: usize,
     /// The base of RoPE.
@@ -89,6 +92,7 @@ impl LoadOptions {
     pub fn inspect(&self, watcher: &dyn Watcher) -> Result<Summary> {
         let resolved = self.resolve(watcher)?;
         let compute = self.compute_for(&resolved, true).used_by_kernels();
+        let cache_dtype = self.cache_dtype_for(&resolved, true);
         let Resolved {
             checkpoint,
             adapter,
@@ -110,7 +114,6 @@ impl LoadOptions {
             .map(|format| gguf::identify(format).1.to_owned())
             .collect();
         let weight_bytes = config.frozen_bytes(weight_type, &|spec| checkpoint.format(spec));
-        let in_bf16 = compute.kernel_dtype().for_floats() == ComputeDtype::Bf16;
         Ok(Summary {
             model_type: checkpoint.file.model_type().to_owned(),
             folder: checkpoint.files.folder().display().to_string(),
@@ -126,6 +129,8 @@ impl LoadOptions {
             vocab_size: config.vocab_size,
             tied: config.tied,
             window: attention.window,
+            window_head_dim: config.window_head_dim,
+            kv_shared_layers: config.kv_shared_layers.filter(|&count| count > 0),
             max_length: config.max_length,
             rope_base: rope.base,
             rotary_dim: rope.rotary_size(),
@@ -140,8 +145,8 @@ impl LoadOptions {
             stored_dtype,
             stored_blocks,
             weight_bytes,
-            cache_bytes_per_token: config.cache_bytes_per_token() as u64
-                / if in_bf16 { 2 } else { 1 },
+            cache_bytes_per_token: config.cache_bytes_per_token(cache_dtype, compute.kernel_dtype())
+                as u64,
             recurrent_layers: config.recurrent_layers.clone().unwrap_or_default(),
             state_bytes: config.state_bytes() as u64,
             full_training_bytes: 16 * config.parameters() as u64,
@@ -171,7 +176,11 @@ impl fmt::Display for Summary {
         let (heads, kv_heads, head_dim) = (self.heads, self.key_heads, self.head_dim);
         let gqa = if kv_heads < heads { " (GQA)" } else { "" };
         let window = optional(self.window, "window");
-        let attention = format!("{heads} heads of {head_dim}, {kv_heads} KV heads{gqa}{window}");
+        let inside = optional(self.window_head_dim, "where heads have");
+        let sharing = optional(self.kv_shared_layers, "layers with shared KV:");
+        let attention = format!(
+            "{heads} heads of {head_dim}, {kv_heads} KV heads{gqa}{window}{inside}{sharing}"
+        );
         line("attention", attention)?;
         if let count @ 1.. = self.recurrent_layers.len() {
             let state = size(self.state_bytes);
@@ -185,7 +194,10 @@ impl fmt::Display for Summary {
         line("length", format!("{} tokens", self.max_length))?;
 
         let (base, scaling, rotated) = (self.rope_base, &self.rope_scaling, self.rotary_dim);
-        let rope = format!("base {base}, scaling {scaling}, {rotated} of {head_dim} rotated");
+        let mut rope = format!("base {base}, scaling {scaling}");
+        if !matches!(scaling, RopeScaling::Proportional { .. }) {
+            rope += &format!(", {rotated} of {head_dim} rotated");
+        }
         line("RoPE", rope)?;
         let rule = self.self_extend.map(|rule| rule.describe());
         for note in rule.into_iter().chain(self.rope_layers_note.clone()) {

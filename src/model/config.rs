@@ -10,6 +10,8 @@ use crate::nn::{
     RecurrentMixerConfig, Spec, positive, within,
 };
 use crate::ops::DeltaHeads;
+#[cfg(feature = "text")]
+use crate::ops::{CacheDtype, ComputeDtype};
 use crate::rope::{RopeScaling, RotaryEncodingConfig, SelfExtend};
 
 /// Settings for a [`Decoder`](crate::Decoder). Every supported model family is one choice of these.
@@ -215,12 +217,21 @@ impl DecoderConfig {
         self.specs().iter().map(Spec::len).sum()
     }
 
-    /// The bytes that the KV cache takes for each token, in f32.
+    /// The bytes that the KV cache takes for each token.
     #[cfg(feature = "text")]
-    pub(crate) fn cache_bytes_per_token(&self) -> usize {
+    pub(crate) fn cache_bytes_per_token(
+        &self,
+        cache_dtype: CacheDtype,
+        compute_dtype: ComputeDtype,
+    ) -> usize {
         let layers = (0..self.first_kv_shared()).filter(|&index| self.has_attention(index));
         let head_sizes = layers.map(|index| self.block(index).attention.head_size());
-        2 * 4 * self.attention.key_head_count() * head_sizes.sum::<usize>()
+        let words = head_sizes.map(|dim| {
+            cache_dtype
+                .format(compute_dtype.for_floats(), dim)
+                .words(dim)
+        });
+        2 * 4 * self.attention.key_head_count() * words.sum::<usize>()
     }
 
     /// The bytes of one sequence's state in all recurrent layers, whatever its length.

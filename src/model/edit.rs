@@ -18,7 +18,7 @@ use crate::nn::{
     BatchPlan, LayerState, MAX_SNAPSHOTS, Mixer, MultiHeadAttention, SharedKeys, TokenLayout,
     TokenMixer,
 };
-use crate::ops::{self, Compute, ComputeDtype, Host, Weight};
+use crate::ops::{self, CacheDtype, Compute, ComputeDtype, Host, Weight};
 use crate::rope::{RotaryEncodingConfig, SelfExtend};
 
 impl Decoder {
@@ -231,6 +231,18 @@ impl Decoder {
         let device = self.device();
         self.set_compute_dtype(compute.compute_dtype(&device));
         compute.used_on(&device)
+    }
+
+    /// Sets the number type of the KV caches that the model fills from now on, and returns the one that its
+    /// device [uses for that](CacheDtype::used_on).
+    pub fn set_cache_dtype(&mut self, cache_dtype: CacheDtype) -> CacheDtype {
+        let used = cache_dtype.used_on(&self.device());
+        for block in &mut self.blocks {
+            if let Some(attention) = block.mixer.downcast_mut::<MultiHeadAttention>() {
+                attention.cache_dtype = used;
+            }
+        }
+        used
     }
 
     fn set_compute_dtype(&mut self, compute_dtype: ComputeDtype) {

@@ -11,10 +11,10 @@ use super::slot::Slot;
 use super::token_rows::merged;
 use crate::nn::{Kind, Linear, Spec};
 #[cfg(feature = "text")]
-use crate::nn::{MAX_SNAPSHOTS, Mode};
-#[cfg(feature = "text")]
-use crate::ops::Compute;
+use crate::nn::{MAX_SNAPSHOTS, Mode, MultiHeadAttention};
 use crate::ops::{self, ComputeDtype, Host, Weight};
+#[cfg(feature = "text")]
+use crate::ops::{CacheDtype, Compute};
 use crate::quant::{FloatType, WeightType};
 
 impl Decoder {
@@ -180,7 +180,16 @@ impl Decoder {
         self.blocks[0].feed_forward.down.weight.weight_type()
     }
 
-    /// Whether attention and the KV cache are in a 16-bit type.
+    /// What [`Decoder::set_cache_dtype`] has set.
+    pub(crate) fn cache_dtype(&self) -> CacheDtype {
+        let mut mixers = self.blocks.iter().map(|block| &block.mixer);
+        let attention = mixers.find_map(|mixer| mixer.downcast_ref::<MultiHeadAttention>());
+        attention.map_or(CacheDtype::Auto, |own| {
+            own.cache_dtype.used_on(&self.device())
+        })
+    }
+
+    /// Whether attention is in a 16-bit type.
     pub(crate) fn computes_in_16_bits(&self) -> bool {
         matches!(
             self.embedding.compute_dtype().for_floats(),
@@ -188,11 +197,14 @@ impl Decoder {
         )
     }
 
-    /// What the cache of one sequence takes, in the model's compute dtype.
+    /// What the cache of one sequence takes.
     pub(crate) fn cache_size(&self) -> CacheSize {
-        let divisor = if self.computes_in_16_bits() { 2 } else { 1 };
+        let compute_dtype = self.embedding.compute_dtype();
         let own = CacheSize {
-            per_token: self.config.cache_bytes_per_token() as u64 / divisor,
+            per_token: self
+                .config
+                .cache_bytes_per_token(self.cache_dtype(), compute_dtype)
+                as u64,
             fixed: (self.config.state_bytes() * (1 + MAX_SNAPSHOTS)) as u64,
         };
         let custom = self.origin.custom_cache_sizes.values();

@@ -27,7 +27,7 @@ use super::mixer::{LayerState, TokenMixer};
 use super::norm::RmsNorm;
 use super::plan::{BatchPlan, SequenceGroup};
 use crate::error::Result;
-use crate::ops::{self, ComputeDtype, KeyLayout, Keys, Norm};
+use crate::ops::{self, CacheDtype, ComputeDtype, KeyLayout, Keys, Norm};
 use crate::rope::RotaryEncoding;
 
 /// Multi-head, grouped-query (GQA) or multi-query attention, with queries and keys rotated by RoPE.
@@ -49,6 +49,9 @@ pub struct MultiHeadAttention {
     dropout: Option<Dropout>,
     #[module(skip)]
     pub(crate) config: MultiHeadAttentionConfig,
+    /// The number type of the layer's KV cache.
+    #[module(skip)]
+    pub cache_dtype: CacheDtype,
 }
 
 impl TokenMixer for MultiHeadAttention {
@@ -189,8 +192,12 @@ impl MultiHeadAttention {
             [queries, keys] = ops::rotate_each([queries, keys], angles, false);
         }
         let queries = self.scale_queries(queries, plan);
-        let keys = match cache {
-            Some(cache) => cache.extend(keys, values, self.compute_dtype()),
+        // A pass without a cache gives the results of one with it.
+        let is_rounded =
+            self.cache_dtype != CacheDtype::Auto && !keys.is_autodiff() && !values.is_autodiff();
+        let mut for_this_pass = is_rounded.then(KvCache::default);
+        let keys = match cache.or(for_this_pass.as_mut()) {
+            Some(cache) => cache.extend(keys, values, self.cache_dtype, self.compute_dtype()),
             None => Keys {
                 keys,
                 values,

@@ -6,17 +6,17 @@ use super::autodiff::{Link, record_tensors};
 use super::block_attention::{self, Plain};
 use super::dispatch::{fused_kernels, matmul_dtype};
 use super::host::{Host, has_kernels, upload};
-use super::keys::{KeyLayout, Keys, to_pairs};
+use super::keys::{KeyLayout, Keys, pack};
 use super::partial::{Attended, Partial};
 use super::saved::Saved;
 use crate::device::scratch_limit;
-use crate::kernels::cpu::attention::{Attention, Outcome};
+use crate::kernels::cpu::attention::{Attention, KvFormat, Outcome};
 use crate::kernels::cpu::gemm::{ComputeDtype, Word};
 use crate::kernels::fused::{self, cast};
 use crate::kernels::visible::Visible;
 
-/// `queries` and the result are `[batch, seq, heads, dim]`, in one type. Keys from a cache are
-/// multiplied in the cache's type, whatever `compute_dtype` is.
+/// `queries` and the result are `[batch, seq, heads, dim]`, in one type. Keys from a cache in a type that
+/// has matmuls are multiplied in that type, whatever `compute_dtype` is.
 pub(crate) fn attend(
     queries: Tensor<4>,
     keys: Keys,
@@ -140,6 +140,7 @@ fn kernel(
 struct Inputs {
     /// The queries, keys and values.
     tensors: [Host; 3],
+    format: KvFormat,
     word: Word,
     shape: [usize; 4],
     key_heads: usize,
@@ -153,23 +154,32 @@ impl Inputs {
         let shape = queries.dims();
         let [.., dim] = shape;
         let [_, outer, inner, _] = keys.keys.dims();
-        let (key_heads, key_strides) = match layout {
-            KeyLayout::Projected => (inner, [outer * inner * dim, dim, inner * dim]),
-            _ => (outer, [outer * inner * dim, inner * dim, dim]),
-        };
-        let pair = [keys.keys, keys.values];
-        let (word, [keys, values]) = match layout {
-            KeyLayout::Projected
-                if compute_dtype == ComputeDtype::Bf16 && dim.is_multiple_of(2) =>
-            {
-                (Word::Bf16Pair, pair.map(to_pairs))
+        let in_bf16 = compute_dtype == ComputeDtype::Bf16;
+        let mut pair = [keys.keys, keys.values];
+        let format = match layout {
+            KeyLayout::Projected if in_bf16 => {
+                let format = KvFormat::Bf16.fitting(dim);
+                pair = pair.map(|tensor| pack(tensor, format));
+                format
             }
-            KeyLayout::Projected | KeyLayout::Cache => (Word::F32, pair),
-            KeyLayout::Bf16Cache => (Word::Bf16Pair, pair),
+            KeyLayout::Projected | KeyLayout::Cache => KvFormat::F32,
+            KeyLayout::PackedCache(format) => format,
         };
+        let word = match format {
+            KvFormat::Bf16 => Word::Bf16Pair,
+            KvFormat::F16 | KvFormat::Q8 if in_bf16 => Word::Bf16Pair,
+            _ => Word::F32,
+        };
+        let row = format.words(dim) * format.values_per_word();
+        let (key_heads, key_strides) = match layout {
+            KeyLayout::Projected => (inner, [outer * inner * row, row, inner * row]),
+            _ => (outer, [outer * inner * row, inner * row, row]),
+        };
+        let [keys, values] = pair;
         // The queries stay in f32, so that the backward pass finds the very same scores.
         Self {
             tensors: [queries, keys, values].map(Host::take),
+            format,
             word,
             shape,
             key_heads,
@@ -184,6 +194,7 @@ impl Inputs {
             queries,
             keys,
             values,
+            format: self.format,
             word: self.word,
             shape: self.shape,
             key_heads: self.key_heads,

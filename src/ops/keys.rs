@@ -7,8 +7,7 @@ use burn::tensor::{Tensor, s};
 use super::dispatch::fused_kernels;
 use super::host::{Host, has_kernels, to_f32, upload};
 use super::rotate::{Angles, rotate};
-use crate::kernels::cpu::gemm::Rounded;
-use crate::kernels::cpu::matrix::Matrix;
+use crate::kernels::cpu::attention::KvFormat;
 use crate::kernels::fused::cast;
 
 #[derive(Clone)]
@@ -24,8 +23,8 @@ pub(crate) enum KeyLayout {
     Projected,
     /// `[batch, key_heads, capacity, dim]`, in f32 or in the type of the device's matmuls.
     Cache,
-    /// `[batch, key_heads, capacity, dim / 2]`: see [`to_pairs`].
-    Bf16Cache,
+    /// `[batch, key_heads, capacity, words]`, for the CPU kernels: see [`pack`].
+    PackedCache(KvFormat),
 }
 
 impl Keys {
@@ -34,7 +33,7 @@ impl Keys {
         [self.keys, self.values].map(|tensor| match self.layout {
             KeyLayout::Projected => tensor.swap_dims(1, 2),
             KeyLayout::Cache => tensor,
-            KeyLayout::Bf16Cache => from_pairs(tensor),
+            KeyLayout::PackedCache(format) => unpack(tensor, format),
         })
     }
 
@@ -61,7 +60,9 @@ impl Keys {
         let part = self.keys.clone().narrow(2, range.start, range.len());
         let part = part.swap_dims(1, 2);
         let part = match self.layout {
-            KeyLayout::Bf16Cache => to_pairs(rotate(from_pairs(part), angles, false)),
+            KeyLayout::PackedCache(format) => {
+                pack(rotate(unpack(part, format), angles, false), format)
+            }
             _ => rotate(part, angles, false),
         };
         self.keys = write(self.keys, part, range.start);
@@ -69,19 +70,23 @@ impl Keys {
     }
 }
 
-/// Rounds to bf16, and puts the bits of two neighbours in the place of one f32. The last axis must
-/// be even. ndarray has no bf16, but Burn can copy and slice such a tensor on any backend.
-pub(crate) fn to_pairs(tensor: Tensor<4>) -> Tensor<4> {
+/// Rounds the last axis to `format`, and puts the bits in the place of f32 values. ndarray has no 16-bit
+/// types, but Burn can copy and slice such a tensor on any backend.
+pub(crate) fn pack(tensor: Tensor<4>, format: KvFormat) -> Tensor<4> {
+    if format == KvFormat::F32 {
+        return tensor;
+    }
     let [a, b, c, dim] = tensor.dims();
-    let words = Rounded::new(&Host::read(&tensor), dim).into_words();
-    upload(words, [a, b, c, dim / 2], &tensor.device())
+    let words = format.pack(&Host::read(&tensor), dim);
+    upload(words, [a, b, c, format.words(dim)], &tensor.device())
 }
 
-/// The reverse of [`to_pairs`].
-pub(crate) fn from_pairs(tensor: Tensor<4>) -> Tensor<4> {
+/// The reverse of [`pack`].
+pub(crate) fn unpack(tensor: Tensor<4>, format: KvFormat) -> Tensor<4> {
     let [a, b, c, words] = tensor.dims();
-    let values = Matrix::bf16_pairs(&Host::read(&tensor), 2 * words).to_f32();
-    upload(values, [a, b, c, 2 * words], &tensor.device())
+    let dim = format.dim(words);
+    let values = format.unpack(&Host::read(&tensor), dim);
+    upload(values, [a, b, c, dim], &tensor.device())
 }
 
 /// Writes new keys and values, `[batch, seq, heads, dim]`, into their caches,

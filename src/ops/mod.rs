@@ -9,6 +9,7 @@ mod adamw;
 mod attend;
 mod autodiff;
 mod block_attention;
+mod cache_dtype;
 mod compute;
 mod conv;
 mod delta_rule;
@@ -38,6 +39,7 @@ mod weight;
 #[cfg(any(feature = "text", test))]
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
 pub(crate) use attend::{attend, attend_part, upload_mask};
+pub use cache_dtype::CacheDtype;
 pub use compute::Compute;
 pub(crate) use conv::{Conv, causal_conv};
 pub(crate) use delta_rule::{DeltaInputs, delta_rule};
@@ -51,7 +53,7 @@ pub(crate) use gather::{gather_rows, select_rows};
 pub(crate) use head::logits;
 pub(crate) use head::{cross_entropy, log_probs};
 pub(crate) use host::{Host, has_kernels, indices, to_f32, upload};
-pub(crate) use keys::{KeyLayout, Keys, append, from_pairs, to_pairs};
+pub(crate) use keys::{KeyLayout, Keys, append, pack, unpack};
 pub(crate) use linear::{LowRank, Projection};
 pub use mask::AttentionMask;
 pub(crate) use mask::Reach;
@@ -68,6 +70,7 @@ pub(crate) use weight::{
 };
 
 use crate::error::{Result, ensure};
+pub(crate) use crate::kernels::cpu::attention::KvFormat;
 pub(crate) use crate::kernels::cpu::delta::DeltaHeads;
 pub(crate) use crate::kernels::cpu::gemm::ComputeDtype;
 #[cfg(feature = "text")]

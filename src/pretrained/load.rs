@@ -73,6 +73,7 @@ impl Pretrained {
                 && decoder.is_as_loaded_from(&resolved.checkpoint.base, mode)
             {
                 decoder.set_compute(options.compute_for(&resolved, has_kernels(device)));
+                decoder.set_cache_dtype(options.cache_dtype_for(&resolved, has_kernels(device)));
                 decoder.set_rope(&rope)?;
                 let tokenizer = other.own_tokenizer.clone();
                 return Self::around(decoder, tokenizer, &resolved, options, mode);
@@ -108,6 +109,12 @@ impl Pretrained {
             watcher.note(&note);
         } else if compute != options.compute {
             watcher.advise(&compute.choice_note());
+        }
+        let cache_dtype = options.cache_dtype_for(resolved, has_kernels(device));
+        if decoder.set_cache_dtype(cache_dtype) != cache_dtype {
+            watcher.note(&format!(
+                "on this device the KV cache has the type of the matmuls, and cannot be set to {cache_dtype}"
+            ));
         }
         Self::around(decoder, tokenizer, resolved, options, adapter_mode)
     }

@@ -3,8 +3,8 @@
 use crate::error::{Result, Setting, diagnostic, ensure, invalid};
 use crate::formats::{AdapterFolder, Checkpoint, Source};
 use crate::model::{DecoderConfig, RopeOverride};
-use crate::ops::Compute;
-use crate::quant::WeightType;
+use crate::ops::{CacheDtype, Compute, ComputeDtype};
+use crate::quant::{FloatType, WeightType};
 use crate::text::ChatTemplate;
 use crate::watcher::Watcher;
 
@@ -22,8 +22,11 @@ pub struct LoadOptions {
     pub weight_type: WeightType,
     /// The compute dtype, which is the number type of the matmuls.
     pub compute: Compute,
+    /// The number type of the KV cache.
+    pub cache_dtype: CacheDtype,
     /// Makes a `compute` of auto the fastest type that keeps the model's answers, as the program's
     /// `generate` does: bf16 for 16-bit weights and int8 for quantized ones, where they are faster.
+    /// Either kind of model also gets a KV cache in 16 bits.
     pub for_generation: bool,
     /// Changes to RoPE, on top of those that the adapter records.
     pub rope: RopeOverride,
@@ -62,6 +65,14 @@ impl LoadOptions {
     /// Sets the compute dtype.
     pub fn with_compute(self, compute: Compute) -> Self {
         Self { compute, ..self }
+    }
+
+    /// Sets the number type of the KV cache.
+    pub fn with_cache_dtype(self, cache_dtype: CacheDtype) -> Self {
+        Self {
+            cache_dtype,
+            ..self
+        }
     }
 
     /// Sets [`for_generation`](Self::for_generation).
@@ -106,6 +117,19 @@ impl LoadOptions {
             Compute::for_generation(resolved.held_as(), on_kernels)
         } else {
             self.compute
+        }
+    }
+
+    /// The cache's type for such a model.
+    pub(crate) fn cache_dtype_for(&self, resolved: &Resolved, on_kernels: bool) -> CacheDtype {
+        let may_round = self.for_generation
+            && self.compute != Compute::F32
+            && resolved.held_as() != WeightType::Float(FloatType::F32);
+        let compute = self.compute_for(resolved, on_kernels).used_by_kernels();
+        let would_be_f32 = compute.kernel_dtype().for_floats() == ComputeDtype::F32;
+        match self.cache_dtype {
+            CacheDtype::Auto if on_kernels && may_round && would_be_f32 => CacheDtype::F16,
+            asked => asked,
         }
     }
 

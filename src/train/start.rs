@@ -15,7 +15,7 @@ use crate::error::{Result, Setting, diagnostic, ensure, invalid};
 use crate::formats::{AdapterFolder, Source};
 use crate::model::{Decoder, DecoderConfig, RopeOverride, ScalingKind};
 use crate::nn::{LoraConfig, Mode};
-use crate::ops::{Compute, Host};
+use crate::ops::{CacheDtype, Compute, Host};
 use crate::pretrained::{LoadOptions, Pretrained};
 use crate::quant::{FloatType, WeightType};
 use crate::text::{ChatTemplate, RecordFormat, Tokenizer};
@@ -138,6 +138,10 @@ fn loaded_model(setup: &Setup, options: &LoadOptions, memory: &MemoryBudget) -> 
     for source in options.model.iter_mut().chain(&mut options.adapter) {
         source.offline |= setup.offline;
     }
+    ensure!(
+        options.cache_dtype == CacheDtype::Auto,
+        "training keeps no KV cache; remove {}"; Setting::CacheDtype
+    );
     let mut resolved = options.resolve(watcher)?;
     let new_lora = config.lora != LoraConfig::default();
     let reshapes_lora = config.lora.clone().with_dropout(0.0) != LoraConfig::default();
@@ -281,6 +285,8 @@ fn default_compute(setup: &Setup, config: &DecoderConfig, held_as: Option<Weight
 fn set_compute(setup: &Setup, decoder: &mut Decoder, default: Compute) -> Compute {
     let compute = setup.compute(default);
     decoder.set_compute(compute);
+    // Passes with and without gradients must agree.
+    decoder.set_cache_dtype(CacheDtype::Auto);
     if let Some(note) = compute.replacement_note(&setup.device) {
         setup.watcher.note(&note);
     }

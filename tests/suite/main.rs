@@ -7,6 +7,7 @@
 mod adapter_base;
 mod attention;
 mod best_step;
+mod cache_dtype;
 mod checkpoints;
 mod cli;
 mod columns;

@@ -33,6 +33,7 @@ impl DraftFlags {
         let mut options = LoadOptions::default()
             .for_generation()
             .with_weight_type(flags.dtype)
+            .with_cache_dtype(flags.cache_dtype)
             .with_compute(flags.machine.compute.unwrap_or_default());
         options.model = Some(flags.source(name));
         Pretrained::load(&options, &model.decoder().device(), terminal).map(Some)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{ArgAction, Args};
 use rotary_lm::burn::tensor::Device;
 use rotary_lm::{
-    Backend, ChatTemplate, Compute, LoadOptions, Placement, Pretrained, Ranks, Result,
+    Backend, CacheDtype, ChatTemplate, Compute, LoadOptions, Placement, Pretrained, Ranks, Result,
     RopeOverride, ScalingKind, Source, Watcher, WeightType,
 };
 use serde_json::{Map, Value};
@@ -44,6 +44,9 @@ pub struct ModelFlags {
     /// How frozen weights are held: auto (as in the file, or as when the adapter was trained), f32, bf16, f16, q8 or q4.
     #[arg(long, default_value_t)]
     pub dtype: WeightType,
+    /// The KV cache's type: auto (16 bits when a 16-bit or quantized model generates), f32, f16 or q8.
+    #[arg(long, value_name = "TYPE", default_value_t)]
+    pub cache_dtype: CacheDtype,
     #[command(flatten)]
     template: TemplateFlags,
     #[command(flatten)]
@@ -167,6 +170,7 @@ impl ModelFlags {
         options.plain_decoding = self.plain_decoding;
         options.any_base = self.any_base;
         options.weight_type = self.dtype;
+        options.cache_dtype = self.cache_dtype;
         options.compute = self.machine.compute.unwrap_or_default();
         Ok(options)
     }

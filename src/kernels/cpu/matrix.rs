@@ -139,7 +139,7 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// Floats that widen to f32 as they are loaded.
+/// Numbers that widen to f32 as they are loaded.
 pub(super) trait Widen: Copy {
     /// Bytes per value.
     const SIZE: usize;
@@ -177,7 +177,7 @@ pub(super) trait Widen: Copy {
     }
 }
 
-macro_rules! widen_float {
+macro_rules! widen {
     ($float:ty, $load:ident) => {
         impl Widen for &[$float] {
             const SIZE: usize = size_of::<$float>();
@@ -201,6 +201,7 @@ macro_rules! widen_float {
     };
 }
 
-widen_float!(f32, load);
-widen_float!(bf16, load_bf16);
-widen_float!(f16, load_f16);
+widen!(f32, load);
+widen!(bf16, load_bf16);
+widen!(f16, load_f16);
+widen!(i8, load_i8);

@@ -106,6 +106,7 @@ impl MultiHeadAttentionConfig {
         let offset = self.qk_norm_offset.unwrap_or(0.0);
         let dropout = self.dropout.filter(|&share| share > 0.0);
         MultiHeadAttention {
+            cache_dtype: Default::default(),
             inputs: tensors.linears(&[
                 BlockSlot::Qkv,
                 BlockSlot::Query,

@@ -6,19 +6,19 @@ use super::self_extend::RerotatedKeys;
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
 use crate::nn::checks::check_rows;
-use crate::ops::{self, ComputeDtype, KeyLayout, Keys};
+use crate::ops::{self, CacheDtype, ComputeDtype, KeyLayout, Keys, KvFormat};
 
 /// A KV cache: one attention layer's keys and values for the tokens that it has seen.
 ///
 /// Its capacity doubles when it runs out, so adding a token usually copies only that token. A clone
-/// shares memory until it is extended. The cache holds 16-bit values if the layer that first fills it
-/// computes in 16 bits.
+/// shares memory until it is extended. The layer that first fills it chooses its
+/// [number type](CacheDtype).
 #[derive(Clone, Debug, Default)]
 pub struct KvCache {
     /// Keys and values, `[batch, key_heads, capacity, dim]`.
     stored: Option<[Tensor<4>; 2]>,
-    /// Whether they are the CPU kernels' pairs of bf16, which halves their last axis.
-    paired: bool,
+    /// How the CPU kernels have packed their last axis. It is `F32` on any other backend.
+    format: KvFormat,
     /// The keys that self-extend has moved to their far positions.
     pub(super) rerotated: RerotatedKeys,
     len: usize,
@@ -117,7 +117,7 @@ impl KvCache {
     ) -> Result<()> {
         if let Some([keys, _]) = &self.stored {
             let [own_batch, own_heads, _, words] = keys.dims();
-            let own_dim = if self.paired { 2 * words } else { words };
+            let own_dim = self.format.dim(words);
             ensure!(
                 own_batch == batch,
                 "the cache holds {own_batch} rows but the batch has {batch}"
@@ -150,14 +150,16 @@ impl KvCache {
         &mut self,
         keys: Tensor<4>,
         values: Tensor<4>,
+        cache_dtype: CacheDtype,
         compute_dtype: ComputeDtype,
     ) -> Keys {
-        let dtype = self.settle_type(&keys, &values, compute_dtype);
-        let [keys, values] = if self.paired {
-            [keys, values].map(ops::to_pairs)
+        // Gradients cannot flow through packed values, and would add up badly in 16 bits.
+        let dtype = if keys.is_autodiff() || values.is_autodiff() {
+            self.settle_type(&keys, CacheDtype::F32, ComputeDtype::F32)
         } else {
-            [keys, values]
+            self.settle_type(&keys, cache_dtype, compute_dtype)
         };
+        let [keys, values] = [keys, values].map(|own| ops::pack(own, self.format));
         let [batch, seq, heads, dim] = keys.dims();
         let at = self.len;
         let needed = at + seq;
@@ -175,10 +177,9 @@ impl KvCache {
         Keys {
             keys,
             values,
-            layout: if self.paired {
-                KeyLayout::Bf16Cache
-            } else {
-                KeyLayout::Cache
+            layout: match self.format {
+                KvFormat::F32 => KeyLayout::Cache,
+                format => KeyLayout::PackedCache(format),
             },
         }
     }
@@ -188,33 +189,29 @@ impl KvCache {
         self.rerotated.clone_from(rerotated);
     }
 
-    /// Chooses between f32 and 16 bits, before these keys and values are added, and returns the
-    /// type of the tensors. A cache that meets another type than its own goes on in f32.
+    /// Chooses the format before `keys` are added, and returns the type of the tensors. A cache that meets
+    /// another type than its own goes on in f32.
     fn settle_type(
         &mut self,
         keys: &Tensor<4>,
-        values: &Tensor<4>,
+        cache_dtype: CacheDtype,
         compute_dtype: ComputeDtype,
     ) -> DType {
         let device = keys.device();
-        // Gradients cannot flow through pairs, and would add up badly in 16 bits.
-        let in_graph = keys.is_autodiff() || values.is_autodiff();
-        let compute_dtype = if in_graph {
-            ComputeDtype::F32
+        let format = if ops::has_kernels(&device) {
+            cache_dtype.format(compute_dtype, keys.dims()[3])
         } else {
-            compute_dtype
+            KvFormat::F32
         };
-        let wants_pairs = compute_dtype == ComputeDtype::Bf16
-            && keys.dims()[3].is_multiple_of(2)
-            && ops::has_kernels(&device);
         let wanted = ops::matmul_dtype(compute_dtype, &device);
         let Some([held, _]) = &self.stored else {
-            self.paired = wants_pairs;
+            self.format = format;
             return wanted;
         };
-        if self.paired && !wants_pairs {
-            self.stored = self.stored.take().map(|stored| stored.map(ops::from_pairs));
-            self.paired = false;
+        if self.format != format && self.format != KvFormat::F32 {
+            let old = std::mem::take(&mut self.format);
+            let unpack = |own| ops::unpack(own, old);
+            self.stored = self.stored.take().map(|stored| stored.map(unpack));
         } else if held.dtype() == wanted {
             return wanted;
         } else {

@@ -164,18 +164,25 @@ fn parts_of_attention_merge_into_the_whole() {
 }
 
 #[test]
-fn attention_over_a_cache_in_bf16() {
-    for (seq, dim) in [(1, 16), (9, 16), (3, 6)] {
-        agree_in(ComputeDtype::Bf16, |with| {
-            let queries = with.plain([2, seq, 4, dim]);
-            let keys = Keys {
-                keys: to_pairs(with.plain([2, 2, 32, dim])),
-                values: to_pairs(with.plain([2, 2, 32, dim])),
-                layout: KeyLayout::Bf16Cache,
+fn attention_over_a_packed_cache() {
+    for format in [KvFormat::Bf16, KvFormat::F16, KvFormat::Q8] {
+        for (seq, dim) in [(1, 16), (9, 96), (14, 64), (3, 6)] {
+            let format = format.fitting(dim);
+            let case = |with: &mut Inputs| {
+                let queries = with.plain([2, seq, 4, dim]);
+                let keys = Keys {
+                    keys: pack(with.plain([2, 2, 40, dim]), format),
+                    values: pack(with.plain([2, 2, 40, dim]), format),
+                    layout: KeyLayout::PackedCache(format),
+                };
+                let visible = Visible::new((0..2 * seq).map(|i| 3..20 + i % seq).collect(), seq);
+                with.attend((queries, keys, visible))
             };
-            let visible = Visible::new((0..2 * seq).map(|i| 3..20 + i % seq).collect(), seq);
-            with.attend((queries, keys, visible))
-        });
+            agree_in(ComputeDtype::Bf16, case);
+            if format != KvFormat::Bf16 {
+                agree(case);
+            }
+        }
     }
 }
 

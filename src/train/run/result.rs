@@ -44,6 +44,7 @@ impl Run<'_> {
                 let mut decoder = self.model.decoder.valid();
                 // The run's compute dtype was for training.
                 decoder.set_compute(given.decoder.compute());
+                decoder.set_cache_dtype(given.decoder.cache_dtype());
                 model = Some(self.model.clone().with_decoder(decoder)?);
             }
             result

@@ -4,13 +4,7 @@
 use std::ops::Range;
 
 use super::inputs::Attention;
-use crate::kernels::cpu::gemm::{Dots, Output, Write};
-use crate::kernels::cpu::matrix::{Matrix, Widen, with_floats};
 use crate::kernels::cpu::pool::{self, Shared};
-use crate::kernels::cpu::scratch::with_scratch;
-use crate::kernels::cpu::simd::{LANES, Simd};
-use crate::kernels::cpu::softmax::{exponentiate, largest};
-use crate::kernels::cpu::strips::AHEAD_BYTES;
 
 /// Keys per task.
 const KEY_CHUNK: usize = 256;
@@ -37,12 +31,18 @@ impl Attention<'_> {
             let queries = &self.queries[unit * group * dim..][..group * dim];
             // SAFETY: each task has its own part.
             let results = unsafe { shared.slice(task * group * part, group * part) };
-            self.decode_chunk(
-                queries,
-                head,
-                first..seen.end.min(first + KEY_CHUNK),
-                results,
-            );
+            if first < seen.end {
+                self.decode_chunk(
+                    queries,
+                    head,
+                    first..seen.end.min(first + KEY_CHUNK),
+                    results,
+                );
+            } else {
+                results
+                    .chunks_mut(part)
+                    .for_each(|result| result[dim] = f32::MIN);
+            }
         });
         for (row, (out, log_sum)) in out.chunks_exact_mut(dim).zip(log_sums).enumerate() {
             let piece = |chunk| {
@@ -63,84 +63,5 @@ impl Attention<'_> {
             }
             *log_sum = top + total.ln();
         }
-    }
-
-    fn decode_chunk(&self, queries: &[f32], head: usize, keys: Range<usize>, results: &mut [f32]) {
-        let dim = self.shape[3];
-        if keys.is_empty() {
-            for result in results.chunks_exact_mut(dim + 2) {
-                result[dim] = f32::MIN;
-            }
-            return;
-        }
-        with_scratch([self.group() * keys.len()], |[scores]| {
-            let dots = Dots {
-                x: queries,
-                matrix: self.matrix(self.keys, head, &keys),
-                rows: 0..keys.len(),
-                out: Output {
-                    values: Shared::new(scores),
-                    stride: keys.len(),
-                    write: Write::Replace,
-                },
-            };
-            // SAFETY: the scores are this task's own.
-            unsafe { dots.write() };
-            let rows = scores.chunks_exact_mut(keys.len());
-            for (scores, result) in rows.zip(results.chunks_exact_mut(dim + 2)) {
-                let top = largest(scores);
-                result[dim] = top * self.scale();
-                result[dim + 1] = exponentiate(scores, top, self.scale());
-                mix(
-                    scores,
-                    self.matrix(self.values, head, &keys),
-                    &mut result[..dim],
-                );
-            }
-        });
-    }
-}
-
-/// `out = weights * values`.
-fn mix(weights: &[f32], values: Matrix, out: &mut [f32]) {
-    assert!(weights.len() == values.rows && out.len() == values.cols);
-    with_floats!(values, s, source => {
-        let (wide, rest) = out.as_chunks_mut::<LANES>().0.as_chunks_mut::<4>();
-        let mut col = 0;
-        // SAFETY: `out` is as wide as the values, which have a row for each weight.
-        unsafe {
-            for out in wide {
-                mix_columns(s, weights, (source, values.stride), col, out);
-                col += 4 * LANES;
-            }
-            for out in rest {
-                mix_columns(s, weights, (source, values.stride), col, std::array::from_mut(out));
-                col += LANES;
-            }
-        }
-    });
-}
-
-/// [`mix`] for `W` vectors of columns from `col`.
-#[inline(always)]
-#[allow(clippy::needless_range_loop)]
-unsafe fn mix_columns<S: Simd, M: Widen, const W: usize>(
-    s: S,
-    weights: &[f32],
-    (source, stride): (M, usize),
-    col: usize,
-    out: &mut [[f32; LANES]; W],
-) {
-    let mut sums = [s.splat(0.0); W];
-    for (key, &weight) in weights.iter().enumerate() {
-        for w in 0..W {
-            let at = key * stride + col + w * LANES;
-            source.prefetch(at + AHEAD_BYTES / M::SIZE);
-            // SAFETY: promised by the caller.
-            sums[w] = s.fma(s.splat(weight), unsafe { source.load(s, at) }, sums[w]);
-        }
-    }
-    for w in 0..W {
-        s.store(&mut out[w], sums[w]);
     }
 }

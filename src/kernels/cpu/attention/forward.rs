@@ -1,8 +1,12 @@
 //! The forward pass, tile by tile, with a running softmax.
 
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::format::KvFormat;
 use super::inputs::{Attention, ByKey};
 use super::tile::{KEY_BLOCK, Tile};
-use crate::kernels::cpu::gemm::{FEW_TOKENS, PANEL, Word};
+use crate::kernels::cpu::gemm::{FEW_TOKENS, PANEL, Word, rotate_rows};
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::scratch::with_scratch;
 use crate::kernels::cpu::simd::{LANES, Simd, simd};
@@ -11,13 +15,48 @@ impl Attention<'_> {
     /// The result, and for each query the log of its softmax's denominator.
     pub(crate) fn forward(&self) -> (Vec<f32>, Vec<f32>) {
         let [batch, seq, heads, dim] = self.shape;
-        let mut out = pool::zeros(self.queries.len());
+        let is_rotated = self.format == KvFormat::Q8;
+        let mut queries = Cow::from(self.queries);
+        if is_rotated {
+            rotate_rows(queries.to_mut(), dim);
+        }
+        let own = Attention {
+            queries: &queries,
+            ..*self
+        };
+        let mut out = pool::zeros(queries.len());
         let mut log_sums = vec![0.0; batch * seq * heads];
         if seq <= FEW_TOKENS && dim.is_multiple_of(LANES) {
-            self.decode(&mut out, &mut log_sums);
-            return (out, log_sums);
+            own.decode(&mut out, &mut log_sums);
+        } else if self.format == self.word.into() {
+            own.in_tiles(&mut out, &mut log_sums);
+        } else {
+            own.convert_for_tiles(&mut out, &mut log_sums);
         }
-        let shared = [Shared::new(&mut out), Shared::new(&mut log_sums)];
+        if is_rotated {
+            rotate_rows(&mut out, dim);
+        }
+        (out, log_sums)
+    }
+
+    /// [`Attention::in_tiles`] for a cache in a format that no matmul reads.
+    fn convert_for_tiles(&self, out: &mut [f32], log_sums: &mut [f32]) {
+        let (seen, dim) = (self.seen_keys(), self.shape[3]);
+        let shifted = |keys: &Range<usize>| keys.start - seen.start..keys.end - seen.start;
+        let converted = Attention {
+            keys: &self.to_words(self.keys, &seen),
+            values: &self.to_words(self.values, &seen),
+            format: self.word.into(),
+            key_strides: [self.key_heads * seen.len() * dim, seen.len() * dim, dim],
+            visible: &Vec::from_iter(self.visible.iter().map(shifted)),
+            ..*self
+        };
+        converted.in_tiles(out, log_sums);
+    }
+
+    fn in_tiles(&self, out: &mut [f32], log_sums: &mut [f32]) {
+        let batch = self.shape[0];
+        let shared = [Shared::new(out), Shared::new(log_sums)];
         let values = self.by_key(self.values);
         let ranges = self.tile_ranges();
         let mut tiles = Vec::new();
@@ -32,7 +71,6 @@ impl Attention<'_> {
             // SAFETY: each query belongs to one tile.
             unsafe { self.forward_tile(&tile, &values, shared) };
         });
-        (out, log_sums)
     }
 
     /// # Safety

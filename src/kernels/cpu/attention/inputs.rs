@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use super::format::KvFormat;
 use crate::kernels::cpu::gemm::{Left, Word};
-use crate::kernels::cpu::matrix::{Matrix, Values};
 use crate::kernels::cpu::pool;
+use crate::kernels::cpu::scratch::with_scratch;
 
 /// Queries and results are `[batch, seq, heads, dim]`, in f32.
 #[derive(Clone, Copy)]
@@ -13,8 +14,8 @@ pub(crate) struct Attention<'a> {
     pub(crate) queries: &'a [f32],
     pub(crate) keys: &'a [f32],
     pub(crate) values: &'a [f32],
-    /// What the words of the keys and values hold, which is also what the matmuls multiply. With
-    /// pairs, `dim` is even.
+    pub(crate) format: KvFormat,
+    /// What the matmuls of many queries multiply. The backward pass needs keys and values in that format.
     pub(crate) word: Word,
     pub(crate) shape: [usize; 4],
     pub(crate) key_heads: usize,
@@ -41,14 +42,38 @@ impl<'a> Attention<'a> {
         head / self.key_heads * batch_stride + head % self.key_heads * head_stride + key * stride
     }
 
-    /// Some of a head's keys or values, one to a row.
-    pub(super) fn matrix(&self, source: &'a [f32], head: usize, keys: &Range<usize>) -> Matrix<'a> {
-        let words = &source[self.word.count(self.offset(head, keys.start))..];
-        let values = match self.word {
-            Word::F32 => Values::F32(words),
-            Word::Bf16Pair => Values::Bf16(bytemuck::cast_slice(words)),
-        };
-        Matrix::strided(values, keys.len(), self.shape[3], self.key_strides[2])
+    /// From the first key that any query sees to the last.
+    pub(super) fn seen_keys(&self) -> Range<usize> {
+        let starts = self.visible.iter().map(|seen| seen.start);
+        let ends = self.visible.iter().map(|seen| seen.end);
+        starts.min().unwrap_or(0)..ends.max().unwrap_or(0)
+    }
+
+    /// Some of a cache's keys or values as words for the matmuls, `[batch, key_heads, keys, dim]`.
+    pub(super) fn to_words(self, source: &[f32], keys: &Range<usize>) -> Vec<f32> {
+        /// The rows that are widened at a time.
+        const RUN: usize = 64;
+        let [batch, _, _, dim] = self.shape;
+        let width = self.word.count(dim);
+        let len = batch * self.key_heads * keys.len() * width;
+        let [words] = pool::new_blocks(len, width, |range, [mut words]| {
+            let mut row = range.start / width;
+            while !words.is_empty() {
+                let (head, key) = (row / keys.len(), keys.start + row % keys.len());
+                let rows = RUN.min(keys.end - key).min(words.len() / width);
+                let stored = &source[self.offset(head, key) / self.format.values_per_word()..];
+                let to = words.split_off_mut(..rows * width).expect("they are there");
+                match self.word {
+                    Word::F32 => self.format.widen(stored, dim, to),
+                    Word::Bf16Pair => with_scratch([rows * dim], |[values]| {
+                        self.format.widen(stored, dim, values);
+                        self.word.along_rows(values, to);
+                    }),
+                }
+                row += rows;
+            }
+        });
+        words
     }
 
     /// A head's keys or values from `first` on, for a matmul that sums over `dim`.
@@ -70,12 +95,9 @@ impl<'a> Attention<'a> {
             };
         }
         let [batch, _, _, dim] = self.shape;
-        let starts = self.visible.iter().map(|seen| seen.start);
-        let ends = self.visible.iter().map(|seen| seen.end);
-        let first = starts.clone().min().unwrap_or(0);
-        let end = ends.max().unwrap_or(0);
+        let Range { start: first, end } = self.seen_keys();
         // A tile's first key starts a word. Where those keys are both even and odd, every key does.
-        let spacing = if starts.into_iter().all(|start| start % 2 == first % 2) {
+        let spacing = if self.visible.iter().all(|seen| seen.start % 2 == first % 2) {
             2
         } else {
             1

@@ -5,7 +5,9 @@
 //! walks only the keys that it can see.
 
 mod backward;
+mod chunk;
 mod decode;
+mod format;
 mod forward;
 mod inputs;
 #[cfg(test)]
@@ -13,4 +15,5 @@ mod tests;
 mod tile;
 
 pub(crate) use backward::Outcome;
+pub(crate) use format::KvFormat;
 pub(crate) use inputs::Attention;

@@ -60,6 +60,7 @@ fn check([batch, seq, key_heads, group, dim]: [usize; 5], cached: usize, window:
         queries: &queries,
         keys: &keys,
         values: &values,
+        format: KvFormat::F32,
         word: Word::F32,
         shape: [batch, seq, key_heads * group, dim],
         key_heads,
@@ -70,6 +71,7 @@ fn check([batch, seq, key_heads, group, dim]: [usize; 5], cached: usize, window:
     let paired = Attention {
         keys: &keys,
         values: &values,
+        format: KvFormat::Bf16,
         word: Word::Bf16Pair,
         ..plain
     };
@@ -111,4 +113,23 @@ fn tiles_at_odd_starts_and_ends() {
 fn decoding_across_chunks() {
     check([2, 1, 2, 3, 16], 300, 290);
     check([1, 2, 1, 2, 80], 40, 999);
+    check([1, 1, 1, 5, 32], 21, 999);
+}
+
+#[test]
+fn an_outlier_channel_costs_the_others_little_in_q8() {
+    let mut generator = ChaCha8Rng::seed_from_u64(5);
+    let mut rows = Vec::from_iter((0..8 * 64).map(|_| generator.random_range(-1.0..1.0_f32)));
+    rows.iter_mut().step_by(64).for_each(|value| *value = 50.0);
+    rows[..64].fill(0.0);
+    rows[64] = f32::NAN;
+    Level::each(|_| {
+        let found = KvFormat::Q8.unpack(&KvFormat::Q8.pack(&rows, 64), 64);
+        assert_eq!(found[..64], [0.0; 64]);
+        assert!(found[64..128].iter().all(|value| value.is_nan()));
+        // Without the rotation, a step would be 50 / 127, and an error up to 0.2.
+        for (a, b) in found.iter().zip(&rows).skip(128) {
+            assert!((a - b).abs() < 0.07, "{a} is not {b}");
+        }
+    });
 }

@@ -53,17 +53,7 @@ impl Rounded {
 }
 
 impl<'a> Matrix<'a> {
-    /// The matrix whose rows of `cols` values, an even number, are in `words`.
-    pub(crate) fn bf16_pairs(words: &'a [f32], cols: usize) -> Self {
-        Self::strided(
-            Values::Bf16(cast_slice(words)),
-            2 * words.len() / cols,
-            cols,
-            cols,
-        )
-    }
-
-    /// The reverse of [`Matrix::bf16_pairs`], if this is such a matrix.
+    /// The words of a matrix in bf16, if its rows fill whole words and lie end to end.
     fn as_words(self) -> Option<&'a [f32]> {
         match self.values {
             Values::Bf16(values) if self.stride == self.cols && self.cols.is_multiple_of(2) => {

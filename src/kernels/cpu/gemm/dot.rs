@@ -13,17 +13,17 @@ const STEP: usize = 64;
 
 /// `out[t, r] (+)= x[t] . matrix[r]` for each token `t` of `x` and each `r` in `rows`.
 #[derive(Clone)]
-pub(crate) struct Dots<'a> {
-    pub(crate) x: &'a [f32],
-    pub(crate) matrix: Matrix<'a>,
-    pub(crate) rows: Range<usize>,
-    pub(crate) out: Output<'a>,
+pub(super) struct Dots<'a> {
+    pub(super) x: &'a [f32],
+    pub(super) matrix: Matrix<'a>,
+    pub(super) rows: Range<usize>,
+    pub(super) out: Output<'a>,
 }
 
 impl Dots<'_> {
     /// # Safety
     /// No other task may touch the outputs of `rows`.
-    pub(crate) unsafe fn write(&self) {
+    pub(super) unsafe fn write(&self) {
         let tokens = self.x.len() / self.matrix.cols;
         assert!(tokens > 0 && self.rows.end <= self.matrix.rows);
         let out = self

@@ -29,9 +29,8 @@ mod tile;
 mod word;
 
 pub(crate) use bf16::Rounded;
-pub(super) use dot::Dots;
+pub(super) use int8_rows::rotate_rows;
 pub(crate) use int8_rows::{Int8Columns, Int8Rows};
-pub(super) use kernel::Output;
 pub(crate) use kernel::{Operand, Write};
 pub(crate) use matmul::{ComputeDtype, LeftSide};
 pub(super) use pack::pack_transposed;

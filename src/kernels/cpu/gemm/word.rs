@@ -39,7 +39,7 @@ impl Word {
         spare
     }
 
-    /// Values, a multiple of 32, as words that run along the rows. `spare` is as above.
+    /// Values as words that run along the rows. `spare` is as above.
     pub(crate) fn along_rows<'a>(self, values: &'a [f32], spare: &'a mut [f32]) -> &'a [f32] {
         if self == Self::F32 {
             return values;

@@ -40,14 +40,39 @@ const SIGNS: [[f32; LANES]; 4] = {
 /// The Hadamard transform of a block that lies along the lanes.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-fn rotate_along<S: Simd>(s: S, values: &mut [S::V; 4]) {
+fn rotate_along<S: Simd, const N: usize>(s: S, values: &mut [S::V; N]) {
     for stage in 0..4 {
         let signs = s.load(&SIGNS[stage]);
-        for part in 0..4 {
+        for part in 0..N {
             values[part] = s.fma(values[part], signs, s.swap_lanes(values[part], 1 << stage));
         }
     }
     butterflies(s, values);
+}
+
+/// Multiplies rows of `dim` values, a multiple of 16, by an orthonormal Hadamard matrix, which is its own
+/// inverse. Its blocks are the largest of 64, 32 and 16 that divides `dim`.
+pub(crate) fn rotate_rows(values: &mut [f32], dim: usize) {
+    match dim % BLOCK {
+        0 => rotate_blocks::<4>(values),
+        32 => rotate_blocks::<2>(values),
+        _ => rotate_blocks::<1>(values),
+    }
+}
+
+#[allow(clippy::needless_range_loop)]
+fn rotate_blocks<const N: usize>(values: &mut [f32]) {
+    let scale = ((N * LANES) as f32).sqrt().recip();
+    simd!(s => for block in values.as_chunks_mut::<LANES>().0.as_chunks_mut::<N>().0 {
+        let mut parts = [s.splat(scale); N];
+        for part in 0..N {
+            parts[part] = s.mul(s.load(&block[part]), parts[part]);
+        }
+        rotate_along(s, &mut parts);
+        for part in 0..N {
+            s.store(&mut block[part], parts[part]);
+        }
+    });
 }
 
 /// Multiplies a block by the Hadamard matrix. Doing so twice multiplies it by 64.

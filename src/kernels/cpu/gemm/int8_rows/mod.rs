@@ -19,6 +19,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
+pub(crate) use self::hadamard::rotate_rows;
 use super::float::{self, F32};
 use super::kernel::{Kernel, Operand, Output, Task, Write};
 use super::schedule::{Job, plan_panels, share_in_order, threads_for};
