@@ -123,8 +123,8 @@ class Bench:
             result, memory = self.rotary("generate", *plain, "--prompts", path, "-n", new, *flags)
         return result["results"], memory
 
-    def decode(self, *flags: object, rows: int = 1, tokens: int = 256) -> Reading:
-        results, memory = self.generate([words(4 + row) for row in range(rows)], tokens + 1, *flags)
+    def decode(self, *flags: object, rows: int = 1, tokens: int = 256, after: int = 4) -> Reading:
+        results, memory = self.generate([words(after + row) for row in range(rows)], tokens + 1, *flags)
         return Reading(results[-1]["decode_tokens_per_second"], memory)
 
     def prefill(self, tokens: int, *flags: object) -> Reading:
@@ -197,6 +197,11 @@ class Bench:
             "decode": Job({"": self.decode}, self.llama("decode", 256), memory=True),
             "decode-q8": Job({"": partial(self.decode, *Q8)}, self.llama("decode", 256, ("Q8_0",))),
             "decode-q4": Job({"": partial(self.decode, *Q4)}, self.llama("decode", 256, ("Q4_0",))),
+            "decode-after-7800": Job(
+                with_flags(partial(self.decode, tokens=128, after=7800), (), ("--cache-dtype", "q8")),
+                self.llama("decode-after", 7800),
+                memory=True,
+            ),
             "decode-torch": Job({"": self.decode}, self.torch("decode", 256, "bfloat16")),
             "decode-8-prompts": Job({"": partial(self.decode, rows=8)}, {"rotary, 1 prompt": self.decode}),
             "decode-top-p": Job({"": partial(short, "--top-p", 0.9, "--seed", 1)}, {"rotary, greedy": short}),

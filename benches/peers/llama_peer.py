@@ -10,6 +10,8 @@ import llama_cpp as api
 
 SEQUENCES = 8
 WARM_UP = 4
+# The tokens that `decode-after` writes after its prompt.
+AFTER_PROMPT = 128
 
 
 def feed(context: Any, tokens: list[int]) -> None:
@@ -42,13 +44,15 @@ def decode_batch(context: Any, steps: int) -> float:
 
 
 def measure(job: str, path: str, flash: bool, tokens: int, threads: int) -> float:
-    """Tokens per second for `decode`, `batch` and `prefill`, and seconds for `start`."""
+    """Tokens per second for `decode`, `decode-after`, `batch` and `prefill`, and seconds for `start`."""
     began = time.perf_counter()
     api.llama_backend_init()
     model = api.llama_model_load_from_file(path.encode(), api.llama_model_default_params())
     settings = api.llama_context_default_params()
     settings.n_ctx, settings.n_threads, settings.n_threads_batch = tokens + 64, threads, threads
     settings.flash_attn_type = int(flash)
+    if job == "decode-after":
+        settings.n_ctx += AFTER_PROMPT
     if job == "batch":
         settings.n_seq_max = SEQUENCES
         settings.n_ctx *= SEQUENCES
@@ -57,6 +61,9 @@ def measure(job: str, path: str, flash: bool, tokens: int, threads: int) -> floa
     feed(context, list(range(100, 104)))
     if job == "start":
         return time.perf_counter() - began
+    if job == "decode-after":
+        feed(context, list(range(100, 100 + tokens)))
+        tokens = AFTER_PROMPT
     if job == "prefill":
         feed(context, list(range(100, 150)))
         api.llama_memory_clear(api.llama_get_memory(context), ctypes.c_bool(True))

@@ -12,6 +12,6 @@ mod summary;
 pub use answers::{EvaluateConfig, Evaluation, FieldScore, Miss, Scores};
 pub use context::{Candidate, ContextConfig, ContextReport, ContextRow};
 pub(crate) use estimate::Estimate;
-pub use passkey::{PasskeyConfig, PasskeyReport, PasskeyRow};
+pub use passkey::{PasskeyConfig, PasskeyReport, PasskeyRow, PasskeyTask};
 pub use perplexity::{Perplexity, PerplexityConfig};
 pub use summary::Summary;

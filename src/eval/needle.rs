@@ -1,6 +1,5 @@
-//! The needle-in-a-haystack test: five-digit keys are hidden in a long text, and asked for at its
-//! end. `passkey` hides one in filler and checks the model's answer. A comparison of scalings hides
-//! three in the user's own text, and measures the loss of the right answers.
+//! The needle-in-a-haystack test of a comparison of scalings: five-digit keys are hidden in the user's text
+//! and stated again at its end, where their loss is measured.
 
 use std::ops::Range;
 
@@ -8,18 +7,9 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use crate::error::Result;
-use crate::pretrained::Pretrained;
-use crate::text::{Message, Role, Tokenizer};
+use crate::text::Tokenizer;
 
 const KEYS: Range<u32> = 10_000..100_000;
-const OPENING: &str = "This text holds a secret number. Keep it in mind.";
-const FILLER: [&str; 4] = [
-    " The river runs to the sea.",
-    " The mill wheel turns.",
-    " Clouds pass over the hill.",
-    " The day goes on.",
-];
-const QUESTION: &str = "\nWhat is the pass key?";
 /// In a user's text, a needle waits for the end of a sentence for at most this many tokens.
 const WAIT: usize = 64;
 
@@ -34,12 +24,6 @@ pub(super) fn blind_guess() -> f64 {
     (KEYS.len() as f64).ln()
 }
 
-/// Whether `key` is one of the numbers in `answer`.
-pub(super) fn holds_key(answer: &str, key: &str) -> bool {
-    let mut numbers = answer.split(|c: char| !c.is_ascii_digit());
-    numbers.any(|number| number == key)
-}
-
 /// A sentence that states a key.
 pub(super) struct Needle {
     /// The words before the key. They come again at the end, for the model to complete.
@@ -50,7 +34,7 @@ pub(super) struct Needle {
 }
 
 impl Needle {
-    /// `name` is what the key is called, such as "pass key".
+    /// `name` is what the key is called, such as "red key".
     pub(super) fn new(name: &str, key: &str, depth: f64) -> Self {
         Self {
             // Without the `#`, a base model goes on to say what a pass key is, and not which.
@@ -71,44 +55,6 @@ impl Needle {
         let first = offsets.partition_point(|&(_, end)| end <= digits.start);
         let after = offsets.partition_point(|&(start, _)| start < digits.end);
         Ok((tokens, first..after))
-    }
-
-    /// A prompt that hides the needle among this many sentences of filler, and asks for the key.
-    pub(super) fn in_filler(
-        &self,
-        model: &Pretrained,
-        sentences: usize,
-        chat: bool,
-    ) -> Result<Vec<u32>> {
-        let needle = self.sentence();
-        let mut haystack = Vec::from_iter(FILLER.into_iter().cycle().take(sentences));
-        haystack.insert((sentences as f64 * self.depth).round() as usize, &needle);
-        let text = format!("{OPENING}{}{QUESTION}", haystack.concat());
-        if chat {
-            model.encode_turns(vec![Message::new(Role::User, text)])
-        } else {
-            model.tokenizer.encode(&(text + &self.cue))
-        }
-    }
-
-    /// [`Needle::in_filler`] with the most filler that fits in `limit` tokens.
-    pub(super) fn in_most_filler(
-        &self,
-        model: &Pretrained,
-        limit: usize,
-        chat: bool,
-    ) -> Result<Vec<u32>> {
-        let prompt = |sentences| self.in_filler(model, sentences, chat);
-        let bare = prompt(0)?.len();
-        let per_round = prompt(FILLER.len())?.len().saturating_sub(bare).max(1);
-        let mut sentences = (limit.saturating_sub(bare) / per_round + 1) * FILLER.len();
-        loop {
-            let tokens = prompt(sentences)?;
-            if tokens.len() <= limit || sentences == 0 {
-                return Ok(tokens);
-            }
-            sentences -= 1;
-        }
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::data::{
     Corpus, CorpusConfig, DataFiles, DataOptions, Dataset, Purpose, TARGET, TooLong, id,
 };
-use crate::error::{Setting, ensure};
+use crate::error::{Error, Setting, ensure};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
@@ -105,8 +105,32 @@ impl Pretrained {
         })
     }
 
+    /// Up to `limit` windows of exactly `seq_len` tokens, and at least one.
+    pub(super) fn whole_windows(
+        &self,
+        data: &Path,
+        options: Option<&DataOptions>,
+        seq_len: usize,
+        limit: usize,
+        watcher: &dyn Watcher,
+    ) -> crate::Result<Vec<Vec<u32>>> {
+        let corpus = self.corpus_to_score(data, options, [seq_len; 2], limit, watcher)?;
+        let mut windows = Vec::new();
+        for &span in &corpus.spans {
+            if let Some(tokens) = corpus.tokens(span).get(..seq_len) {
+                windows.push(tokens.iter().copied().map(id).collect());
+            }
+        }
+        if windows.is_empty() {
+            let found = corpus.summary();
+            let message = format!("no text here has the {seq_len} tokens of one window ({found})");
+            return Err(Error::file(data, message));
+        }
+        Ok(windows)
+    }
+
     /// The two lengths are those of a text's windows, and the most of a pair or a chat.
-    pub(super) fn corpus_to_score(
+    fn corpus_to_score(
         &self,
         data: &Path,
         options: Option<&DataOptions>,

@@ -333,6 +333,29 @@ fn passkey_trials_are_seeded_and_fill_their_length() {
 }
 
 #[test]
+fn passkey_hides_each_task_in_a_users_text() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    scratch.write("a.txt", "A boat. ".repeat(200));
+    let line = "passkey -m chat --raw --data a.txt --depths 0.5 --trials 1 --json --lengths";
+    for (task, keys, room) in [("multi-key", 1, 8), ("multi-value", 3, 28), ("chain", 1, 8)] {
+        let report = scratch.run(&format!("{line} 420 --task {task}")).json();
+        let row = &report["rows"][0];
+        assert_eq!(
+            (text(&report["task"]), &row["found"]),
+            (task, &json!([false]))
+        );
+        assert_eq!(text(&row["keys"][0]).split(' ').count(), keys);
+        let spare = 420 - room - row["prompt_tokens"].as_u64().unwrap();
+        assert!(spare < 8, "{task} leaves {spare} tokens");
+    }
+    assert_says(
+        &scratch.run(&format!("{line} 5000")).stderr,
+        &["a.txt", "5000 tokens"],
+    );
+}
+
+#[test]
 fn passkey_counts_the_answers_that_hold_their_own_key() {
     let scratch = Scratch::new();
     let config = PasskeyConfig::new()

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use rotary_lm::Result;
-use rotary_lm::eval::{PasskeyConfig, PasskeyReport};
+use rotary_lm::eval::{PasskeyConfig, PasskeyReport, PasskeyTask};
 
 use crate::model_flags::ModelFlags;
 use crate::process;
@@ -11,6 +11,13 @@ use crate::terminal::Terminal;
 
 #[derive(clap::Args)]
 pub struct Flags {
+    /// single; multi-key, one of four keys; multi-value, three keys at once; or chain, a key that is passed
+    /// on twice.
+    #[arg(long, default_value_t)]
+    task: PasskeyTask,
+    /// A text to hide the keys in [default: a few sentences that repeat].
+    #[arg(long, value_name = "FILE")]
+    data: Option<PathBuf>,
     /// Lengths in tokens [default: a quarter, half and all of the model's length, or of twice that
     /// under self-extend, up to 8192].
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
@@ -44,6 +51,8 @@ impl Flags {
         }
         let model = self.model.load(terminal)?;
         let config = PasskeyConfig::new()
+            .with_task(Some(self.task))
+            .with_data(self.data)
             .with_lengths(self.lengths)
             .with_depths(self.depths)
             .with_trials(self.trials)

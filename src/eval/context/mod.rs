@@ -13,7 +13,6 @@ pub use report::{ContextReport, ContextRow};
 
 use self::report::Measured;
 use self::scorer::{Losses, NEEDLES, Scorer};
-use crate::data::id;
 use crate::error::{Error, Result};
 use crate::eval::needle::{self, Needle, Quiz};
 use crate::model::{Decoder, RopeOverride, ScalingKind};
@@ -46,7 +45,8 @@ impl Pretrained {
                 _ => continue,
             };
         }
-        let windows = self.whole_windows(data, config, watcher)?;
+        let (options, limit) = (config.data_options.as_ref(), config.window_limit(model));
+        let windows = self.whole_windows(data, options, config.seq_len, limit, watcher)?;
         let quizzes = self.quizzes(&windows, config, watcher)?;
 
         let mut recall_depths = Vec::new();
@@ -83,30 +83,6 @@ impl Pretrained {
             Ok(()) | Err(Error::Interrupted) => Ok(comparison.report),
             Err(error) => Err(error),
         }
-    }
-
-    fn whole_windows(
-        &self,
-        data: &Path,
-        config: &ContextConfig,
-        watcher: &dyn Watcher,
-    ) -> Result<Vec<Vec<u32>>> {
-        let seq_len = config.seq_len;
-        let limit = config.window_limit(self.decoder.config());
-        let options = config.data_options.as_ref();
-        let corpus = self.corpus_to_score(data, options, [seq_len; 2], limit, watcher)?;
-        let mut windows = Vec::new();
-        for &span in &corpus.spans {
-            if let Some(tokens) = corpus.tokens(span).get(..seq_len) {
-                windows.push(tokens.iter().copied().map(id).collect());
-            }
-        }
-        if windows.is_empty() {
-            let found = corpus.summary();
-            let message = format!("no text here has the {seq_len} tokens of one window ({found})");
-            return Err(Error::file(data, message));
-        }
-        Ok(windows)
     }
 
     /// One for each window, or none.

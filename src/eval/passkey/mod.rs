@@ -1,19 +1,27 @@
-//! Passkey retrieval: can the model repeat a number that is buried in filler?
+//! Passkey retrieval: can the model find numbers that are buried in a long text?
 
 mod report;
+mod task;
+
+use std::path::PathBuf;
 
 use burn::config::Config;
 use itertools::Itertools;
 
 pub use report::{PasskeyReport, PasskeyRow};
+pub use task::PasskeyTask;
 
 use crate::error::{Error, Result, ensure};
-use crate::eval::needle::{self, Needle, holds_key};
 use crate::generate::{Engine, EngineConfig, FinishReason, GenerateConfig, Request};
 use crate::pretrained::Pretrained;
 use crate::watcher::{Task, Watcher};
 
-const NAME: &str = "pass key";
+const FILLER: [&str; 4] = [
+    " The river runs to the sea.",
+    " The mill wheel turns.",
+    " Clouds pass over the hill.",
+    " The day goes on.",
+];
 /// The least filler in a prompt whose length we choose, in tokens.
 const LEAST_FILLER: usize = 8;
 
@@ -36,6 +44,11 @@ pub struct PasskeyConfig {
     /// Skips the chat template.
     #[config(default = false)]
     pub raw: bool,
+    /// What to hide and ask for, if not a single key.
+    pub task: Option<PasskeyTask>,
+    /// A text to hide the keys in, of at least the greatest length. The default is a few sentences that
+    /// repeat, among which a key stands out more.
+    pub data: Option<PathBuf>,
 }
 
 impl PasskeyConfig {
@@ -69,9 +82,9 @@ impl Pretrained {
     /// Runs the trials. If the watcher interrupts, the rows finished so far are returned.
     pub fn passkey(&self, config: &PasskeyConfig, watcher: &dyn Watcher) -> Result<PasskeyReport> {
         let chat = !config.raw && self.tokenizer.template().is_some();
-        // A chat model answers in a sentence, and a base model only finishes ours.
-        let generate = GenerateConfig::new().with_max_tokens(if chat { 32 } else { 8 });
-        let bare = Needle::new(NAME, "10000", 0.0).in_filler(self, 0, chat)?;
+        let task = config.task.unwrap_or_default();
+        let generate = GenerateConfig::new().with_max_tokens(task.answer_tokens(chat));
+        let bare = task.trial(config.seed, 0, 0.0).prompt(self, &[], 0, chat)?;
         let shortest = bare.len() + generate.max_tokens;
         let lengths = config.lengths.clone().unwrap_or_else(|| {
             let longest = self.usual_length().min(8192);
@@ -79,16 +92,26 @@ impl Pretrained {
             lengths.into_iter().dedup().collect()
         });
         config.check(&lengths, shortest)?;
+        let longest = lengths.iter().copied().max().unwrap_or(0);
         if config.lengths.is_some() {
-            self.warn_if_past(lengths.iter().copied().max().unwrap_or(0), watcher);
+            self.warn_if_past(longest, watcher);
         }
+        let text;
+        let haystack = if let Some(data) = &config.data {
+            let windows = self.whole_windows(data, None, longest, 1, watcher)?;
+            text = format!("\n{}", self.tokenizer.decode(&windows[0])?);
+            task::sentences(&text)
+        } else {
+            FILLER.into_iter().cycle().take(longest / 4).collect()
+        };
 
         let mut trials = Trials {
             model: self,
             chat,
             generate,
             shortest,
-            keys: needle::keys(config.seed).take(config.trials).collect(),
+            config,
+            haystack,
             engine: Engine::new(self, EngineConfig::for_batches(1))?,
             done: 0,
             total: lengths.iter().sum::<usize>() * config.depths.len() * config.trials,
@@ -96,6 +119,7 @@ impl Pretrained {
         };
         let mut report = PasskeyReport {
             model: self.name().to_owned(),
+            task,
             rows: Vec::new(),
             complete: false,
             caveat: None,
@@ -114,7 +138,8 @@ struct Trials<'a> {
     generate: GenerateConfig,
     /// The length of a trial with no filler.
     shortest: usize,
-    keys: Vec<String>,
+    config: &'a PasskeyConfig,
+    haystack: Vec<&'a str>,
     /// Trials share the filler before their keys, which it reads once.
     engine: Engine,
     /// The progress, in tokens.
@@ -142,11 +167,14 @@ impl Trials<'_> {
         let model = self.model;
         let limit = length - self.generate.max_tokens;
         let watcher = OnlyInterrupts(self.watcher);
-        let mut answers = Vec::new();
+        let PasskeyConfig {
+            task, seed, trials, ..
+        } = *self.config;
+        let (mut keys, mut answers, mut found) = (Vec::new(), Vec::new(), Vec::new());
         let mut prompt_tokens = 0;
-        let mut correct = 0;
-        for key in &self.keys {
-            let prompt = Needle::new(NAME, key, depth).in_most_filler(model, limit, self.chat)?;
+        for index in 0..trials {
+            let trial = task.unwrap_or_default().trial(seed, index, depth);
+            let prompt = trial.prompt(model, &self.haystack, limit, self.chat)?;
             prompt_tokens = prompt.len();
             let request = Request::new(prompt, self.generate.clone());
             let mut completions = self
@@ -156,14 +184,15 @@ impl Trials<'_> {
             if answer.finish_reason == FinishReason::Interrupted {
                 return Err(Error::Interrupted);
             }
-            correct += usize::from(holds_key(&answer.text, key));
+            found.push(trial.is_answered_by(&answer.text));
+            keys.push(trial.keys.join(" "));
             answers.push(answer.text);
             self.done += length;
             let detail = format!("length {length}, depth {depth}");
             self.watcher
                 .advance(Task::Score, self.done as u64, self.total as u64, &detail);
         }
-        let trials = self.keys.len();
+        let correct = found.iter().filter(|&&own| own).count();
         Ok(PasskeyRow {
             length,
             depth,
@@ -171,8 +200,9 @@ impl Trials<'_> {
             trials,
             correct,
             accuracy: correct as f64 / trials as f64,
-            keys: self.keys.clone(),
+            keys,
             answers,
+            found,
         })
     }
 
@@ -194,7 +224,7 @@ impl Trials<'_> {
         let mut inside = Vec::from_iter(rows.iter().filter(|row| row.length <= trained).cloned());
         if inside.is_empty() {
             let length = trained.min(shortest + LEAST_FILLER);
-            self.total += length * self.keys.len();
+            self.total += length * self.config.trials;
             inside.push(self.row(length, 0.5)?);
         }
         let (correct, trials) = tally(&inside);

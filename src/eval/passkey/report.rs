@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::eval::needle::holds_key;
+use super::task::PasskeyTask;
 use crate::report::{self, Page};
 
 /// The trials of one length and depth.
@@ -20,14 +20,16 @@ pub struct PasskeyRow {
     pub prompt_tokens: usize,
     /// How many keys were tried.
     pub trials: usize,
-    /// How many greedy answers held their key.
+    /// How many greedy answers held their keys, and no distractor.
     pub correct: usize,
     /// `correct / trials`.
     pub accuracy: f64,
-    /// The keys.
+    /// The key of each trial, or its several keys with spaces between them.
     pub keys: Vec<String>,
-    /// The model's answer for each key.
+    /// The model's answer in each trial.
     pub answers: Vec<String>,
+    /// Whether each answer is correct.
+    pub found: Vec<bool>,
 }
 
 /// The finished rows, by length and then by depth.
@@ -36,6 +38,8 @@ pub struct PasskeyRow {
 pub struct PasskeyReport {
     /// The model's name.
     pub model: String,
+    /// What was hidden and asked for.
+    pub task: PasskeyTask,
     /// One row for each length and depth.
     pub rows: Vec<PasskeyRow>,
     /// False if the trials were interrupted.
@@ -68,7 +72,7 @@ impl PasskeyReport {
         report::write(&folder.join("passkey.csv"), &csv)?;
 
         let mut page = Page::new("Passkey retrieval");
-        page.element("p", &format!("Model: {}.", self.model));
+        page.element("p", &format!("Model: {}. Task: {}.", self.model, self.task));
         if let Some(caveat) = &self.caveat {
             page.element("p", &format!("Note: {caveat}."));
         }
@@ -88,8 +92,8 @@ impl PasskeyReport {
         }
         for row in &self.rows {
             let PasskeyRow { length, depth, .. } = row;
-            for (key, answer) in row.keys.iter().zip(&row.answers) {
-                if !holds_key(answer, key) {
+            for (key, answer, found) in itertools::izip!(&row.keys, &row.answers, &row.found) {
+                if !found {
                     let miss = format!("Length {length}, depth {depth}, key {key}: {answer:?}");
                     page.element("p", &miss);
                 }
