@@ -3,12 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rotary_lm::nn::{RecurrentMixerConfig, ShortConvConfig};
 use rotary_lm::{
-    ChatTemplate, DecoderConfig, ExportOptions, GgufType, LoadOptions, MultiHeadAttentionConfig,
-    Pretrained, RecordFormat, RopeOverride, ScalingKind, Source, Tokenizer, Watcher, WeightType,
+    ChatTemplate, DecoderConfig, ExportOptions, GgufType, LoadOptions, LoraConfig,
+    MultiHeadAttentionConfig, Pretrained, RecordFormat, RopeOverride, ScalingKind, Source,
+    Tokenizer, Watcher, WeightType,
 };
 use serde_json::{Value, json};
 
+use crate::lora::trained;
 use crate::support::*;
 
 fn export(options: &LoadOptions, out: &Path, kind: GgufType) -> rotary_lm::Result<Pretrained> {
@@ -66,18 +69,31 @@ fn families_and_scalings_come_back_with_transformers_scores() {
 
 #[test]
 fn an_adapter_works_on_the_gguf_file_of_a_model_with_convolutions() {
-    for name in ["lfm2", "qwen3_5"] {
-        let scratch = Scratch::new();
-        let [file, adapter] = [
-            scratch.path("model.gguf"),
-            fixture(&format!("adapters/{name}-lora")),
-        ];
-        let options = LoadOptions::new(small_model(&scratch, name, &json!({})));
-        export(&options, &file, GgufType::F16).unwrap();
-        let [on_file, on_folder] =
-            [LoadOptions::new(file), options].map(|own| scores(&load(&own.with_adapter(&adapter))));
-        assert_close(&on_file, &on_folder, 0.02, name);
-    }
+    let scratch = Scratch::new();
+    let attention = MultiHeadAttentionConfig::new(32, 2).with_qk_norm(Some(1e-5));
+    let conv = RecurrentMixerConfig::ShortConv(ShortConvConfig::new(32));
+    let config = DecoderConfig::new(257, 2, 64, attention)
+        .with_norm_epsilon(1e-5)
+        .with_recurrent_mixer(Some(conv))
+        .with_recurrent_layers(Some(vec![0]));
+    let decoder = config.with_init_std(0.2).init(3, &device()).unwrap();
+    let model = Pretrained::new(decoder, Tokenizer::bytes().unwrap()).unwrap();
+    let file = scratch.path("model.gguf");
+    model.export_gguf(&file, GgufType::F16, &()).unwrap();
+
+    let options = LoadOptions::new(file);
+    let base = Pretrained::load(&options, &device().autodiff(), &()).unwrap();
+    let mut adapted = base.decoder().clone();
+    adapted.attach_lora(&LoraConfig::default(), 0).unwrap();
+    let adapted = trained(adapted);
+    adapted.save_lora(scratch.path("adapter")).unwrap();
+    let again = load(&options.with_adapter(scratch.path("adapter")));
+    assert_close(
+        &scores(&again),
+        &adapted.log_probs(&tokens()).unwrap(),
+        PARITY,
+        "lfm2",
+    );
 }
 
 #[test]

@@ -71,33 +71,23 @@ impl Attention<'_> {
         let start = self.offset(head, keys.start);
         let [key_rows, value_rows] = [self.keys, self.values].map(|words| Rows {
             values: &cast_slice::<_, T>(words)[start..][..(count - 1) * stride + dim],
+            words: &words[start * size_of::<T>() / 4..],
             count,
             dim,
             stride,
         });
-        // The scale of a row of integers goes into its score, or into its weight.
-        let scale_by = |words: &[f32], scores: &mut [f32]| {
-            if self.format == KvFormat::Q8 {
-                let scales = words[(start + dim) / 4..].iter().step_by(stride / 4);
-                scores
-                    .iter_mut()
-                    .zip(scales)
-                    .for_each(|(score, scale)| *score *= scale);
-            }
-        };
         with_scratch([HEADS * count], |[scores]| {
             for (queries, results) in queries
                 .chunks(HEADS * dim)
                 .zip(results.chunks_mut(HEADS * (dim + 2)))
             {
                 let heads = queries.len() / dim;
-                with_heads!(heads, N => key_rows.score::<N>(queries, scores));
+                let scores = &mut scores[..heads * count];
+                with_heads!(heads, N => key_rows.score::<N>(queries, scores, &value_rows));
                 for (scores, result) in scores.chunks_mut(count).zip(results.chunks_mut(dim + 2)) {
-                    scale_by(self.keys, scores);
                     let top = largest(scores);
                     result[dim] = top * self.scale();
                     result[dim + 1] = exponentiate(scores, top, self.scale());
-                    scale_by(self.values, scores);
                 }
                 with_heads!(heads, N => value_rows.mix::<N>(scores, results));
             }
@@ -106,63 +96,112 @@ impl Attention<'_> {
 }
 
 /// `values` holds `count` keys or values of `dim` values, which is a multiple of 16.
-struct Rows<M> {
+struct Rows<'a, M> {
     values: M,
+    /// The same memory, in which the scales of integers are read.
+    words: &'a [f32],
     count: usize,
     dim: usize,
     stride: usize,
 }
 
 #[allow(clippy::needless_range_loop)]
-impl<M: Widen> Rows<M> {
-    /// Loads 16 values of a row, and asks for memory further on.
-    ///
-    /// # Safety
-    /// The row and its columns must exist.
+impl<M: Widen> Rows<'_, M> {
+    /// Multiplies `x` by the scale of a row, if it holds integers.
     #[inline(always)]
-    unsafe fn load<S: Simd>(&self, s: S, row: usize, col: usize) -> S::V {
-        let at = row * self.stride + col;
-        self.values.prefetch(at + AHEAD_BYTES / M::SIZE);
-        // SAFETY: promised by the caller.
-        unsafe { self.values.load(s, at) }
+    fn scaled<S: Simd>(&self, s: S, x: S::V, row: usize) -> S::V {
+        if M::SIZE > 1 {
+            return x;
+        }
+        s.mul(x, s.splat(self.words[(row * self.stride + self.dim) / 4]))
     }
 
-    /// `scores[head, row] = queries[head] . rows[row]`, for `N` heads.
-    fn score<const N: usize>(&self, queries: &[f32], scores: &mut [f32]) {
-        let (count, dim) = (self.count, self.dim);
-        assert!(queries.len() == N * dim && dim.is_multiple_of(LANES));
+    /// Asks memory for `count` rows from `first` on, which need not exist.
+    #[inline(always)]
+    fn prefetch(&self, first: usize, count: usize) {
+        for line in 0..(count * self.stride * M::SIZE).div_ceil(64) {
+            self.values
+                .prefetch(first * self.stride + line * 64 / M::SIZE);
+        }
+    }
+
+    /// `scores[head, row] = queries[head] . rows[row]`, for `N` heads. `next` is read after these.
+    fn score<const N: usize>(&self, queries: &[f32], scores: &mut [f32], next: &Self) {
+        let count = self.count;
+        let ahead = AHEAD_BYTES / (self.stride * M::SIZE);
         simd!(s => {
             let mut products = [[s.splat(0.0); LANES]; N];
             for first in (0..count).step_by(LANES) {
-                for row in first..count.min(first + LANES) {
-                    let mut sums = [s.splat(0.0); N];
-                    for vector in 0..dim / LANES {
-                        let col = vector * LANES;
-                        // SAFETY: the loops stay inside the rows and the queries.
-                        unsafe {
-                            let key = self.load(s, row, col);
-                            for head in 0..N {
-                                sums[head] = s.fma(queries.load(s, head * dim + col), key, sums[head]);
-                            }
-                        }
+                for row in (first..first + LANES).step_by(4) {
+                    match (row + ahead).checked_sub(count) {
+                        None => self.prefetch(row + ahead, 4),
+                        Some(past_the_end) => next.prefetch(past_the_end, 4),
                     }
-                    for head in 0..N {
-                        products[head][row % LANES] = sums[head];
-                    }
+                    self.multiply_four(s, queries, row, &mut products);
                 }
                 // One transpose sums the lanes of 16 rows.
                 for head in 0..N {
                     let mut lanes = products[head];
                     s.transpose(&mut lanes);
-                    for half in [8, 4, 2, 1] {
-                        for low in 0..half {
-                            lanes[low] = s.add(lanes[low], lanes[low + half]);
-                        }
+                    let mut sum = lanes[0];
+                    for lane in 1..LANES {
+                        sum = s.add(sum, lanes[lane]);
                     }
-                    s.store_some(&mut scores[head * count + first..(head + 1) * count], lanes[0]);
+                    s.store_some(&mut scores[head * count + first..(head + 1) * count], sum);
                 }
             }
         });
+    }
+
+    #[inline(always)]
+    fn multiply_four<S: Simd, const N: usize>(
+        &self,
+        s: S,
+        queries: &[f32],
+        first: usize,
+        products: &mut [[S::V; LANES]; N],
+    ) {
+        if S::WIDE || N == 1 {
+            return self.multiply::<S, N, 4>(s, queries, first, products);
+        }
+        for row in first..first + 4 {
+            self.multiply::<S, N, 1>(s, queries, row, products);
+        }
+    }
+
+    /// Leaves in `products[head][row % 16]` a vector whose lanes add up to that score, for `R` rows. The last
+    /// row stands in for any after it.
+    #[inline(always)]
+    fn multiply<S: Simd, const N: usize, const R: usize>(
+        &self,
+        s: S,
+        queries: &[f32],
+        first: usize,
+        products: &mut [[S::V; LANES]; N],
+    ) {
+        assert!(queries.len() == N * self.dim);
+        let mut sums = [[s.splat(0.0); R]; N];
+        for vector in 0..self.dim / LANES {
+            let col = vector * LANES;
+            for r in 0..R {
+                let row = (first + r).min(self.count - 1);
+                // SAFETY: the loops stay inside the rows and the queries.
+                unsafe {
+                    let key = self.values.load(s, row * self.stride + col);
+                    for head in 0..N {
+                        sums[head][r] =
+                            s.fma(queries.load(s, head * self.dim + col), key, sums[head][r]);
+                    }
+                }
+            }
+        }
+        for head in 0..N {
+            for r in 0..R {
+                let row = first + r;
+                products[head][row % LANES] =
+                    self.scaled(s, sums[head][r], row.min(self.count - 1));
+            }
+        }
     }
 
     /// `results[head, ..dim] = weights[head] * rows`, for `N` heads.
@@ -172,9 +211,24 @@ impl<M: Widen> Rows<M> {
 
     #[inline(always)]
     fn mix_all<S: Simd, const N: usize>(&self, s: S, weights: &[f32], results: &mut [f32]) {
+        if S::WIDE {
+            return self.mix_heads::<S, N>(s, weights, results);
+        }
+        // Few registers hold a whole row for one head, or a part of it for all, which is slower.
+        for head in 0..N {
+            self.mix_heads::<S, 1>(
+                s,
+                &weights[head * self.count..],
+                &mut results[head * (self.dim + 2)..],
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn mix_heads<S: Simd, const N: usize>(&self, s: S, weights: &[f32], results: &mut [f32]) {
         let mut col = 0;
         while col < self.dim {
-            col += if (S::WIDE || N == 1) && col + 4 * LANES <= self.dim {
+            col += if col + 4 * LANES <= self.dim {
                 self.mix_columns::<S, N, 4>(s, weights, col, results)
             } else {
                 self.mix_columns::<S, N, 1>(s, weights, col, results)
@@ -194,13 +248,22 @@ impl<M: Widen> Rows<M> {
         assert!(col + W * LANES <= self.dim && weights.len() >= N * self.count);
         let mut sums = [[s.splat(0.0); W]; N];
         for row in 0..self.count {
-            for w in 0..W {
-                // SAFETY: checked above.
-                unsafe {
-                    let value = self.load(s, row, col + w * LANES);
+            let at = row * self.stride + col;
+            for line in 0..(W * LANES * M::SIZE).div_ceil(64) {
+                self.values
+                    .prefetch(at + (AHEAD_BYTES + 64 * line) / M::SIZE);
+            }
+            // SAFETY: checked above.
+            unsafe {
+                let mut factors = [s.splat(0.0); N];
+                for head in 0..N {
+                    let weight = s.splat(*weights.get_unchecked(head * self.count + row));
+                    factors[head] = self.scaled(s, weight, row);
+                }
+                for w in 0..W {
+                    let value = self.values.load(s, at + w * LANES);
                     for head in 0..N {
-                        let weight = s.splat(*weights.get_unchecked(head * self.count + row));
-                        sums[head][w] = s.fma(weight, value, sums[head][w]);
+                        sums[head][w] = s.fma(factors[head], value, sums[head][w]);
                     }
                 }
             }

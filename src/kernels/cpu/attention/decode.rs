@@ -7,7 +7,7 @@ use super::inputs::Attention;
 use crate::kernels::cpu::pool::{self, Shared};
 
 /// Keys per task.
-const KEY_CHUNK: usize = 256;
+const KEY_CHUNK: usize = 512;
 
 impl Attention<'_> {
     /// `dim` must be a multiple of 16, and `out` zeros.
