@@ -81,8 +81,9 @@ impl PasskeyConfig {
 impl Pretrained {
     /// Runs the trials. If the watcher interrupts, the rows finished so far are returned.
     pub fn passkey(&self, config: &PasskeyConfig, watcher: &dyn Watcher) -> Result<PasskeyReport> {
-        let chat = !config.raw && self.tokenizer.template().is_some();
         let task = config.task.unwrap_or_default();
+        // Asked for the end of a chain, a chat model names the link before it, and no number.
+        let chat = !config.raw && task != PasskeyTask::Chain && self.tokenizer.template().is_some();
         let generate = GenerateConfig::new().with_max_tokens(task.answer_tokens(chat));
         let bare = task.trial(config.seed, 0, 0.0).prompt(self, &[], 0, chat)?;
         let shortest = bare.len() + generate.max_tokens;

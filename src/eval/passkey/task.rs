@@ -32,7 +32,7 @@ pub enum PasskeyTask {
     /// Three keys with the same name, which are all asked for.
     MultiValue,
     /// Two keys with different names. Each is passed on to a second name and from there to a third, and
-    /// one of the third names is asked for.
+    /// one of the third names is asked for. It never uses the chat template.
     Chain,
 }
 
