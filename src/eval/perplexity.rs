@@ -123,7 +123,8 @@ impl Pretrained {
         }
         if windows.is_empty() {
             let found = corpus.summary();
-            let message = format!("no text here has the {seq_len} tokens of one window ({found})");
+            let message =
+                format!("no text here has the {seq_len} tokens that are needed ({found})");
             return Err(Error::file(data, message));
         }
         Ok(windows)

@@ -336,8 +336,9 @@ fn passkey_trials_are_seeded_and_fill_their_length() {
 fn passkey_hides_each_task_in_a_users_text() {
     let scratch = Scratch::new();
     scratch.model("chat");
-    scratch.write("a.txt", "A boat. ".repeat(200));
-    let line = "passkey -m chat --raw --data a.txt --depths 0.5 --trials 1 --json --lengths";
+    scratch.write("texts/a.txt", "Too short.");
+    scratch.write("texts/b.txt", "A boat. ".repeat(200));
+    let line = "passkey -m chat --raw --data texts --depths 0.5 --trials 1 --json --lengths";
     for (task, keys, room) in [("multi-key", 1, 8), ("multi-value", 3, 28), ("chain", 1, 8)] {
         let report = scratch.run(&format!("{line} 420 --task {task}")).json();
         let row = &report["rows"][0];
@@ -351,7 +352,7 @@ fn passkey_hides_each_task_in_a_users_text() {
     }
     assert_says(
         &scratch.run(&format!("{line} 5000")).stderr,
-        &["a.txt", "5000 tokens"],
+        &["texts", "5000 tokens"],
     );
 }
 

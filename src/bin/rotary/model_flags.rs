@@ -44,7 +44,7 @@ pub struct ModelFlags {
     /// How frozen weights are held: auto (as in the file, or as when the adapter was trained), f32, bf16, f16, q8 or q4.
     #[arg(long, default_value_t)]
     pub dtype: WeightType,
-    /// The KV cache's type: auto (16 bits when a 16-bit or quantized model generates), f32, f16 or q8.
+    /// The KV cache's type: auto, f32, f16 or q8. To generate, auto takes 16 bits unless the weights or --compute are f32.
     #[arg(long, value_name = "TYPE", default_value_t)]
     pub cache_dtype: CacheDtype,
     #[command(flatten)]

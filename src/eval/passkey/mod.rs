@@ -22,6 +22,8 @@ const FILLER: [&str; 4] = [
     " Clouds pass over the hill.",
     " The day goes on.",
 ];
+/// How much of the data is read, in search of a text that is long enough.
+const TOKENS_TO_SEARCH: usize = 1 << 18;
 /// The least filler in a prompt whose length we choose, in tokens.
 const LEAST_FILLER: usize = 8;
 
@@ -82,8 +84,7 @@ impl Pretrained {
     /// Runs the trials. If the watcher interrupts, the rows finished so far are returned.
     pub fn passkey(&self, config: &PasskeyConfig, watcher: &dyn Watcher) -> Result<PasskeyReport> {
         let task = config.task.unwrap_or_default();
-        // Asked for the end of a chain, a chat model names the link before it, and no number.
-        let chat = !config.raw && task != PasskeyTask::Chain && self.tokenizer.template().is_some();
+        let chat = !config.raw && task.suits_chat() && self.tokenizer.template().is_some();
         let generate = GenerateConfig::new().with_max_tokens(task.answer_tokens(chat));
         let bare = task.trial(config.seed, 0, 0.0).prompt(self, &[], 0, chat)?;
         let shortest = bare.len() + generate.max_tokens;
@@ -94,17 +95,21 @@ impl Pretrained {
         });
         config.check(&lengths, shortest)?;
         let longest = lengths.iter().copied().max().unwrap_or(0);
-        if config.lengths.is_some() {
-            self.warn_if_past(longest, watcher);
-        }
         let text;
         let haystack = if let Some(data) = &config.data {
-            let windows = self.whole_windows(data, None, longest, 1, watcher)?;
+            // Files or records that are too short may come first.
+            let limit = (TOKENS_TO_SEARCH / longest).max(16);
+            let windows = self.whole_windows(data, None, longest, limit, watcher)?;
             text = format!("\n{}", self.tokenizer.decode(&windows[0])?);
-            task::sentences(&text)
+            // A prompt has whole pieces, so they must be small beside the least room for them.
+            let room = lengths.iter().min().map_or(0, |least| least - shortest);
+            task::sentences(&text, (room / 2).clamp(16, 800))
         } else {
             FILLER.into_iter().cycle().take(longest / 4).collect()
         };
+        if config.lengths.is_some() {
+            self.warn_if_past(longest, watcher);
+        }
 
         let mut trials = Trials {
             model: self,

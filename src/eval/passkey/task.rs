@@ -32,7 +32,7 @@ pub enum PasskeyTask {
     /// Three keys with the same name, which are all asked for.
     MultiValue,
     /// Two keys with different names. Each is passed on to a second name and from there to a third, and
-    /// one of the third names is asked for. It never uses the chat template.
+    /// one of the third names is asked for.
     Chain,
 }
 
@@ -102,6 +102,12 @@ impl PasskeyTask {
             keys,
             distractors,
         }
+    }
+
+    /// Whether a chat model gets to the point. It comments on each of several keys until its tokens run out,
+    /// and answers a chain with a name. It does better when it has to finish our sentence.
+    pub(super) fn suits_chat(self) -> bool {
+        matches!(self, Self::Single | Self::MultiKey)
     }
 
     /// The tokens that an answer may take. A chat model answers in a sentence, and a base model only
@@ -203,14 +209,15 @@ impl Trial {
     }
 }
 
-/// Cuts a text after each sentence, and inside any that is very long.
-pub(super) fn sentences(text: &str) -> Vec<&str> {
-    const LONGEST: usize = 400;
+/// Cuts a text after each sentence. A long one is cut at a space if it can be, and by `longest` bytes in any case.
+pub(super) fn sentences(text: &str, longest: usize) -> Vec<&str> {
     let mut all = Vec::new();
     let mut start = 0;
     for (at, next) in text.char_indices() {
         let own = &text[start..at];
-        if (next.is_whitespace() && own.ends_with(['.', '!', '?'])) || own.len() >= LONGEST {
+        let at_space =
+            next.is_whitespace() && (own.ends_with(['.', '!', '?']) || own.len() >= longest / 2);
+        if at_space || own.ends_with(['。', '！', '？']) || own.len() >= longest {
             all.push(own);
             start = at;
         }
@@ -245,7 +252,7 @@ mod tests {
         ] {
             for (index, depth) in (0..30).zip([0.0, 0.4, 1.0].into_iter().cycle()) {
                 let trial = task.trial(3, index, depth);
-                let text = trial.text(&sentences(&filler));
+                let text = trial.text(&sentences(&filler, 100));
                 let name = trial.question.split(' ').nth(3).unwrap();
                 assert!(trial.is_answered_by(&look_up(&text, name)), "{text}");
                 assert_eq!(trial.is_answered_by(&text), task == PasskeyTask::Single);
@@ -254,9 +261,15 @@ mod tests {
     }
 
     #[test]
+    fn text_without_full_stops_is_cut_too() {
+        let pieces = sentences("海。海海海海海 aa bb cc dd ee", 12);
+        assert_eq!(pieces, ["海。", "海海海海", "海 aa", " bb cc", " dd ee"]);
+    }
+
+    #[test]
     fn several_values_start_at_their_depth_and_are_all_needed() {
         let trial = PasskeyTask::MultiValue.trial(3, 0, 0.4);
-        let text = trial.text(&sentences(&"Some words. ".repeat(2000)));
+        let text = trial.text(&sentences(&"Some words. ".repeat(2000), 100));
         for (key, depth) in trial.keys.iter().zip([0.4, 0.6, 0.8]) {
             let share = text.find(key).unwrap() as f64 / text.len() as f64;
             assert!((share - depth).abs() < 0.01, "{share} is not {depth}");
