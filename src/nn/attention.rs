@@ -28,6 +28,7 @@ use super::norm::RmsNorm;
 use super::plan::{BatchPlan, SequenceGroup};
 use crate::error::Result;
 use crate::ops::{self, CacheDtype, ComputeDtype, KeyLayout, Keys, Norm};
+use crate::quant::WeightType;
 use crate::rope::RotaryEncoding;
 
 /// Multi-head, grouped-query (GQA) or multi-query attention, with queries and keys rotated by RoPE.
@@ -197,7 +198,12 @@ impl MultiHeadAttention {
             self.cache_dtype != CacheDtype::Auto && !keys.is_autodiff() && !values.is_autodiff();
         let mut for_this_pass = is_rounded.then(KvCache::default);
         let keys = match cache.or(for_this_pass.as_mut()) {
-            Some(cache) => cache.extend(keys, values, self.cache_dtype, self.compute_dtype()),
+            Some(cache) => cache.extend(
+                keys,
+                values,
+                self.cache_dtype,
+                self.compute_dtype().for_floats(),
+            ),
             None => Keys {
                 keys,
                 values,
@@ -246,8 +252,15 @@ impl MultiHeadAttention {
         x.reshape([batch, seq, heads, dim])
     }
 
-    /// Attention runs in the float type that goes with its projections' compute dtype.
+    /// Attention is in int8 where its projections are, unless its cache was asked to be in f32. Otherwise it is
+    /// in the float type that goes with theirs.
     fn compute_dtype(&self) -> ComputeDtype {
-        self.output.weight.compute_dtype().for_floats()
+        let weight = &self.output.weight;
+        let dtype = weight.compute_dtype();
+        let is_float = matches!(weight.weight_type(), WeightType::Float(_));
+        if self.cache_dtype == CacheDtype::F32 || (is_float && dtype != ComputeDtype::Int8) {
+            return dtype.for_floats();
+        }
+        dtype
     }
 }

@@ -16,7 +16,8 @@ use crate::kernels::fused::{self, cast};
 use crate::kernels::visible::Visible;
 
 /// `queries` and the result are `[batch, seq, heads, dim]`, in one type. Keys from a cache in a type that
-/// has matmuls are multiplied in that type, whatever `compute_dtype` is.
+/// has matmuls are multiplied in that type, whatever `compute_dtype` is. But if that is one of the int8 types,
+/// the CPU kernels multiply a long cache in int8.
 pub(crate) fn attend(
     queries: Tensor<4>,
     keys: Keys,
@@ -83,7 +84,7 @@ fn run(
 /// The inputs of a backend's own attention.
 fn by_head(queries: Tensor<4>, keys: Keys, compute_dtype: ComputeDtype) -> [Tensor<4>; 3] {
     let dtype = match keys.layout {
-        KeyLayout::Projected => matmul_dtype(compute_dtype, &queries.device()),
+        KeyLayout::Projected => matmul_dtype(compute_dtype.for_floats(), &queries.device()),
         _ => keys.keys.dtype(),
     };
     let [keys, values] = keys.by_head().map(|tensor| cast(tensor, dtype));
@@ -111,8 +112,17 @@ fn kernel(
     key_shape[3] = dim;
     let device = queries.device();
     let links = [&queries, &keys.keys, &keys.values].map(Link::to);
+    let tracked = links.iter().any(Link::is_tracked);
+    // Training has no cache, so its passes with and without gradients agree.
+    let allows_int8 =
+        compute_dtype.has_int8_attention() && keys.layout != KeyLayout::Projected && !tracked;
+    let compute_dtype = compute_dtype.for_floats();
     let inputs = Inputs::new(queries, keys, visible, compute_dtype);
-    let (out, log_sums) = inputs.attention().forward();
+    let attention = Attention {
+        allows_int8,
+        ..inputs.attention()
+    };
+    let (out, log_sums) = attention.forward();
     let out = Host::new(out, &shape, &device);
     // Only a whole result goes on into a matmul, which rounds it.
     let kept_in = if partial {
@@ -120,7 +130,6 @@ fn kernel(
     } else {
         compute_dtype
     };
-    let tracked = links.iter().any(Link::is_tracked);
     let saved = tracked.then(|| Saved::new(out.clone(), heads * dim, kept_in));
     let returned = partial.then(|| upload(log_sums.clone(), [batch, seq, heads, 1], &device));
     Attended::new(out.into_tensor(), returned).recorded(links, move |grads| {
@@ -196,6 +205,7 @@ impl Inputs {
             values,
             format: self.format,
             word: self.word,
+            allows_int8: false,
             shape: self.shape,
             key_heads: self.key_heads,
             key_strides: self.key_strides,

@@ -10,6 +10,7 @@ use crate::kernels::cpu::matrix::{Matrix, Values};
 use crate::kernels::cpu::pool;
 use crate::kernels::cpu::scratch::with_scratch;
 use crate::kernels::cpu::simd::{LANES, Simd, simd};
+use crate::quant::strip::{inverse, nearest_integer};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum KvFormat {
@@ -102,8 +103,6 @@ impl From<Word> for KvFormat {
 }
 
 fn quantize(rows: &[f32], dim: usize, words: &mut [f32]) {
-    /// Adding this to a small value leaves the nearest integer in the low bits.
-    const ROUND: f32 = 12_582_912.0;
     with_scratch([dim], |[rotated]| {
         for (row, words) in rows.chunks(dim).zip(words.chunks_mut(dim / 4 + 1)) {
             rotated.copy_from_slice(row);
@@ -111,13 +110,9 @@ fn quantize(rows: &[f32], dim: usize, words: &mut [f32]) {
             // Bits order as magnitudes do, and a NaN wins, so that it reaches the scale.
             let bits = rotated.iter().map(|value| value.abs().to_bits());
             let scale = f32::from_bits(bits.fold(0, u32::max)) / 127.0;
-            let factor = if scale.is_normal() {
-                scale.recip()
-            } else {
-                0.0
-            };
-            for (to, value) in cast_slice_mut::<_, u8>(words).iter_mut().zip(&*rotated) {
-                *to = (value * factor + ROUND).to_bits() as u8;
+            let factor = inverse(scale);
+            for (to, value) in cast_slice_mut::<_, i8>(words).iter_mut().zip(&*rotated) {
+                *to = nearest_integer(value * factor) as i8;
             }
             words[dim / 4] = scale;
         }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::format::KvFormat;
 use super::inputs::{Attention, ByKey};
-use super::tile::{KEY_BLOCK, Tile};
+use super::int8::is_long;
+use super::tile::{KEY_BLOCK, Tile, rows_of};
 use crate::kernels::cpu::gemm::{FEW_TOKENS, PANEL, Word, rotate_rows};
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::scratch::with_scratch;
@@ -28,10 +29,11 @@ impl Attention<'_> {
         let mut log_sums = vec![0.0; batch * seq * heads];
         if seq <= FEW_TOKENS && dim.is_multiple_of(LANES) {
             own.decode(&mut out, &mut log_sums);
-        } else if self.format == self.word.into() {
-            own.in_tiles(&mut out, &mut log_sums);
+        } else if self.allows_int8 && dim.is_multiple_of(LANES) && self.visible.iter().any(is_long)
+        {
+            own.in_runs(&mut out, &mut log_sums);
         } else {
-            own.convert_for_tiles(&mut out, &mut log_sums);
+            own.in_floats(&mut out, &mut log_sums);
         }
         if is_rotated {
             rotate_rows(&mut out, dim);
@@ -39,8 +41,38 @@ impl Attention<'_> {
         (out, log_sums)
     }
 
-    /// [`Attention::in_tiles`] for a cache in a format that no matmul reads.
-    fn convert_for_tiles(&self, out: &mut [f32], log_sums: &mut [f32]) {
+    /// Cuts the queries into runs of one sequence that all take int8, or all floats. Each query then has the
+    /// same result however its prompt is cut.
+    fn in_runs(&self, out: &mut [f32], log_sums: &mut [f32]) {
+        let [_, seq, heads, dim] = self.shape;
+        let mut first = 0;
+        for (row, visible) in self.visible.chunks(seq).enumerate() {
+            for run in visible.chunk_by(|a, b| b.start < a.end && is_long(a) == is_long(b)) {
+                let rows = first..first + run.len() * heads;
+                let values = rows.start * dim..rows.end * dim;
+                first = rows.end;
+                let part = Attention {
+                    queries: &self.queries[values.clone()],
+                    keys: self.stored(self.keys, row * self.key_heads, 0),
+                    values: self.stored(self.values, row * self.key_heads, 0),
+                    shape: [1, run.len(), heads, dim],
+                    visible: run,
+                    ..*self
+                };
+                if is_long(&run[0]) {
+                    part.in_int8(&mut out[values], &mut log_sums[rows]);
+                } else {
+                    part.in_floats(&mut out[values], &mut log_sums[rows]);
+                }
+            }
+        }
+    }
+
+    /// A cache in a format that no matmul reads is converted first.
+    fn in_floats(&self, out: &mut [f32], log_sums: &mut [f32]) {
+        if self.format == self.word.into() {
+            return self.in_tiles(out, log_sums);
+        }
         let (seen, dim) = (self.seen_keys(), self.shape[3]);
         let shifted = |keys: &Range<usize>| keys.start - seen.start..keys.end - seen.start;
         let converted = Attention {
@@ -55,22 +87,10 @@ impl Attention<'_> {
     }
 
     fn in_tiles(&self, out: &mut [f32], log_sums: &mut [f32]) {
-        let batch = self.shape[0];
         let shared = [Shared::new(out), Shared::new(log_sums)];
         let values = self.by_key(self.values);
-        let ranges = self.tile_ranges();
-        let mut tiles = Vec::new();
-        for head in 0..batch * self.key_heads {
-            // Late tiles see the most keys, so they go first.
-            let own = ranges[head / self.key_heads].iter().rev();
-            tiles.extend(own.map(|folded| (head, folded)));
-        }
-        pool::run(tiles.len(), |task| {
-            let (head, folded) = tiles[task];
-            let tile = self.tile(head, folded.clone());
-            // SAFETY: each query belongs to one tile.
-            unsafe { self.forward_tile(&tile, &values, shared) };
-        });
+        // SAFETY: each query belongs to one tile.
+        self.for_each_tile(|tile| unsafe { self.forward_tile(tile, &values, shared) });
     }
 
     /// # Safety
@@ -154,9 +174,4 @@ impl Running {
             s.store(kept_top, top);
         });
     }
-}
-
-/// A panel's rows, each as vectors.
-fn rows_of(panel: &mut [f32]) -> &mut [[[f32; LANES]; PANEL / LANES]] {
-    panel.as_chunks_mut().0.as_chunks_mut().0
 }

@@ -17,6 +17,9 @@ pub(crate) struct Attention<'a> {
     pub(crate) format: KvFormat,
     /// What the matmuls of many queries multiply. The backward pass needs keys and values in that format.
     pub(crate) word: Word,
+    /// Whether many queries that each see [many keys](super::int8::LONG) multiply in int8 instead. That has no
+    /// backward pass.
+    pub(crate) allows_int8: bool,
     pub(crate) shape: [usize; 4],
     pub(crate) key_heads: usize,
     /// The distance in values between batch rows, heads and positions of the keys and values.
@@ -42,6 +45,11 @@ impl<'a> Attention<'a> {
         head / self.key_heads * batch_stride + head % self.key_heads * head_stride + key * stride
     }
 
+    /// A head's stored keys or values from `key` on.
+    pub(super) fn stored(&self, source: &'a [f32], head: usize, key: usize) -> &'a [f32] {
+        &source[self.offset(head, key) / self.format.values_per_word()..]
+    }
+
     /// From the first key that any query sees to the last.
     pub(super) fn seen_keys(&self) -> Range<usize> {
         let starts = self.visible.iter().map(|seen| seen.start);
@@ -50,7 +58,7 @@ impl<'a> Attention<'a> {
     }
 
     /// Some of a cache's keys or values as words for the matmuls, `[batch, key_heads, keys, dim]`.
-    pub(super) fn to_words(self, source: &[f32], keys: &Range<usize>) -> Vec<f32> {
+    pub(super) fn to_words(self, source: &'a [f32], keys: &Range<usize>) -> Vec<f32> {
         /// The rows that are widened at a time.
         const RUN: usize = 64;
         let [batch, _, _, dim] = self.shape;
@@ -61,7 +69,7 @@ impl<'a> Attention<'a> {
             while !words.is_empty() {
                 let (head, key) = (row / keys.len(), keys.start + row % keys.len());
                 let rows = RUN.min(keys.end - key).min(words.len() / width);
-                let stored = &source[self.offset(head, key) / self.format.values_per_word()..];
+                let stored = self.stored(source, head, key);
                 let to = words.split_off_mut(..rows * width).expect("they are there");
                 match self.word {
                     Word::F32 => self.format.widen(stored, dim, to),

@@ -10,6 +10,8 @@ mod decode;
 mod format;
 mod forward;
 mod inputs;
+mod int8;
+mod int8_keys;
 #[cfg(test)]
 mod tests;
 mod tile;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::inputs::{Attention, ByKey};
 use crate::kernels::cpu::gemm::{PANEL, TileMatmul};
-use crate::kernels::cpu::pool::Shared;
+use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::simd::{LANES, Simd, prefetch, simd};
 
 /// Keys per step of a tile: a whole number of microkernel rows, with scores that stay in the
@@ -19,7 +19,7 @@ pub(super) struct Tile {
     /// Counted through the whole batch.
     pub(super) head: usize,
     /// The keys that any of the queries sees.
-    keys: Range<usize>,
+    pub(super) keys: Range<usize>,
     /// The keys that all of them see.
     common: Range<usize>,
     /// Each lane's first visible key and the one after its last, counted from `keys.start`.
@@ -94,7 +94,7 @@ impl Tile {
             if self.common.contains(&key) {
                 continue;
             }
-            let key = s.splat((key - self.keys.start) as f32);
+            let key = s.splat(key.wrapping_sub(self.keys.start).cast_signed() as f32);
             let blocked = s.splat(f32::NEG_INFINITY);
             for (i, scores) in row[..self.width()].as_chunks_mut().0.iter_mut().enumerate() {
                 let kept = s.if_less(key, s.load(&after[i]), s.load(scores), blocked);
@@ -104,7 +104,27 @@ impl Tile {
     }
 }
 
+/// A panel's rows, each as vectors.
+pub(super) fn rows_of(panel: &mut [f32]) -> &mut [[[f32; LANES]; PANEL / LANES]] {
+    panel.as_chunks_mut().0.as_chunks_mut().0
+}
+
 impl Attention<'_> {
+    /// Runs `body` on every tile, in parallel.
+    pub(super) fn for_each_tile(&self, body: impl Fn(&Tile) + Sync) {
+        let ranges = self.tile_ranges();
+        let mut tiles = Vec::new();
+        for head in 0..self.shape[0] * self.key_heads {
+            // Late tiles see the most keys, so they go first.
+            let own = ranges[head / self.key_heads].iter().rev();
+            tiles.extend(own.map(|folded| (head, folded)));
+        }
+        pool::run(tiles.len(), |task| {
+            let (head, folded) = tiles[task];
+            body(&self.tile(head, folded.clone()));
+        });
+    }
+
     /// For each batch row, the folded queries of each tile. No tile spans two packed sequences, so that
     /// a sequence is summed in the same order wherever it stands.
     pub(super) fn tile_ranges(&self) -> Vec<Vec<Range<usize>>> {

@@ -8,7 +8,7 @@ use super::kernel::{Operand, Output, Write};
 use super::schedule::{FEW_TOKENS, Job, run};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
-use crate::kernels::cpu::simd::Bf16Set;
+use crate::kernels::cpu::simd::{Bf16Set, Level};
 
 /// The number type that matmuls multiply in. Their sums and results are f32 in every case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +34,11 @@ impl ComputeDtype {
             Self::Int8 | Self::Int8Groups => Self::F32,
             _ => self,
         }
+    }
+
+    /// Whether attention over a long KV cache is in int8 too. It has no kernel for AMX, which keeps bf16.
+    pub(crate) fn has_int8_attention(self) -> bool {
+        matches!(self, Self::Int8 | Self::Int8Groups) && Level::current().name() != "amx"
     }
 
     /// The type in which this many tokens meet a weight at inference. A few would not repay quantizing

@@ -36,5 +36,5 @@ pub(crate) use matmul::{ComputeDtype, LeftSide};
 pub(super) use pack::pack_transposed;
 pub(crate) use pack::transpose;
 pub(crate) use schedule::FEW_TOKENS;
-pub(super) use tile::{Left, PANEL, TileMatmul};
+pub(super) use tile::{Bytes, Left, PANEL, TileMatmul};
 pub(crate) use word::Word;

@@ -1,5 +1,5 @@
-//! The one microkernel behind float matmuls and attention: a strided matrix of [`Word`]s times a
-//! panel of up to 64 columns.
+//! The one microkernel behind float matmuls and attention: a strided matrix of [`Word`]s, or of
+//! [`Bytes`], times a panel of up to 64 columns.
 //!
 //! Six rows by four vectors of the result stay in registers while the depth is walked. The left
 //! side is only ever broadcast, so it is read where it lies, in either orientation.
@@ -9,7 +9,8 @@ use crate::kernels::cpu::pool::Shared;
 #[cfg(target_arch = "x86_64")]
 use crate::kernels::cpu::simd::Amx;
 use crate::kernels::cpu::simd::{
-    Bf16Dot, Bf16Set, LANES, Simd, Vector, prefetch, prefetch_near, simd, with_bf16,
+    Bf16Dot, Bf16Set, Int8Dot, Int8Set, LANES, Simd, Vector, prefetch, prefetch_near, simd,
+    with_bf16, with_int8,
 };
 
 /// The widest panel.
@@ -19,9 +20,11 @@ pub(super) const TILE_ROWS: usize = 6;
 /// cache.
 const AHEAD: usize = 8;
 
-/// The one instruction in which the tiles of the two kinds of word differ.
+/// The one instruction in which the tiles of the kinds of word differ.
 trait Multiply: Copy {
     type S: Simd;
+    /// Whether it needs so many registers of its own that only four rows fit beside them.
+    const FOUR_ROWS: bool = false;
 
     fn simd(self) -> Self::S;
     fn multiply_add(
@@ -66,6 +69,43 @@ impl<D: Bf16Dot> Multiply for Pairs<D> {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Quads<D>(D);
+
+impl<D: Int8Dot> Multiply for Quads<D> {
+    type S = D::S;
+    const FOUR_ROWS: bool = !D::S::WIDE;
+
+    #[inline(always)]
+    fn simd(self) -> D::S {
+        self.0.simd()
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, a: Vector<D::S>, b: Vector<D::S>, sums: Vector<D::S>) -> Vector<D::S> {
+        self.0.dot_bytes(sums, b, a)
+    }
+}
+
+/// Words of four bytes, whose sums are i32. The left side's bytes are signed, and the panel's are from 0 to
+/// [`Bytes::largest`].
+#[derive(Clone, Copy)]
+pub(crate) struct Bytes;
+
+impl Bytes {
+    /// 255, or 127 where the instruction takes no unsigned bytes or adds pairs of products in 16 bits.
+    pub(crate) fn largest() -> u8 {
+        fn of<D: Int8Dot>(_: D) -> u8 {
+            if D::BIASES_TOKENS && !D::BOUNDS_WEIGHTS {
+                255
+            } else {
+                127
+            }
+        }
+        with_int8!(Int8Set::current(), d => of(d))
+    }
+}
+
 /// Element `(r, k)` is `values[r * row_stride + k * depth_stride]`.
 #[derive(Clone, Copy)]
 pub(crate) struct Left<'a> {
@@ -96,8 +136,8 @@ impl<'a> Left<'a> {
 /// `result[rows, width] (+)= left[rows, depth] * panel[depth, width]`. The depth and the strides of
 /// both sides count words. Panel rows are read to whole vectors.
 #[derive(Clone, Copy)]
-pub(crate) struct TileMatmul<'a> {
-    pub(crate) word: Word,
+pub(crate) struct TileMatmul<'a, Kind = Word> {
+    pub(crate) word: Kind,
     pub(crate) left: Left<'a>,
     pub(crate) panel: &'a [f32],
     pub(crate) panel_stride: usize,
@@ -117,21 +157,9 @@ impl TileMatmul<'_> {
     /// # Safety
     /// No other task may touch the `rows` by `width` values at `offset`.
     pub(crate) unsafe fn write_shared(self, out: Shared, offset: usize, stride: usize) {
-        let Self {
-            left,
-            rows,
-            depth,
-            width,
-            ..
-        } = self;
-        assert!(rows > 0 && depth > 0 && (1..=PANEL).contains(&width));
-        assert!((rows - 1) * left.row_stride + (depth - 1) * left.depth_stride < left.values.len());
-        assert!(
-            (depth - 1) * self.panel_stride + width.next_multiple_of(LANES) <= self.panel.len()
-        );
-        let out = out.span(offset, (rows - 1) * stride + width);
+        let out = self.check(out, offset, stride);
         match self.word {
-            // SAFETY: the checks above cover every read and write.
+            // SAFETY: `check` covers every read and write.
             Word::F32 => simd!(s => unsafe { self.all_tiles(Floats(s), out, stride) }),
             #[cfg(target_arch = "x86_64")]
             Word::Bf16Pair if let Some(amx) = Amx::current() => {
@@ -144,6 +172,35 @@ impl TileMatmul<'_> {
             }
         }
     }
+}
+
+impl TileMatmul<'_, Bytes> {
+    /// Writes the bits of the sums to the start of `out`, with `stride` between its rows.
+    pub(crate) fn write(self, out: &mut [f32], stride: usize) {
+        assert!(!self.accumulate, "only floats are accumulated");
+        let out = self.check(Shared::new(out), 0, stride);
+        // SAFETY: `out` is borrowed for us alone, and `check` covers every read and write.
+        with_int8!(Int8Set::current(), d => unsafe { self.all_tiles(Quads(d), out, stride) });
+    }
+}
+
+impl<Kind> TileMatmul<'_, Kind> {
+    /// Panics unless both sides and the result lie inside their slices. Returns where the result starts.
+    fn check(&self, out: Shared, offset: usize, stride: usize) -> *mut f32 {
+        let Self {
+            left,
+            rows,
+            depth,
+            width,
+            ..
+        } = *self;
+        assert!(rows > 0 && depth > 0 && (1..=PANEL).contains(&width));
+        assert!((rows - 1) * left.row_stride + (depth - 1) * left.depth_stride < left.values.len());
+        assert!(
+            (depth - 1) * self.panel_stride + width.next_multiple_of(LANES) <= self.panel.len()
+        );
+        out.span(offset, (rows - 1) * stride + width)
+    }
 
     #[inline(always)]
     unsafe fn all_tiles<M: Multiply>(&self, m: M, out: *mut f32, stride: usize) {
@@ -152,8 +209,10 @@ impl TileMatmul<'_> {
             // SAFETY: each arm takes no more rows than remain.
             row += unsafe {
                 match self.rows - row {
-                    TILE_ROWS.. => self.full_width::<M, TILE_ROWS>(m, row, out, stride),
-                    4 | 5 => self.full_width::<M, 4>(m, row, out, stride),
+                    TILE_ROWS.. if !M::FOUR_ROWS => {
+                        self.full_width::<M, TILE_ROWS>(m, row, out, stride)
+                    }
+                    4.. => self.full_width::<M, 4>(m, row, out, stride),
                     2 | 3 => self.full_width::<M, 2>(m, row, out, stride),
                     _ => self.full_width::<M, 1>(m, row, out, stride),
                 }
@@ -210,7 +269,7 @@ impl TileMatmul<'_> {
                 prefetch(out.wrapping_add(r * stride + w * LANES));
             }
         }
-        // SAFETY: `write_shared` checked the whole matmul, and the callers keep this tile inside
+        // SAFETY: `check` covered the whole matmul, and the callers keep this tile inside
         // it.
         unsafe {
             macro_rules! step {
