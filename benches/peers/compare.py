@@ -202,6 +202,10 @@ class Bench:
                 self.llama("decode-after", 7800),
                 memory=True,
             ),
+            "prefill-16384": Job(
+                with_flags(partial(self.prefill, 16384), ("--compute", "int8")),
+                {"rotary, --compute f32": partial(self.prefill, 16384, "--compute", "f32")},
+            ),
             "decode-torch": Job({"": self.decode}, self.torch("decode", 256, "bfloat16")),
             "decode-8-prompts": Job({"": partial(self.decode, rows=8)}, {"rotary, 1 prompt": self.decode}),
             "decode-top-p": Job({"": partial(short, "--top-p", 0.9, "--seed", 1)}, {"rotary, greedy": short}),

@@ -28,7 +28,6 @@ use super::norm::RmsNorm;
 use super::plan::{BatchPlan, SequenceGroup};
 use crate::error::Result;
 use crate::ops::{self, CacheDtype, ComputeDtype, KeyLayout, Keys, Norm};
-use crate::quant::WeightType;
 use crate::rope::RotaryEncoding;
 
 /// Multi-head, grouped-query (GQA) or multi-query attention, with queries and keys rotated by RoPE.
@@ -257,10 +256,11 @@ impl MultiHeadAttention {
     fn compute_dtype(&self) -> ComputeDtype {
         let weight = &self.output.weight;
         let dtype = weight.compute_dtype();
-        let is_float = matches!(weight.weight_type(), WeightType::Float(_));
-        if self.cache_dtype == CacheDtype::F32 || (is_float && dtype != ComputeDtype::Int8) {
-            return dtype.for_floats();
+        let projects_in_int8 = dtype == ComputeDtype::Int8 || weight.weight_type().is_quantized();
+        if projects_in_int8 && self.cache_dtype != CacheDtype::F32 {
+            dtype
+        } else {
+            dtype.for_floats()
         }
-        dtype
     }
 }

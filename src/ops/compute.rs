@@ -27,8 +27,8 @@ use crate::quant::{FloatType, WeightType};
 #[non_exhaustive]
 pub enum Compute {
     /// For a model that you call, f32 for float weights, and for quantized weights integers with a
-    /// scale for each 32 activations. A `TrainJob`, and a model that is loaded
-    /// `for_generation`, take the fastest type that keeps their results.
+    /// scale for each 32 activations, and the attention of [`Compute::Int8`] over many keys. A `TrainJob`,
+    /// and a model that is loaded `for_generation`, take the fastest type that keeps their results.
     #[default]
     Auto,
     /// f32 always.
@@ -39,8 +39,8 @@ pub enum Compute {
     /// its loss, and a training loop of your own should too. Flex and ndarray do not have it.
     F16,
     /// int8 with one scale for each row, after a Hadamard rotation, for the projections and the head
-    /// in both passes. Attention and the cache are in bf16 where that is faster than f32. Only Flex and
-    /// ndarray have it.
+    /// in both passes, and for the attention of a prompt over more than 1,024 cached keys. Other attention
+    /// and the cache are in bf16 where that is faster than f32. Only Flex and ndarray have it.
     Int8,
 }
 

@@ -38,7 +38,7 @@ pub enum PasskeyTask {
 
 impl PasskeyTask {
     /// Trial number `index` of those that `seed` chooses. The first needle that the answer needs is at
-    /// `depth`, and any others come after it. Distractors may be anywhere.
+    /// `depth`, and any others come after it. Its key is equally likely to be the first, the last or any other.
     pub(super) fn trial(self, seed: u64, index: usize, depth: f64) -> Trial {
         let [wanted, others] = self.key_counts();
         let drawn = needle::keys(seed).skip(index * (wanted + others));
@@ -69,7 +69,7 @@ impl PasskeyTask {
             Self::Single => (vec![states("pass", &keys[0])], Vec::new(), asks("pass")),
             Self::MultiKey => {
                 let others = names[1..].iter().zip(&distractors);
-                let others = others.map(|(name, key)| states(name, key)).collect();
+                let others = others.map(|(name, key)| vec![states(name, key)]).collect();
                 (vec![states(names[0], &keys[0])], others, asks(names[0]))
             }
             Self::MultiValue => {
@@ -84,16 +84,27 @@ impl PasskeyTask {
             }
             Self::Chain => (
                 chain(&names, &keys[0]),
-                chain(&names[3..], &distractors[0]),
+                vec![chain(&names[3..], &distractors[0])],
                 asks(names[2]),
             ),
         };
 
-        let step = (1.0 - depth) / needed.len() as f64;
-        let depths = (0..needed.len()).map(|at| depth + step * at as f64);
-        let mut needles = Vec::from_iter(depths.zip(needed));
-        let depths = distracting.iter().map(|_| generator.random::<f64>());
-        needles.extend(depths.sorted_by(f64::total_cmp).zip(distracting));
+        let earlier = generator.random_range(0..=distracting.len());
+        let mut groups = Vec::new();
+        for (index, sentences) in distracting.into_iter().enumerate() {
+            let [from, to] = if index < earlier {
+                [0.0, depth]
+            } else {
+                [depth, 1.0]
+            };
+            groups.push((from + (to - from) * generator.random::<f64>(), sentences));
+        }
+        groups.insert(earlier, (depth, needed));
+        let mut needles = Vec::new();
+        for (first, sentences) in groups {
+            let step = (1.0 - first) / sentences.len() as f64;
+            needles.extend((0..).map(|at| first + step * f64::from(at)).zip(sentences));
+        }
         needles.sort_by(|a, b| a.0.total_cmp(&b.0));
         Trial {
             needles,
@@ -256,6 +267,24 @@ mod tests {
                 let name = trial.question.split(' ').nth(3).unwrap();
                 assert!(trial.is_answered_by(&look_up(&text, name)), "{text}");
                 assert_eq!(trial.is_answered_by(&text), task == PasskeyTask::Single);
+            }
+        }
+    }
+
+    #[test]
+    fn repeating_the_last_key_does_no_better_than_a_guess() {
+        for (task, keys) in [(PasskeyTask::MultiKey, 4), (PasskeyTask::Chain, 2)] {
+            for depth in [0.0, 0.5, 0.9, 1.0] {
+                let is_last = |&index: &usize| {
+                    let trial = task.trial(3, index, depth);
+                    let text = trial.text(&["Some words. "; 20]);
+                    text.rsplit('#').next().unwrap().starts_with(&trial.keys[0])
+                };
+                let right = (0..400).filter(is_last).count();
+                assert!(
+                    right.abs_diff(400 / keys) < 35,
+                    "{task} at {depth}: {right}"
+                );
             }
         }
     }

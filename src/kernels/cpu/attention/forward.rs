@@ -41,8 +41,8 @@ impl Attention<'_> {
         (out, log_sums)
     }
 
-    /// Cuts the queries into runs of one sequence that all take int8, or all floats. Each query then has the
-    /// same result however its prompt is cut.
+    /// Cuts the queries into runs of one sequence that all take int8, or all floats. A query that sees back to
+    /// its sequence's start then has the same result however its prompt is cut.
     fn in_runs(&self, out: &mut [f32], log_sums: &mut [f32]) {
         let [_, seq, heads, dim] = self.shape;
         let mut first = 0;

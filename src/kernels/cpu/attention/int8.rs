@@ -38,6 +38,7 @@ impl Attention<'_> {
         let [_, _, heads, dim] = self.shape;
         let seen = self.seen_keys();
         let keys = Int8Keys::new(self, &seen);
+        // For a q8 cache, whose rows are rotated as they are stored, `forward` rotates these both ways.
         let is_rotated = self.format == KvFormat::Q8;
         let mut queries = Cow::from(self.queries);
         if !is_rotated {
@@ -68,6 +69,8 @@ impl Attention<'_> {
         let dim = self.shape[3];
         let (across, block) = (dim * PANEL, KEY_BLOCK * PANEL);
         let sizes = [across / 4, across, block.max(across), block / 4];
+        // `sums` holds the queries' floats at first, and then each matmul's result in turn, so that it stays in
+        // the first-level cache.
         with_scratch(sizes, |[queries, mixed, sums, weights]| {
             tile.spread(self.queries, self.scale(), &mut sums[..across]);
             let mut running = Running::new(tile, &mut sums[..across], queries);

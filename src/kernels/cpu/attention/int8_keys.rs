@@ -152,7 +152,7 @@ fn quantize_block(
             }
             for (row, scales) in value_rows.chunks_exact_mut(dim).zip(scales.iter_mut()) {
                 let (scale, _) = round_row(s, row);
-                (scales.log_value, scales.inverse_value) = (scale, scale.recip());
+                scales.inverse_value = scale.recip();
             }
             for (four, words) in value_rows.chunks_exact(4 * dim).zip(value_words.chunks_exact_mut(dim)) {
                 join_quarters(s, four, words);
@@ -161,7 +161,7 @@ fn quantize_block(
     });
     // Calls to `ln` would cost the loops above their registers.
     for scales in scales {
-        scales.log_value = scales.log_value.ln();
+        scales.log_value = -scales.inverse_value.ln();
     }
 }
 

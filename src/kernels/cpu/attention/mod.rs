@@ -2,7 +2,8 @@
 //!
 //! The query heads that share a key head are folded into the query axis. A tile of 64 folded
 //! queries lies across the vector lanes, so the running softmax needs no horizontal operation, and
-//! walks only the keys that it can see.
+//! walks only the keys that it can see. `forward` chooses between such tiles in floats, those of `int8`,
+//! and `decode` for a few queries.
 
 mod backward;
 mod chunk;

@@ -197,6 +197,7 @@ fn int8_is_near_the_exact_sums_over_what_the_cache_holds() {
     for (format, dim, window) in [
         (KvFormat::F32, 16, 9999),
         (KvFormat::F16, 48, int8::LONG + 5),
+        (KvFormat::Bf16, 32, 9999),
         (KvFormat::Q8, 64, 9999),
     ] {
         let (cache, visible) = (LongCache::new(13, dim), LongCache::visible(13, window));

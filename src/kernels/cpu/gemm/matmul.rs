@@ -26,8 +26,8 @@ pub(crate) enum ComputeDtype {
 }
 
 impl ComputeDtype {
-    /// The type of attention, of the KV cache and of the activations that are kept for the backward
-    /// pass. Beside int8, that is the faster float type.
+    /// The type of attention in floats, of the KV cache and of the activations that are kept for the
+    /// backward pass. Beside int8, that is the faster float type.
     pub(crate) fn for_floats(self) -> Self {
         match self {
             Self::Int8 if Bf16Set::beats_f32() => Self::Bf16,
