@@ -27,7 +27,7 @@ mod gguf_read;
 mod hub;
 mod hub_data;
 mod in_memory;
-mod int8_attention;
+mod int8_prefill;
 mod layers;
 mod long_context;
 mod long_records;
