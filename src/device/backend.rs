@@ -63,12 +63,7 @@ impl Backend {
             Placement::Named(other) if other != "cpu" => Err(Error::Device(diagnostic!(
                 "the {self} backend runs on the CPU alone, so it has no device {other:?}; GPUs need wgpu, tch or cuda"
             ))),
-            _ => Ok(Opened {
-                device,
-                backend: self,
-                name: name.to_owned(),
-                is_gpu: false,
-            }),
+            _ => Ok(Opened::new(device, self, name.to_owned(), false)),
         };
         let _ = &cpu;
         match self {
@@ -99,19 +94,22 @@ fn best(placement: &Placement) -> Result<Opened> {
     if let [only] = compiled[..] {
         return only.open_on(placement);
     }
-    let gpus = [Backend::Cuda, Backend::Rocm, Backend::Tch, Backend::Wgpu]
-        .into_iter()
-        .filter(|b| compiled.contains(b));
-    if let Some(gpu) = gpus
-        .filter_map(|backend| backend.open_on(placement).ok())
-        .find(|opened| opened.is_gpu)
-    {
-        return Ok(gpu);
+    let mut passed_over = Vec::new();
+    for backend in [Backend::Cuda, Backend::Rocm, Backend::Tch, Backend::Wgpu] {
+        if compiled.contains(&backend) {
+            match backend.open_on(placement) {
+                Ok(opened) if opened.is_gpu => return Ok(opened.after(passed_over)),
+                Ok(_) => {}
+                Err(error) => passed_over.push(error.to_string()),
+            }
+        }
     }
     let mut refusals = Vec::new();
     for backend in compiled {
         match backend.open_on(placement) {
-            Ok(opened) => return Ok(opened),
+            // Someone who has named a device is not looking for any other.
+            Ok(opened) if matches!(placement, Placement::Named(_)) => return Ok(opened),
+            Ok(opened) => return Ok(opened.after(passed_over)),
             Err(error) => refusals.push(format!("\n  {error}")),
         }
     }
@@ -169,4 +167,25 @@ pub struct Opened {
     pub name: String,
     /// False for the CPU and for software adapters.
     pub is_gpu: bool,
+    /// Why each GPU backend that [`Backend::Auto`] would have preferred did not start.
+    pub passed_over: Vec<String>,
+}
+
+impl Opened {
+    pub(super) fn new(device: Device, backend: Backend, name: String, is_gpu: bool) -> Self {
+        Self {
+            device,
+            backend,
+            name,
+            is_gpu,
+            passed_over: Vec::new(),
+        }
+    }
+
+    fn after(self, passed_over: Vec<String>) -> Self {
+        Self {
+            passed_over,
+            ..self
+        }
+    }
 }

@@ -4,33 +4,27 @@ use burn::tensor::Device;
 
 use super::backend::{Backend, Opened, Placement};
 #[cfg(feature = "cube")]
+use super::cube::{keep_compiled_kernels, probe};
+#[cfg(feature = "cube")]
 use super::share::gpu_count;
 use super::share::gpu_of;
 use crate::error::{Error, Result, diagnostic};
-
-/// The GPU of the process at `slot`, among those like the `first`. A lone process need not count.
-#[cfg(feature = "cube")]
-fn nth_gpu(slot: usize, first: impl FnOnce() -> Device) -> usize {
-    if slot == 0 {
-        0
-    } else {
-        gpu_of(slot, gpu_count(&first()))
-    }
-}
 
 #[cfg(feature = "wgpu")]
 pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
     use burn::tensor::DeviceKind::{Cpu, DefaultDevice, DiscreteGpu, IntegratedGpu};
 
+    keep_compiled_kernels();
     let (kinds, wanted) = match placement {
-        Placement::Any(slot) => (
-            vec![
-                DiscreteGpu(nth_gpu(*slot, || Device::wgpu(DiscreteGpu(0)))),
-                IntegratedGpu(0),
-                DefaultDevice,
-            ],
-            "adapter",
-        ),
+        Placement::Any(slot) => {
+            // A lone process need not count the GPUs.
+            let number = match slot {
+                0 => 0,
+                _ => gpu_of(*slot, gpu_count(&Device::wgpu(DiscreteGpu(0)))),
+            };
+            let kinds = vec![DiscreteGpu(number), IntegratedGpu(0), DefaultDevice];
+            (kinds, "adapter")
+        }
         Placement::Named(name) => {
             let (kind, number) = name.split_once(':').unwrap_or(("", name));
             let kinds = match (kind, number.parse()) {
@@ -81,6 +75,7 @@ fn wgpu_adapter(kind: burn::tensor::DeviceKind) -> Result<Opened, String> {
             .device_kind(kind)
             .init_with_setup()
             .map_err(|e| e.to_string())?;
+        probe(&device)?;
         let adapter = setup.adapter.get_info();
         let is_gpu = adapter.device_type != DeviceType::Cpu;
         let name = format!(
@@ -89,12 +84,7 @@ fn wgpu_adapter(kind: burn::tensor::DeviceKind) -> Result<Opened, String> {
             adapter.backend,
             if is_gpu { "" } else { ", software adapter" }
         );
-        Ok(Opened {
-            device,
-            backend: Backend::Wgpu,
-            name,
-            is_gpu,
-        })
+        Ok(Opened::new(device, Backend::Wgpu, name, is_gpu))
     });
     answer.clone()
 }
@@ -128,42 +118,41 @@ pub(super) fn libtorch(placement: &Placement) -> Result<Opened> {
         }
     };
     let is_gpu = name != "cpu";
-    Ok(Opened {
-        device,
-        backend: Backend::Tch,
-        name: if is_gpu { name } else { "CPU".to_owned() },
-        is_gpu,
-    })
+    let name = if is_gpu { name } else { "CPU".to_owned() };
+    Ok(Opened::new(device, Backend::Tch, name, is_gpu))
 }
 
-/// CubeCL's CUDA and ROCm runtimes report a missing driver or card only by panicking.
+/// Starts CUDA or ROCm, whose GPUs have numbers.
 #[cfg(any(feature = "cuda", feature = "rocm"))]
 pub(super) fn numbered(
     backend: Backend,
     placement: &Placement,
     device: fn(usize) -> Device,
 ) -> Result<Opened> {
-    let start = || {
-        let number = match placement {
-            Placement::Any(slot) => nth_gpu(*slot, || device(0)),
-            Placement::Named(name) => name
-                .trim_start_matches(&format!("{backend}:"))
-                .parse()
-                .ok()?,
-        };
-        let device = device(number);
-        let name = device.identity()?.name;
-        Some(Opened {
-            device,
-            backend,
-            name,
-            is_gpu: true,
-        })
+    keep_compiled_kernels();
+    let count = gpu_count(&device(0));
+    let number = match placement {
+        _ if count == 0 => {
+            return Err(Error::Device(diagnostic!(
+                "{backend} found no GPU; check that one is installed, with its driver"
+            )));
+        }
+        Placement::Any(slot) => gpu_of(*slot, count),
+        Placement::Named(name) => match name.trim_start_matches(&format!("{backend}:")).parse() {
+            Ok(number) if number < count => number,
+            _ => {
+                return Err(Error::Device(diagnostic!(
+                    "{backend} has no device {name:?}; its GPUs have numbers below {count}"
+                )));
+            }
+        },
     };
-    let found = std::panic::catch_unwind(start).ok().flatten();
-    found.ok_or_else(|| {
+    let device = device(number);
+    probe(&device).map_err(|cause| {
         Error::Device(diagnostic!(
-            "{backend} cannot start that GPU; check the driver and the GPU's number"
+            "{backend} cannot run a kernel on GPU {number} ({cause}); it needs the toolkit as well as the driver"
         ))
-    })
+    })?;
+    let name = device.identity().map_or("GPU".to_owned(), |gpu| gpu.name);
+    Ok(Opened::new(device, backend, name, true))
 }

@@ -1,6 +1,8 @@
 //! Choose a backend, check that it starts, and say what it is.
 
 mod backend;
+#[cfg(feature = "cube")]
+mod cube;
 #[cfg(any(feature = "wgpu", feature = "tch", feature = "cuda", feature = "rocm"))]
 mod gpu;
 mod limits;

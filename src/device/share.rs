@@ -6,7 +6,7 @@ use burn::tensor::Device;
 /// How many GPUs the machine has of the kind that `device` is. It starts none of them.
 #[cfg(any(feature = "text", feature = "cube"))]
 pub(crate) fn gpu_count(device: &Device) -> usize {
-    let count = match device.clone().without_autodiff().as_dispatch() {
+    match device.clone().without_autodiff().as_dispatch() {
         #[cfg(feature = "cube")]
         burn::backend::DispatchDevice::Cube(cube) => {
             burn_cubecl::CubeDevice::enumerate(cube.to_id()).len()
@@ -15,13 +15,12 @@ pub(crate) fn gpu_count(device: &Device) -> usize {
         burn::backend::DispatchDevice::LibTorch(_) => tch::Cuda::device_count() as usize,
         #[allow(unreachable_patterns)]
         _ => 0,
-    };
-    count.max(1)
+    }
 }
 
 /// The GPU of a machine's process number `slot`. They take turns.
 pub(crate) fn gpu_of(slot: usize, gpus: usize) -> usize {
-    slot % gpus
+    slot % gpus.max(1)
 }
 
 /// How many of a machine's `processes` run on the GPU of the one at `slot`.

@@ -129,6 +129,38 @@ fn backends_are_named_chosen_or_explained() {
     assert!(auto.is_gpu || auto.backend == Backend::compiled()[0]);
 }
 
+#[cfg(all(feature = "wgpu", feature = "flex", target_os = "linux"))]
+#[test]
+fn auto_says_why_it_passed_over_a_gpu_backend() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    let without_drivers = |flags: &str| {
+        let mut command = scratch.command(&format!("generate -m chat -p yes -n 1 {flags}"));
+        for name in ["VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"] {
+            command.env(name, scratch.path("no driver.json"));
+        }
+        Outcome::of(command.spawn().unwrap()).ok().stderr
+    };
+    let reason = "wgpu found no adapter";
+    assert_says(&without_drivers("--backend auto"), &[reason, "running on"]);
+    for flags in ["--backend auto --device cpu", "--backend flex"] {
+        assert!(!without_drivers(flags).contains("wgpu"), "{flags}");
+    }
+}
+
+#[cfg(all(feature = "wgpu", target_os = "linux"))]
+#[test]
+fn cubecl_caches_in_the_users_folder_and_not_in_a_cargo_project() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    scratch.write("Cargo.toml", "");
+    scratch
+        .run("generate -m chat -p yes -n 1 --backend wgpu")
+        .ok();
+    assert!(scratch.path("cache home/cubecl/default.db").exists());
+    assert!(!scratch.path("target").exists());
+}
+
 #[cfg(not(feature = "mpi"))]
 #[test]
 fn a_build_without_mpi_does_not_run_as_one_of_several_ranks() {

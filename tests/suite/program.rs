@@ -53,6 +53,7 @@ impl Scratch {
         command
             .current_dir(self.path(""))
             .env("HF_HOME", self.path("hub home"))
+            .env("XDG_CACHE_HOME", self.path("cache home"))
             .env("HF_HUB_OFFLINE", "1");
         for name in [
             "HF_TOKEN",

@@ -129,6 +129,10 @@ impl MachineFlags {
             Some(name) => Placement::Named(name.clone()),
             None => Placement::Any(ranks.local_rank()),
         })?;
+        crate::process::forget_panics();
+        for reason in &opened.passed_over {
+            terminal.note(reason);
+        }
         let threads = format!(", {threads} thread{}", if threads == 1 { "" } else { "s" });
         let detail = match opened.backend {
             Backend::Flex | Backend::NdArray => {

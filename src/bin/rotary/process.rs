@@ -142,6 +142,13 @@ pub fn gracefully<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Forgets the panics that have been dealt with, so that none is blamed for a later failure.
+pub fn forget_panics() {
+    if let Ok(mut first) = FIRST_PANIC.lock() {
+        *first = None;
+    }
+}
+
 /// Burn's backends report a full or lost device by panicking. This turns that into an error.
 pub fn without_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
