@@ -4,6 +4,8 @@ use std::cell::LazyCell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crossbeam_utils::CachePadded;
+
 use super::kernel::{Kernel, Operand, Output, Task};
 use super::tile::{PANEL, TILE_ROWS};
 use crate::device::threads;
@@ -15,6 +17,8 @@ use crate::kernels::cpu::pool::{self, read_ahead};
 pub(crate) const FEW_TOKENS: usize = 12;
 /// The most tokens that pass over one packed panel, before it is rounded up to whole tiles.
 const TOKENS: usize = 1024;
+/// Packing a panel takes about as long as passing this many tokens over it.
+const PACKING: usize = 48;
 /// Multiply-adds that are not worth a second thread.
 const SMALL: usize = 1 << 16;
 /// Weights that a thread takes at a time when there are few tokens: some microseconds of reading.
@@ -89,15 +93,17 @@ pub(super) fn share_in_order(
     begin: &(dyn Fn(usize) + Sync),
     body: &(dyn Fn(usize) + Sync),
 ) {
-    #[derive(Default)]
-    #[repr(align(128))]
-    struct Taken(AtomicUsize);
-
+    let threads = threads.min(tasks);
     let first_of = |part: usize| (part * tasks).div_ceil(threads);
-    let taken = Vec::from_iter((0..threads).map(|_| Taken::default()));
+    let next = |part: usize| CachePadded::new(AtomicUsize::new(first_of(part)));
+    let next = Vec::from_iter((0..threads).map(next));
     let take = |part: usize| {
-        let task = first_of(part) + taken[part].0.fetch_add(1, Relaxed);
-        (task < first_of(part + 1)).then_some(task)
+        let end = first_of(part + 1);
+        // Every thread comes past every part, and reading a finished one takes it from nobody's cache.
+        if next[part].load(Relaxed) >= end {
+            return None;
+        }
+        Some(next[part].fetch_add(1, Relaxed)).filter(|&task| task < end)
     };
     in_parallel(threads, threads, |_| {
         let own = pool::thread_index() % threads;
@@ -168,7 +174,8 @@ pub(super) fn plan_panels<'a>(
         }
     }
     let left_over = tasks.split_off(tasks.len() - tasks.len() % threads);
-    let parts = threads.div_ceil(left_over.len().max(1));
+    let longest = left_over.iter().map(|(_, task)| task.tokens.len()).max();
+    let parts = longest.map_or(1, |tokens| best_parts(left_over.len(), tokens, threads));
     for (index, task) in left_over {
         for tokens in cut(task.tokens.clone(), parts, tile_rows) {
             let part = Task {
@@ -181,6 +188,14 @@ pub(super) fn plan_panels<'a>(
     tasks
 }
 
+/// How many parts to cut each of `tasks` into, so that the last thread ends soonest. Each part packs its
+/// panel again.
+fn best_parts(tasks: usize, tokens: usize, threads: usize) -> usize {
+    let time =
+        |parts: &usize| (tasks * parts).div_ceil(threads) * (tokens.div_ceil(*parts) + PACKING);
+    (1..=threads).min_by_key(time).unwrap_or(1)
+}
+
 /// Up to `parts` ranges of whole tiles.
 fn cut(tokens: Range<usize>, parts: usize, tile_rows: usize) -> impl Iterator<Item = Range<usize>> {
     let share = tokens.len().div_ceil(parts).next_multiple_of(tile_rows);
@@ -189,4 +204,27 @@ fn cut(tokens: Range<usize>, parts: usize, tile_rows: usize) -> impl Iterator<It
     tokens
         .step_by(share)
         .map(move |start| start..end.min(start + share))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tasks_are_cut_to_fill_their_last_round() {
+        // Halves would take two rounds, which is no sooner than leaving seven threads idle.
+        assert_eq!(best_parts(9, 512, 16), 3);
+        assert_eq!(best_parts(1, 512, 2), 2);
+        assert_eq!(best_parts(15, 512, 16), 1);
+    }
+
+    #[test]
+    fn every_task_is_shared_out_once_among_any_number_of_threads() {
+        for (tasks, threads) in [(0, 2), (1, 16), (9, 1), (9, 16), (100, 16), (100, 64)] {
+            let counts = Vec::from_iter((0..tasks).map(|_| AtomicUsize::new(0)));
+            let count = |task: usize| _ = counts[task].fetch_add(1, Relaxed);
+            share_in_order(tasks, threads, &|_| {}, &count);
+            assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
+        }
+    }
 }

@@ -9,10 +9,12 @@ use std::any::Any;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
 
 use super::read_ahead;
 use crate::device::threads;
@@ -42,12 +44,14 @@ struct Job<'a> {
     body: &'a (dyn Fn(usize) + Sync),
 }
 
-/// Runs one job at a time.
+/// Runs one job at a time. Idle workers poll `unclaimed`, and the caller polls `unfinished`, so each
+/// has a cache line to itself.
 struct Pool {
     busy: AtomicBool,
     job: AtomicPtr<Job<'static>>,
-    unclaimed: AtomicUsize,
-    unfinished: AtomicUsize,
+    /// Below zero after several threads have reached for the last task.
+    unclaimed: CachePadded<AtomicIsize>,
+    unfinished: CachePadded<AtomicUsize>,
     sleepers: AtomicUsize,
     /// What the first task to panic panicked with.
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -70,8 +74,8 @@ impl Pool {
         Self {
             busy: AtomicBool::new(false),
             job: AtomicPtr::new(std::ptr::null_mut()),
-            unclaimed: AtomicUsize::new(0),
-            unfinished: AtomicUsize::new(0),
+            unclaimed: CachePadded::new(AtomicIsize::new(0)),
+            unfinished: CachePadded::new(AtomicUsize::new(0)),
             sleepers: AtomicUsize::new(0),
             panic: Mutex::new(None),
             workers: OnceLock::new(),
@@ -89,9 +93,9 @@ impl Pool {
         self.job
             .store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
         self.unfinished.store(job.tasks, Relaxed);
-        self.unclaimed.store(job.tasks, SeqCst);
+        self.unclaimed.store(job.tasks.cast_signed(), SeqCst);
         if self.sleepers.load(SeqCst) > 0 {
-            workers.iter().for_each(Thread::unpark);
+            workers.iter().take(job.tasks - 1).for_each(Thread::unpark);
         }
         self.finish_job();
         let panic = self
@@ -120,33 +124,45 @@ impl Pool {
     /// Takes tasks while there are any, then waits for those that others took.
     fn finish_job(&self) {
         let finished = || self.unfinished.load(Acquire) == 0;
-        while self.run_one_task() {}
+        self.run_tasks();
         while !finished() && !spin_until(finished) {
             thread::yield_now();
         }
     }
 
-    fn run_one_task(&self) -> bool {
-        let claim = |count: usize| count.checked_sub(1);
-        let Ok(unclaimed) = self.unclaimed.fetch_update(AcqRel, Acquire, claim) else {
-            return false;
-        };
-        // SAFETY: the claim above belongs to the job that was published before it, and `Published`
-        // keeps that job alive until this task is counted as finished below.
-        let job = unsafe { &*self.job.load(Relaxed) };
-        let task = AssertUnwindSafe(|| (job.body)(job.tasks - unclaimed));
-        if let Err(payload) = catch_unwind(task) {
-            let mut first = self.panic.lock().unwrap_or_else(PoisonError::into_inner);
-            first.get_or_insert(payload);
+    /// Runs tasks until none is left, and only then counts them as finished, in one write.
+    fn run_tasks(&self) {
+        let mut finished = 0;
+        while let Some(unclaimed) = self.claim() {
+            // SAFETY: the claim belongs to the job that was published before it, and `Published` keeps
+            // that job alive until this task is counted as finished below.
+            let job = unsafe { &*self.job.load(Relaxed) };
+            let task = AssertUnwindSafe(|| (job.body)(job.tasks - unclaimed));
+            if let Err(payload) = catch_unwind(task) {
+                let mut first = self.panic.lock().unwrap_or_else(PoisonError::into_inner);
+                first.get_or_insert(payload);
+            }
+            finished += 1;
         }
-        self.unfinished.fetch_sub(1, Release);
-        true
+        if finished > 0 {
+            self.unfinished.fetch_sub(finished, Release);
+        }
+    }
+
+    /// Takes a task if there is one, and returns how many there were. A subtraction cannot fail, where
+    /// a compare-and-swap has all threads but one try again.
+    fn claim(&self) -> Option<usize> {
+        if self.unclaimed.load(Relaxed) <= 0 {
+            return None;
+        }
+        let unclaimed = self.unclaimed.fetch_sub(1, AcqRel);
+        (unclaimed > 0).then_some(unclaimed.cast_unsigned())
     }
 
     fn work(&self, index: usize) {
         INDEX.set(index);
         loop {
-            while self.run_one_task() {}
+            self.run_tasks();
             self.wait_for_work();
         }
     }
@@ -159,7 +175,7 @@ impl Pool {
                 continue;
             }
             self.sleepers.fetch_add(1, SeqCst);
-            if self.unclaimed.load(SeqCst) == 0 {
+            if self.unclaimed.load(SeqCst) <= 0 {
                 thread::park();
             }
             self.sleepers.fetch_sub(1, SeqCst);
