@@ -12,6 +12,8 @@ pub(crate) const STRIP_ROWS: usize = 16;
 pub(crate) const GROUP_LEN: usize = 32;
 /// What is added to an integer to store it, since the x86 instructions take one side unsigned.
 pub(crate) const BIAS: i32 = 128;
+/// Adding this, 1.5 * 2^23, to a small value leaves the nearest integer in the low bits.
+pub(crate) const ROUND: f32 = 12_582_912.0;
 
 /// A value for each row of a strip.
 pub(crate) type Column = [f32; STRIP_ROWS];
@@ -44,6 +46,5 @@ pub(crate) fn inverse(scale: f32) -> f32 {
 /// The nearest integer to a value between -127 and 127, in a form that vectorizes.
 #[inline(always)]
 pub(crate) fn nearest_integer(value: f32) -> i32 {
-    // Adding 1.5 * 2^23 leaves it in the low bits.
-    i32::from((value + 12_582_912.0).to_bits() as i8)
+    i32::from((value + ROUND).to_bits() as i8)
 }

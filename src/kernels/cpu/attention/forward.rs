@@ -1,10 +1,9 @@
 //! The forward pass, tile by tile, with a running softmax.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
 use super::format::KvFormat;
-use super::inputs::{Attention, ByKey};
+use super::inputs::{Attention, ByKey, in_one_sequence};
 use super::int8::is_long;
 use super::tile::{KEY_BLOCK, Tile, rows_of};
 use crate::kernels::cpu::gemm::{FEW_TOKENS, PANEL, Word, rotate_rows};
@@ -47,7 +46,7 @@ impl Attention<'_> {
         let [_, seq, heads, dim] = self.shape;
         let mut first = 0;
         for (row, visible) in self.visible.chunks(seq).enumerate() {
-            for run in visible.chunk_by(|a, b| b.start < a.end && is_long(a) == is_long(b)) {
+            for run in visible.chunk_by(|a, b| in_one_sequence(a, b) && is_long(a) == is_long(b)) {
                 let rows = first..first + run.len() * heads;
                 let values = rows.start * dim..rows.end * dim;
                 first = rows.end;
@@ -74,13 +73,12 @@ impl Attention<'_> {
             return self.in_tiles(out, log_sums);
         }
         let (seen, dim) = (self.seen_keys(), self.shape[3]);
-        let shifted = |keys: &Range<usize>| keys.start - seen.start..keys.end - seen.start;
         let converted = Attention {
             keys: &self.to_words(self.keys, &seen),
             values: &self.to_words(self.values, &seen),
             format: self.word.into(),
             key_strides: [self.key_heads * seen.len() * dim, seen.len() * dim, dim],
-            visible: &Vec::from_iter(self.visible.iter().map(shifted)),
+            visible: &self.visible_from(seen.start),
             ..*self
         };
         converted.in_tiles(out, log_sums);

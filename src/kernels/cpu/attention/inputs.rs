@@ -57,6 +57,12 @@ impl<'a> Attention<'a> {
         starts.min().unwrap_or(0)..ends.max().unwrap_or(0)
     }
 
+    /// The keys that each query sees, counted from the key `first`.
+    pub(super) fn visible_from(&self, first: usize) -> Vec<Range<usize>> {
+        let shifted = |keys: &Range<usize>| keys.start - first..keys.end - first;
+        self.visible.iter().map(shifted).collect()
+    }
+
     /// Some of a cache's keys or values as words for the matmuls, `[batch, key_heads, keys, dim]`.
     pub(super) fn to_words(self, source: &'a [f32], keys: &Range<usize>) -> Vec<f32> {
         /// The rows that are widened at a time.
@@ -160,4 +166,9 @@ impl ByKey<'_> {
             stride * self.word.values() / self.spacing,
         )
     }
+}
+
+/// Whether two neighbouring queries, given as the keys that they see, belong to the same sequence.
+pub(super) fn in_one_sequence(earlier: &Range<usize>, later: &Range<usize>) -> bool {
+    later.start < earlier.end
 }

@@ -14,12 +14,13 @@ use std::ops::Range;
 
 use super::format::KvFormat;
 use super::inputs::Attention;
-use super::int8_keys::{Block, Int8Keys, ROUND, Scales, join_quarters};
+use super::int8_keys::{Block, Int8Keys, Scales, join_quarters};
 use super::tile::{KEY_BLOCK, Tile, rows_of};
 use crate::kernels::cpu::gemm::{Bytes, Left, PANEL, TileMatmul, rotate_rows};
 use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::scratch::with_scratch;
 use crate::kernels::cpu::simd::{LANES, Simd, simd};
+use crate::quant::strip::ROUND;
 
 /// A query that sees no more keys than this stays in floats, since its attention is a small part of its time.
 pub(super) const LONG: usize = 1024;
@@ -44,10 +45,9 @@ impl Attention<'_> {
         if !is_rotated {
             rotate_rows(queries.to_mut(), dim);
         }
-        let shifted = |keys: &Range<usize>| keys.start - seen.start..keys.end - seen.start;
         let own = Attention {
             queries: &queries,
-            visible: &Vec::from_iter(self.visible.iter().map(shifted)),
+            visible: &self.visible_from(seen.start),
             ..*self
         };
         let shared = [Shared::new(out), Shared::new(log_sums)];
@@ -73,7 +73,7 @@ impl Attention<'_> {
         // the first-level cache.
         with_scratch(sizes, |[queries, mixed, sums, weights]| {
             tile.spread(self.queries, self.scale(), &mut sums[..across]);
-            let mut running = Running::new(tile, &mut sums[..across], queries);
+            let mut running = Int8Softmax::new(tile, &mut sums[..across], queries);
             mixed.fill(0.0);
             let matmul = |left: Left, panel: &[f32], rows: usize, out: &mut [f32]| {
                 let matmul = TileMatmul {
@@ -116,7 +116,7 @@ impl Attention<'_> {
 }
 
 /// A tile's running softmax.
-struct Running {
+struct Int8Softmax {
     /// How many vectors of lanes are in use.
     vectors: usize,
     /// [`Bytes::largest`], which a block's top weight becomes.
@@ -136,7 +136,7 @@ struct Shares {
     new: Lanes,
 }
 
-impl Running {
+impl Int8Softmax {
     /// Quantizes a `panel` of queries into `words`.
     fn new(tile: &Tile, panel: &mut [f32], words: &mut [f32]) -> Self {
         let largest = f32::from(Bytes::largest());

@@ -10,10 +10,8 @@ use crate::kernels::cpu::gemm::{Left, rotate_rows};
 use crate::kernels::cpu::pool;
 use crate::kernels::cpu::scratch::with_scratch;
 use crate::kernels::cpu::simd::{LANES, Simd, each_vector, simd};
-use crate::quant::strip::inverse;
+use crate::quant::strip::{ROUND, inverse};
 
-/// Adding this to a small value leaves the nearest integer in the lowest byte.
-pub(super) const ROUND: f32 = 12_582_912.0;
 /// The softmax divides by a value's scale, so a row of zeros has this one.
 const LEAST_SCALE: f32 = 1e-12;
 

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::inputs::{Attention, ByKey};
+use super::inputs::{Attention, ByKey, in_one_sequence};
 use crate::kernels::cpu::gemm::{PANEL, TileMatmul};
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::simd::{LANES, Simd, prefetch, simd};
@@ -131,7 +131,7 @@ impl Attention<'_> {
         let of_row = |visible: &[Range<usize>]| {
             let mut tiles = Vec::new();
             let mut first = 0;
-            for sequence in visible.chunk_by(|earlier, later| later.start < earlier.end) {
+            for sequence in visible.chunk_by(in_one_sequence) {
                 let end = first + sequence.len() * self.group();
                 tiles.extend(
                     (first..end)

@@ -38,7 +38,7 @@ impl ComputeDtype {
 
     /// Whether attention over a long KV cache is in int8 too. It has no kernel for AMX, which keeps bf16.
     pub(crate) fn has_int8_attention(self) -> bool {
-        matches!(self, Self::Int8 | Self::Int8Groups) && Level::current().name() != "amx"
+        matches!(self, Self::Int8 | Self::Int8Groups) && !Level::current().is_amx()
     }
 
     /// The type in which this many tokens meet a weight at inference. A few would not repay quantizing

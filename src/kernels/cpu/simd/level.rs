@@ -87,6 +87,14 @@ impl Level {
         }
     }
 
+    pub(crate) fn is_amx(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx(..) => true,
+            _ => false,
+        }
+    }
+
     /// From how many places at once a core reads memory fastest. AMD's do best in one run.
     pub(crate) fn memory_streams(self) -> usize {
         match self {

@@ -4,11 +4,12 @@ use std::mem::MaybeUninit;
 
 use half::{bf16, f16};
 
+use crate::quant::strip;
+
 pub(crate) const LANES: usize = 16;
 
-/// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. This also adds the bias of
-/// an exponent.
-const ROUND: f32 = 12_582_912.0 + 127.0;
+/// Rounds as [`strip::ROUND`] does, and also adds the bias of an exponent.
+const ROUND: f32 = strip::ROUND + 127.0;
 
 /// Proof that an instruction set is present, and the operations on its vectors.
 ///

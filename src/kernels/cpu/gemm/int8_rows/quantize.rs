@@ -12,10 +12,7 @@ use crate::kernels::cpu::gemm::pack::{pack_panel, pack_transposed};
 use crate::kernels::cpu::gemm::tile::PANEL;
 use crate::kernels::cpu::matrix::{Matrix, with_floats};
 use crate::kernels::cpu::simd::{Int8Tile, LANES, Simd, Tile, simd, with_int8_tile};
-use crate::quant::strip::{BIAS, inverse};
-
-/// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-const ROUND: f32 = 12_582_912.0;
+use crate::quant::strip::{BIAS, ROUND, inverse};
 
 /// How a side is rounded and laid out. The largest magnitude of a line becomes 127.
 #[derive(Clone, Copy, PartialEq)]
