@@ -52,7 +52,7 @@ def serving(options: argparse.Namespace, source: Path, flags: list[str]) -> Iter
     with tempfile.TemporaryDirectory() as folder:
         config = json.loads((source / "config.json").read_text())
         if options.rule is not None:
-            config["rotary_self_extend"] = {"version": 1} | options.rule
+            config["rotary_self_extend"] = {"version": 2} | options.rule
         (Path(folder) / "config.json").write_text(json.dumps(config))
         for file in source.iterdir():
             if file.name != "config.json":
@@ -117,8 +117,10 @@ def main() -> None:
             text, keys = hide_keys(tokenizer.decode(ids[: options.length - RESERVED_TOKENS]), random.Random(seed))
             prompt = tokenizer.encode(text).ids
             scores = log_probs(port, prompt, echo=True, logprobs=0)["token_logprobs"]
-            parts = {"up to": scores[1 : min(trained, len(prompt))], "beyond": scores[trained : len(prompt)]}
-            losses = ", ".join(f"{name} {trained} {-mean(part):.4f}" for name, part in parts.items() if part)
+            scores = scores[: len(prompt)]
+            parts = {f"up to {trained}": scores[1:trained]}
+            parts |= {f"beyond {times * trained}": scores[times * trained :] for times in (1, 4, 8)}
+            losses = ", ".join(f"{name} {-mean(part):.4f}" for name, part in parts.items() if part)
             answers = []
             for name, key in keys.items():
                 question = tokenizer.encode(f"\n{cue(name)}", add_special_tokens=False).ids

@@ -22,7 +22,8 @@ const QUERY_BETA: &str = "llama_4_scaling_beta";
 const WINDOW_BASE: &str = "rope_local_base_freq";
 /// A key of our own, which transformers ignores.
 const SELF_EXTEND: &str = "rotary_self_extend";
-const SELF_EXTEND_VERSION: usize = 1;
+/// Version 2 added the saturation group.
+const SELF_EXTEND_VERSION: u64 = 2;
 
 pub(super) fn read(
     fields: &Fields,
@@ -111,8 +112,8 @@ pub(super) fn read_self_extend(fields: &Fields) -> Result<Option<SelfExtend>> {
     let Some(value) = fields.get(SELF_EXTEND) else {
         return Ok(None);
     };
-    if value["version"] != SELF_EXTEND_VERSION {
-        let reason = format!("this release reads version {SELF_EXTEND_VERSION}; upgrade it");
+    if !matches!(value["version"].as_u64(), Some(1..=SELF_EXTEND_VERSION)) {
+        let reason = format!("this release reads versions 1 to {SELF_EXTEND_VERSION}; upgrade it");
         return Err(fields.refuse(SELF_EXTEND, &reason));
     }
     serde_json::from_value(value.clone()).map_err(|error| invalid!("in {SELF_EXTEND:?}: {error}"))

@@ -7,6 +7,8 @@ use crate::error::{Result, ensure};
 /// How many keys at the start of a sequence are never lowered or hidden. Models park attention on
 /// them.
 pub(crate) const SINKS: usize = 4;
+/// With the usual window, `G` passes this at nearly five times the trained length.
+const SATURATION_GROUP: usize = 12;
 
 /// Lets attention read past its trained length with no training, and changes nothing inside it.
 ///
@@ -46,6 +48,9 @@ pub struct SelfExtend {
     /// changes nothing.
     #[config(default = 1.25)]
     pub sharpness: f64,
+    /// Past this `G`, far scores are lowered further, so that more far keys of the same kind get no more
+    /// weight together. Without it, they drown the near keys in a very long text.
+    pub saturation_group: Option<usize>,
     /// False hides the far keys, except the first four. That leaves a sliding window.
     #[config(default = true)]
     pub sees_far_keys: bool,
@@ -62,6 +67,7 @@ impl SelfExtend {
         let far_positions = (trained_length / 8 * 3).max(1);
         let distance_limit = window.saturating_add(far_positions).min(trained_length);
         Self::new(trained_length, window, distance_limit)
+            .with_saturation_group(Some(SATURATION_GROUP))
     }
 
     /// Seven eighths of the length. A wider window leaves the far keys so few positions that `G`
@@ -105,7 +111,11 @@ impl SelfExtend {
 
     /// What is added to the scores of far keys.
     pub(crate) fn score_offset(&self, group: usize) -> f32 {
-        (-self.damping * (group as f64).ln()) as f32
+        let log = |group: usize| (group as f64).ln();
+        let log_excess = log(group) - log(self.saturation_group.unwrap_or(group).min(group));
+        // A crowd's weight grows as this power of its size.
+        let growth = (self.sharpness.recip() - self.damping).max(0.0);
+        (-self.damping * log(group) - growth * log_excess) as f32
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -115,6 +125,7 @@ impl SelfExtend {
             distance_limit,
             damping,
             sharpness,
+            saturation_group,
             ..
         } = *self;
         ensure!(
@@ -133,6 +144,10 @@ impl SelfExtend {
         ensure!(
             (1.0..=100.0).contains(&sharpness),
             "self-extend's sharpness must be from 1 to 100, not {sharpness}"
+        );
+        ensure!(
+            saturation_group != Some(0),
+            "self-extend's saturation group must be at least 1"
         );
         Ok(())
     }

@@ -48,11 +48,18 @@ pub(super) fn starting_model(
         !for_new_model || matches!(setup.job.start, Start::Scratch),
         "the config's [model] and [tokenizer] describe a new model; use it with `train`, or remove them"
     );
-    match &setup.job.start {
+    let mut started = match &setup.job.start {
         Start::Scratch => new_model(setup, dataset, memory),
         Start::Lora(options) | Start::Full(options) => loaded_model(setup, options, memory),
         Start::Model(model) => given_model(setup, model),
+    }?;
+    if !setup.format.saturates_far_keys
+        && let Some(rule) = started.model.decoder.config().attention.self_extend
+    {
+        let as_it_began = Some(rule.with_saturation_group(None));
+        started.model.decoder = started.model.decoder.with_self_extend(as_it_began)?;
     }
+    Ok(started)
 }
 
 fn new_model(setup: &Setup, dataset: Dataset, memory: &MemoryBudget) -> Result<Started> {

@@ -6,7 +6,7 @@
 //! release computed from them. `decoder.json` came from Burn's `Config::save`. `runs` holds a full
 //! run and one from scratch, each stopped after step 3 of 6, and `records` holds Burn records. The
 //! programs in `fixtures/pin` had the release write those two, and `chats-v1` and `chats-v2`:
-//! half-finished runs of each version of the run format. `self-extend` has the two files that record
+//! half-finished runs of each version of the run format. `self-extend` has the files that record
 //! that rule, and `formatted` a DPO run with dropout and the two files that hold a record format.
 //! `tables-v2` has runs of version 2 on folders and tables that are now read otherwise.
 //! `long-v2` has runs of version 2 on data that a new run would refuse or read otherwise, and
@@ -16,7 +16,8 @@ use burn::config::Config;
 use burn::module::Module;
 use burn::tensor::{Tensor, TensorData};
 use rotary_lm::{
-    DecoderConfig, MultiHeadAttentionConfig, RopeScaling, RotaryEncodingConfig, TokenLayout, Yarn,
+    DecoderConfig, MultiHeadAttentionConfig, RopeScaling, RotaryEncodingConfig, SelfExtend,
+    TokenLayout, Yarn,
 };
 
 use crate::program::Outcome;
@@ -68,9 +69,18 @@ fn an_adapter_and_a_model_under_self_extend_give_the_same_scores() {
     std::fs::copy(fixture("self-extend/config.json"), &config).unwrap();
     check("model", "");
 
+    let saved_rule = || {
+        let model = decoder(&scratch.path("model"), &device()).unwrap();
+        model.config().attention.self_extend
+    };
+    let rule = SelfExtend::new(16, 5, 11);
+    assert_eq!(saved_rule(), Some(rule));
+    std::fs::copy(fixture("self-extend/config-v2.json"), &config).unwrap();
+    assert_eq!(saved_rule(), Some(rule.with_saturation_group(Some(12))));
+
     edit_json(
         &config,
-        &serde_json::json!({"rotary_self_extend": {"version": 2}}),
+        &serde_json::json!({"rotary_self_extend": {"version": 3}}),
     );
     let later = scratch.run("inspect -m model");
     later.refused(&["config.json", "rotary_self_extend", "upgrade"]);
@@ -165,6 +175,31 @@ fn runs_on_chats_keep_the_tokens_and_the_plan_of_their_own_version() {
             }
         }
     }
+}
+
+/// The run's texts are inside the model's length, so only its record of the rule has to be changed.
+#[test]
+fn a_run_of_version_2_resumes_under_self_extend_with_no_saturation_group() {
+    let scratch = Scratch::new();
+    for name in ["saved-v1/runs/base", "chats-v2"] {
+        copy_folder(&fixture(name), &scratch.path(name));
+    }
+    let folder = scratch.path("chats-v2");
+    let manifest = folder.join("full/run.json");
+    let mut identity = read_json(&manifest)["identity"].take();
+    identity["rope scaling"] =
+        "none, and self-extend past 32768 tokens, with a window of 8192 and distances below \
+                                20480 (damping 0.25, sharpness 1.25, far keys true)"
+            .into();
+    edit_json(&manifest, &serde_json::json!({"identity": identity}));
+
+    let expected = read_json(folder.join("expected.json"));
+    let line = text(&expected["full"]["command"]);
+    let mut command = scratch.command(&format!("{line} --rope-scaling self-extend --resume"));
+    Outcome::of(command.current_dir(&folder).spawn().unwrap()).ok();
+    let rule = &read_json(folder.join("full/config.json"))["rotary_self_extend"];
+    assert_eq!(rule["window"], 8192);
+    assert!(rule["saturation_group"].is_null());
 }
 
 #[test]

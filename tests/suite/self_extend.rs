@@ -118,7 +118,15 @@ impl Reference {
             Key::Plain => score.exp(),
             Key::Far { group } => {
                 let share = (sharpness * score).exp() / far_sum;
-                share * far_sum.powf(1.0 / sharpness) / (group as f64).powf(self.rule.damping)
+                let weight = |group: f64| group.powf(-self.rule.damping);
+                let group = group as f64;
+                let saturated = self
+                    .rule
+                    .saturation_group
+                    .map_or(group, |at| group.min(at as f64));
+                // As if the crowd had stopped growing, unless damping alone does more than that.
+                let capped = weight(saturated) * (saturated / group).powf(1.0 / sharpness);
+                share * far_sum.powf(1.0 / sharpness) * capped.min(weight(group))
             }
         };
         scores.into_iter().map(power).collect()
@@ -242,6 +250,7 @@ proptest! {
     fn any_rule_through_any_split_equals_the_reference(
         (window, far_positions, spare) in (1..6_usize, 1..6_usize, 0..4_usize),
         (damping, sharpness) in prop_oneof![Just((0.5, 1.0)), (0.0..1.0, 1.0..2.0)],
+        saturation_group in proptest::option::of(1..6_usize),
         far_keys in proptest::bool::weighted(0.8),
         layer_window in proptest::option::weighted(0.3, 4..25_usize),
         pieces in proptest::collection::vec((1..14_usize, 0..20_usize), 2..6),
@@ -251,6 +260,7 @@ proptest! {
         let rule = SelfExtend::new(distance_limit + spare, window, distance_limit)
             .with_damping(damping)
             .with_sharpness(sharpness)
+            .with_saturation_group(saturation_group)
             .with_sees_far_keys(far_keys);
         let config = config(Some(rule)).with_window(layer_window);
         let layer = layer(&config, &device());
@@ -304,6 +314,18 @@ fn inside_the_trained_length_every_bit_is_the_same() {
     let inside = 70 * WIDTH;
     assert_eq!(plain[1][..inside], extended[1][..inside]);
     assert_ne!(plain[1][inside..][..WIDTH], extended[1][inside..][..WIDTH]);
+}
+
+#[test]
+fn the_usual_rule_saturates_only_past_four_times_the_length() {
+    let rule = SelfExtend::for_length(16);
+    let x = noise([1, 128, WIDTH], 0, &device());
+    let [saturating, plain] = [rule, rule.with_saturation_group(None)].map(|rule| {
+        let layer = layer(&config(Some(rule)), &device());
+        values(layer.forward(x.clone(), &TokenLayout::default(), None))
+    });
+    assert_eq!(saturating[..64 * WIDTH], plain[..64 * WIDTH]);
+    assert_ne!(saturating[127 * WIDTH..], plain[127 * WIDTH..]);
 }
 
 #[test]
@@ -376,6 +398,10 @@ fn settings_that_cannot_work_are_refused() {
         (config(Some(SelfExtend::new(10, 3, 11))), "distance limit"),
         (config(Some(rule().with_damping(f64::NAN))), "damping"),
         (config(Some(rule().with_sharpness(0.5))), "sharpness"),
+        (
+            config(Some(rule().with_saturation_group(Some(0)))),
+            "saturation",
+        ),
         (good.clone().with_causal(false), "causal"),
         (good.clone().with_rotary(false), "RoPE"),
         (good.with_rope(Some(dynamic)), "dynamic"),
