@@ -60,12 +60,16 @@ def main() -> None:
         for name in options.jobs or sides:
             speeds: dict[int, list[float]] = {count: [] for count in options.counts}
             for _ in range(options.rounds):
-                for options.threads in options.counts:
-                    speeds[options.threads].append(sides[name](*ON_CPU).value)
+                for count in options.counts:
+                    options.threads = count
+                    speeds[count].append(sides[name](*ON_CPU).value)
             medians = [statistics.median(rounds) for rounds in speeds.values()]
             print(f"| {name} |", " | ".join(f"{m:.0f} ({m / medians[0]:.1f}x)" for m in medians), "|", flush=True)
 
-        found = [results(bench) for options.threads in options.counts[-3:]]
+        found = []
+        for count in options.counts:
+            options.threads = count
+            found.append(results(bench))
     if any(result != found[0] for result in found):
         sys.exit("the results depend on the number of threads")
 

@@ -167,7 +167,7 @@ pub struct Opened {
     pub name: String,
     /// False for the CPU and for software adapters.
     pub is_gpu: bool,
-    /// Why each GPU backend that [`Backend::Auto`] would have preferred did not start.
+    /// Why each backend or GPU that would have been preferred did not start.
     pub passed_over: Vec<String>,
 }
 
@@ -182,10 +182,8 @@ impl Opened {
         }
     }
 
-    fn after(self, passed_over: Vec<String>) -> Self {
-        Self {
-            passed_over,
-            ..self
-        }
+    pub(super) fn after(mut self, passed_over: Vec<String>) -> Self {
+        self.passed_over.splice(0..0, passed_over);
+        self
     }
 }

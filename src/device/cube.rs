@@ -34,8 +34,10 @@ pub(super) fn probe(device: &Device) -> Result<(), String> {
         Ok(Ok(values)) if values == [1.0] => Ok(()),
         Ok(Ok(values)) => Err(format!("exp(0) gave {values:?}")),
         Ok(Err(error)) => Err(error.to_string()),
-        Err(panic) => Err(panic
-            .downcast()
-            .map_or("it did not start".to_owned(), |message| *message)),
+        Err(panic) => {
+            let formatted = panic.downcast_ref::<String>().map(String::as_str);
+            let message = formatted.or(panic.downcast_ref::<&str>().copied());
+            Err(message.unwrap_or("it did not start").to_owned())
+        }
     }
 }

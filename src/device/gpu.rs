@@ -43,11 +43,18 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
         }
     };
     let mut cause = String::new();
+    let mut failures = Vec::new();
     for kind in kinds {
-        match wgpu_adapter(kind) {
-            Ok(opened) => return Ok(opened),
+        match wgpu_adapter(kind).map(|opened| (probe(&opened.device), opened)) {
+            Ok((Ok(()), opened)) => return Ok(opened.after(failures)),
+            Ok((Err(error), Opened { name, .. })) => {
+                failures.push(format!("wgpu cannot run a kernel on {name} ({error})"));
+            }
             Err(error) => cause = error,
         }
+    }
+    if let Some(first) = failures.into_iter().next() {
+        return Err(Error::Device(first.into()));
     }
     let wanted = if wanted == "adapter" {
         wanted.to_owned()
@@ -75,7 +82,6 @@ fn wgpu_adapter(kind: burn::tensor::DeviceKind) -> Result<Opened, String> {
             .device_kind(kind)
             .init_with_setup()
             .map_err(|e| e.to_string())?;
-        probe(&device)?;
         let adapter = setup.adapter.get_info();
         let is_gpu = adapter.device_type != DeviceType::Cpu;
         let name = format!(
@@ -150,7 +156,7 @@ pub(super) fn numbered(
     let device = device(number);
     probe(&device).map_err(|cause| {
         Error::Device(diagnostic!(
-            "{backend} cannot run a kernel on GPU {number} ({cause}); it needs the toolkit as well as the driver"
+            "{backend} cannot run a kernel on GPU {number} ({cause}); check that it has free memory, and that the toolkit is installed"
         ))
     })?;
     let name = device.identity().map_or("GPU".to_owned(), |gpu| gpu.name);

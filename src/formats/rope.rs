@@ -113,10 +113,21 @@ pub(super) fn read_self_extend(fields: &Fields) -> Result<Option<SelfExtend>> {
         return Ok(None);
     };
     if !matches!(value["version"].as_u64(), Some(1..=SELF_EXTEND_VERSION)) {
-        let reason = format!("this release reads versions 1 to {SELF_EXTEND_VERSION}; upgrade it");
+        let reason = format!(
+            "its version is {}, and this release reads 1 to {SELF_EXTEND_VERSION}; upgrade to read a later one",
+            value["version"]
+        );
         return Err(fields.refuse(SELF_EXTEND, &reason));
     }
-    serde_json::from_value(value.clone()).map_err(|error| invalid!("in {SELF_EXTEND:?}: {error}"))
+    let rule: SelfExtend = serde_json::from_value(value.clone())
+        .map_err(|error| invalid!("in {SELF_EXTEND:?}: {error}"))?;
+    // A misspelt optional setting would otherwise be taken as left out.
+    let known = serde_json::json!(rule);
+    let mut keys = value.as_object().into_iter().flat_map(|own| own.keys());
+    match keys.find(|&key| key != "version" && known.get(key).is_none()) {
+        Some(key) => Err(invalid!("{SELF_EXTEND:?} has no setting called {key:?}")),
+        None => Ok(Some(rule)),
+    }
 }
 
 /// The object under `key`, which is empty if there is none.

@@ -241,9 +241,14 @@ impl RopeOverride {
             return Ok(None);
         }
         let length = config.max_length;
+        // No flag names the saturation group, so none changes a model's own.
+        let with_own_saturation = |rule: SelfExtend| match own {
+            Some(own) => rule.with_saturation_group(own.saturation_group),
+            None => rule,
+        };
         let Some(window) = self.window else {
             let kept = own.filter(|_| self.max_length.is_none());
-            return Ok(kept.or(Some(SelfExtend::for_length(length))));
+            return Ok(kept.or(Some(with_own_saturation(SelfExtend::for_length(length)))));
         };
         let widest = SelfExtend::widest_window(length);
         ensure!(
@@ -251,7 +256,9 @@ impl RopeOverride {
             "{} must be from 1 to {widest}, which is seven eighths of the model's {length} tokens, not {window}";
             Setting::RopeWindow
         );
-        Ok(Some(SelfExtend::for_window(length, window)))
+        Ok(Some(with_own_saturation(SelfExtend::for_window(
+            length, window,
+        ))))
     }
 }
 

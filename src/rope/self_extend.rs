@@ -161,8 +161,12 @@ impl SelfExtend {
             distance_limit,
             ..
         } = *self;
+        let saturation = self
+            .saturation_group
+            .map(|group| format!(", saturating at groups of {group}"));
         format!(
-            "self-extend past {trained_length} tokens, with a window of {window} and distances below {distance_limit}"
+            "self-extend past {trained_length} tokens, with a window of {window} and distances below {distance_limit}{}",
+            saturation.unwrap_or_default()
         )
     }
 }

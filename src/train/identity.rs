@@ -33,9 +33,6 @@ pub(super) fn identity(
             rule.sharpness,
             rule.sees_far_keys
         );
-        if let Some(group) = rule.saturation_group {
-            scaling += &format!(", saturating at groups of {group}");
-        }
     }
     // At a constant rate, the steps so far do not depend on how many follow, so a run can be made
     // longer.

@@ -75,8 +75,19 @@ fn an_adapter_and_a_model_under_self_extend_give_the_same_scores() {
     };
     let rule = SelfExtend::new(16, 5, 11);
     assert_eq!(saved_rule(), Some(rule));
-    std::fs::copy(fixture("self-extend/config-v2.json"), &config).unwrap();
+    let saturates = |flags: &str| {
+        let described = scratch.run(&format!("inspect -m model {flags}")).ok();
+        described.stdout.contains("saturating at groups of 12")
+    };
+    assert!(!saturates("") && !saturates("--rope-window 4") && !saturates("--max-length 32"));
+    let version_2 = std::fs::read_to_string(fixture("self-extend/config-v2.json")).unwrap();
+    std::fs::write(&config, &version_2).unwrap();
     assert_eq!(saved_rule(), Some(rule.with_saturation_group(Some(12))));
+    assert!(saturates("") && saturates("--rope-window 4"));
+    std::fs::write(&config, version_2.replace("_group", "_groups")).unwrap();
+    scratch
+        .run("inspect -m model")
+        .refused(&["saturation_groups"]);
 
     edit_json(
         &config,

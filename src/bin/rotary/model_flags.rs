@@ -131,7 +131,7 @@ impl MachineFlags {
         })?;
         crate::process::forget_panics();
         for reason in &opened.passed_over {
-            terminal.note(reason);
+            terminal.note(&format!("passed over: {reason}"));
         }
         let threads = format!(", {threads} thread{}", if threads == 1 { "" } else { "s" });
         let detail = match opened.backend {

@@ -93,7 +93,7 @@ pub(super) fn share_in_order(
     begin: &(dyn Fn(usize) + Sync),
     body: &(dyn Fn(usize) + Sync),
 ) {
-    let threads = threads.min(tasks);
+    let threads = threads.min(tasks).max(1);
     let first_of = |part: usize| (part * tasks).div_ceil(threads);
     let next = |part: usize| CachePadded::new(AtomicUsize::new(first_of(part)));
     let next = Vec::from_iter((0..threads).map(next));

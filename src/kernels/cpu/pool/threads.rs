@@ -95,6 +95,7 @@ impl Pool {
         self.unfinished.store(job.tasks, Relaxed);
         self.unclaimed.store(job.tasks.cast_signed(), SeqCst);
         if self.sleepers.load(SeqCst) > 0 {
+            // The caller takes one task itself.
             workers.iter().take(job.tasks - 1).for_each(Thread::unpark);
         }
         self.finish_job();
