@@ -9,7 +9,7 @@
 //! With the `text` feature, which is on by default, `Pretrained` adds the tokenizer, generation and
 //! scoring, `Engine` answers many requests at once, and `TrainJob` is a whole training run, with
 //! any `Objective`. The `hub` feature lets models and data sets be named as on the hub, `parquet`
-//! reads such files, `schema` makes answers fit a JSON schema, and `serve` adds a `Server` for
+//! and `xlsx` add those files, `schema` makes answers fit a JSON schema, and `serve` adds a `Server` for
 //! OpenAI's clients.
 //!
 //! `docs/library.md` in the repository goes from the `[dependencies]` line to a training loop of
@@ -59,6 +59,9 @@ mod serve;
 mod report;
 
 #[cfg(feature = "text")]
+mod answer_file;
+
+#[cfg(feature = "text")]
 pub mod eval;
 
 #[cfg(feature = "text")]
@@ -93,10 +96,11 @@ pub use serve::{Server, ServerConfig};
 pub use watcher::{NamedMetrics, StepMetrics, Task, Watcher};
 #[cfg(feature = "text")]
 pub use {
-    data::{Batch, BatchConfig, DataOptions, Prompt, Record},
+    answer_file::AnsweredFile,
+    data::{AnswerKind, Batch, BatchConfig, DataOptions, Prompt, Record},
     generate::{
-        Chat, Completion, Engine, EngineConfig, FinishReason, LogitsHook, ModelId, Request,
-        RequestId, SamplingOptions, TokenScore, Update,
+        AnswerOptions, Chat, Choices, Completion, Engine, EngineConfig, FinishReason, LogitsHook,
+        ModelId, Request, RequestBuilder, RequestId, SamplingOptions, TokenScore, Update,
     },
     pretrained::{ExportOptions, LoadOptions, Pretrained},
     text::{

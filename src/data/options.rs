@@ -19,6 +19,8 @@ pub struct DataOptions {
     /// Reads a quoted CSV cell as one cell even if its lines look like rows, as those between two
     /// stray quotes do.
     pub trust_quotes: bool,
+    /// The sheet to read of a workbook that has several with data.
+    pub sheet: Option<String>,
     /// Takes a data set of the hub from the cache alone.
     pub offline: bool,
     /// Asks the hub for a newer commit of a data set than the cached one.
@@ -31,6 +33,12 @@ impl DataOptions {
     /// Sets the encoding.
     pub fn with_encoding(mut self, encoding: Encoding) -> Self {
         self.encoding = encoding;
+        self
+    }
+
+    /// Names the sheet of a workbook.
+    pub fn with_sheet(mut self, name: impl Into<String>) -> Self {
+        self.sheet = Some(name.into());
         self
     }
 

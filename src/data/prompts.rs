@@ -1,5 +1,6 @@
 //! Prompts from a file, with or without the answers that they should get.
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
@@ -8,8 +9,9 @@ use serde_json::{Map, Value};
 use super::find::file_kind::Format;
 use super::find::{DataFiles, Purpose};
 use super::options::DataOptions;
-use super::read::DataFile;
+use super::read::{DataFile, Row, TypedCell};
 use super::records::keys::Answer;
+use super::records::own_choices::{OwnChoices, resolve_answers};
 use super::records::{Columns, Content, Record};
 use super::tokens::counts::{add_once, unused_warning};
 use super::tokens::example::{Encoder, check_variables};
@@ -17,11 +19,11 @@ use crate::error::{Error, Result, Setting, diagnostic, ensure, invalid};
 use crate::json;
 use crate::model::RecordSet;
 use crate::pretrained::Pretrained;
-use crate::text::Role;
+use crate::text::{Conversation, Role, check_choices};
 use crate::watcher::Watcher;
 
 /// One prompt of a file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Prompt {
     /// Its last turn.
@@ -31,12 +33,41 @@ pub struct Prompt {
     /// Every field of its record, under the file's own names. An integer of over 64 bits is a
     /// string of its digits.
     pub fields: Map<String, Value>,
+    /// The record's own choices, if it is a multiple-choice question.
+    pub choices: Vec<String>,
+    /// The turns that `tokens` stand for.
+    pub(crate) conversation: Conversation,
+    /// The cells of a workbook that are not text, by their keys in `fields`.
+    pub(crate) typed: BTreeMap<String, TypedCell>,
     /// The record's own answer, where that was asked for.
-    pub(crate) expected: String,
+    pub(crate) expected: Option<String>,
     /// The tokens of that answer and of its reasoning.
     pub(crate) expected_tokens: usize,
+    own_choices: Option<OwnChoices>,
     /// The record's number in the data, from 1.
     pub(crate) number: usize,
+}
+
+/// Which records of a file to read, and how.
+#[derive(Clone, Default)]
+pub(crate) struct Reading {
+    pub(crate) answers: Answers,
+    /// Skips the chat template.
+    pub(crate) raw: bool,
+    pub(crate) limit: Option<usize>,
+    /// These records are left out.
+    pub(crate) trained: RecordSet,
+    /// All others are left out.
+    pub(crate) only: Option<RecordSet>,
+}
+
+/// What becomes of a record's own answer.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Answers {
+    #[default]
+    Ignored,
+    IfPresent,
+    Required,
 }
 
 impl Pretrained {
@@ -53,93 +84,167 @@ impl Pretrained {
         watcher: &dyn Watcher,
     ) -> Result<Vec<Prompt>> {
         let files = DataFiles::find_split(path, Purpose::Test, options, watcher)?;
-        self.prompts_in(&files, Reading::Prompts { raw }, options, watcher)
+        let reading = Reading {
+            raw,
+            ..Reading::default()
+        };
+        self.prompts_in(&files, &reading, options, watcher)
     }
 
+    /// The expected answer of a multiple-choice record is the text of its choice.
     pub(crate) fn prompts_in(
         &self,
         files: &[PathBuf],
-        reading: Reading,
+        reading: &Reading,
         options: &DataOptions,
         watcher: &dyn Watcher,
     ) -> Result<Vec<Prompt>> {
-        let (answer, raw, limit, trained) = match reading {
-            Reading::Prompts { raw } => (Answer::Optional, raw, usize::MAX, RecordSet::default()),
-            Reading::Questions { limit, trained } => (Answer::Required, false, limit, trained),
-        };
+        let mut prompts = Vec::new();
+        self.each_prompt(files, reading, options, watcher, &mut |prompt| {
+            prompts.push(prompt);
+            Ok(())
+        })?;
+        let mut questions = Vec::new();
+        for prompt in &mut prompts {
+            if let (Some(choices), Some(answer)) = (&prompt.own_choices, &mut prompt.expected) {
+                questions.push((prompt.number, choices, answer));
+            }
+        }
+        resolve_answers(&mut questions).map_err(|error| error.in_file(&files[0]))?;
+        Ok(prompts)
+    }
+
+    /// Hands `visit` one prompt at a time. Its errors get the file and the place.
+    pub(crate) fn each_prompt(
+        &self,
+        files: &[PathBuf],
+        reading: &Reading,
+        options: &DataOptions,
+        watcher: &dyn Watcher,
+        visit: &mut dyn FnMut(Prompt) -> Result<()>,
+    ) -> Result<()> {
         let mut columns = Columns::new(options, &self.record_format)?;
         columns.is_scored = true;
-        if raw {
+        if reading.raw {
             columns.forget_defaults();
         }
-        let mut prompts = Vec::new();
-        let mut unused = Vec::new();
-        let mut left_out = 0;
         let system = options.format.over(&self.record_format).system;
+        let answer = match reading.answers {
+            Answers::Required => Answer::Required,
+            _ => Answer::Optional,
+        };
+        let mut unused = Vec::new();
+        let (mut number, mut taken, mut left_out) = (0, 0, 0);
+        let mut has_prompts = false;
         for path in files {
             let file = DataFile::open(path, options, &columns)?;
             let is_lines = file.format == Format::Text;
             if is_lines && answer == Answer::Required {
-                let message = "plain text has no answers; expected CSV, JSON or Parquet records";
+                let message = "plain text has no answers; expected a table or JSON records";
                 return Err(Error::file(path, message));
             }
-            file.read_rows(answer, &mut |row, _| {
-                if prompts.len() == limit {
+            file.read_rows(answer, &mut |mut row, _| {
+                watcher.check()?;
+                if Some(taken) == reading.limit {
                     return Ok(ControlFlow::Break(()));
                 }
-                let record = if is_lines {
-                    columns.record_of_line(&row.fields)?
-                } else {
-                    columns.record(&row.fields, answer)?
+                number += 1;
+                let own_choices = columns.take_choices(&mut row.fields)?;
+                let record = match reading.answers {
+                    _ if is_lines => columns.record_of_line(&row.fields)?,
+                    Answers::IfPresent => match columns.record(&row.fields, Answer::Required) {
+                        Ok(record) if record.ends_with_answer() => record,
+                        _ => columns.record(&row.fields, answer)?,
+                    },
+                    _ => columns.record(&row.fields, answer)?,
                 };
-                if !trained.is_empty()
-                    && let Some(&(_, hash)) = record.turn_hashes(system.as_deref()).last()
-                    && trained.contains(hash)
-                {
-                    left_out += 1;
-                    return Ok(ControlFlow::Continue(()));
+                if reading.only.is_some() || !reading.trained.is_empty() {
+                    let hashes = record.turn_hashes(system.as_deref());
+                    let is_in = |set: &RecordSet| {
+                        hashes.last().is_some_and(|&(_, hash)| set.contains(hash))
+                    };
+                    if reading.only.as_ref().is_some_and(|only| !is_in(only)) {
+                        return Ok(ControlFlow::Continue(()));
+                    }
+                    if is_in(&reading.trained) {
+                        left_out += 1;
+                        return Ok(ControlFlow::Continue(()));
+                    }
                 }
                 columns.check_formatted(&record)?;
                 for key in &record.unused {
                     add_once(&mut unused, key);
                 }
-                let (expected, expected_tokens) = match answer {
-                    Answer::Required => self.answer_of(&record)?,
-                    Answer::Optional => (String::new(), 0),
-                };
-                let (text, tokens) = self.prompt_of(record, answer, raw)?;
-                let mut fields = row.as_written;
-                for value in fields.values_mut() {
-                    json::replace_long_integers(value, |digits| digits.into());
-                }
-                prompts.push(Prompt {
-                    text,
-                    tokens,
-                    fields,
-                    expected,
-                    expected_tokens,
-                    number: left_out + prompts.len() + 1,
-                });
-                watcher.check()?;
+                let prompt = self.prompt_of(record, row, own_choices, reading)?;
+                taken += 1;
+                has_prompts |= !prompt.tokens.is_empty();
+                visit(Prompt { number, ..prompt })?;
                 Ok(ControlFlow::Continue(()))
             })?;
         }
         if left_out > 0 {
-            if prompts.is_empty() {
+            if taken == 0 {
                 return Err(all_trained_on(&files[0]));
             }
             watcher.note(&format!(
                 "leaving out {left_out} records that the model was trained on"
             ));
         }
-        if prompts.iter().all(|prompt| prompt.tokens.is_empty()) {
+        if !has_prompts && reading.only.is_none() {
             return Err(Error::file(&files[0], "there are no prompts in it"));
         }
         // Without answers, a record's other fields go on with its prompt.
-        if answer == Answer::Required && !unused.is_empty() {
+        if answer == Answer::Required && reading.only.is_none() && !unused.is_empty() {
             watcher.note(&unused_warning(&unused));
         }
-        Ok(prompts)
+        Ok(())
+    }
+
+    fn prompt_of(
+        &self,
+        record: Record,
+        row: Row,
+        own_choices: Option<OwnChoices>,
+        reading: &Reading,
+    ) -> Result<Prompt> {
+        let (expected, expected_tokens) = match reading.answers {
+            Answers::Ignored => (None, 0),
+            Answers::IfPresent if !record.ends_with_answer() => (None, 0),
+            _ => self
+                .answer_of(&record)
+                .map(|(text, tokens)| (Some(text), tokens))?,
+        };
+        let choices = own_choices
+            .as_ref()
+            .map(OwnChoices::distinct)
+            .unwrap_or_default();
+        check_choices(&choices)?;
+        let mut fields = row.as_written;
+        for value in fields.values_mut() {
+            json::replace_long_integers(value, |digits| digits.into());
+        }
+        let mut prompt = Prompt {
+            fields,
+            choices,
+            typed: row.typed,
+            expected,
+            expected_tokens,
+            own_choices,
+            ..Prompt::default()
+        };
+        if reading.answers != Answers::Required && record.has_blank_prompt() {
+            return Ok(prompt);
+        }
+        let (Content::Pair(mut conversation) | Content::Chat(mut conversation)) = record.content
+        else {
+            unreachable!("a text has become a prompt, or has been refused for having no answer");
+        };
+        conversation
+            .messages
+            .pop_if(|last| last.role == Role::Assistant);
+        (prompt.text, prompt.tokens) = self.encode_question(&conversation, reading)?;
+        prompt.conversation = conversation;
+        Ok(prompt)
     }
 
     /// The last turn, as the model should write it, and how many tokens that takes with its reasoning.
@@ -166,21 +271,19 @@ impl Pretrained {
         Ok((self.tokenizer.decode(written)?, written.len()))
     }
 
-    fn prompt_of(&self, record: Record, answer: Answer, raw: bool) -> Result<(String, Vec<u32>)> {
-        if answer == Answer::Optional && record.has_blank_prompt() {
-            return Ok(Default::default());
-        }
-        let (Content::Pair(mut conversation) | Content::Chat(mut conversation)) = record.content
-        else {
-            unreachable!("a text has become a prompt, or has been refused for having no answer");
-        };
-        let messages = &mut conversation.messages;
-        messages.pop_if(|last| last.role == Role::Assistant);
+    /// The last turn's text, and the tokens of all.
+    fn encode_question(
+        &self,
+        conversation: &Conversation,
+        reading: &Reading,
+    ) -> Result<(String, Vec<u32>)> {
+        let (messages, raw) = (&conversation.messages, reading.raw);
         let last = messages.last().filter(|last| last.role != Role::System);
         let text = last.map(|last| last.content.clone()).unwrap_or_default();
         // Training takes an empty turn too, so it can be scored.
-        let may_be_empty =
-            answer == Answer::Required && last.is_some() && self.tokenizer.template().is_some();
+        let may_be_empty = reading.answers == Answers::Required
+            && last.is_some()
+            && self.tokenizer.template().is_some();
         ensure!(may_be_empty || !text.is_empty(), "the prompt is empty");
 
         let turns = messages.len();
@@ -192,9 +295,9 @@ impl Pretrained {
         let tokens = if is_bare && (raw || !self.tokenizer.is_for_chat()) {
             self.tokenizer.encode_prompt(&text)?
         } else {
-            check_variables(&self.tokenizer, &conversation)?;
-            self.tokenizer.check_nothing_is_omitted(&conversation)?;
-            self.tokenizer.encode_conversation(&conversation)?
+            check_variables(&self.tokenizer, conversation)?;
+            self.tokenizer.check_nothing_is_omitted(conversation)?;
+            self.tokenizer.encode_conversation(conversation)?
         };
         Ok((text, tokens))
     }
@@ -207,11 +310,4 @@ pub(crate) fn all_trained_on(file: &Path) -> Error {
          or set {}"; Setting::IncludeTrained
     );
     Error::file(file, message)
-}
-
-pub(crate) enum Reading {
-    /// Every prompt. `raw` skips the chat template.
-    Prompts { raw: bool },
-    /// The first `limit` prompts, with their answers. The records among `trained` are left out.
-    Questions { limit: usize, trained: RecordSet },
 }

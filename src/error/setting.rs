@@ -44,12 +44,16 @@ settings! {
 
     Encoding "encoding" of "DataOptions",
     TrustQuotes "trust_quotes" of "DataOptions",
+    Sheet "sheet" of "DataOptions",
+    Choices "format.choices" of "DataOptions",
+    NoChoices "format.without_choices" of "DataOptions",
     Columns "format.columns" of "DataOptions",
     PromptFormat "format.prompt" of "DataOptions",
     CompletionFormat "format.completion" of "DataOptions",
     System "format.system" of "DataOptions",
 
     Full "Start::Full" of "TrainJob",
+    Data "data" of "TrainJob",
     Valid "valid" of "TrainJob",
     Out "out" of "TrainJob",
     Resume "resume" of "TrainJob",
@@ -75,6 +79,9 @@ settings! {
 
     AllowDifferences "allow_differences" of "ExportOptions",
     IncludeTrained "include_trained" of "EvaluateConfig",
+    Check "check" of "EvaluateConfig",
+    JsonSchema "json_schema" of "AnswerOptions",
+    Samples "samples" of "AnswerOptions",
     Raw "raw" of "Pretrained::read_prompts",
     MergeLora "merge_lora" of "Decoder",
     CompareScalings "compare_scalings" of "Pretrained",

@@ -2,6 +2,7 @@
 //! RoPE scalings.
 
 mod answers;
+mod check;
 mod context;
 mod estimate;
 mod needle;
@@ -9,7 +10,11 @@ mod passkey;
 mod perplexity;
 mod summary;
 
-pub use answers::{EvaluateConfig, Evaluation, FieldScore, Miss, Scores};
+pub use answers::{
+    Comparison, Confusion, Deferral, EvaluateConfig, Evaluation, FieldScore, LabelScore, Miss,
+    NamedScores, Scores,
+};
+pub use check::{Attempt, Check};
 pub use context::{Candidate, ContextConfig, ContextReport, ContextRow};
 pub(crate) use estimate::Estimate;
 pub use passkey::{PasskeyConfig, PasskeyReport, PasskeyRow, PasskeyTask};

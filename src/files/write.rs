@@ -39,7 +39,7 @@ impl<'a> Staged<'a> {
 
     /// Takes its name if that is free. The file stays locked until `self` is dropped.
     #[cfg(feature = "text")]
-    fn create(&self) -> Result<()> {
+    pub(crate) fn create(&self) -> Result<()> {
         match temporary::rename_new(self.file.path(), self.path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 Err(Error::file(self.path, EXISTS))

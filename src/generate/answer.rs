@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::choices::Choosing;
 use super::completion::FinishReason;
 use super::request::{LogitsHook, Request};
 use super::sampler::Sampler;
@@ -17,6 +18,7 @@ pub(super) struct Answer {
     hooks: Vec<Box<dyn LogitsHook>>,
     spelled: Vec<u32>,
     ignore_eos: bool,
+    pub(super) choosing: Option<Choosing>,
     pub(super) max_tokens: usize,
     pub(super) likeliest: usize,
     pub(super) sampler: Sampler,
@@ -34,16 +36,26 @@ impl Answer {
         request: Request,
         chat_ending: Option<&[u32]>,
     ) -> Result<Self> {
-        let Request { prompt, config, .. } = &request;
+        let (prompt, config) = (&request.prompt, &request.config);
         // Without its tags, reasoning would pass for the answer.
         let tags = ReasoningTags::of(model.tokenizer.template());
         let tags = [tags.open, tags.close].map(|tag| model.tokenizer.markers_in(tag));
-        let stream = text_stream(&model, prompt, chat_ending)?;
+        let is_chat = chat_ending.is_some_and(|ending| prompt.ends_with(ending));
+        let choosing = request
+            .choices
+            .map(|choices| Choosing::new(choices, is_chat));
+        let writer = match choosing {
+            Some(_) => Writer::default(),
+            None => Writer::new(text_stream(&model, prompt, is_chat)?, config.stop.clone()),
+        };
         Ok(Self {
             ignore_eos: config.ignore_eos,
-            max_tokens: config.max_tokens,
+            max_tokens: choosing
+                .as_ref()
+                .map_or(config.max_tokens, Choosing::longest),
+            choosing,
             sampler: Sampler::new(config, prompt)?,
-            writer: Writer::new(stream, config.stop.clone()),
+            writer,
             likeliest: request.likeliest,
             hooks: request.hooks,
             spelled: tags.into_iter().flatten().chain(request.spelled).collect(),
@@ -61,12 +73,25 @@ impl Answer {
         all: &[u32],
         logits: &[f32],
     ) -> Result<(u32, Option<FinishReason>)> {
-        let score = self.choose(all, logits)?;
+        let score = match &self.choosing {
+            Some(choosing) => {
+                TokenScore::new(choosing.best().1[self.tokens.len()], logits, self.likeliest)?
+            }
+            None => self.sample(all, logits)?,
+        };
         let token = score.token;
         self.tokens.push(token);
         self.logprobs.push(score.log_prob);
         self.fresh.push(score);
 
+        if let Some((text, tokens)) = self.choosing.as_ref().map(Choosing::best) {
+            // The text is the choice as it was given, which decoding its tokens may not be.
+            let is_whole = self.tokens.len() == tokens.len();
+            if is_whole {
+                self.writer.add(text);
+            }
+            return Ok((token, is_whole.then_some(FinishReason::Stop)));
+        }
         let is_end = !self.ignore_eos && self.model.generation.end_tokens.contains(&token);
         if self.write(token, is_end)? || is_end {
             return Ok((token, Some(FinishReason::Stop)));
@@ -75,7 +100,7 @@ impl Answer {
         Ok((token, is_full.then_some(FinishReason::Length)))
     }
 
-    fn choose(&mut self, all: &[u32], logits: &[f32]) -> Result<TokenScore> {
+    fn sample(&mut self, all: &[u32], logits: &[f32]) -> Result<TokenScore> {
         let generation = &self.model.generation;
         let has_rules = !generation.rules.is_empty();
         if self.hooks.is_empty() && !has_rules && self.likeliest == 0 {
@@ -116,13 +141,8 @@ impl Answer {
 }
 
 /// An answer in a chat is a text of its own. Any other goes on from the prompt's text.
-fn text_stream(
-    model: &Pretrained,
-    prompt: &[u32],
-    chat_ending: Option<&[u32]>,
-) -> Result<TextStream> {
+fn text_stream(model: &Pretrained, prompt: &[u32], is_chat: bool) -> Result<TextStream> {
     let tokenizer = &model.tokenizer;
-    let is_chat = chat_ending.is_some_and(|ending| prompt.ends_with(ending));
     let has_text = prompt.iter().any(|&id| tokenizer.marker(id).is_none());
     if is_chat || !has_text {
         return Ok(TextStream::new(tokenizer));

@@ -1,5 +1,6 @@
 //! A conversation that keeps its KV cache between turns.
 
+use super::choices::Choices;
 use super::completion::Completion;
 use super::config::GenerateConfig;
 use super::engine::{Engine, EngineConfig};
@@ -92,10 +93,10 @@ impl Chat {
                 "dropped the {dropped} oldest turns to stay within the model's {reach} tokens"
             ));
         }
-        let request = Request::new(prompt, config.clone());
+        let request = Request::new(prompt, config.clone()).with_choices(&Choices::of(model)?);
         #[cfg(feature = "schema")]
         let request = match &self.schema {
-            Some(schema) => request.with_schema(schema),
+            Some(schema) => request.with_choices(None).with_schema(schema),
             None => request,
         };
         let on_text = &mut |_, piece: &str| on_text(piece);

@@ -1,6 +1,6 @@
 //! What generation returns.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::text::ParsedText;
 
@@ -27,6 +27,13 @@ pub struct Completion {
     /// The text's two parts, if it has reasoning.
     #[serde(flatten)]
     pub(super) parts: Option<ParsedText>,
+    /// Each of the request's [choices](crate::Request::with_choices) with its probability: that of its
+    /// tokens and the end token, divided by the sum of that over all choices. In JSON it is an object.
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "as_object")]
+    pub choices: Vec<(String, f64)>,
+    /// The probability of the choice that is the answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub confidence: Option<f64>,
     /// The prompt.
     pub prompt_tokens: Vec<u32>,
     /// The new tokens, the end token included.
@@ -45,6 +52,17 @@ pub struct Completion {
     pub prefill_tokens_per_second: f64,
     /// New tokens after the first, per second, over the same requests.
     pub decode_tokens_per_second: f64,
+}
+
+pub(crate) fn as_object<S: Serializer>(
+    choices: &[(String, f64)],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(
+        choices
+            .iter()
+            .map(|(text, probability)| (text, probability)),
+    )
 }
 
 impl Completion {

@@ -5,6 +5,8 @@ mod answer;
 #[cfg(feature = "text")]
 mod chat;
 #[cfg(feature = "text")]
+mod choices;
+#[cfg(feature = "text")]
 mod completion;
 mod config;
 #[cfg(feature = "text")]
@@ -13,6 +15,8 @@ mod engine;
 mod prompt;
 #[cfg(feature = "text")]
 mod request;
+#[cfg(feature = "text")]
+mod request_builder;
 mod sampler;
 #[cfg(feature = "schema")]
 mod schema;
@@ -23,6 +27,8 @@ mod throughput;
 #[cfg(feature = "text")]
 mod writer;
 
+#[cfg(feature = "serve")]
+pub(crate) use completion::as_object;
 pub use config::GenerateConfig;
 pub use sampler::{Sample, Sampler};
 #[cfg(feature = "serve")]
@@ -32,9 +38,11 @@ pub use schema::{JsonSchema, SchemaCompiler};
 #[cfg(feature = "text")]
 pub use {
     chat::Chat,
+    choices::Choices,
     completion::{Completion, FinishReason},
     engine::{Engine, EngineConfig},
     prompt::SamplingOptions,
     request::{LogitsHook, ModelId, Request, RequestId, Update},
+    request_builder::{AnswerOptions, RequestBuilder},
     score::TokenScore,
 };

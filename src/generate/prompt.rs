@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use super::choices::Choices;
 use super::completion::Completion;
 use super::config::GenerateConfig;
 use super::engine::{Engine, EngineConfig};
@@ -110,7 +111,8 @@ impl Pretrained {
 
     /// Answers prompts of any lengths together. `on_text` is given a prompt's index and each new
     /// piece of its answer. It is [`Engine::complete`] on an engine of its own, with each prompt's
-    /// [own seed](GenerateConfig::for_prompt).
+    /// [own seed](GenerateConfig::for_prompt). A model that was trained on labels answers with
+    /// [one of those](Choices::of).
     pub fn generate(
         &self,
         prompts: &[Vec<u32>],
@@ -119,10 +121,10 @@ impl Pretrained {
         watcher: &dyn Watcher,
     ) -> crate::Result<Vec<Completion>> {
         let settings = EngineConfig::for_batches(prompts.len().max(1));
-        let requests = prompts
-            .iter()
-            .enumerate()
-            .map(|(index, prompt)| Request::new(prompt.clone(), config.for_prompt(index)));
+        let choices = Choices::of(self)?;
+        let requests = prompts.iter().enumerate().map(|(index, prompt)| {
+            Request::new(prompt.clone(), config.for_prompt(index)).with_choices(&choices)
+        });
         Engine::new(self, settings)?.complete(requests.collect(), on_text, watcher)
     }
 }

@@ -1,5 +1,6 @@
 //! What goes into an [`Engine`](crate::Engine), and what comes out.
 
+use super::choices::Choices;
 use super::completion::Completion;
 use super::config::GenerateConfig;
 use super::score::TokenScore;
@@ -13,6 +14,7 @@ pub struct Request {
     pub(super) model: Option<ModelId>,
     #[debug(skip)]
     pub(super) hooks: Vec<Box<dyn LogitsHook>>,
+    pub(super) choices: Option<Choices>,
     pub(super) likeliest: usize,
     pub(super) scores_prompt: bool,
     /// Special tokens that the answer's text shows.
@@ -27,6 +29,7 @@ impl Request {
             config,
             model: None,
             hooks: Vec::new(),
+            choices: None,
             likeliest: 0,
             scores_prompt: false,
             spelled: Vec::new(),

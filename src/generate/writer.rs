@@ -55,7 +55,7 @@ impl Writer {
     }
 
     /// Adds text. Returns whether that completed a stop text.
-    fn add(&mut self, piece: &str) -> bool {
+    pub(super) fn add(&mut self, piece: &str) -> bool {
         self.text.push_str(piece);
         let fresh = &self.text[self.shown..];
         let found = self.stops.iter().filter_map(|stop| fresh.find(stop)).min();

@@ -218,6 +218,23 @@ impl Decoder {
     /// turn, on the host, where no limit for one tensor applies. An error leaves every cache as it was.
     #[cfg(feature = "text")]
     pub(crate) fn sequence_logits(&self, sequences: Vec<SequenceInput>) -> Result<Vec<f32>> {
+        Ok(ops::logits(self.run_sequences(sequences)?, &self.head()))
+    }
+
+    /// [`Decoder::sequence_logits`] that returns only the log-probability of a target for each wanted token.
+    #[cfg(feature = "text")]
+    pub(crate) fn sequence_log_probs(
+        &self,
+        sequences: Vec<SequenceInput>,
+        targets: &[u32],
+    ) -> Result<Vec<f32>> {
+        let x = self.run_sequences(sequences)?;
+        Ok(Host::take(ops::log_probs(x, &self.head(), targets)).to_vec())
+    }
+
+    /// The head's input for the wanted tokens.
+    #[cfg(feature = "text")]
+    fn run_sequences(&self, sequences: Vec<SequenceInput>) -> Result<Tensor<2>> {
         let mut tokens = Vec::new();
         let mut wanted = Vec::new();
         let mut groups = Vec::new();
@@ -238,7 +255,7 @@ impl Decoder {
         let mut plan = BatchPlan::of_groups(groups).with_output_rows(wanted);
         let x = self.embed_rows(Input::from(&[tokens]), &plan)?;
         let x = self.run_blocks(x, &mut plan, &mut caches, |_| {})?;
-        Ok(ops::logits(self.head_input(x), &self.head()))
+        Ok(self.head_input(x))
     }
 
     /// [`Decoder::run_blocks`] from the tokens of one batch.

@@ -28,6 +28,12 @@ impl RecordSet {
         self.0.binary_search(&hash).is_ok()
     }
 
+    /// The `count` lowest hashes, which are a random sample of the records.
+    #[cfg(feature = "text")]
+    pub(crate) fn first(&self, count: usize) -> Self {
+        Self(self.0.iter().copied().take(count).collect())
+    }
+
     pub(crate) fn union(&self, other: &Self) -> Self {
         Self::new([&*self.0, &*other.0].concat())
     }

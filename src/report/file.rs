@@ -22,13 +22,14 @@ fn since_epoch(time: SystemTime) -> Duration {
 }
 
 /// Writes a report, and the folders above it.
-pub(crate) fn write(path: &Path, content: &str) -> Result<()> {
+pub(crate) fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    let content = content.as_ref();
     if let Some(folder) = path.parent() {
         std::fs::create_dir_all(folder).at(folder)?;
     }
     files::write(path, content)?;
     let last_second = since_epoch(SystemTime::now()).as_secs().saturating_sub(1);
-    let fraction = nanoseconds(crc32fast::hash(content.as_bytes()));
+    let fraction = nanoseconds(crc32fast::hash(content));
     let time = UNIX_EPOCH + Duration::new(last_second, fraction);
     // If this fails, the report is merely never replaced.
     let file = File::options().write(true).open(path);

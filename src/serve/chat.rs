@@ -51,15 +51,21 @@ pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Pr
     options.constrain(tools.constraint(response_format, model)?)?;
 
     let format = CallFormat::of(tokenizer.template_for(true));
-    let choice = Choice::in_chat(
-        ReasoningParser::new(tokenizer, &prompt)?,
-        tools.reader(format),
-    );
+    let is_plain = options.schema.is_none() && tools.offered.is_empty();
+    let labels = model.labels()?.filter(|_| is_plain);
+    let choice = match labels {
+        Some(_) => Choice::default(),
+        None => Choice::in_chat(
+            ReasoningParser::new(tokenizer, &prompt)?,
+            tools.reader(format),
+        ),
+    };
     let mut requests = Vec::new();
     for mut request in options.requests(model, &prompt, max_tokens, 0) {
         if tools.allows_one_call() && !options.sampling.ignore_eos {
             request = request.with_hook(end_after_a_call(model.clone(), format, choice.clone()));
         }
+        request = request.with_choices(&labels);
         requests.push(request.with_spelled_tokens(tools.special_tags(tokenizer, format)));
     }
     let choices = vec![choice; options.n];

@@ -19,6 +19,9 @@ pub(super) struct Choice {
     pub(super) calls: Vec<ToolCall>,
     pub(super) tokens: Vec<Listed>,
     pub(super) finish_reason: Option<&'static str>,
+    /// Under labels, the probability of the answer and of each label.
+    pub(super) confidence: Option<f64>,
+    pub(super) labels: Vec<(String, f64)>,
     parser: Option<ReasoningParser>,
     /// It sees the content alone, so a call that the model only considers is none.
     reader: Option<CallReader>,

@@ -41,6 +41,10 @@ pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Pr
     let echo = fields.flag("echo")?.unwrap_or(false);
     let scores_prompt = echo && options.logprobs.is_some();
 
+    // A chat model was trained on its labels in a chat.
+    let is_plain = options.schema.is_none() && !echo && !model.pretrained.tokenizer.is_for_chat();
+    let labels = model.labels()?.filter(|_| is_plain);
+
     let mut requests = Vec::new();
     let mut choices = Vec::new();
     let mut listed = 0;
@@ -54,7 +58,7 @@ pub(super) fn prepare(fields: &Fields, model: &Arc<ServedModel>) -> ApiResult<Pr
             if scores_prompt {
                 request = request.with_prompt_scores();
             }
-            requests.push(request);
+            requests.push(request.with_choices(&labels));
             choices.push(if echo {
                 echoing(&prompt, &tokens, model, scores_prompt)?
             } else {

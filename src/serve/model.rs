@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use derive_new::new;
 
 use super::error::{ApiError, ApiResult};
-use crate::generate::{ModelId, SchemaCompiler, Vocabulary};
+use crate::generate::{Choices, ModelId, SchemaCompiler, Vocabulary};
 use crate::pretrained::Pretrained;
 
 #[derive(new)]
@@ -17,11 +17,13 @@ pub(super) struct ServedModel {
     pub(super) max_length: usize,
     /// The most bytes that one token stands for.
     longest_token: usize,
-    /// These two are made for the first request that needs them.
+    /// These are made for the first request that needs them.
     #[new(default)]
     compiler: OnceLock<ApiResult<Arc<SchemaCompiler>>>,
     #[new(default)]
     vocabulary: OnceLock<ApiResult<Arc<Vocabulary>>>,
+    #[new(default)]
+    labels: OnceLock<ApiResult<Option<Choices>>>,
 }
 
 impl ServedModel {
@@ -33,6 +35,13 @@ impl ServedModel {
     pub(super) fn compiler(&self) -> ApiResult<Arc<SchemaCompiler>> {
         let make = || Ok(Arc::new(SchemaCompiler::new(&self.pretrained)?));
         self.compiler.get_or_init(make).clone()
+    }
+
+    /// The only answers of a model that was trained on labels.
+    pub(super) fn labels(&self) -> ApiResult<Option<Choices>> {
+        self.labels
+            .get_or_init(|| Ok(Choices::of(&self.pretrained)?))
+            .clone()
     }
 
     /// Refuses a text that cannot fit however it is tokenized, before time is spent on that.

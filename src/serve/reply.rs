@@ -11,7 +11,7 @@ use super::error::ApiResult;
 use super::logprobs::Logprobs;
 use super::model::ServedModel;
 use super::options::{Options, random};
-use crate::generate::{Request, TokenScore, Update, Vocabulary};
+use crate::generate::{Request, TokenScore, Update, Vocabulary, as_object};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Endpoint {
@@ -43,6 +43,10 @@ struct ChoiceJson {
     content: Content,
     logprobs: Option<Logprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    confidence: Option<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "as_object")]
+    choices: Vec<(String, f64)>,
 }
 
 #[derive(Serialize)]
@@ -115,6 +119,8 @@ impl Reply {
         }
         if let Some(completion) = completion {
             choice.finish(completion.finish_reason);
+            choice.confidence = completion.confidence;
+            choice.labels = completion.choices;
             // Each prompt has `n` choices in a row, and counts once.
             if index.is_multiple_of(self.options.n) {
                 self.prompt_tokens += completion.prompt_tokens.len();
@@ -143,6 +149,8 @@ impl Reply {
                 content: Content::Delta(json!({"role": "assistant", "content": null})),
                 logprobs: None,
                 finish_reason: None,
+                confidence: None,
+                choices: Vec::new(),
             };
             self.envelope(vec![choice], Value::Null)
         };
@@ -181,6 +189,8 @@ impl Reply {
             content,
             logprobs,
             finish_reason: choice.finish_reason,
+            confidence: choice.confidence,
+            choices: take(&mut choice.labels),
         }
     }
 

@@ -30,6 +30,7 @@ pub(crate) use reasoning::before_tag;
 pub use reasoning::{ParsedText, ReasoningParser};
 pub(crate) use reasoning::{ReasoningTags, split_reasoning};
 pub use record_format::RecordFormat;
+pub(crate) use record_format::check_choices;
 pub use stream::TextStream;
 pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;

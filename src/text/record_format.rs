@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -13,9 +14,12 @@ use crate::files;
 use crate::formats::{ModelFiles, RECORD_FORMAT_FILE};
 use crate::json::{self, Fields};
 
-const VERSION: u32 = 1;
+/// Version 2 adds `choices`.
+const VERSION: u32 = 2;
+const MOST_CHOICES: usize = 1000;
+const MOST_CHOICE_BYTES: usize = 4096;
 /// The parts of a record that a column can be.
-const KEYS: [&str; 8] = [
+const KEYS: [&str; 9] = [
     "prompt",
     "completion",
     "system",
@@ -24,6 +28,7 @@ const KEYS: [&str; 8] = [
     "text",
     "messages",
     "tools",
+    "choices",
 ];
 
 /// How rows with columns of your own become records. The result of a training run remembers it, so
@@ -42,7 +47,7 @@ const KEYS: [&str; 8] = [
 #[non_exhaustive]
 pub struct RecordFormat {
     /// The column for each of `prompt`, `completion`, `system`, `chosen`, `rejected`, `text`,
-    /// `messages` and `tools`, where it has another name.
+    /// `messages`, `tools` and `choices`, where it has another name.
     pub columns: BTreeMap<String, String>,
     /// Builds the prompt from the columns that it names in braces, as in `{Table}: {Request}`.
     pub prompt: Option<String>,
@@ -50,6 +55,10 @@ pub struct RecordFormat {
     pub completion: Option<String>,
     /// The system turn of conversations that have none.
     pub system: Option<String>,
+    /// The only answers that there are. A run finds them by itself if its answers are a small set of
+    /// labels. An empty list means that any answer is possible.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub choices: Option<Vec<String>>,
 }
 
 /// The setting that holds the format of `key`, which is `prompt` or `completion`.
@@ -57,6 +66,29 @@ fn format_setting(key: &str) -> Setting {
     match key {
         "prompt" => Setting::PromptFormat,
         _ => Setting::CompletionFormat,
+    }
+}
+
+/// Refuses a list with a blank choice, a very long one, or the same one twice.
+pub(crate) fn check_choices(choices: &[String]) -> Result<()> {
+    ensure!(
+        choices.len() <= MOST_CHOICES,
+        "there are {} choices, and the limit is {MOST_CHOICES}",
+        choices.len()
+    );
+    ensure!(
+        choices.iter().all(|choice| !choice.trim().is_empty()),
+        "a choice is empty"
+    );
+    ensure!(
+        choices
+            .iter()
+            .all(|choice| choice.len() <= MOST_CHOICE_BYTES),
+        "a choice is over {MOST_CHOICE_BYTES} bytes"
+    );
+    match choices.iter().duplicates().next() {
+        Some(choice) => Err(invalid!("the choice {:?} is there twice", excerpt(choice))),
+        None => Ok(()),
     }
 }
 
@@ -86,6 +118,23 @@ impl RecordFormat {
     pub fn with_system(mut self, text: impl Into<String>) -> Self {
         self.system = Some(text.into());
         self
+    }
+
+    /// Restricts answers to these.
+    pub fn with_choices(mut self, choices: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.choices = Some(choices.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Allows any answer, whatever labels a model remembers or a run finds.
+    pub fn without_choices(mut self) -> Self {
+        self.choices = Some(Vec::new());
+        self
+    }
+
+    /// The choices, which are none if any answer is possible.
+    pub(crate) fn choice_list(&self) -> &[String] {
+        self.choices.as_deref().unwrap_or_default()
     }
 
     /// The parsed format of each key that has one.
@@ -122,6 +171,7 @@ impl RecordFormat {
                 Setting::Columns, format!("{:?}", excerpt(key)), KEYS.join(", ")
             );
         }
+        check_choices(self.choice_list())?;
         self.text_formats().map(drop)
     }
 
@@ -142,6 +192,7 @@ impl RecordFormat {
         merged.prompt = self.prompt.clone().or(merged.prompt);
         merged.completion = self.completion.clone().or(merged.completion);
         merged.system = self.system.clone().or(merged.system);
+        merged.choices = self.choices.clone().or(merged.choices);
         merged
     }
 

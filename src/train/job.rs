@@ -77,6 +77,9 @@ pub struct TrainJob {
     /// How many held-out prompts are answered before and after the run, for its report. A run with
     /// a time limit spends none of it on them.
     pub sample_answers: usize,
+    /// Ends by [evaluating](Pretrained::evaluate) the result and its base on up to 500 of the records that
+    /// were held out of the job's files. A run on free text, or with a time limit, does not.
+    pub evaluate: bool,
 }
 
 impl TrainJob {
@@ -94,6 +97,7 @@ impl TrainJob {
             resume: false,
             objective: None,
             sample_answers: 0,
+            evaluate: false,
         }
     }
 

@@ -29,6 +29,8 @@ pub(super) struct RunFormat {
     /// Whether a prefix is shared between all the examples of a batch, and not only within a pair. That
     /// also decides what a dropout mask follows from.
     pub(super) shares_prefixes: bool,
+    /// Whether the kind of the answers decides the held-out records, the pace and the result's labels.
+    pub(super) knows_answer_kinds: bool,
     /// Whether self-extend can have a saturation group.
     pub(super) saturates_far_keys: bool,
     /// Validation is scored in up to this many parts, whose spread shows how far its loss can be
@@ -54,6 +56,7 @@ impl RunFormat {
             truncates: version < 3,
             separates_validation: version >= 3,
             shares_prefixes: version >= 3,
+            knows_answer_kinds: version >= 3,
             saturates_far_keys: version >= 3,
             most_valid_parts: if version >= 3 { 32 } else { 1 },
         }

@@ -40,6 +40,9 @@ impl Output {
                 Setting::Export
             ));
         }
+        if let Some(held_out) = &prepared.held_out_rows {
+            held_out.write(&job.out)?;
+        }
         if let Some(warning) = prepared.workload.disk_warning(&job.out) {
             watcher.note(&warning);
         }

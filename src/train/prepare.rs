@@ -15,8 +15,9 @@ use super::settings::Export;
 use super::setup::Setup;
 use super::source::{self, BatchSource, Item, Reader, find_files};
 use super::start::starting_model;
-use crate::data::Dataset;
+use crate::data::{AnswerKind, Dataset, HeldOut};
 use crate::error::{Result, Setting, diagnostic, ensure};
+use crate::generate::Choices;
 use crate::pretrained::Pretrained;
 
 pub(super) struct Prepared {
@@ -31,6 +32,8 @@ pub(super) struct Prepared {
     pub(super) is_exported: bool,
     /// See [`TrainReport::held_out`](crate::TrainReport::held_out).
     pub(super) held_out: Option<PathBuf>,
+    pub(super) held_out_rows: Option<HeldOut>,
+    pub(super) answer_kind: Option<AnswerKind>,
 }
 
 /// Tokens go into a nameless file in `scratch`.
@@ -49,14 +52,25 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
     }
 
     let mut model = started.model.with_record_format(&job.data_options.format)?;
-    let mut source = source::open(&Reader {
+    let reader = Reader {
         setup,
         model: &model,
         files: &files,
         seq_len: started.seq_len,
         scratch,
-    })?;
+    };
+    let mut source = source::open(&reader)?;
     let data = source.data();
+    let answer_kind = data.corpora[0]
+        .has_answers()
+        .then(|| reader.answer_kind(&data.corpora[0]));
+    model.record_format.choices = reader.choices(&data.corpora[0]);
+    if let Some(labels) = Choices::of(&model)? {
+        watcher.advise(&diagnostic!(
+            "the result will answer with one of {} labels, unless you set {}";
+            labels.texts().len().to_string(), Setting::NoChoices
+        ));
+    }
     let lengths = data.train.iter().flatten().map(|span| span.len as usize);
     let longest = lengths.max().unwrap_or(0).min(data.corpora[0].seq_len);
     if !matches!(job.start, Start::Scratch) {
@@ -98,6 +112,18 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
         .then(|| job.data.clone())
         .or(job.valid.clone());
     let held_out = held_out.filter(|_| data.corpora[0].has_answers());
+    let valid_files = if data.corpora.len() > 1 {
+        &files.valid
+    } else {
+        &files.train
+    };
+    let valid = data.valid.concat();
+    let held_out_rows = HeldOut::new(
+        valid_files,
+        &setup.data_options,
+        data.validation_corpus(),
+        &valid,
+    )?;
     if job.objective.is_some() {
         check_has_no_parameters(setup, &model, &mut *source)?;
     }
@@ -110,6 +136,8 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
         workload,
         is_exported,
         held_out,
+        held_out_rows,
+        answer_kind,
     })
 }
 

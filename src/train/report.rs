@@ -6,6 +6,8 @@ use serde::Serialize;
 
 use super::samples::SampleAnswer;
 use super::tally::describe;
+use crate::data::AnswerKind;
+use crate::eval::Evaluation;
 use crate::pretrained::Pretrained;
 use crate::watcher::NamedMetrics;
 
@@ -37,6 +39,8 @@ pub struct TrainReport {
     /// That of the validation data, with the weights of the result. Absent without such data, or if
     /// that step was not validated, as after an interrupt.
     pub valid_loss: Option<f64>,
+    /// The same before the first step, if this call measured that.
+    pub first_valid_loss: Option<f64>,
     /// The same at the last step.
     pub last_valid_loss: Option<f64>,
     /// The means of the objective's [metrics](crate::Loss::with_metric) over the last step.
@@ -70,6 +74,13 @@ pub struct TrainReport {
     /// Held-out prompts, if the job [asks for some](crate::TrainJob::sample_answers).
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sample_answers: Vec<SampleAnswer>,
+    /// The scores of the result and its base on the held-out records, if the job
+    /// [asks for them](crate::TrainJob::evaluate).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evaluation: Option<Evaluation>,
+    /// What the data's answers are like, if it has any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer_kind: Option<AnswerKind>,
     /// Data with answers that were not trained on, for [`evaluate`](crate::Pretrained::evaluate): the
     /// job's `data` if some of that was held out, or else its `valid`.
     #[serde(skip)]
@@ -109,6 +120,9 @@ impl std::fmt::Display for TrainReport {
         if let Some(loss) = self.valid_loss {
             let described = describe(loss, &self.valid_metrics);
             write!(f, ", with validation {described}")?;
+            if let Some(first) = self.first_valid_loss {
+                write!(f, "; the loss began at {first:.4}")?;
+            }
         }
         if let Some(last) = self.last_valid_loss
             && self.exported_step != self.steps
@@ -116,6 +130,9 @@ impl std::fmt::Display for TrainReport {
             write!(f, "; the last step had {last:.4}")?;
         }
         writeln!(f)?;
+        if let Some(evaluation) = &self.evaluation {
+            write!(f, "\n{evaluation}")?;
+        }
         if self.ending == Ending::Finished {
             Ok(())
         } else {

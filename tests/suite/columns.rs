@@ -204,7 +204,7 @@ fn train_with_formats(scratch: &Scratch, flags: &str) -> Vec<u32> {
     );
     assert_says(
         &outcome.stdout,
-        &[" out --data a.csv", "rotary export", "rotary serve"],
+        &[" out --out misses.csv", "rotary export", "rotary serve"],
     );
     base.prompt("Sea: north?", Some("salty")).unwrap()
 }
@@ -268,7 +268,7 @@ fn chats_scores_and_further_training_use_the_remembered_format() {
     assert_eq!(chat.messages()[0], Message::new(Role::System, "salty"));
 
     let scores = scratch
-        .run("perplexity --adapter out --data a.csv --json")
+        .run("perplexity --adapter out --out misses.csv --json")
         .json();
     let last = *crate::training::metric(&scratch.path("out"), "valid_loss")
         .last()

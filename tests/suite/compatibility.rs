@@ -303,12 +303,12 @@ fn record_formats_open_and_a_dpo_run_with_dropout_goes_on() {
     let margins = metric(&folder.join("run"), "margin");
     assert_close(&margins, &list(&expected["margins"]), PARITY, "margins");
 
-    let later = serde_json::json!({"version": 2});
+    let later = serde_json::json!({"version": 3});
     edit_json(&folder.join("adapter/rotary_data.json"), &later);
     let line = "generate -m saved-v1/model --adapter formatted/adapter -p a";
     scratch
         .run(line)
-        .refused(&["rotary_data.json", "version 2"]);
+        .refused(&["rotary_data.json", "version 3"]);
 }
 
 #[test]

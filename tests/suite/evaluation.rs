@@ -66,7 +66,7 @@ fn scores_and_misses_are_those_that_the_data_was_made_for() {
     let expected = concat!(
         "\u{FEFF}record,prompt,expected,answer,wrong_fields\n",
         r#"2,no,"{""a"": 3, ""b"": 5}","{""a"":3,""b"":4}",b"#,
-        "\n4,'=user,'-2,'=1+1,\n"
+        "\n4,'=user,-2,'=1+1,\n"
     );
     assert_eq!(
         fs::read_to_string(scratch.path("a/misses.csv")).unwrap(),

@@ -5,10 +5,13 @@
 //! through the files that `tests/fixtures/make` wrote.
 
 mod adapter_base;
+mod answer_file;
 mod attention;
 mod best_step;
 mod cache_dtype;
 mod checkpoints;
+mod checks;
+mod choices;
 mod cli;
 mod columns;
 mod compatibility;
@@ -24,6 +27,7 @@ mod families;
 mod generation;
 mod gguf_export;
 mod gguf_read;
+mod held_out;
 mod hub;
 mod hub_data;
 mod in_memory;
@@ -58,3 +62,4 @@ mod tables;
 mod targets;
 mod text;
 mod training;
+mod workbooks;

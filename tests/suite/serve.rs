@@ -2,6 +2,7 @@
 //! the replies' shapes with the official client.
 
 mod formats;
+mod labels;
 mod reasoning;
 pub mod scripted;
 mod tools;

@@ -1,21 +1,39 @@
 //! An answer of `generate`, as JSON and as text.
 
-use rotary_lm::Completion;
+use rotary_lm::{Completion, Prompt};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 #[derive(Serialize)]
-pub struct Answer {
-    pub prompt: String,
-    pub seed: u64,
+pub struct Answer<'a> {
+    prompt: &'a str,
+    seed: u64,
     #[serde(flatten)]
-    pub completion: Completion,
+    completion: Completion,
     /// Those of the prompt's record.
     #[serde(skip)]
-    pub fields: Map<String, Value>,
+    fields: &'a Map<String, Value>,
 }
 
-impl Answer {
+/// The first few, with their probabilities.
+pub fn likeliest_choices(completion: &Completion) -> String {
+    let mut choices = Vec::from_iter(&completion.choices);
+    choices.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let shown = choices.iter().take(3);
+    let shown = shown.map(|(text, probability)| format!("{text} {:.1}%", 100.0 * probability));
+    format!("[{}]", Vec::from_iter(shown).join(", "))
+}
+
+impl<'a> Answer<'a> {
+    pub fn new(prompt: &'a Prompt, seed: u64, completion: Completion) -> Self {
+        Self {
+            prompt: &prompt.text,
+            seed,
+            completion,
+            fields: &prompt.fields,
+        }
+    }
+
     /// The record's fields but for the prompt itself.
     fn other_fields(&self) -> impl Iterator<Item = (&String, &Value)> {
         let is_prompt = |key: &str, value: &Value| key == "prompt" && *value == self.prompt;
@@ -53,6 +71,10 @@ impl Answer {
             text = format!("{}\n", Value::from(short));
         }
         let quoted = self.prompt.replace('\n', "\n> ");
-        text + &format!("> {quoted}\n{}\n\n", self.completion.text)
+        text += &format!("> {quoted}\n{}\n", self.completion.text);
+        if !self.completion.choices.is_empty() {
+            text += &(likeliest_choices(&self.completion) + "\n");
+        }
+        text + "\n"
     }
 }

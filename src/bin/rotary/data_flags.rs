@@ -12,7 +12,7 @@ use crate::model_flags::ModelFlags;
 )]
 pub struct DataFlags {
     /// Your own names, as in prompt=Request,completion=SQL. The keys are prompt, completion, system,
-    /// chosen, rejected, text, messages and tools.
+    /// chosen, rejected, text, messages, tools and choices.
     #[arg(long, value_name = "KEY=COLUMN,..", value_parser = columns)]
     columns: Option<BTreeMap<String, String>>,
     /// Build the prompt from columns, as in 'Table: {Table}\nQuestion: {Request}'.
@@ -27,6 +27,9 @@ pub struct DataFlags {
     /// The encoding of data that has no byte-order mark, such as cp1252, utf-16le or shift_jis.
     #[arg(long, value_name = "NAME", default_value_t)]
     encoding: Encoding,
+    /// The sheet to read of a workbook that has several with data.
+    #[arg(long, value_name = "NAME")]
+    sheet: Option<String>,
     /// Read a quoted CSV cell as one cell even if its lines look like rows.
     #[arg(long)]
     trust_quotes: bool,
@@ -61,6 +64,7 @@ impl DataFlags {
         options.format.prompt = self.prompt_format.clone();
         options.format.completion = self.completion_format.clone();
         options.format.system = self.system.clone();
+        options.sheet.clone_from(&self.sheet);
         options.trust_quotes = self.trust_quotes;
         options.offline = model.is_some_and(|flags| flags.offline);
         options.refresh = model.is_some_and(|flags| flags.refresh);

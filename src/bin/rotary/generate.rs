@@ -1,15 +1,15 @@
 //! `rotary generate`
 
-use std::collections::BTreeMap;
+use std::iter::repeat_n;
 use std::path::PathBuf;
 
 use rotary_lm::{
-    Completion, Engine, FinishReason, GenerateConfig, JsonSchema, Prompt, Request, Result, Task,
-    Watcher,
+    AnswerOptions, Completion, Engine, FinishReason, Prompt, RequestBuilder, Result, Task, Watcher,
 };
-use serde_json::{Map, json};
+use serde_json::json;
 
-use crate::answer::Answer;
+use crate::answer::{Answer, likeliest_choices};
+use crate::choice_flags::ChoiceFlags;
 use crate::data_flags::DataFlags;
 use crate::draft_flags::DraftFlags;
 use crate::input::InputFlags;
@@ -26,6 +26,13 @@ pub struct Flags {
     /// with its record's other fields.
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     prompts: Option<PathBuf>,
+    /// Write the prompts' rows and columns to this new .csv, .xlsx or .jsonl file, with each answer beside
+    /// them. After an interruption, the same command goes on.
+    #[arg(long, value_name = "FILE", requires = "prompts")]
+    out: Option<PathBuf>,
+    /// The answers to each prompt. Above 1, a greedy model samples at a temperature of 1.
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    samples: u16,
     /// How many of the file's prompts to answer together.
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     batch_size: u16,
@@ -38,6 +45,8 @@ pub struct Flags {
     #[command(flatten)]
     reading: DataFlags,
     #[command(flatten)]
+    choices: ChoiceFlags,
+    #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
@@ -47,57 +56,71 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        let options = self.reading.options(Some(&self.model));
-        let mut prompt = String::new();
+        let options = self.options();
+        let reading = &options.data_options;
+        let mut prompt = Prompt::default();
         if self.prompts.is_none() {
-            prompt = self.input.read(&options, terminal)?;
+            prompt.text = self.input.read(reading, terminal)?;
         }
+        self.out.iter().try_for_each(Engine::check_answers_path)?;
         let model = self.model.load_for_generation(terminal)?;
-        let model = model.with_record_format(&options.format)?;
-        let size = self.batch_size.into();
+        let model = model.with_record_format(&reading.format)?;
+        let mut engine =
+            self.draft
+                .engine(&self.model, &model, self.batch_size.into(), terminal)?;
+        if let (Some(prompts), Some(out)) = (&self.prompts, &self.out) {
+            let answered =
+                process::gracefully(|| engine.answer_file(prompts, out, &options, terminal))?;
+            terminal.report(&answered, self.json);
+            return Ok(());
+        }
+
         let mut generator = Generator {
-            engine: self.draft.engine(&self.model, &model, size, terminal)?,
-            config: self.sampling.config(&model),
-            schema: self.sampling.schema(&model)?,
+            engine,
+            builder: RequestBuilder::new(&model, &options)?,
+            has_schema: options.json_schema.is_some(),
             json: self.json,
             terminal,
         };
         if let Some(path) = &self.prompts {
-            let prompts = model.read_prompts(path, self.raw, &options, terminal)?;
-            let answers = process::gracefully(|| generator.answer_all(prompts, size))?;
-            generator.report(&answers);
-            return Ok(());
+            return generator.answer_all(&model.read_prompts(path, self.raw, reading, terminal)?);
         }
-        let tokens = if self.raw {
-            model.tokenizer().encode_prompt(&prompt)?
+        prompt.tokens = if self.raw {
+            model.tokenizer().encode_prompt(&prompt.text)?
         } else {
-            model.prompt(&prompt, None)?
+            model.prompt(&prompt.text, None)?
         };
-        generator.answer(prompt, tokens)
+        match self.samples {
+            1 => generator.answer(&prompt),
+            _ => generator.answer_all(&[prompt]),
+        }
+    }
+
+    fn options(&self) -> AnswerOptions {
+        let mut options = AnswerOptions::default();
+        options.sampling = self.sampling.options();
+        options.samples = Some(self.samples.into());
+        options.raw = self.raw;
+        options.json_schema.clone_from(&self.sampling.json_schema);
+        options.data_options = self.reading.options(Some(&self.model));
+        self.choices.apply(&mut options.data_options.format);
+        options
     }
 }
 
 struct Generator<'a> {
     engine: Engine,
-    config: GenerateConfig,
-    schema: Option<JsonSchema>,
+    builder: RequestBuilder,
+    has_schema: bool,
     json: bool,
     terminal: &'a Terminal,
 }
 
 impl Generator<'_> {
-    fn request(&self, index: usize, tokens: Vec<u32>) -> Request {
-        let request = Request::new(tokens, self.config.for_prompt(index));
-        match &self.schema {
-            Some(schema) => request.with_schema(schema),
-            None => request,
-        }
-    }
-
     /// Answers one prompt, and shows the text as it comes.
-    fn answer(&mut self, prompt: String, tokens: Vec<u32>) -> Result<()> {
+    fn answer(&mut self, prompt: &Prompt) -> Result<()> {
         let terminal = self.terminal;
-        let requests = vec![self.request(0, tokens)];
+        let requests = vec![self.builder.request(0, prompt.tokens.clone(), &[])?];
         let mut show = |_, piece: &str| {
             if !self.json {
                 terminal.print(piece);
@@ -105,14 +128,9 @@ impl Generator<'_> {
         };
         let completion =
             process::gracefully(|| self.engine.complete(requests, &mut show, terminal))?.remove(0);
-        let summary = summary(&completion, self.schema.is_some());
+        let summary = summary(&completion, self.has_schema);
         if self.json {
-            terminal.print_json(&Answer {
-                prompt,
-                seed: self.config.seed,
-                completion,
-                fields: Map::new(),
-            })
+            terminal.print_json(&Answer::new(prompt, self.builder.config().seed, completion))
         } else {
             terminal.print("\n")
         }
@@ -120,72 +138,54 @@ impl Generator<'_> {
         Ok(())
     }
 
-    /// Starts a prompt whenever an answer ends, and shows the answers in the file's order.
-    fn answer_all(&mut self, prompts: Vec<Prompt>, batch_size: usize) -> Result<Vec<Answer>> {
-        let terminal = self.terminal;
-        let total = prompts.len() as u64;
-        let mut prompts = prompts.into_iter().enumerate();
-        let mut answers = Vec::new();
-        // Each request's row in `answers`. Those before the first running row can be shown.
-        let mut running = BTreeMap::new();
-        let mut shown = 0;
-        loop {
-            while running.len() < batch_size
-                && !terminal.interrupted()
-                && let Some((row, prompt)) = prompts.next()
-            {
-                if !prompt.tokens.is_empty() {
-                    running.insert(self.engine.add(self.request(row, prompt.tokens))?, row);
-                }
-                answers.push(Answer {
-                    prompt: prompt.text,
-                    fields: prompt.fields,
-                    seed: self.config.for_prompt(row).seed,
-                    completion: Completion::default(),
-                });
-                let done = answers.len() - running.len();
-                terminal.advance(Task::Generate, done as u64, total, "");
-            }
-            let ready = running.values().next().copied().unwrap_or(answers.len());
-            if !self.json {
-                for answer in &answers[shown..ready] {
-                    terminal.print_escaped(&answer.to_text());
-                }
-            }
-            shown = ready;
-            if running.is_empty() {
-                return Ok(answers);
-            }
-            let updates = if terminal.interrupted() {
-                self.engine.cancel_all()
+    /// Shows the answers in the order of the prompts.
+    fn answer_all(&mut self, prompts: &[Prompt]) -> Result<()> {
+        let (builder, terminal) = (&self.builder, self.terminal);
+        let rows = Vec::from_iter(
+            prompts
+                .iter()
+                .flat_map(|prompt| repeat_n(prompt, builder.samples())),
+        );
+        let requests = rows.iter().enumerate().map(|(index, prompt)| {
+            let request = || builder.request(index, prompt.tokens.clone(), &prompt.choices);
+            (!prompt.tokens.is_empty()).then(request).transpose()
+        });
+        let mut results = Vec::new();
+        let (mut count, mut at_limit) = (0, 0);
+        let mut show = |completion: Completion| {
+            at_limit += usize::from(completion.finish_reason == FinishReason::Length);
+            let answer = Answer::new(
+                rows[count],
+                builder.config().for_prompt(count).seed,
+                completion,
+            );
+            if self.json {
+                results.push(answer.to_json());
             } else {
-                self.engine.step(terminal)
-            };
-            for update in updates {
-                if let Some(completion) = update.outcome.transpose()?
-                    && let Some(row) = running.remove(&update.id)
-                {
-                    answers[row].completion = completion;
-                }
+                terminal.print_escaped(&answer.to_text());
             }
-        }
-    }
-
-    fn report(&self, answers: &[Answer]) {
-        let is_at_limit = |own: &&Answer| own.completion.finish_reason == FinishReason::Length;
-        let (count, at_limit) = (answers.len(), answers.iter().filter(is_at_limit).count());
-        let note = format!("{count} answers, of which {at_limit} reached --max-tokens");
-        self.terminal.clear_progress();
-        self.terminal.note(&note);
+            count += 1;
+            terminal.advance(Task::Generate, count as u64, rows.len() as u64, "");
+            Ok(())
+        };
+        process::gracefully(|| self.engine.complete_each(requests, &mut show, terminal))?;
+        terminal.clear_progress();
+        terminal.note(&format!(
+            "{count} answers, of which {at_limit} reached --max-tokens"
+        ));
         if self.json {
-            let results = Vec::from_iter(answers.iter().map(Answer::to_json));
-            self.terminal.print_json(&json!({ "results": results }));
+            terminal.print_json(&json!({ "results": results }));
         }
+        Ok(())
     }
 }
 
-/// A line on an answer's speed, and on whether it reached the limit on tokens.
+/// A line on an answer's speed, and on whether it reached the limit on tokens. Under choices, it has the
+/// likeliest with their probabilities.
 pub fn summary(completion: &Completion, has_schema: bool) -> String {
+    if !completion.choices.is_empty() {
+        return likeliest_choices(completion);
+    }
     let prefill = completion.prefill_tokens_per_second;
     let decode = completion.decode_tokens_per_second;
     let read = completion.prompt_tokens.len();

@@ -2,6 +2,7 @@
 
 mod answer;
 mod chat;
+mod choice_flags;
 mod context;
 mod data_flags;
 mod draft_flags;
@@ -54,7 +55,7 @@ enum Verb {
     #[command(after_help = example("finetune -m HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/mine"))]
     Finetune(finetune::Flags),
     /// Answer held-out records, and count how many answers are right.
-    #[command(after_help = example("evaluate --adapter runs/mine --data test.csv --out misses.csv"))]
+    #[command(after_help = example("evaluate --adapter runs/mine --out misses.csv"))]
     Evaluate(evaluate::Flags),
     /// Write a full model with an adapter merged in, or with other RoPE settings.
     #[command(after_help = example("merge --adapter runs/mine --out models/mine --save-dtype bf16"))]
@@ -111,6 +112,7 @@ impl Verb {
 fn main() -> ExitCode {
     let command = Verb::command()
         .mut_subcommand("train", train::with_config_defaults)
+        .mut_subcommand("evaluate", evaluate::with_many_adapters)
         .mut_subcommand("serve", serve::with_many_adapters);
     let verb = Verb::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit());
     let terminal = Terminal::default();

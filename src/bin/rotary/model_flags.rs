@@ -20,7 +20,7 @@ pub struct ModelFlags {
     #[arg(short, long, required_unless_present = "adapter")]
     pub model: Option<PathBuf>,
     /// A PEFT LoRA adapter: a folder or a hub name.
-    // Only `serve` lets it be given more than once.
+    // Only `serve` and `evaluate` let it be given more than once.
     #[arg(long, value_name = "DIR", action = ArgAction::Set)]
     pub adapter: Vec<PathBuf>,
     /// Apply the adapter even if it was trained on other weights.

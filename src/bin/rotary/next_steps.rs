@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rotary_lm::{Start, TrainJob, TrainReport};
+use rotary_lm::{AnswerKind, Start, TrainJob, TrainReport};
 
 /// A text as one word for a shell.
 pub fn quoted(text: impl AsRef<Path>) -> String {
@@ -31,17 +31,35 @@ pub fn after_finetune(job: &TrainJob, report: &TrainReport) -> String {
     };
     let result = format!("{flag} {}", quoted(&job.out));
     let mut commands = Vec::new();
-    if let Some(held_out) = &report.held_out
-        && report.margin.is_none()
-    {
-        let mut data = quoted(held_out);
-        if job.data_options.encoding != Default::default() {
-            data += &format!(" --encoding {}", job.data_options.encoding);
-        }
-        commands.push(format!("evaluate {result} --data {data} --out misses.csv"));
-    }
     let name = plain_name(&job.out);
-    commands.push(format!("generate {result} -p PROMPT"));
+    if report
+        .answer_kind
+        .is_none_or(|kind| kind == AnswerKind::FreeText)
+    {
+        commands.push(format!("generate {result} -p PROMPT"));
+        commands.extend(report.answer_kind.map(|_| format!("chat {result}")));
+    } else {
+        let is_workbook = job
+            .data
+            .extension()
+            .is_some_and(|own| own.eq_ignore_ascii_case("xlsx"));
+        let ending = if is_workbook { "xlsx" } else { "csv" };
+        if let Some(held_out) = &report.held_out {
+            // A folder may have a test split, which is not what the run held out.
+            let mut data = String::new();
+            if !held_out.is_file() {
+                data = format!(" --data {}", quoted(held_out));
+                if job.data_options.encoding != Default::default() {
+                    data += &format!(" --encoding {}", job.data_options.encoding);
+                }
+            }
+            commands.push(format!("evaluate {result}{data} --out misses.{ending}"));
+        }
+        commands.push(format!("generate {result} -p PROMPT"));
+        commands.push(format!(
+            "generate {result} --prompts NEW.{ending} --out answers.{ending}"
+        ));
+    }
     commands.push(format!("export {result} --out {name}.gguf"));
     commands.push(format!("serve {result}"));
     format!("\nNext:\n  rotary {}\n", commands.join("\n  rotary "))

@@ -37,7 +37,7 @@ pub struct SamplingFlags {
     ignore_eos: bool,
     /// Make each answer JSON that fits the schema in this file.
     #[arg(long, value_name = "FILE", conflicts_with = "ignore_eos")]
-    json_schema: Option<PathBuf>,
+    pub json_schema: Option<PathBuf>,
 }
 
 impl SamplingFlags {
@@ -49,6 +49,10 @@ impl SamplingFlags {
     }
 
     pub fn config(&self, model: &Pretrained) -> GenerateConfig {
+        model.generate_config(&self.options(), self.json_schema.is_some())
+    }
+
+    pub fn options(&self) -> SamplingOptions {
         let mut options = SamplingOptions::default();
         options.max_tokens = self.max_tokens;
         options.temperature = self.temperature;
@@ -59,6 +63,6 @@ impl SamplingFlags {
         options.seed = self.seed;
         options.stop.clone_from(&self.stop);
         options.ignore_eos = self.ignore_eos;
-        model.generate_config(&options, self.json_schema.is_some())
+        options
     }
 }

@@ -10,6 +10,8 @@ pub fn flag(setting: Setting) -> String {
         Setting::WeightType => "dtype",
         Setting::NoSelfExtend => "no-self-extend",
         Setting::MaxLength => "max-length",
+        Setting::Choices => "choices",
+        Setting::NoChoices => "no-choices",
         Setting::Columns => "columns",
         Setting::PromptFormat => "prompt-format",
         Setting::CompletionFormat => "completion-format",

@@ -9,6 +9,7 @@ use rotary_lm::{
     TrainReport, Training,
 };
 
+use crate::choice_flags::ChoiceFlags;
 use crate::data_flags::DataFlags;
 use crate::model_flags::{MachineFlags, ModelFlags};
 use crate::terminal::Terminal;
@@ -17,7 +18,7 @@ use crate::{next_steps, process};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct TrainingFlags {
-    /// Plain text, JSON Lines, JSON, CSV or Parquet; a folder of them, perhaps split into train,
+    /// Plain text, JSON Lines, JSON, CSV, .xlsx or Parquet; a folder of them, perhaps split into train,
     /// valid and test; or hf:OWNER/NAME[/SUBSET][:SPLIT] on the hub.
     #[arg(long, value_name = "PATH")]
     data: PathBuf,
@@ -71,7 +72,8 @@ pub struct TrainingFlags {
     /// The largest norm of all gradients together; 0 for no clipping [default: 1].
     #[arg(long, value_name = "F")]
     clip_norm: Option<f64>,
-    /// The share of the data to hold out; 0 for no validation [default: 0.05].
+    /// The share of the data to hold out; 0 for no validation [default: 0.05, or up to 0.2 where that gives
+    /// a score 100 records].
     #[arg(long, value_name = "F")]
     valid_fraction: Option<f64>,
     /// Steps between validations; 0 for only at the end [default: a tenth of the run].
@@ -106,11 +108,16 @@ pub struct TrainingFlags {
     /// Refuse a run that needs more than this, as in 800M or 6G [default: the free memory].
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     max_memory: Option<u64>,
+    /// Do not end by scoring the answers to the held-out records.
+    #[arg(long)]
+    no_evaluate: bool,
     /// Run as one process, whatever the variables of mpirun or Slurm say.
     #[arg(long)]
     alone: bool,
     #[command(flatten)]
     reading: DataFlags,
+    #[command(flatten)]
+    choices: ChoiceFlags,
 }
 
 fn seconds(text: &str) -> Result<f64, String> {
@@ -164,6 +171,8 @@ impl TrainingFlags {
         job.config = config;
         job.valid.clone_from(&self.valid);
         job.data_options = self.reading.options(model);
+        self.choices.apply(&mut job.data_options.format);
+        job.evaluate = !self.no_evaluate;
         job.resume = self.resume;
         self.apply(&mut job.config.training);
         job

@@ -10,8 +10,8 @@ use flate2::bufread::MultiGzDecoder;
 use crate::error::{At, Error, Result};
 use crate::files;
 
-pub(super) const EXTENSIONS: [&str; 9] = [
-    "txt", "text", "md", "json", "jsonl", "ndjson", "csv", "tsv", "parquet",
+pub(super) const EXTENSIONS: [&str; 10] = [
+    "txt", "text", "md", "json", "jsonl", "ndjson", "csv", "tsv", "parquet", "xlsx",
 ];
 /// The names of files that describe a data set or the code that made it.
 const DESCRIPTIONS: [&str; 15] = [
@@ -38,6 +38,18 @@ pub(crate) enum Format {
     Json,
     Csv,
     Parquet,
+    Workbook,
+}
+
+impl Format {
+    pub(crate) fn is_binary(self) -> bool {
+        matches!(self, Self::Parquet | Self::Workbook)
+    }
+
+    /// What a record's place in such a file is called.
+    pub(crate) fn unit(self) -> &'static str {
+        if self.is_binary() { "row" } else { "line" }
+    }
 }
 
 fn lowercase(part: Option<&std::ffi::OsStr>) -> String {
@@ -70,11 +82,16 @@ pub(crate) fn format_of(path: &Path) -> Result<Format> {
         "json" | "jsonl" | "ndjson" => Ok(Format::Json),
         "csv" | "tsv" => Ok(Format::Csv),
         "parquet" if !is_compressed(path) => Ok(Format::Parquet),
-        "parquet" | "tar" | "tgz" | "gz" | "zst" | "zip" | "bz2" | "xz" => Err(Error::file(
+        "xlsx" | "xlsm" if !is_compressed(path) => Ok(Format::Workbook),
+        "parquet" | "xlsx" | "xlsm" | "tar" | "tgz" | "gz" | "zst" | "zip" | "bz2" | "xz" => {
+            let message = "this file is compressed in a way that is not read; unpack it first";
+            Err(Error::file(path, message))
+        }
+        kind @ ("xls" | "xlsb" | "ods" | "numbers") => Err(Error::file(
             path,
-            "this file is compressed in a way that is not read; unpack it first",
+            format!("{kind} files are not supported; save it as .xlsx or as CSV"),
         )),
-        kind @ ("arrow" | "xlsx" | "xls" | "pdf" | "docx" | "epub") => Err(Error::file(
+        kind @ ("arrow" | "pdf" | "docx" | "epub") => Err(Error::file(
             path,
             format!(
                 "{kind} files are not supported; export it as JSON Lines, CSV, Parquet or plain text"

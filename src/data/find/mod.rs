@@ -10,6 +10,7 @@ pub(super) mod splits;
 use std::collections::HashSet;
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
+use std::iter::zip;
 use std::path::{Path, PathBuf};
 
 use itertools::iproduct;
@@ -137,12 +138,27 @@ pub(crate) fn fingerprint(file: &Path) -> Option<String> {
 /// Whether each file of a folder is data, and the split that its name gives it.
 fn uses_of(files: &[&Path]) -> Vec<(bool, Option<Split>)> {
     let all = HashSet::from_iter(files.iter().copied());
-    let is_candidate = |file: &Path| has_data_ending(file) && !describes_data(file);
+    let is_candidate =
+        |file: &Path| has_data_ending(file) && !describes_data(file) && extension(file) != "xlsx";
     let has_records = files
         .iter()
         .any(|file| is_candidate(file) && !is_plain_text(file));
     let has_others = files.iter().any(|file| is_candidate(file));
-    let is_data = |file: &Path| {
+    let splits = splits::splits_of(files);
+    let others = zip(files, &splits).filter(|(file, _)| is_candidate(file));
+    let taken = Vec::from_iter(others.map(|(_, split)| *split));
+    let is_data = |file: &Path, split: Option<Split>| {
+        if extension(file) == "xlsx" {
+            // Beside other data, a workbook is likely to be its source. Excel's lock files start with `~$`.
+            let is_lock = file
+                .file_name()
+                .unwrap_or_default()
+                .as_encoded_bytes()
+                .starts_with(b"~$");
+            let is_needed = !has_others
+                || (split.is_some() && !taken.contains(&split) && !taken.contains(&None));
+            return has_data_ending(file) && is_needed && !is_lock;
+        }
         let is_at_top = file.iter().count() == 1;
         // Among plain texts, a README in a folder of its own may well be part of the corpus.
         let describes = if has_records {
@@ -152,8 +168,7 @@ fn uses_of(files: &[&Path]) -> Vec<(bool, Option<Split>)> {
         };
         has_data_ending(file) && !describes && !has_copy(file, &all)
     };
-    let splits = splits::splits_of(files);
-    files.iter().map(|file| is_data(file)).zip(splits).collect()
+    Vec::from_iter(zip(files, splits).map(|(file, split)| (is_data(file, split), split)))
 }
 
 /// Whether `all` has the same data unpacked, or a Parquet file's records in another format.

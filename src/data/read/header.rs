@@ -1,11 +1,14 @@
-//! Finding a table's header, which may stand under a few lines of title.
+//! A table's header: finding it under a few lines of title, and naming the cells of a row by it.
 
 use std::io::Read;
 
-use csv::ReaderBuilder;
+use csv::{ReaderBuilder, StringRecord};
 use serde_json::Value;
 
-use crate::data::records::{Columns, column_names, keys};
+use super::cells;
+use super::row::Row;
+use crate::data::options::Rules;
+use crate::data::records::{Columns, column_names, keys, legacy};
 use crate::error::{Result, diagnostic, invalid};
 use crate::json::Fields;
 
@@ -25,9 +28,13 @@ fn title(cell: &str) -> &str {
 }
 
 /// A name that is wrapped over lines has a space for each break.
-pub(super) fn column_name(cell: &str) -> String {
+fn column_name(cell: &str) -> String {
     let lines = Vec::from_iter(title(cell).lines().map(str::trim));
     lines.join(" ").to_lowercase()
+}
+
+pub(crate) fn unnamed_column(index: usize) -> String {
+    format!("column {}", index + 1)
 }
 
 /// One row, read as a header.
@@ -47,8 +54,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// The line that names the most of `columns` and then the most keys of a record, since a title
-    /// too may be a word such as "Text". Of equals, it is the first.
+    /// The header among the first `lines` of a CSV file.
     pub(super) fn find(lines: &[String], tabs_first: bool, columns: &Columns) -> Result<Self> {
         let delimiters = if tabs_first { *b"\t,;|" } else { *b",;\t|" };
         let mut candidates = Vec::new();
@@ -60,11 +66,17 @@ impl Header {
                 );
             }
         }
+        Self::best(candidates, "line", columns)
+    }
+
+    /// The candidate that names the most of `columns` and then the most keys of a record, since a title
+    /// too may be a word such as "Text". Of equals, it is the first. `unit` is "line" or "row".
+    pub(super) fn best(candidates: Vec<Self>, unit: &str, columns: &Columns) -> Result<Self> {
         let own_count = |header: &Self| header.named().filter(|name| columns.reads(name)).count();
         let rank = |own: &Self| (own_count(own), own.key_count(), own.named().count() > 1);
         let best = candidates.into_iter().rev().max_by_key(rank);
         let best = best.expect("there is a line");
-        let line = best.above + 1;
+        let place = format!("{unit} {}", best.above + 1);
         if best.key_count() == 0 && own_count(&best) == 0 {
             let advice = columns.advice();
             let expected = if columns.has_given_rules() {
@@ -73,7 +85,7 @@ impl Header {
                 diagnostic!("{}; {}"; keys::EXPECTED, advice)
             };
             return Err(invalid!(
-                "no header row with known columns: line {line} has the columns {}; {}";
+                "no header row with known columns: {place} has the columns {}; {}";
                 column_names(best.named()), expected
             ));
         }
@@ -81,7 +93,7 @@ impl Header {
         let is_twice = |name: &&String| best.names.iter().filter(|other| other == name).count() > 1;
         if let Some(name) = best.named().filter(is_read).find(is_twice) {
             return Err(invalid!(
-                "line {line}: two columns are called {name:?}; keep one"
+                "{place}: two columns are called {name:?}; keep one"
             ));
         }
         Ok(best)
@@ -92,13 +104,59 @@ impl Header {
         let row = reader(text.as_bytes(), delimiter).into_records().next();
         let cells = row.and_then(|row| row.ok()).unwrap_or_default();
         Self {
-            above,
             lines: lines.len(),
             delimiter,
+            ..Self::of_cells(&cells, above)
+        }
+    }
+
+    pub(super) fn of_cells(cells: &StringRecord, above: usize) -> Self {
+        Self {
+            above,
+            lines: 1,
+            delimiter: b',',
             names: cells.iter().map(column_name).collect(),
             titles: cells.iter().map(|cell| title(cell).to_owned()).collect(),
             spaced: cells.iter().skip(1).all(|name| name.starts_with(' ')),
         }
+    }
+
+    /// The number of columns, without the empty names that spreadsheets pad a header with.
+    pub(super) fn width(&self) -> usize {
+        let last = self.names.iter().rposition(|name| !name.is_empty());
+        last.map_or(0, |last| last + 1)
+    }
+
+    /// Tables that were joined end to end have their header again.
+    pub(super) fn is_repeated_by(&self, row: &StringRecord) -> bool {
+        row.len() == self.names.len()
+            && row.as_slice().len() < 4096
+            && row.iter().map(column_name).eq(self.names.iter().cloned())
+    }
+
+    /// Names each cell. One whose column has no name of its own is called `column 3`, by its place.
+    pub(super) fn row<'a>(
+        &self,
+        cells: impl Iterator<Item = &'a str>,
+        columns: &Columns,
+        rules: Rules,
+    ) -> Result<Row> {
+        let mut row = Row::default();
+        for (index, cell) in cells.enumerate() {
+            let (name, title) = match self.names.get(index) {
+                Some(name) if !name.is_empty() && !row.fields.has(name) => {
+                    (name.clone(), self.titles[index].clone())
+                }
+                _ => (unnamed_column(index), unnamed_column(index)),
+            };
+            let value = match rules {
+                Rules::Current => cells::value(columns, &name, cell)?,
+                _ => legacy::cell(&name, cell),
+            };
+            row.fields.set(&name, value);
+            row.as_written.insert(title, cell.into());
+        }
+        Ok(row)
     }
 
     fn named(&self) -> impl Iterator<Item = &String> {

@@ -94,7 +94,7 @@ pub(super) fn read(
                 let flow = cursor
                     .pass_value(path)
                     .and_then(|()| row(&cursor.kept, rules))
-                    .and_then(|row| visit(row, cursor.bytes));
+                    .and_then(|row| visit(Row { place: line, ..row }, cursor.bytes));
                 if flow.map_err(|error| at_line(error, path, line))?.is_break() {
                     return Ok(());
                 }

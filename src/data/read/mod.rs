@@ -9,6 +9,8 @@ mod parquet;
 mod quotes;
 mod row;
 mod table;
+#[cfg(feature = "xlsx")]
+mod workbook;
 
 use std::io::{self, BufRead, Read};
 use std::ops::ControlFlow;
@@ -16,7 +18,10 @@ use std::path::{Path, PathBuf};
 
 use derive_new::new;
 
-use self::row::{Row, Visit};
+pub(crate) use self::header::unnamed_column;
+pub(super) use self::row::Row;
+pub(crate) use self::row::TypedCell;
+use self::row::Visit;
 use super::find::file_kind::{Format, format_of, open_unpacked};
 use super::find::{DataFiles, Purpose};
 use super::options::{DataOptions, Rules};
@@ -36,7 +41,7 @@ pub(crate) struct Dataset<'a> {
 }
 
 impl Record {
-    /// Every record of a JSON Lines, JSON, CSV or Parquet file. A plain text file is one record.
+    /// Every record of a JSON Lines, JSON, CSV, Parquet or `.xlsx` file. A plain text file is one record.
     pub fn read_all(path: impl AsRef<Path>) -> Result<Vec<Self>> {
         Self::read_all_with(path, &DataOptions::default())
     }
@@ -55,7 +60,7 @@ impl Record {
                 records.push(Self::text(io::read_to_string(file.reader).at(&path)?));
                 continue;
             }
-            file.read_records(&mut |record, _| {
+            file.read_records(&mut |record, _, _| {
                 records.push(record);
                 Ok(ControlFlow::Continue(()))
             })?;
@@ -66,7 +71,7 @@ impl Record {
 
 pub(super) struct DataFile<'a> {
     pub(super) path: &'a Path,
-    /// Not used for Parquet.
+    /// Not used for Parquet or a workbook.
     pub(super) reader: TextReader<Box<dyn Read>>,
     pub(super) format: Format,
     columns: &'a Columns,
@@ -82,7 +87,7 @@ impl<'a> DataFile<'a> {
     ) -> Result<Self> {
         let mut format = format_of(path)?;
         let mut reader = TextReader::new(open_unpacked(path)?, options.encoding);
-        if format != Format::Parquet {
+        if !format.is_binary() {
             let start = reader.fill_buf().at(path)?;
             files::refuse_lfs_pointer(path, start)?;
             if format == Format::Text && starts_with_a_record(start, columns) {
@@ -98,19 +103,26 @@ impl<'a> DataFile<'a> {
         })
     }
 
-    /// Hands `visit` each record and the bytes read so far. Its errors get the file and the line.
+    /// Hands `visit` each record, its [place](Row::place) and the bytes read so far. Its errors get the
+    /// file and the place.
     pub(super) fn read_records(
         self,
-        visit: &mut dyn FnMut(Record, u64) -> Result<ControlFlow<()>>,
+        visit: &mut dyn FnMut(Record, u64, u64) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let columns = self.columns;
         let rules = self.options.rules;
-        self.read_rows(Answer::Required, &mut |Row { mut fields, .. }, read| {
-            if rules == Rules::Version1 {
-                fields = legacy::version1_fields(&fields);
-            }
-            visit(columns.record(&fields, Answer::Required)?, read)
-        })
+        self.read_rows(
+            Answer::Required,
+            &mut |Row {
+                      mut fields, place, ..
+                  },
+                  read| {
+                if rules == Rules::Version1 {
+                    fields = legacy::version1_fields(&fields);
+                }
+                visit(columns.record(&fields, Answer::Required)?, place, read)
+            },
+        )
     }
 
     /// Each line of a plain text file is a row with a `prompt`.
@@ -132,6 +144,13 @@ impl<'a> DataFile<'a> {
             #[cfg(not(feature = "parquet"))]
             Format::Parquet => {
                 let message = "reading this file needs the `parquet` feature";
+                Err(crate::Error::file(self.path, message))
+            }
+            #[cfg(feature = "xlsx")]
+            Format::Workbook => workbook::read(self, visit),
+            #[cfg(not(feature = "xlsx"))]
+            Format::Workbook => {
+                let message = "reading this file needs the `xlsx` feature";
                 Err(crate::Error::file(self.path, message))
             }
         }
@@ -172,7 +191,7 @@ pub(crate) fn sample_texts(dataset: Dataset, limit: usize) -> Result<Vec<String>
                 }
             }
         } else {
-            file.read_records(&mut |record, _| Ok(add(record.plain_text())))?;
+            file.read_records(&mut |record, _, _| Ok(add(record.plain_text())))?;
         }
         if add(String::new()).is_break() {
             break;

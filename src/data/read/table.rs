@@ -5,14 +5,14 @@ use std::io::{self, BufRead, Read};
 
 use csv::StringRecord;
 
-use super::header::{Header, TITLE_LINES, column_name, reader};
+use super::DataFile;
+use super::header::{Header, TITLE_LINES, reader};
 use super::quotes::CheckedQuotes;
 use super::row::{RECORD_LIMIT, Row, Visit, at_line};
-use super::{DataFile, cells};
 use crate::data::find::file_kind::extension;
 use crate::data::options::Rules;
+use crate::data::records::Columns;
 use crate::data::records::keys::{self, Answer};
-use crate::data::records::{Columns, legacy};
 use crate::error::{At, Result, Setting, ensure, invalid, size};
 
 /// More than the `csv` crate reads ahead of a row.
@@ -66,7 +66,7 @@ pub(super) fn read(file: DataFile, answer: Answer, visit: &mut Visit) -> Result<
                 "a row is over {limit}; is a quote left open?"
             )));
         }
-        if (row.as_slice().trim().is_empty() && !keeps_blanks) || repeats(&header, &row) {
+        if (row.as_slice().trim().is_empty() && !keeps_blanks) || header.is_repeated_by(&row) {
             continue;
         }
         if may_stray && holds_rows(&header, &row) {
@@ -76,7 +76,7 @@ pub(super) fn read(file: DataFile, answer: Answer, visit: &mut Visit) -> Result<
             )));
         }
         let flow = row_of(&header, &row, columns, file.options.rules)
-            .and_then(|row| visit(row, rows.position().byte()));
+            .and_then(|row| visit(Row { place: line, ..row }, rows.position().byte()));
         if flow.map_err(at_row)?.is_break() {
             return Ok(());
         }
@@ -126,13 +126,6 @@ fn separates_cells(before: &str, after: &str, header: &Header) -> bool {
     !(is_prose || is_in_brackets || (is_in_number && header.delimiter == b','))
 }
 
-/// Files that were joined end to end have their header again.
-fn repeats(header: &Header, row: &StringRecord) -> bool {
-    row.len() == header.names.len()
-        && row.as_slice().len() < 4096
-        && row.iter().map(column_name).eq(header.names.iter().cloned())
-}
-
 fn row_of(header: &Header, row: &StringRecord, columns: &Columns, rules: Rules) -> Result<Row> {
     let names = &header.names;
     ensure!(
@@ -141,11 +134,8 @@ fn row_of(header: &Header, row: &StringRecord, columns: &Columns, rules: Rules) 
     );
     let is_read = |name: &String| keys::is_key(name) || columns.reads(name);
     let lacks_a_key = names.iter().skip(row.len()).any(is_read);
-    // Spreadsheets pad a header with empty names. Text under one is part of a cell that split.
-    let width = names
-        .iter()
-        .rposition(|name| !name.is_empty())
-        .map_or(0, |last| last + 1);
+    // Text under an empty name at the header's end is part of a cell that split.
+    let width = header.width();
     let overflows = row.iter().skip(width).any(|cell| !cell.trim().is_empty());
     ensure!(
         !lacks_a_key && !overflows,
@@ -153,23 +143,12 @@ fn row_of(header: &Header, row: &StringRecord, columns: &Columns, rules: Rules) 
         row.len(),
         char::from(header.delimiter)
     );
-    let mut cells = Row::default();
-    for (index, (name, mut cell)) in names[..width].iter().zip(row).enumerate() {
-        if header.spaced && index > 0 {
-            cell = cell.strip_prefix(' ').unwrap_or(cell);
-        }
-        let mut name = name.clone();
-        let mut title = header.titles[index].clone();
-        if name.is_empty() || cells.fields.has(&name) {
-            name = format!("column {}", index + 1);
-            title.clone_from(&name);
-        }
-        let value = match rules {
-            Rules::Current => cells::value(columns, &name, cell)?,
-            _ => legacy::cell(&name, cell),
-        };
-        cells.fields.set(&name, value);
-        cells.as_written.insert(title, cell.into());
-    }
-    Ok(cells)
+    let unspaced = row
+        .iter()
+        .enumerate()
+        .map(|(index, cell)| match cell.strip_prefix(' ') {
+            Some(rest) if header.spaced && index > 0 => rest,
+            _ => cell,
+        });
+    header.row(unspaced.take(width), columns, rules)
 }

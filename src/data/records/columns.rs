@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::column_rule::{Rule, column_names};
 use super::keys::{self, ANSWERS, Answer, SIDES};
+use super::own_choices::OwnChoices;
 use super::record::{Content, Record};
 use super::turns::{self, is_empty};
 use super::{labels, legacy};
@@ -41,6 +42,7 @@ impl Columns {
         let mut fallbacks = Rule::all_of(remembered, false)?;
         fallbacks.retain(|rule| !(gives_answer && rule.is_answer()));
         rules.extend(fallbacks);
+        rules.retain(|rule| rule.key != "choices");
         Ok(Self {
             rules,
             format: given.over(remembered),
@@ -78,6 +80,30 @@ impl Columns {
         Ok(())
     }
 
+    /// Takes a record's own choices out of its row, if it has any and no format writes them into the prompt.
+    pub(crate) fn take_choices(&self, row: &mut Fields) -> Result<Option<OwnChoices>> {
+        let named = self
+            .format
+            .columns
+            .get("choices")
+            .map(|name| name.trim().to_lowercase());
+        let column = named.as_deref().unwrap_or("choices");
+        let is_shown = self.reads(column);
+        let is_off = self.format.choices.as_ref().is_some_and(Vec::is_empty);
+        if is_off || (is_shown && named.is_none()) {
+            return Ok(None);
+        }
+        let choices = row.column(column).and_then(OwnChoices::of);
+        ensure!(
+            choices.is_some() || named.is_none(),
+            "expected a list of choices in the column {column:?}, such as [\"yes\", \"no\"]"
+        );
+        if choices.is_some() && !is_shown {
+            row.0.shift_remove(column);
+        }
+        Ok(choices)
+    }
+
     /// Whether some rule reads this column, or a value inside it.
     pub(crate) fn reads(&self, column: &str) -> bool {
         self.rules.iter().any(|rule| rule.reads(column))
@@ -109,7 +135,7 @@ impl Columns {
         ensure!(
             !self.has_given_rules() && !self.gives_system,
             "this is read as plain text, which has no columns and no system turn; a table's name \
-             ends in .csv, .tsv, .jsonl or .parquet"
+             ends in .csv, .tsv, .xlsx, .jsonl or .parquet"
         );
         Ok(())
     }

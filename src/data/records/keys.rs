@@ -16,7 +16,7 @@ pub(crate) const EXPECTED: &str =
     "expected messages, conversations, prompt + completion, instruction + output, or text";
 
 /// The keys of each kind of record. Where a record has several kinds, the first counts.
-const KINDS: [&[&str]; 10] = [
+const KINDS: [&[&str]; 13] = [
     &["messages"],
     &["conversations"],
     &["prompt", "completion"],
@@ -27,6 +27,9 @@ const KINDS: [&[&str]; 10] = [
     &["question", "response"],
     &["input", "output"],
     &["text"],
+    &["prompt", "answer"],
+    &["instruction", "answer"],
+    &["input", "answer"],
 ];
 pub(super) const ANSWERS: [&str; 4] = ["completion", "response", "output", "answer"];
 pub(super) const SIDES: [&str; 2] = ["chosen", "rejected"];
@@ -35,7 +38,7 @@ const CONTEXT: [&str; 2] = ["input", "context"];
 const SYSTEM: [&str; 2] = ["system", "system_prompt"];
 const TOOLS: [&str; 2] = ["tools", "functions"];
 const OTHERS: [&str; 3] = ["history", "documents", "chat_template_kwargs"];
-/// A model cannot choose among what it is not shown, and there is no one way to show these.
+/// A model cannot learn to choose among what it is not shown, and there is no one way to show these.
 const CHOICES: [&str; 2] = ["choices", "options"];
 
 /// Whether a record must hold the answer to its prompt.
@@ -197,7 +200,7 @@ impl<'a> Reader<'a> {
         let mut messages = if is_chat {
             turns::read(fields, keys[0])?
         } else {
-            self.pair(keys)?
+            self.pair(keys, answer)?
         };
         let awaits_answer = messages
             .last()
@@ -266,7 +269,7 @@ impl<'a> Reader<'a> {
     }
 
     /// A prompt and, if `keys` names one, its answer. Either may be a list of turns.
-    fn pair(&mut self, keys: &[&'static str]) -> Result<Vec<Message>> {
+    fn pair(&mut self, keys: &[&'static str], answer: Answer) -> Result<Vec<Message>> {
         let fields = self.fields;
         let side = |key: &str, role: Role| match fields.get(key) {
             list if turns::is_list(list) => turns::read(fields, key),
@@ -283,8 +286,10 @@ impl<'a> Reader<'a> {
                 prompt.content = format!("{}\n\n{context}", prompt.content);
             }
         }
-        if let Some(key) = keys.get(1) {
-            messages.extend(side(key, Role::Assistant)?);
+        match keys.get(1).map(|key| side(key, Role::Assistant)) {
+            Some(Ok(turns)) => messages.extend(turns),
+            Some(Err(error)) if answer == Answer::Required => return Err(error),
+            _ => {}
         }
         Ok(messages)
     }

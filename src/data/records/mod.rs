@@ -5,6 +5,7 @@ mod columns;
 pub(super) mod keys;
 mod labels;
 pub(super) mod legacy;
+pub(super) mod own_choices;
 mod preference;
 mod record;
 pub(super) mod turns;

@@ -117,6 +117,21 @@ impl Record {
             .is_some_and(|turn| turn.role == Role::User && turn.content.trim().is_empty())
     }
 
+    /// Whether both are the same conversation, whatever keys they came with.
+    pub(crate) fn has_turns_of(&self, other: &Self) -> bool {
+        let (Content::Pair(own) | Content::Chat(own)) = &self.content else {
+            return false;
+        };
+        let is_same = matches!(&other.content, Content::Pair(theirs) | Content::Chat(theirs) if own == theirs);
+        is_same && self.rejected.is_none()
+    }
+
+    pub(crate) fn ends_with_answer(&self) -> bool {
+        self.messages()
+            .last()
+            .is_some_and(|turn| turn.role == Role::Assistant)
+    }
+
     pub(crate) fn has_empty_turn(&self) -> bool {
         self.messages().iter().any(|turn| {
             turn.role != Role::System && turn.content.is_empty() && turn.tool_calls.is_empty()

@@ -9,17 +9,18 @@ use std::path::Path;
 use memmap2::Mmap;
 use sha2::{Digest, Sha256};
 
-use super::corpus::{Corpus, CorpusConfig, Index, Span, TooLong};
+use super::corpus::{AnsweredRow, Corpus, CorpusConfig, Index, Span, TooLong};
 use super::example::{Encoder, TARGET, has_target, id, marked};
 use super::legacy;
 use crate::data::find::file_kind::Format;
+use crate::data::label_key;
 use crate::data::options::Rules;
 use crate::data::read::{DataFile, Dataset, stop_if};
 use crate::data::records::keys::Answer;
 use crate::data::records::{Columns, Record};
-use crate::error::{At, Error, Result, Setting, diagnostic, ensure, invalid};
+use crate::error::{At, Error, Result, Setting, diagnostic, ensure, excerpt, invalid};
 use crate::pretrained::Pretrained;
-use crate::text::Transcripts;
+use crate::text::{Message, Transcripts};
 use crate::watcher::{Task, Watcher};
 
 /// The records whose questions are kept to be shown, and the most characters of each.
@@ -32,6 +33,8 @@ struct Builder<'a> {
     config: &'a CorpusConfig,
     columns: &'a Columns,
     rules: Rules,
+    /// The choices that the user gave for training, which every answer must be among.
+    choices: &'a [String],
     file: BufWriter<File>,
     folder: &'a Path,
     hasher: Sha256,
@@ -62,6 +65,11 @@ impl Corpus {
             config,
             columns: &columns,
             rules: dataset.options.rules,
+            choices: if config.training {
+                dataset.options.format.choice_list()
+            } else {
+                &[]
+            },
             file: BufWriter::new(tempfile::tempfile_in(folder).at(folder)?),
             folder,
             hasher: Sha256::new(),
@@ -106,7 +114,7 @@ impl Builder<'_> {
         let sizes = Vec::from_iter(files.iter().map(|path| size(path)));
         let total = sizes.iter().sum();
         let mut before = 0;
-        for (path, size) in files.iter().zip(sizes) {
+        for (index, (path, size)) in files.iter().zip(sizes).enumerate() {
             let progress = |read: u64| {
                 watcher.advance(Task::Tokenize, before + read.min(size), total, "");
                 watcher.check()
@@ -115,10 +123,16 @@ impl Builder<'_> {
             if file.format == Format::Text {
                 let usable = self.columns.check_plain_text().and(self.check_kind(false));
                 usable.map_err(|error| error.in_file(path))?;
+                self.index.survey.rule_out_labels();
                 self.add_text(file, files.len() > 1, &progress)?;
             } else {
-                file.read_records(&mut |record, read| {
-                    self.add_record(&record)?;
+                let unit = file.format.unit();
+                file.read_records(&mut |record, place, read| {
+                    self.survey(&record, &|| match files {
+                        [_] => format!("{unit} {place}"),
+                        _ => format!("{unit} {place} of {}", path.display()),
+                    })?;
+                    self.add_record(&record, Some((index, place)))?;
                     progress(read)?;
                     Ok(stop_if(self.spans.len() >= self.config.limit))
                 })?;
@@ -180,7 +194,8 @@ impl Builder<'_> {
             let mut record = record.clone();
             let finished = self.columns.finish(&mut record, false, Answer::Required);
             finished
-                .and_then(|()| self.add_record(&record))
+                .and_then(|()| self.survey(&record, &|| format!("index {index}")))
+                .and_then(|()| self.add_record(&record, None))
                 .map_err(|error| match error {
                     Error::Invalid(message) => invalid!("the record at index {index}: {}"; message),
                     other => other,
@@ -203,7 +218,23 @@ impl Builder<'_> {
         Ok(())
     }
 
-    fn add_record(&mut self, record: &Record) -> Result<()> {
+    /// `place` names the record in a message.
+    fn survey(&mut self, record: &Record, place: &dyn Fn() -> String) -> Result<()> {
+        if record.messages().is_empty() {
+            self.index.survey.rule_out_labels();
+        }
+        for answer in record.messages().iter().filter(|turn| turn.is_answer()) {
+            ensure!(
+                self.choices.is_empty() || self.choices.contains(&answer.content),
+                "the answer {} is not among {}"; format!("{:?}", excerpt(&answer.content)), Setting::Choices
+            );
+            self.index.survey.add_turn(answer, place);
+        }
+        Ok(())
+    }
+
+    /// `place` is that of an [`AnsweredRow`].
+    fn add_record(&mut self, record: &Record, place: Option<(usize, u64)>) -> Result<()> {
         self.check_kind(record.rejected.is_some())?;
         self.columns.check_formatted(record)?;
         let encoded = match (self.rules, &record.rejected) {
@@ -240,6 +271,14 @@ impl Builder<'_> {
             if turn.is_answer() {
                 self.index.answers.push((number, hash));
             }
+        }
+        if let [earlier @ .., last] = record.messages() {
+            self.index.rows.push(AnsweredRow {
+                record: number,
+                place,
+                prompt: loose_hash(earlier),
+                answer: loose_hash(std::slice::from_ref(last)),
+            });
         }
         let (most_records, most_chars) = QUESTIONS;
         if let Some(question) = record.question().filter(|_| own_number <= most_records) {
@@ -320,4 +359,13 @@ impl Builder<'_> {
         let windows = tokens.clone().step_by(seq_len).map(window);
         self.spans.extend(windows.filter(|span| span.len > 1));
     }
+}
+
+/// A hash of some turns' texts, whatever their case and spaces.
+fn loose_hash(turns: &[Message]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for turn in turns {
+        label_key(&turn.content).hash(&mut hasher);
+    }
+    hasher.finish()
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use memmap2::Mmap;
 
 use super::counts::Counts;
+use crate::data::AnswerSurvey;
 use crate::error::Diagnostic;
 use crate::model::RecordSet;
 
@@ -63,6 +64,20 @@ pub(super) struct Index {
     pub(super) texts: Vec<Range<usize>>,
     /// Each answer's [record](Span::record), and the hash of the conversation that ends with it.
     pub(super) answers: Vec<(u32, u64)>,
+    /// One for each record that has an answer, copies included.
+    pub(super) rows: Vec<AnsweredRow>,
+    pub(super) survey: AnswerSurvey,
+}
+
+/// Where a record with an answer is, and what it has in common with others.
+pub(super) struct AnsweredRow {
+    /// See [`Span::record`].
+    pub(super) record: u32,
+    /// The index of its file, and its line or row in that.
+    pub(super) place: Option<(usize, u64)>,
+    /// Hashes of the turns before the last answer and of that answer, whatever their case and spaces.
+    pub(super) prompt: u64,
+    pub(super) answer: u64,
 }
 
 pub(crate) struct Corpus {
@@ -147,6 +162,21 @@ impl Corpus {
     pub(crate) fn numbers_in(&self, set: &RecordSet) -> HashSet<u32> {
         let number = |&(record, hash)| set.contains(hash).then_some(record);
         self.index.answers.iter().filter_map(number).collect()
+    }
+
+    pub(crate) fn answer_survey(&self) -> &AnswerSurvey {
+        &self.index.survey
+    }
+
+    /// The file and the line or row of each record with an answer that these examples come from.
+    pub(crate) fn places_of<'a>(&self, spans: impl Iterator<Item = &'a Span>) -> Vec<(usize, u64)> {
+        let records: HashSet<u32> = spans.map(|span| span.record).collect();
+        let rows = self
+            .index
+            .rows
+            .iter()
+            .filter(|row| records.contains(&row.record));
+        rows.filter_map(|row| row.place).collect()
     }
 
     /// What was read, in words.

@@ -1,6 +1,6 @@
 //! A record as tokens, each marked as a target or not.
 
-use crate::data::records::Content;
+use crate::data::records::{Content, Record};
 use crate::error::{Result, ensure};
 use crate::pretrained::Pretrained;
 use crate::text::{Conversation, Message, Tokenizer, Transcriber, Transcript, Transcripts};
@@ -72,6 +72,23 @@ impl<'a> Encoder<'a> {
                 self.transcriber.transcribe(conversation, self.limit)
             }
         }
+    }
+
+    /// What a model is taught to write as `answer` after its chat template's prompt, through the end token.
+    pub(crate) fn answer_in_chat(&self, answer: &str) -> Result<Vec<u32>> {
+        let encoded = self.encode(&Record::pair("a", answer).content)?;
+        let written = encoded
+            .all
+            .last()
+            .and_then(|transcript| transcript.ids.get(transcript.answers.last()?.clone()));
+        Ok(written.unwrap_or_default().to_vec())
+    }
+
+    /// The same after any other prompt.
+    pub(crate) fn answer_in_text(&self, answer: &str) -> Result<Vec<u32>> {
+        let mut ids = self.tokenizer.encode_continuation(answer)?;
+        ids.push(self.transcriber.end_token()?);
+        Ok(ids)
     }
 
     /// The chosen and then the rejected answer of a preference, or neither.

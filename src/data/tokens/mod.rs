@@ -6,11 +6,12 @@ mod build;
 mod corpus;
 pub(super) mod counts;
 pub(super) mod example;
+mod hold_out;
 mod legacy;
 mod pack;
 
 pub use batch::Batch;
 pub use batches::BatchConfig;
 pub(crate) use corpus::{Corpus, CorpusConfig, MAX_SEQ_LEN, Span, TooLong};
-pub(crate) use example::{TARGET, id};
-pub(crate) use pack::{PackedSequence, hold_out, inputs, into_sequences, last_inputs};
+pub(crate) use example::{Encoder, TARGET, id};
+pub(crate) use pack::{PackedSequence, inputs, into_sequences, last_inputs};

@@ -10,7 +10,6 @@ use crate::text::split_reasoning;
 #[derive(Clone, Debug)]
 pub(super) struct Verdict {
     pub(super) is_exact: bool,
-    pub(super) is_json: bool,
     /// Each field of an expected object, by its path such as `address.city`, and whether the answer
     /// has its value.
     pub(super) fields: Vec<(String, bool)>,
@@ -25,7 +24,6 @@ impl Verdict {
         let given = json::parse(answer).ok().map(normalized);
         let mut verdict = Self {
             is_exact: pieces(answer) == pieces(final_text(expected)),
-            is_json: given.is_some(),
             fields: Vec::new(),
         };
         if let Some(wanted) = structure(expected).map(normalized) {
@@ -47,6 +45,11 @@ impl Verdict {
             }
         }
     }
+}
+
+/// See [`Verdict::of`].
+pub(in crate::eval) fn is_exact(answer: &str, expected: &str) -> bool {
+    Verdict::of(answer, expected).is_exact
 }
 
 fn final_text(text: &str) -> &str {
@@ -133,33 +136,26 @@ mod tests {
     #[test]
     fn objects_are_compared_field_by_field() {
         let expected = r#"{"n": 2, "to": {"city": "Brest", "zip": null}, "tags": [1]}"#;
-        for (answer, is_exact, is_json, right) in [
+        for (answer, is_exact, right) in [
             (
                 r#"{"tags":[1.0],"to":{"zip":null,"city":"Brest"},"n":2.0}"#,
-                true,
                 true,
                 [true; 4],
             ),
             (
                 r#"{"n":2,"to":{"city":"Brest","zip":null},"tags":[1],"x":0}"#,
                 false,
-                true,
                 [true; 4],
             ),
             (
                 r#"{"n":"2","to":{"city":"Brest"},"tags":[1,1]}"#,
                 false,
-                true,
                 [false, true, false, false],
             ),
-            (r#"{"n": 2, "to""#, false, false, [false; 4]),
+            (r#"{"n": 2, "to""#, false, [false; 4]),
         ] {
             let verdict = Verdict::of(answer, expected);
-            assert_eq!(
-                (verdict.is_exact, verdict.is_json),
-                (is_exact, is_json),
-                "{answer}"
-            );
+            assert_eq!(verdict.is_exact, is_exact, "{answer}");
             let names = ["n", "to.city", "to.zip", "tags"].map(str::to_owned);
             assert_eq!(verdict.fields, Vec::from_iter(names.into_iter().zip(right)));
         }

@@ -1,28 +1,31 @@
 //! How often a model's answers are the expected ones.
 
+mod answering;
 mod compare;
+mod labels;
+mod misses;
+mod questions;
 mod report;
 mod scores;
 
-use std::collections::HashMap;
+use std::iter::zip;
 use std::path::{Path, PathBuf};
 
 use burn::config::Config;
-pub use report::{Evaluation, Miss};
+pub(super) use compare::is_exact;
+pub use labels::{Confusion, Deferral, LabelScore};
+pub use misses::Miss;
+pub use report::{Comparison, Evaluation, NamedScores};
 pub use scores::{FieldScore, Scores};
 
-use self::compare::{Verdict, structure};
-use crate::data::{DataFiles, DataOptions, Prompt, Purpose, Reading, all_trained_on, fingerprint};
+use self::questions::Questions;
+use self::scores::Outcome;
+use super::check::{Attempt, Check};
+use crate::data::DataOptions;
 use crate::error::ensure;
-use crate::generate::{Completion, Engine, EngineConfig, FinishReason, GenerateConfig, Request};
-use crate::model::RecordSet;
+use crate::generate::Completion;
 use crate::pretrained::Pretrained;
-use crate::watcher::{Task, Watcher};
-
-/// The default limit on an answer is never below this many tokens.
-const LEAST_ROOM: usize = 64;
-/// A model whose reasoning does not fit in the default limit gets this many tokens more.
-const REASONING_ROOM: usize = 4096;
+use crate::watcher::Watcher;
 
 /// Settings for [`Pretrained::evaluate`].
 #[derive(Config, Debug)]
@@ -41,7 +44,11 @@ pub struct EvaluateConfig {
     pub base: bool,
     /// Whether records that the model was trained on are scored too. By default they are left out.
     pub include_trained: Option<bool>,
-    /// How to read the data.
+    /// What [`Scores::score`] is the mean of, and what decides the misses. The default is `exact`.
+    pub check: Option<Check>,
+    /// A file with a JSON schema that each answer is made to fit.
+    pub json_schema: Option<PathBuf>,
+    /// How to read the data. Its format may [restrict the answers](crate::RecordFormat::with_choices).
     #[config(default = "DataOptions::default()")]
     pub data_options: DataOptions,
 }
@@ -50,6 +57,8 @@ impl Pretrained {
     /// Answers each record's prompt greedily, and compares that with the record's own answer. Of a
     /// folder or a data set with splits, the test data is taken, or else the validation data.
     /// Records that a `TrainJob` trained the model on are left out, and it is an error if none remain.
+    ///
+    /// `data` may also be the folder of a training run, which stands for the records that it held out.
     ///
     /// ```no_run
     /// use rotary_lm::eval::EvaluateConfig;
@@ -68,63 +77,35 @@ impl Pretrained {
         config: &EvaluateConfig,
         watcher: &dyn Watcher,
     ) -> crate::Result<Evaluation> {
-        ensure!(
-            config.max_records != Some(0) && config.max_tokens != Some(0) && config.batch_size > 0,
-            "the numbers of records and of tokens, and the batch size, must be at least 1"
-        );
-        let options = &config.data_options;
-        let files = DataFiles::find_split(data, Purpose::Test, options, watcher)?;
-        let mut trained = RecordSet::default();
-        if config.include_trained != Some(true) {
-            trained = self.decoder.trained_records();
-            let is_noted = |file: &&PathBuf| {
-                fingerprint(file).is_some_and(|own| self.trained_on.contains(&own))
-            };
-            if trained.is_empty()
-                && let Some(file) = files.iter().find(is_noted)
-            {
-                return Err(all_trained_on(file));
-            }
-        }
-        let limit = config.max_records.unwrap_or(usize::MAX);
-        let reading = Reading::Questions { limit, trained };
-        let prompts = self.prompts_in(&files, reading, options, watcher)?;
-        let empty = prompts.iter().filter(|own| own.expected.trim().is_empty());
-        if let count @ 1.. = empty.count() {
-            watcher.note(&format!(
-                "warning: {count} of the records expect an empty answer"
-            ));
-        }
-
-        let answers = self.answer_all(&prompts, config, "", watcher)?;
         let base = config.base.then(|| self.without_adapter(watcher)).flatten();
-        let base_answers = base
-            .map(|base| base.answer_all(&prompts, config, "without the adapter", watcher))
-            .transpose()?;
+        self.evaluate_beside(base.as_ref(), data, config, watcher)
+    }
 
-        let (verdicts, scores) = judge(&prompts, &answers);
-        let mut misses = Vec::new();
-        for (index, verdict) in verdicts.into_iter().enumerate() {
-            if verdict.is_exact {
-                continue;
-            }
-            let wrong = verdict.fields.into_iter().filter(|(_, is_right)| !is_right);
-            misses.push(Miss {
-                record: prompts[index].number,
-                prompt: prompts[index].text.clone(),
-                expected: prompts[index].expected.clone(),
-                answer: answers[index].text.clone(),
-                wrong_fields: wrong.map(|(name, _)| name).collect(),
-                base_answer: base_answers.as_ref().map(|all| all[index].text.clone()),
-            });
-        }
+    /// [`Pretrained::evaluate`] with a `base` that has the same tokens.
+    pub(crate) fn evaluate_beside(
+        &self,
+        base: Option<&Self>,
+        data: &Path,
+        config: &EvaluateConfig,
+        watcher: &dyn Watcher,
+    ) -> crate::Result<Evaluation> {
+        let questions = Questions::read(self, data, config, watcher)?;
+        let mut entrants = vec![("", self, &questions)];
+        entrants.extend(base.map(|base| ("by the base", base, &questions)));
+        let outcomes = answer_and_check(&entrants, config, watcher)?;
+        let scores = |outcomes: &Vec<Outcome>| Scores::of(outcomes, &questions);
         Ok(Evaluation {
-            records: prompts.len(),
-            scores,
-            base: base_answers.map(|answers| judge(&prompts, &answers).1),
-            misses,
-            expects_json: prompts.iter().any(|own| structure(&own.expected).is_some()),
-            files,
+            records: questions.prompts.len(),
+            scores: scores(&outcomes[0]),
+            base: outcomes.get(1).map(scores),
+            misses: Miss::all(&questions.prompts, &outcomes[0], outcomes.get(1)),
+            rows: report::Rows::for_questions(&questions, config),
+            name: if self.decoder.lora_config().is_some() {
+                "adapter"
+            } else {
+                "model"
+            },
+            files: questions.files,
         })
     }
 
@@ -138,60 +119,73 @@ impl Pretrained {
         }
         Some(base)
     }
+}
 
-    /// In the order of the prompts.
-    fn answer_all(
-        &self,
-        prompts: &[Prompt],
+impl Comparison {
+    /// [Evaluates](Pretrained::evaluate) several models, each with a name, on the records that none of them
+    /// was trained on. Each is prompted in its own format. The base is that of the first.
+    pub fn of(
+        models: &[(&str, &Pretrained)],
+        data: &Path,
         config: &EvaluateConfig,
-        detail: &str,
         watcher: &dyn Watcher,
-    ) -> crate::Result<Vec<Completion>> {
-        let mut engine = Engine::new(self, EngineConfig::for_batches(config.batch_size))?;
-        let usual_limit = |prompt: &Prompt| LEAST_ROOM.max(2 * prompt.expected_tokens);
-        let request = |prompt: &Prompt, limit: usize| {
-            let greedy = GenerateConfig::new()
-                .with_max_tokens(limit)
-                .with_stop(self.generation.stop.clone());
-            Request::new(prompt.tokens.clone(), greedy)
-        };
-        let mut running = HashMap::new();
-        for (index, prompt) in prompts.iter().enumerate() {
-            let limit = config.max_tokens.unwrap_or(usual_limit(prompt));
-            running.insert(engine.add(request(prompt, limit))?, index);
+    ) -> crate::Result<Self> {
+        ensure!(!models.is_empty(), "there are no models to compare");
+        let all = Questions::read_shared(models, data, config, watcher)?;
+        let mut entrants =
+            Vec::from_iter(zip(models, &all).map(|(&(name, model), own)| (name, model, own)));
+        let base = config
+            .base
+            .then(|| models[0].1.without_adapter(watcher))
+            .flatten();
+        entrants.extend(base.as_ref().map(|base| ("by the base", base, &all[0])));
+        let outcomes = answer_and_check(&entrants, config, watcher)?;
+        let mut scores = Vec::new();
+        for ((name, _, questions), outcomes) in zip(entrants, outcomes) {
+            scores.push(NamedScores {
+                name: name.to_owned(),
+                scores: Scores::of(&outcomes, questions),
+            });
         }
-        let mut answers = vec![Completion::default(); prompts.len()];
-        while !engine.is_idle() {
-            watcher.check()?;
-            for update in engine.step(watcher) {
-                let Some(answer) = update.outcome.transpose()? else {
-                    continue;
-                };
-                let index = running.remove(&update.id).expect("it was added here");
-                let prompt = &prompts[index];
-                let room = self.reach.saturating_sub(prompt.tokens.len());
-                let longer = room.min(usual_limit(prompt) + REASONING_ROOM);
-                let ran_out = answer.finish_reason == FinishReason::Length;
-                let needs_room = ran_out && !answer.reasoning().is_empty();
-                if needs_room && config.max_tokens.is_none() && answer.tokens.len() < longer {
-                    running.insert(engine.add(request(prompt, longer))?, index);
-                }
-                answers[index] = answer;
-            }
-            let done = (prompts.len() - running.len()) as u64;
-            watcher.advance(Task::Generate, done, prompts.len() as u64, detail);
-        }
-        Ok(answers)
+        Ok(Self {
+            records: all[0].prompts.len(),
+            base: base.and_then(|_| scores.pop()).map(|own| own.scores),
+            adapters: scores,
+            rows: report::Rows::for_questions(&all[0], config),
+        })
     }
 }
 
-fn judge(prompts: &[Prompt], answers: &[Completion]) -> (Vec<Verdict>, Scores) {
-    let mut verdicts = Vec::new();
-    let mut reached_limit = 0;
-    for (prompt, answer) in prompts.iter().zip(answers) {
-        verdicts.push(Verdict::of(answer.content(), &prompt.expected));
-        reached_limit += usize::from(answer.finish_reason == FinishReason::Length);
+/// Has each model answer its questions, which are equally many. The texts are shown beside the progress.
+fn answer_and_check(
+    entrants: &[(&str, &Pretrained, &Questions)],
+    config: &EvaluateConfig,
+    watcher: &dyn Watcher,
+) -> crate::Result<Vec<Vec<Outcome>>> {
+    let check = config.check.clone().map_or_else(|| "exact".parse(), Ok)?;
+    let checker = check.start()?;
+    let mut answers: Vec<Completion> = Vec::new();
+    for &(detail, model, questions) in entrants {
+        answers.extend(answering::answer_all(
+            model, questions, config, detail, watcher,
+        )?);
     }
-    let scores = Scores::of(&verdicts, reached_limit);
-    (verdicts, scores)
+    let prompts = || {
+        entrants
+            .iter()
+            .flat_map(|(_, _, questions)| &questions.prompts)
+    };
+    let attempts = Vec::from_iter(zip(prompts(), &answers).map(|(prompt, answer)| Attempt {
+        prompt: &prompt.text,
+        answer: answer.content(),
+        expected: prompt.expected.as_deref(),
+        record: &prompt.fields,
+    }));
+    let scores = checker.score(&attempts, watcher)?;
+    let mut outcomes = zip(prompts(), zip(answers, scores))
+        .map(|(prompt, (answer, score))| Outcome::new(prompt, answer, score));
+    let own = |(_, _, questions): &(_, _, &Questions)| {
+        outcomes.by_ref().take(questions.prompts.len()).collect()
+    };
+    Ok(entrants.iter().map(own).collect())
 }

@@ -1,19 +1,22 @@
-//! An evaluation as a table, and its misses as a spreadsheet.
+//! Evaluations, and their tables.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use itertools::Itertools;
 use serde::Serialize;
 
+use super::EvaluateConfig;
+use super::compare::structure;
+use super::labels::LabelScore;
+use super::misses::Miss;
+use super::questions::Questions;
 use super::scores::Scores;
-use crate::error::{Error, Result, excerpt};
-use crate::report::{self, aligned, spreadsheet_text};
+use crate::error::excerpt;
+use crate::report::aligned;
 
-/// Excel reads UTF-8 only after this mark.
-const BYTE_ORDER_MARK: &str = "\u{FEFF}";
-const HEADER: [&str; 5] = ["record", "prompt", "expected", "answer", "wrong_fields"];
-/// The most fields in the table.
-const FIELDS_SHOWN: usize = 30;
+/// The most fields, and the most labels, in a table.
+const MOST_SHOWN: usize = 30;
 
 /// How a model answers some records.
 #[derive(Clone, Debug, Serialize)]
@@ -26,105 +29,287 @@ pub struct Evaluation {
     pub scores: Scores,
     /// Those of the same model without its adapter.
     pub base: Option<Scores>,
-    /// The records whose answer is no exact match.
+    /// The records whose answer fails the check.
     #[serde(skip)]
     pub misses: Vec<Miss>,
     #[serde(skip)]
-    pub(super) expects_json: bool,
+    pub(super) rows: Rows,
+    /// What the table calls the model beside its base.
+    #[serde(skip)]
+    pub(super) name: &'static str,
     /// The data.
     #[serde(skip)]
     pub(super) files: Vec<PathBuf>,
 }
 
-/// A wrong answer.
-#[derive(Clone, Debug)]
+/// How several models answer the same records.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Miss {
-    /// The record's number in the data, from 1.
-    pub record: usize,
-    /// Its last turn before the answer.
-    pub prompt: String,
-    /// Its own answer.
-    pub expected: String,
-    /// The model's.
-    pub answer: String,
-    /// The fields of an expected object that are wrong or missing.
-    pub wrong_fields: Vec<String>,
-    /// The answer without the adapter.
-    pub base_answer: Option<String>,
+pub struct Comparison {
+    /// How many records each has answered.
+    pub records: usize,
+    /// The scores of each.
+    pub adapters: Vec<NamedScores>,
+    /// Those of the first without its adapter.
+    pub base: Option<Scores>,
+    #[serde(skip)]
+    pub(super) rows: Rows,
 }
 
-impl Evaluation {
-    /// Refuses a path that holds anything but an earlier, unedited list of misses, so that you can
-    /// know before the work.
-    pub fn check_misses_path(path: impl AsRef<Path>) -> Result<()> {
-        report::check_replaceable(path.as_ref())
+/// One model of a [`Comparison`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NamedScores {
+    /// The name that it was given.
+    pub name: String,
+    /// Its scores.
+    #[serde(flatten)]
+    pub scores: Scores,
+}
+
+/// Which rows suit the task.
+#[derive(Clone, Debug)]
+pub(super) struct Rows {
+    check: Option<String>,
+    /// What an exact match is called, if that says anything.
+    exact: Option<&'static str>,
+    json: bool,
+}
+
+impl Rows {
+    pub(super) fn for_questions(questions: &Questions, config: &EvaluateConfig) -> Self {
+        let mut expected = questions
+            .prompts
+            .iter()
+            .flat_map(|prompt| &prompt.expected)
+            .peekable();
+        let has_choices = questions
+            .prompts
+            .iter()
+            .any(|prompt| !prompt.choices.is_empty());
+        let exact = if has_choices || !questions.labels.is_empty() {
+            "accuracy"
+        } else {
+            "exact match"
+        };
+        Self {
+            check: config
+                .check
+                .as_ref()
+                .map(|check| format!("check {}", excerpt(check))),
+            exact: expected.peek().map(|_| exact),
+            json: expected.any(|own| structure(own).is_some()) || config.json_schema.is_some(),
+        }
     }
 
-    /// Writes the misses as CSV for a spreadsheet. A text that one would take for a formula gets a
-    /// `'` before it. An earlier list is replaced unless it has been edited or is the data.
-    pub fn write_misses(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let is_same = |file: &PathBuf| same_file::is_same_file(file, path).unwrap_or(false);
-        if self.files.iter().any(is_same) {
-            let message = "this is the data that was scored; choose another name";
-            return Err(Error::file(path, message));
+    /// A column for each model. Each of `labels` gets a row with its recall.
+    fn table(&self, records: usize, models: &[(&str, &Scores)], labels: &[&str]) -> String {
+        let names = models.iter().map(|(name, _)| excerpt(name));
+        let mut rows = vec![Vec::from_iter(
+            [format!("{records} records")].into_iter().chain(names),
+        )];
+        let mut add_row = |name: &str, cell: &dyn Fn(&Scores) -> Option<String>| {
+            let cells = models
+                .iter()
+                .map(|(_, scores)| cell(scores).unwrap_or("-".to_owned()));
+            rows.push([name.to_owned()].into_iter().chain(cells).collect());
+        };
+        let all = || models.iter().map(|(_, scores)| scores);
+        if let Some(name) = &self.check {
+            let are_shares = all().all(|own| {
+                own.score_interval
+                    .iter()
+                    .all(|end| (0.0..=1.0).contains(end))
+            });
+            add_row(name, &|own| {
+                let (mean, [low, high]) = (own.score, own.score_interval);
+                Some(if are_shares {
+                    with_interval(mean, [low, high])
+                } else {
+                    format!("{mean:.3} ({low:.3} to {high:.3})")
+                })
+            });
         }
-        Self::check_misses_path(path)?;
-        let mut rows = vec![HEADER.map(str::to_owned).to_vec()];
-        if self.base.is_some() {
-            rows[0].push("base_answer".to_owned());
+        if let Some(name) = self.exact {
+            add_row(name, &|own| {
+                Some(with_interval(own.exact_match, own.exact_match_interval))
+            });
         }
-        for miss in &self.misses {
-            let record = miss.record.to_string();
-            let fields = miss.wrong_fields.join(", ");
-            let cells = [&record, &miss.prompt, &miss.expected, &miss.answer, &fields];
-            let cells = cells.into_iter().chain(&miss.base_answer);
-            rows.push(cells.map(|cell| spreadsheet_text(cell)).collect());
+        if self.json {
+            add_row("valid JSON", &|own| {
+                Some(with_interval(own.valid_json, own.valid_json_interval))
+            });
         }
-        report::write(path, &(BYTE_ORDER_MARK.to_owned() + &report::csv(&rows)))
+        let fields = Vec::from_iter(
+            all()
+                .flat_map(|own| &own.fields)
+                .map(|field| &field.name)
+                .unique(),
+        );
+        for &name in fields.iter().take(MOST_SHOWN) {
+            add_row(&format!("field {:?}", excerpt(name)), &|own| {
+                let field = own.fields.iter().find(|field| field.name == *name)?;
+                Some(with_interval(field.accuracy, field.interval))
+            });
+        }
+        for &name in labels.iter().take(MOST_SHOWN) {
+            add_row(&format!("recall of {:?}", excerpt(name)), &|own| {
+                own.labels
+                    .iter()
+                    .find(|label| label.name == name)
+                    .map(|label| percent(label.recall))
+            });
+        }
+        if all().any(|own| own.cut_short > 0) {
+            add_row("reached max tokens", &|own| Some(own.cut_short.to_string()));
+        }
+        let more = more(fields.len(), "fields") + &more(labels.len(), "labels");
+        aligned(&rows) + &more + "In brackets: the 95% interval.\n"
     }
 }
 
-fn percent(share: f64, [low, high]: [f64; 2]) -> String {
-    let [share, low, high] = [share, low, high].map(|part| 100.0 * part);
-    format!("{share:.1}% ({low:.0} to {high:.0})")
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+fn with_interval(share: f64, [low, high]: [f64; 2]) -> String {
+    format!(
+        "{} ({:.0} to {:.0})",
+        percent(share),
+        100.0 * low,
+        100.0 * high
+    )
+}
+
+/// A line on those of `count` things that a table has no room for.
+fn more(count: usize, things: &str) -> String {
+    match count.saturating_sub(MOST_SHOWN) {
+        0 => String::new(),
+        left => format!("and {left} more {things}\n"),
+    }
+}
+
+/// The labels that occur, the worst first.
+fn worst_first(scores: &Scores) -> Vec<&LabelScore> {
+    let worst = |own: &LabelScore| match (own.records, own.answers) {
+        (0, _) => own.precision,
+        (_, 0) => own.recall,
+        _ => own.recall.min(own.precision),
+    };
+    let occurring = scores
+        .labels
+        .iter()
+        .filter(|own| own.records + own.answers > 0);
+    occurring
+        .sorted_by(|a, b| worst(a).total_cmp(&worst(b)))
+        .collect()
+}
+
+/// A table, after a blank line. One with no rows is left out.
+fn write_table<const N: usize>(
+    f: &mut fmt::Formatter,
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> fmt::Result {
+    let rows = Vec::from_iter(
+        [header.map(str::to_owned)]
+            .into_iter()
+            .chain(rows)
+            .map(Vec::from),
+    );
+    if rows.len() > 1 {
+        write!(f, "\n{}", aligned(&rows))?;
+    }
+    Ok(())
 }
 
 impl fmt::Display for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut header = vec![format!("{} records", self.records)];
-        match self.base {
-            Some(_) => header.extend(["base", "adapter"].map(str::to_owned)),
-            None => header.push("model".to_owned()),
-        }
-        let mut rows = vec![header];
-        let mut add_row = |label: &str, cell: &dyn Fn(&Scores) -> String| {
-            let cells = self.base.iter().chain([&self.scores]).map(cell);
-            rows.push([label.to_owned()].into_iter().chain(cells).collect());
+        let scores = &self.scores;
+        let models = match &self.base {
+            Some(base) => vec![("base", base), (self.name, scores)],
+            None => vec![("model", scores)],
         };
-        add_row("exact match", &|own| {
-            percent(own.exact_match, own.exact_match_interval)
+        f.write_str(&self.rows.table(self.records, &models, &[]))?;
+
+        let labels = worst_first(scores);
+        let share_of = |share: f64, count: usize| {
+            if count > 0 {
+                percent(share)
+            } else {
+                "-".to_owned()
+            }
+        };
+        let rows = labels.iter().take(MOST_SHOWN).map(|own| {
+            let [precision, recall] = [
+                share_of(own.precision, own.answers),
+                share_of(own.recall, own.records),
+            ];
+            [
+                excerpt(&own.name),
+                precision,
+                recall,
+                own.records.to_string(),
+            ]
         });
-        if self.expects_json {
-            add_row("valid JSON", &|own| {
-                percent(own.valid_json, own.valid_json_interval)
-            });
-        }
-        let fields = &self.scores.fields;
-        for (index, field) in fields.iter().enumerate().take(FIELDS_SHOWN) {
-            add_row(&format!("field {:?}", excerpt(&field.name)), &|own| {
-                percent(own.fields[index].accuracy, own.fields[index].interval)
-            });
-        }
-        let mut all = self.base.iter().chain([&self.scores]);
-        if all.any(|own| own.cut_short > 0) {
-            add_row("reached max tokens", &|own| own.cut_short.to_string());
-        }
-        write!(f, "{}", aligned(&rows))?;
-        if fields.len() > FIELDS_SHOWN {
-            writeln!(f, "and {} more fields", fields.len() - FIELDS_SHOWN)?;
-        }
-        writeln!(f, "In brackets: the 95% interval.")
+        write_table(f, ["label", "precision", "recall", "records"], rows)?;
+        f.write_str(&more(labels.len(), "labels"))?;
+
+        let rows = scores.confusions.iter().map(|own| {
+            let (expected, answer) = (excerpt(&own.expected), excerpt(&own.answer));
+            [
+                format!("{expected:?} taken for {answer:?}"),
+                own.records.to_string(),
+            ]
+        });
+        write_table(f, ["commonest confusions", "records"], rows)?;
+
+        // Once the rest is right, more rows would say nothing new.
+        let deferrals = scores
+            .deferrals
+            .iter()
+            .take_while_inclusive(|own| own.accuracy < 1.0);
+        let rows = deferrals.filter(|own| own.deferred > 0.0).map(|own| {
+            // It is rounded down, so that the answers which it stands for still pass.
+            let confidence = (own.confidence * 1e4).floor() / 1e4;
+            [
+                format!("{confidence:.4}"),
+                percent(own.deferred),
+                percent(own.accuracy),
+            ]
+        });
+        write_table(
+            f,
+            [
+                "confidence under",
+                "left to a person",
+                "accuracy of the rest",
+            ],
+            rows,
+        )
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let base = self.base.iter().map(|scores| ("base", scores));
+        let models = base.chain(
+            self.adapters
+                .iter()
+                .map(|own| (own.name.as_str(), &own.scores)),
+        );
+        let labels = self
+            .adapters
+            .iter()
+            .flat_map(|own| worst_first(&own.scores));
+        let labels = labels
+            .filter(|own| own.records > 0)
+            .map(|own| own.name.as_str())
+            .unique();
+        f.write_str(&self.rows.table(
+            self.records,
+            &Vec::from_iter(models),
+            &Vec::from_iter(labels),
+        ))
     }
 }

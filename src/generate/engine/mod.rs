@@ -3,6 +3,7 @@
 //! to try, and `batching` which tokens share a forward pass.
 
 mod batching;
+mod complete;
 mod config;
 mod model;
 mod prefix_cache;
@@ -18,12 +19,11 @@ use model::Model;
 use scheduler::Scheduler;
 use sequence::Sequence;
 
-use super::completion::{Completion, FinishReason};
+use super::completion::FinishReason;
 use super::request::{ModelId, Request, RequestId, Update};
 use super::throughput::Throughput;
 use crate::error::{Result, ensure, invalid};
 use crate::pretrained::Pretrained;
-use crate::watcher::Watcher;
 
 /// Answers many requests at once, each with its own length, sampler and limits. Requests join
 /// and leave between steps (continuous batching).
@@ -175,49 +175,6 @@ impl Engine {
     /// Whether every request has had its last update.
     pub fn is_idle(&self) -> bool {
         self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty()
-    }
-
-    /// Runs `requests` to their ends on an idle engine, and returns the answers in their order.
-    /// `on_text` is given a request's index and each new piece of its answer. One failure fails all.
-    /// If the watcher interrupts, the answers so far are returned.
-    pub fn complete(
-        &mut self,
-        requests: Vec<Request>,
-        on_text: &mut dyn FnMut(usize, &str),
-        watcher: &dyn Watcher,
-    ) -> Result<Vec<Completion>> {
-        ensure!(self.is_idle(), "the engine still has other requests");
-        let answers = self.try_complete(requests, on_text, watcher);
-        self.cancel_all();
-        answers
-    }
-
-    fn try_complete(
-        &mut self,
-        requests: Vec<Request>,
-        on_text: &mut dyn FnMut(usize, &str),
-        watcher: &dyn Watcher,
-    ) -> Result<Vec<Completion>> {
-        let first = self.requests_added;
-        let mut answers = vec![None; requests.len()];
-        for request in requests {
-            self.add(request)?;
-        }
-        while !self.is_idle() {
-            let updates = if watcher.interrupted() {
-                self.cancel_all()
-            } else {
-                self.step(watcher)
-            };
-            for update in updates {
-                let index = (update.id.0 - first) as usize;
-                if !update.text.is_empty() {
-                    on_text(index, &update.text);
-                }
-                answers[index] = update.outcome.transpose()?;
-            }
-        }
-        Ok(answers.into_iter().flatten().collect())
     }
 
     /// [`Engine::cancel`] for every request.

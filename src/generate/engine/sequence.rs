@@ -8,6 +8,7 @@ use super::prefix_cache::{Allocation, CacheKey, Prefix};
 use super::speculation::{Draft, Speculator};
 use crate::error::Result;
 use crate::generate::answer::Answer;
+use crate::generate::choices::Choosing;
 use crate::generate::completion::{Completion, FinishReason};
 use crate::generate::request::{Request, RequestId, Update};
 use crate::generate::score::TokenScore;
@@ -44,7 +45,7 @@ impl Sequence {
     pub(super) fn new(id: RequestId, model: Arc<Model>, request: Request) -> Result<Self> {
         let prompt_len = request.prompt.len();
         let scores_prompt = request.scores_prompt;
-        let has_work = scores_prompt || request.config.max_tokens > 0;
+        let has_work = scores_prompt || request.config.max_tokens > 0 || request.choices.is_some();
         Ok(Self {
             id,
             key: CacheKey {
@@ -192,6 +193,15 @@ impl Sequence {
                 self.ending = Some(Ok(FinishReason::Length));
                 break;
             }
+            let rope_length = self.rope_length();
+            if let Some(choosing) = &mut self.answer.choosing {
+                choosing.score(
+                    self.model.decoder(),
+                    &self.allocation.cache,
+                    rope_length,
+                    row,
+                )?;
+            }
             let (token, ending) = self.answer.advance(&self.tokens, row)?;
             self.tokens.push(token);
             self.ending = ending.map(Ok);
@@ -232,8 +242,15 @@ impl Sequence {
         let prompt = &self.tokens[..self.prompt_len];
         let text = self.answer.writer.text();
         let parts = ReasoningParser::new(&self.model.pretrained.tokenizer, prompt)?.finish(&text);
+        let choices = self.answer.choosing.as_ref().map(Choosing::probabilities);
+        let choices = choices.unwrap_or_default();
         Ok(Completion {
-            parts: (parts.content != text).then_some(parts),
+            parts: (parts.content != text && choices.is_empty()).then_some(parts),
+            confidence: choices
+                .iter()
+                .map(|&(_, probability)| probability)
+                .reduce(f64::max),
+            choices,
             text,
             prompt_tokens: prompt.to_vec(),
             tokens: self.answer.tokens.clone(),

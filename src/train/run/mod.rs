@@ -2,6 +2,7 @@
 //! [`Objective`](super::Objective).
 
 mod result;
+mod score;
 mod step;
 mod validate;
 
@@ -29,6 +30,7 @@ use super::save::{self, MEANS, Progress, Save, VARIANCES, WEIGHTS};
 use super::settings::Training;
 use super::setup::Setup;
 use super::source::BatchSource;
+use crate::data::{AnswerKind, HeldOut};
 use crate::error::Result;
 use crate::model::Decoder;
 use crate::pretrained::Pretrained;
@@ -56,7 +58,19 @@ impl TrainJob {
             (None, None, std::env::temp_dir())
         };
         let setup = Setup::new(self, ranks.share(0, &saved)?, ranks, device, watcher);
-        Run::begin(&setup, prepare(&setup, &scratch)?)?.finish()
+        let prepared = prepare(&setup, &scratch)?;
+        let is_scored =
+            self.evaluate && ranks.rank() == 0 && self.config.training.max_time.is_none();
+        let held_out = prepared
+            .held_out_rows
+            .as_ref()
+            .map(HeldOut::count)
+            .filter(|_| is_scored);
+        let mut report = Run::begin(&setup, prepared)?.finish()?;
+        if let Some(count) = held_out {
+            report.evaluation = score::evaluate_result(&setup, &report, count);
+        }
+        Ok(report)
     }
 }
 
@@ -75,6 +89,9 @@ struct Run<'a> {
     metric_names: Vec<String>,
     samples: Samples,
     held_out: Option<PathBuf>,
+    answer_kind: Option<AnswerKind>,
+    /// The validation loss of the starting model, if this call has measured it.
+    first_valid_loss: Option<f64>,
     is_exported: bool,
     /// Rank 0 alone writes.
     output: Option<Output>,
@@ -139,6 +156,8 @@ impl<'a> Run<'a> {
             metric_names: Vec::new(),
             samples,
             held_out: prepared.held_out,
+            answer_kind: prepared.answer_kind,
+            first_valid_loss: None,
             is_exported: prepared.is_exported,
             output,
             clock: Clock::new(setup.started, workload.state_bytes()),
@@ -154,6 +173,7 @@ impl<'a> Run<'a> {
         if wants_baseline || (self.validation_is_due() && self.progress.valid_loss.is_none()) {
             self.validate_and_log()?;
             self.save_if_best()?;
+            self.first_valid_loss = self.progress.valid_loss.filter(|_| wants_baseline);
         }
         let mut has_time_to_validate = true;
         let ending = loop {

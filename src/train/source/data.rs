@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
+
 use crate::data::{
-    self, Corpus, CorpusConfig, DataFiles, Dataset, MAX_SEQ_LEN, PackedSequence, Purpose, Span,
-    TooLong, inputs,
+    AnswerKind, Corpus, CorpusConfig, DataFiles, Dataset, MAX_SEQ_LEN, PackedSequence, Purpose,
+    Span, TooLong, inputs,
 };
 use crate::error::{Error, Result, Setting, diagnostic, ensure};
 use crate::model::RecordSet;
@@ -13,9 +15,6 @@ use crate::pretrained::Pretrained;
 use crate::train::job::Start;
 use crate::train::setup::Setup;
 use crate::watcher::Watcher;
-
-/// The most tokens that are held out by default.
-const VALID_TOKENS: f64 = 250_000.0;
 
 /// A place in a [`RunData`]. An item is what `batch_size` counts.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -84,7 +83,7 @@ pub(in crate::train) fn find_files(setup: &Setup) -> Result<DataFiles> {
     } else {
         ensure!(
             job.records.is_empty(),
-            "a job takes `data` or `records`, not both"
+            "a job takes {} or `records`, not both"; Setting::Data
         );
         files = DataFiles::find(&job.data, options, watcher)?;
         if files.train.is_empty() {
@@ -174,6 +173,42 @@ pub(in crate::train) struct Reader<'a> {
 }
 
 impl Reader<'_> {
+    /// Texts and preferences count as free text.
+    pub(in crate::train) fn answer_kind(&self, corpus: &Corpus) -> AnswerKind {
+        let Setup {
+            format,
+            objective,
+            data_options,
+            ..
+        } = self.setup;
+        if !format.knows_answer_kinds || objective.takes_preferences() || !corpus.has_answers() {
+            return AnswerKind::FreeText;
+        }
+        let survey = corpus.answer_survey();
+        match data_options.format.choices.as_deref() {
+            Some([]) => survey.kind_without_labels(),
+            Some(_) => AnswerKind::Labels,
+            None => survey.kind(),
+        }
+    }
+
+    /// The choices that the result remembers. A model keeps its own as long as its new answers are among
+    /// them, and adds to them where both have some in common.
+    pub(in crate::train) fn choices(&self, corpus: &Corpus) -> Option<Vec<String>> {
+        let own = self.model.record_format.choice_list();
+        if self.setup.data_options.format.choices.is_some() {
+            return (!own.is_empty()).then(|| own.to_vec());
+        }
+        let answers = corpus.answer_survey().distinct()?;
+        let known = answers.iter().filter(|answer| own.contains(answer)).count();
+        if known < answers.len() && self.answer_kind(corpus) != AnswerKind::Labels {
+            return None;
+        }
+        let kept = own.iter().filter(|_| known > 0);
+        let choices = Vec::from_iter(kept.chain(&answers).unique().cloned());
+        (!choices.is_empty()).then_some(choices)
+    }
+
     /// The corpora, and their examples for training and for validation. Where a share is held out,
     /// it has none of the `learnt` records.
     pub(super) fn read(
@@ -201,19 +236,31 @@ impl Reader<'_> {
             corpus.inspect(|corpus| watcher.note(&format!("{name}: {}", corpus.summary())))
         };
         let corpus = read(&files.train, &job.records, "data")?;
+        if self.answer_kind(&corpus) == AnswerKind::Labels {
+            corpus
+                .answer_survey()
+                .check_labels()
+                .map_err(|error| match &files.train[..] {
+                    [only] => error.in_file(only),
+                    _ => error,
+                })?;
+        }
         let has_valid = !files.valid.is_empty() || !job.valid_records.is_empty();
         if has_valid && setup.settings.valid_fraction != Some(0.0) {
             let valid = read(&files.valid, &job.valid_records, "validation data")?;
             let spans = [not_validated(setup, &corpus, &valid)?, valid.spans.clone()];
             return Ok((vec![corpus, valid], spans));
         }
-        let usual = (VALID_TOKENS / (corpus.bytes() / 4) as f64).min(0.05);
-        let fraction = setup.settings.valid_fraction.unwrap_or(usual);
+        let kind = self.answer_kind(&corpus);
+        let fraction = setup
+            .settings
+            .valid_fraction
+            .unwrap_or(corpus.usual_valid_fraction(kind));
         let mut skipped = HashSet::new();
         if setup.format.separates_validation {
             skipped = corpus.numbers_in(learnt);
         }
-        let spans = data::hold_out(&corpus.spans, &skipped, fraction, setup.settings.seed);
+        let spans = corpus.hold_out(kind, &skipped, fraction, setup.settings.seed);
         Ok((vec![corpus], spans.into()))
     }
 }

@@ -6,7 +6,6 @@ mod values;
 
 use std::fs::File;
 use std::io::Read;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use parquet::errors::ParquetError;
@@ -16,9 +15,9 @@ use serde_json::Value;
 
 use self::values::{Converter, holds_json};
 use super::padding;
-use super::row::{RECORD_LIMIT, Row, Visit};
+use super::row::{self, RECORD_LIMIT, Row, Visit, at_row};
 use crate::data::options::Rules;
-use crate::error::{At, Error, Result, diagnostic, ensure, excerpt, invalid, size};
+use crate::error::{At, Result, ensure, excerpt, invalid, size};
 use crate::files;
 
 /// The rows that are decoded at once.
@@ -64,31 +63,21 @@ pub(super) fn read(path: &Path, rules: Rules, visit: &mut Visit) -> Result<()> {
         let done = (number as f64 / total * bytes as f64) as u64;
         let flow = row_of(cells).and_then(|mut row| {
             padding::remove(&mut row.fields, |key| padded.iter().any(|own| own == key));
+            row.place = number;
             visit(row, done)
         });
-        let at_row = |error| match error {
-            Error::Invalid(message) => Error::file(path, diagnostic!("row {number}: {}"; message)),
-            other => other,
-        };
-        if flow.map_err(at_row)?.is_break() {
+        if flow
+            .map_err(|error| at_row(error, path, number))?
+            .is_break()
+        {
             break;
         }
     }
     Ok(())
 }
 
-/// The `parquet` crate panics on some damaged files, and on types that its rows lack.
 fn decoded<T>(path: &Path, step: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
-    let cause = match catch_unwind(AssertUnwindSafe(step)) {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(error)) => error.to_string(),
-        Err(panic) => match panic.downcast::<String>() {
-            Ok(message) => *message,
-            Err(_) => "it is damaged".to_owned(),
-        },
-    };
-    let message = format!("cannot be read as Parquet: {}", excerpt(cause));
-    Err(Error::file(path, message))
+    row::decoded(path, "Parquet", step)
 }
 
 fn key_of(column: &str) -> String {

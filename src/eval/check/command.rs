@@ -1,0 +1,138 @@
+//! A user's program as a check. It reads a line of JSON for each answer, and prints a line with a number.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::iter::from_fn;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Attempt;
+use crate::error::{Result, excerpt, invalid};
+use crate::watcher::Watcher;
+
+/// How long a program may take over one score.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// How long it may take to end after its last score.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// The most bytes of one line that are kept.
+const LONGEST_LINE: u64 = 4096;
+
+/// The program and its arguments. Quotes group words as in a shell, and nothing else is special. The name of
+/// a file needs no quotes.
+pub(super) fn words(line: &str) -> Result<Vec<String>> {
+    if Path::new(line).is_file() {
+        return Ok(vec![line.to_owned()]);
+    }
+    // On Windows, a backslash separates folders.
+    let escaped = if cfg!(windows) {
+        line.replace('\\', "\\\\")
+    } else {
+        line.to_owned()
+    };
+    let words = shlex::split(&escaped).filter(|words| !words.is_empty());
+    words.ok_or_else(|| invalid!("a quote is left open in the command {:?}", excerpt(line)))
+}
+
+/// Dropping it ends the process.
+pub(super) struct Program {
+    name: String,
+    child: Child,
+    lines: Receiver<String>,
+}
+
+impl Program {
+    pub(super) fn start(words: &[String]) -> Result<Self> {
+        let name = &words[0];
+        let mut command = Command::new(name);
+        command
+            .args(&words[1..])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut child = command.spawn().map_err(|error| {
+            invalid!(
+                "the check {name:?} cannot be started: {error}; give its path, as in command:./check.py, or its \
+                 interpreter, as in 'command:python3 check.py'"
+            )
+        })?;
+        let mut output = BufReader::new(child.stdout.take().expect("it is piped"));
+        let (sender, lines) = mpsc::sync_channel(1);
+        thread::spawn(move || {
+            let next_line = || {
+                let mut line = Vec::new();
+                let len = output
+                    .by_ref()
+                    .take(LONGEST_LINE)
+                    .read_until(b'\n', &mut line)
+                    .ok()?;
+                (len > 0).then(|| String::from_utf8_lossy(&line).trim().to_owned())
+            };
+            from_fn(next_line).try_for_each(|line| sender.send(line))
+        });
+        Ok(Self {
+            name: name.clone(),
+            child,
+            lines,
+        })
+    }
+
+    /// Its input ends after these, so it need not flush its output.
+    pub(super) fn score(mut self, attempts: &[Attempt], watcher: &dyn Watcher) -> Result<Vec<f64>> {
+        let line = |attempt| serde_json::json!(attempt).to_string() + "\n";
+        let text = String::from_iter(attempts.iter().map(line));
+        let mut input = self.child.stdin.take().expect("it is piped");
+        // A program that stops reading shows that by the scores which it does not print.
+        thread::spawn(move || input.write_all(text.as_bytes()));
+
+        let name = &self.name;
+        let mut scores = Vec::new();
+        for attempt in attempts {
+            let fault = match self.next_line(PATIENCE, watcher)? {
+                Ok(line) => match line.parse::<f64>() {
+                    Ok(score) if score.is_finite() => {
+                        scores.push(score);
+                        continue;
+                    }
+                    _ => format!("printed {:?}, which is not a finite number,", excerpt(line)),
+                },
+                Err(RecvTimeoutError::Timeout) => {
+                    format!("printed no score in {} s", PATIENCE.as_secs())
+                }
+                Err(RecvTimeoutError::Disconnected) => "ended with no score".to_owned(),
+            };
+            let (answer, prompt) = (excerpt(attempt.answer), excerpt(attempt.prompt));
+            return Err(invalid!(
+                "the check {name:?} {fault} for the answer {answer:?} to {prompt:?}"
+            ));
+        }
+        match self.next_line(LAST_WORDS, watcher)? {
+            Ok(line) if !line.is_empty() => Err(invalid!(
+                "the check {name:?} printed more lines than there are answers; write anything else to stderr"
+            )),
+            _ => Ok(scores),
+        }
+    }
+
+    fn next_line(
+        &self,
+        patience: Duration,
+        watcher: &dyn Watcher,
+    ) -> Result<Result<String, RecvTimeoutError>> {
+        let began = Instant::now();
+        loop {
+            let line = self.lines.recv_timeout(Duration::from_millis(100));
+            watcher.check()?;
+            if line != Err(RecvTimeoutError::Timeout) || began.elapsed() > patience {
+                return Ok(line);
+            }
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
