@@ -91,6 +91,7 @@ def trial(options: argparse.Namespace, seed: int, folder: Path) -> dict[str, Any
     data = write_records(folder / "train.jsonl", records[:kept][: options.records])
     run = str(folder / "run")
     command = ["finetune", "-m", options.model, "--data", data, "--out", run, "--seed", str(seed)]
+    command += ["--valid-fraction", "0.05", "--no-evaluate"]
     began = time.monotonic()
     report = rotary(options.rotary, *command, *shlex.split(options.flags))
     figures: dict[str, Any] = {"seed": seed, "steps": report["steps"], "seconds": round(time.monotonic() - began)}

@@ -61,7 +61,7 @@ def finetune(program: Path, flags: list[str], train: Rows, test: Rows) -> int:
             with (folder / name).open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows([("text", "label"), *((row["text"], row["label"]) for row in rows)])
         data = ["--data", folder / "train.csv", "--columns", "prompt=text,completion=label"]
-        rotary("finetune", *data, "--out", folder / "run", *flags)
+        rotary("finetune", *data, "--out", folder / "run", "--no-evaluate", *flags)
         scored = ["--data", folder / "test.csv", "--include-trained", "--no-base"]
         return round(len(test) * float(rotary("evaluate", "--adapter", folder / "run", *scored)["exact_match"]))
 

@@ -1,4 +1,4 @@
-"""Times the tutorial's fine-tune from the start of the process to the saved adapter, beside TRL's SFTTrainer.
+"""Times the bakery example from the start of the process to the saved adapter, beside TRL's SFTTrainer.
 
 Both train a LoRA of rank 8 on the same rows. rotary runs with no flag for speed or length. TRL gets the same learning
 rate, about as many records a step, and each of `--epochs` in turn. One program, rotary in f32, then scores every
@@ -64,7 +64,8 @@ def main() -> None:
     if options.trl_into:
         return train_with_trl(options.trl_into, options.epochs[0], options.dtype)
 
-    commands = {"rotary": [options.rotary, "finetune", "-m", MODEL, "--data", ORDERS / "train.csv", *FORMAT, "--out"]}
+    data = ["--data", ORDERS / "train.csv", *FORMAT, "--valid-fraction", "0.05", "--no-evaluate"]
+    commands = {"rotary": [options.rotary, "finetune", "-m", MODEL, *data, "--out"]}
     for epochs in options.epochs:
         settings = ["--epochs", str(epochs), "--dtype", options.dtype]
         commands[f"TRL, {epochs:g} epochs"] = [sys.executable, __file__, *settings, "--trl-into"]

@@ -31,7 +31,7 @@ def with_rotary(program: str, model: str, data: Path, seed: int) -> tuple[float,
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "run"
         formats = ["--prompt-format", PROMPT, "--columns", "completion=SQL", "--system", SYSTEM]
-        rows = ["--epochs", 1, "--batch-size", BATCH, "--no-pack", "--eval-every", 0, "--seed", seed]
+        rows = ["--epochs", 1, "--batch-size", BATCH, "--no-pack", "--eval-every", 0, "--no-evaluate", "--seed", seed]
         rates = ["--lr", RATE, "--schedule", "linear", "--warmup-steps", 0]
         lora = ["--lora-rank", RANK, "--lora-dropout", DROPOUT]
         run(program, "finetune", "-m", model, "--data", data, "--out", out, *formats, *rows, *rates, *lora)

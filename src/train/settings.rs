@@ -97,7 +97,7 @@ pub struct Training {
     /// Leaves out the pairs and chats that are too long. Without this, one is an error.
     pub skip_long: bool,
     /// The peak learning rate. The default is 1e-3 from scratch, 5e-4 for LoRA and 5e-5 for a full
-    /// fine-tune, and a tenth of that for preferences.
+    /// fine-tune, and a tenth of that for preferences. LoRA on labels gets 2e-3.
     pub lr: Option<f64>,
     /// How the rate falls.
     pub schedule: Schedule,

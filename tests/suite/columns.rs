@@ -268,7 +268,7 @@ fn chats_scores_and_further_training_use_the_remembered_format() {
     assert_eq!(chat.messages()[0], Message::new(Role::System, "salty"));
 
     let scores = scratch
-        .run("perplexity --adapter out --out misses.csv --json")
+        .run("perplexity --adapter out --data a.csv --json")
         .json();
     let last = *crate::training::metric(&scratch.path("out"), "valid_loss")
         .last()

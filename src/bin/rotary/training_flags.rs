@@ -56,7 +56,7 @@ pub struct TrainingFlags {
     /// Train without the records that are longer than --seq-len or than the model allows.
     #[arg(long)]
     skip_long: bool,
-    /// The peak learning rate [default: 5e-4 for LoRA, 5e-5 for --full, 1e-3 from scratch; a tenth
+    /// The peak learning rate [default: 5e-4 for LoRA (2e-3 on labels), 5e-5 for --full, 1e-3 from scratch; a tenth
     /// of that for dpo].
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,

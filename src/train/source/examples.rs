@@ -3,11 +3,12 @@
 //! Packing is faster, but gives fewer optimizer steps, so small data sets are packed less. A model
 //! that has much to learn, such as a new voice, repeats itself after too few steps. One that nearly
 //! answers so already only memorises its examples in many. The starting loss tells the two apart.
+//! Labels are a case of their own: they gain from more passes, in larger steps at a higher rate.
 
 use super::data::{Item, Reader, RunData};
 use super::sharing::Sharing;
 use super::{BatchSource, Cost};
-use crate::data::{self, Batch, Corpus, Span};
+use crate::data::{self, AnswerKind, Batch, Corpus, Span};
 use crate::error::Result;
 use crate::model::Decoder;
 use crate::pretrained::Pretrained;
@@ -21,6 +22,10 @@ const MOST_NATS: usize = 4;
 const STEPS_FOR_TEXT: usize = 30;
 /// The starting loss is of up to this many examples and this many inputs.
 const SAMPLE: (usize, usize) = (32, 2048);
+/// Labels are passed over until the run has seen this many examples, but at most this many times.
+const LABEL_PASSES: (usize, usize) = (1600, 5);
+/// LoRA learns labels at four times its usual rate.
+const LABEL_LR_DIVISOR: f64 = 0.25;
 
 pub(super) struct Examples {
     data: RunData,
@@ -34,6 +39,8 @@ impl Examples {
         let (corpora, [train, valid]) =
             reader.read(false, &reader.model.decoder.trained_records())?;
         let (examples, held) = (train.len(), valid.len());
+        let has_labels = reader.answer_kind(&corpora[0]) == AnswerKind::Labels;
+        let has_lora = reader.model.lora_config().is_some();
         let mut pace = None;
         if corpora[0].has_answers() && settings.steps.is_none() && setup.format.paces_answers {
             pace = Some(pace_for_answers(reader, &corpora[0], &train)?);
@@ -50,7 +57,7 @@ impl Examples {
             valid: pack(valid, valid_capacity.min(seq_len)),
             seq_len,
             epochs: pace.map_or(text_epochs, |pace| pace.epochs),
-            lr_divisor: 1.0,
+            lr_divisor: if has_labels && has_lora { LABEL_LR_DIVISOR } else { 1.0 },
             steps_wanted: pace.map(|pace| pace.wanted),
         };
         setup.watcher.note(&format!(
@@ -104,8 +111,13 @@ fn pace_for_answers(reader: &Reader, corpus: &Corpus, examples: &[Span]) -> Resu
     let Reader { setup, seq_len, .. } = *reader;
     let settings = setup.settings;
     let inputs = data::inputs(examples);
+    let has_labels = reader.answer_kind(corpus) == AnswerKind::Labels;
     let pace = |wanted: usize| {
-        let enough = epochs_for(wanted, settings, examples.len());
+        let mut enough = epochs_for(wanted, settings, examples.len());
+        if has_labels {
+            let (seen, most_passes) = LABEL_PASSES;
+            enough = enough.max(seen.div_ceil(examples.len()).min(most_passes));
+        }
         let epochs = settings.epochs.unwrap_or(enough);
         let sequences = wanted * settings.items_per_step();
         Pace {
@@ -121,7 +133,7 @@ fn pace_for_answers(reader: &Reader, corpus: &Corpus, examples: &[Span]) -> Resu
     }
     let longest = pace(MOST_NATS * STEPS_PER_NAT);
     let is_settled = longest.capacity == seq_len || (!settings.pack && settings.epochs.is_some());
-    if is_settled {
+    if is_settled || has_labels {
         return Ok(longest);
     }
     let loss = starting_loss(&reader.model.decoder, corpus, examples)?;
