@@ -40,7 +40,7 @@ impl Examples {
             reader.read(false, &reader.model.decoder.trained_records())?;
         let (examples, held) = (train.len(), valid.len());
         let has_labels = reader.answer_kind(&corpora[0]) == AnswerKind::Labels;
-        let has_lora = reader.model.lora_config().is_some();
+        let has_lora = reader.model.decoder.lora_config().is_some();
         let mut pace = None;
         if corpora[0].has_answers() && settings.steps.is_none() && setup.format.paces_answers {
             pace = Some(pace_for_answers(reader, &corpora[0], &train)?);
@@ -57,7 +57,11 @@ impl Examples {
             valid: pack(valid, valid_capacity.min(seq_len)),
             seq_len,
             epochs: pace.map_or(text_epochs, |pace| pace.epochs),
-            lr_divisor: if has_labels && has_lora { LABEL_LR_DIVISOR } else { 1.0 },
+            lr_divisor: if has_labels && has_lora {
+                LABEL_LR_DIVISOR
+            } else {
+                1.0
+            },
             steps_wanted: pace.map(|pace| pace.wanted),
         };
         setup.watcher.note(&format!(
