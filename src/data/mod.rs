@@ -31,6 +31,6 @@ pub(crate) use records::turns::{
 };
 pub use tokens::{Batch, BatchConfig};
 pub(crate) use tokens::{
-    Corpus, CorpusConfig, Encoder, MAX_SEQ_LEN, PackedSequence, Span, TARGET, TooLong, id, inputs,
-    into_sequences, last_inputs,
+    Corpus, CorpusConfig, Encoder, MAX_SEQ_LEN, PackedSequence, Span, TARGET, TooLong, Wanted, id,
+    inputs, into_sequences, last_inputs,
 };

@@ -152,10 +152,7 @@ impl Pretrained {
                 let own_choices = columns.take_choices(&mut row.fields)?;
                 let record = match reading.answers {
                     _ if is_lines => columns.record_of_line(&row.fields)?,
-                    Answers::IfPresent => match columns.record(&row.fields, Answer::Required) {
-                        Ok(record) if record.ends_with_answer() => record,
-                        _ => columns.record(&row.fields, answer)?,
-                    },
+                    Answers::IfPresent => columns.record_with_any_answer(&row.fields)?,
                     _ => columns.record(&row.fields, answer)?,
                 };
                 if reading.only.is_some() || !reading.trained.is_empty() {
@@ -200,7 +197,7 @@ impl Pretrained {
         Ok(())
     }
 
-    fn prompt_of(
+    pub(super) fn prompt_of(
         &self,
         record: Record,
         row: Row,

@@ -14,6 +14,7 @@ pub use answers::{
     Comparison, Confusion, Deferral, EvaluateConfig, Evaluation, FieldScore, LabelScore, Miss,
     NamedScores, Scores,
 };
+pub(crate) use check::Checker;
 pub use check::{Attempt, Check};
 pub use context::{Candidate, ContextConfig, ContextReport, ContextRow};
 pub(crate) use estimate::Estimate;

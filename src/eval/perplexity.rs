@@ -6,7 +6,7 @@ use burn::config::Config;
 use serde::Serialize;
 
 use crate::data::{
-    Corpus, CorpusConfig, DataFiles, DataOptions, Dataset, Purpose, TARGET, TooLong, id,
+    Corpus, CorpusConfig, DataFiles, DataOptions, Dataset, Purpose, TARGET, TooLong, Wanted, id,
 };
 use crate::error::{Error, Setting, ensure};
 use crate::pretrained::Pretrained;
@@ -152,7 +152,7 @@ impl Pretrained {
             too_long: TooLong::Truncate,
             training: false,
             limit,
-            preferences: false,
+            wanted: Wanted::Answers,
         };
         let dataset = Dataset::new(&files, &[], &options);
         Corpus::build(self, dataset, &config, &std::env::temp_dir(), watcher)

@@ -126,9 +126,21 @@ impl Sampler {
     }
 
     fn draw(&mut self, total: f32) -> u32 {
+        let GenerateConfig {
+            top_k,
+            top_p,
+            min_p,
+            ..
+        } = self.config;
+        if top_k == 0 && top_p == 1.0 && min_p == 0.0 {
+            return token_at(
+                &self.weights,
+                self.generator.random::<f64>() * f64::from(total),
+            );
+        }
         let mut kept = candidates(&self.weights, f64::from(total), &self.config);
         let mut left = self.generator.random::<f64>() * mass(&kept);
-        if self.config.top_k > 0 || self.config.top_p < 1.0 {
+        if top_k > 0 || top_p < 1.0 {
             let count = likeliest_first(&mut kept, left);
             return kept[..count].last().map_or(0, |&(_, id)| id);
         }
@@ -144,6 +156,35 @@ impl Sampler {
 pub(super) fn log_sum_exp(logits: &mut [f32]) -> f32 {
     let top = largest(logits);
     top + exponentiate(logits, top, 1.0).ln()
+}
+
+/// The token at which the running sum of `weights` passes `left`. Whole blocks are summed in vectors.
+fn token_at(weights: &[f32], mut left: f64) -> u32 {
+    const LANES: usize = 16;
+    let mut first = 0;
+    for block in weights.chunks_exact(16 * LANES) {
+        let mut sums = [0.0; LANES];
+        for part in block.chunks_exact(LANES) {
+            sums = std::array::from_fn(|lane| sums[lane] + part[lane]);
+        }
+        let sum = f64::from(sums.iter().sum::<f32>());
+        if sum > left {
+            break;
+        }
+        left -= sum;
+        first += block.len();
+    }
+    let found = (first..weights.len()).find(|&id| {
+        left -= f64::from(weights[id]);
+        left < 0.0 && weights[id] >= f32::MIN_POSITIVE
+    });
+    // Rounding may leave a little over.
+    let last = || {
+        weights
+            .iter()
+            .rposition(|&weight| weight >= f32::MIN_POSITIVE)
+    };
+    found.or_else(last).unwrap_or(0) as u32
 }
 
 fn mass(tokens: &[(f32, u32)]) -> f64 {
@@ -261,6 +302,17 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn summing_by_blocks_finds_what_a_running_sum_does() {
+        let weights = Vec::from_iter((0..1000).map(|id| (id * id % 7) as f32));
+        let mut before = 0.0;
+        for (id, &weight) in (0..).zip(&weights).filter(|&(_, &weight)| weight > 0.0) {
+            assert_eq!(token_at(&weights, before + 0.5), id);
+            before += f64::from(weight);
+        }
+        assert_eq!(token_at(&weights, before + 0.5), 999);
     }
 
     #[test]

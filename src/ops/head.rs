@@ -1,5 +1,7 @@
 //! From final activations to logits, log-probabilities and the loss, a few rows at a time.
 
+use std::ops::Range;
+
 use burn::tensor::Tensor;
 
 use super::autodiff::{Link, record};
@@ -15,7 +17,7 @@ use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::softmax::score_targets;
 
 /// The rows of `x` go in equal chunks, each with no more logits than the device has room for.
-fn rows_per_chunk(x: &Tensor<2>, head: &TokenMatrix) -> usize {
+pub(super) fn rows_per_chunk(x: &Tensor<2>, head: &TokenMatrix) -> usize {
     let tokens = x.dims()[0];
     let most = (scratch_limit(&x.device()) / head.weight.shape()[0]).max(1);
     tokens.div_ceil(tokens.div_ceil(most))
@@ -70,7 +72,7 @@ pub(super) fn score(
         }
         (None, _) if !has_kernels(&device) => reference(x, head, targets, step, scoring),
         (None, Scoring::LogProbs) => log_probs_kernel(x, head, targets, step),
-        (None, Scoring::CrossEntropy) => cross_entropy_kernel(x, head, targets, step),
+        (None, Scoring::CrossEntropy) => loss_kernel(x, head, step, &row_losses(targets, head.cap)),
     }
 }
 
@@ -103,20 +105,39 @@ fn log_sum_exp(logits: Tensor<2>) -> Tensor<2> {
     (logits - top.clone()).exp().sum_dim(1).log() + top
 }
 
-/// The gradients are computed while each chunk's logits are at hand, so the backward pass only
-/// scales them.
-fn cross_entropy_kernel(
+/// From some rows and their logits to the loss of each. If it is asked to, it leaves the gradient of
+/// their sum in place of the logits.
+pub(super) type RowLosses<'a> = dyn Fn(Range<usize>, &mut [f32], bool) -> Vec<f32> + 'a;
+
+/// The cross-entropy of each row's target.
+fn row_losses(
+    targets: &[u32],
+    cap: Option<f32>,
+) -> impl Fn(Range<usize>, &mut [f32], bool) -> Vec<f32> {
+    move |rows, logits, gradient| {
+        let log_probs = score_targets(logits, &targets[rows], cap, gradient);
+        log_probs.into_iter().map(|log_prob| -log_prob).collect()
+    }
+}
+
+/// The sum of `losses`. The gradients are computed while each chunk's logits are at hand, so the
+/// backward pass only scales them.
+pub(super) fn loss_kernel(
     x: Tensor<2>,
     head: &TokenMatrix,
-    targets: &[u32],
     step: usize,
+    losses: &RowLosses,
 ) -> Tensor<1> {
     let device = x.device();
-    let (scorer, links) = Scorer::new(x, head, targets, step);
+    let (scorer, links) = Scorer::new(x, head, step);
     let [wants_x, wants_weight, wants_deltas] = links.each_ref().map(Link::is_tracked);
-    let scores = scorer.score(wants_x || wants_deltas, wants_weight.then_some(&scorer.x));
+    let scores = scorer.score(
+        losses,
+        wants_x || wants_deltas,
+        wants_weight.then_some(&scorer.x),
+    );
     let grad_deltas = wants_deltas.then(|| scorer.grad_deltas(&scores.grad_changed, &scorer.x));
-    let loss = -scores.log_probs.into_iter().map(f64::from).sum::<f64>();
+    let loss = scores.losses.into_iter().map(f64::from).sum::<f64>();
     let mut grads = vec![
         scores.grad_x.filter(|_| wants_x),
         scores.grad_weight,
@@ -137,10 +158,12 @@ fn cross_entropy_kernel(
 /// gradient mixes the rows, so a trainable head computes its logits again there.
 fn log_probs_kernel(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], step: usize) -> Tensor<1> {
     let device = x.device();
-    let (scorer, links) = Scorer::new(x, head, targets, step);
+    let (scorer, links) = Scorer::new(x, head, step);
     let [wants_x, wants_weight, wants_deltas] = links.each_ref().map(Link::is_tracked);
-    let scores = scorer.score(wants_x || wants_deltas, None);
-    let out = upload(scores.log_probs, [targets.len()], &device);
+    let (targets, cap) = (targets.to_vec(), head.cap);
+    let scores = scorer.score(&row_losses(&targets, cap), wants_x || wants_deltas, None);
+    let log_probs = scores.losses.iter().map(|loss| -loss).collect();
+    let out = upload(log_probs, [targets.len()], &device);
     record(links, out, move |grad| {
         let grad_x = scores
             .grad_x
@@ -150,7 +173,11 @@ fn log_probs_kernel(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], step: usi
             return vec![grad_x];
         }
         let scaled_x = negate_and_scale(scorer.x.to_vec(), grad);
-        let grad_weight = wants_weight.then(|| scorer.score(false, Some(&scaled_x)).grad_weight);
+        let grad_weight = wants_weight.then(|| {
+            scorer
+                .score(&row_losses(&targets, cap), false, Some(&scaled_x))
+                .grad_weight
+        });
         let grad_deltas = wants_deltas.then(|| scorer.grad_deltas(&scores.grad_changed, &scaled_x));
         vec![grad_x, grad_weight.flatten(), grad_deltas]
     })
@@ -174,14 +201,13 @@ struct Scorer {
     compute_dtype: ComputeDtype,
     /// The ids of the changed rows, and their changes.
     changes: Option<(Vec<u32>, Host)>,
-    cap: Option<f32>,
-    targets: Vec<u32>,
+    tokens: usize,
     step: usize,
 }
 
-/// The log-probabilities, and the gradients of their negated sum.
+/// Each row's loss, and the gradients of their sum.
 struct Scores {
-    log_probs: Vec<f32>,
+    losses: Vec<f32>,
     grad_x: Option<Vec<f32>>,
     grad_weight: Option<Vec<f32>>,
     /// Of the changed rows' logits, `[tokens, changed]`. It comes with `grad_x`.
@@ -190,7 +216,7 @@ struct Scores {
 
 impl Scorer {
     /// The inputs, and the places of `x`, the weight and its changes in the graph.
-    fn new(x: Tensor<2>, head: &TokenMatrix, targets: &[u32], step: usize) -> (Self, [Link; 3]) {
+    fn new(x: Tensor<2>, head: &TokenMatrix, step: usize) -> (Self, [Link; 3]) {
         let (weight, weight_link) = head.weight.view();
         let changes = head.changes.as_ref();
         let deltas_link = changes
@@ -199,11 +225,10 @@ impl Scorer {
         let links = [Link::to(&x), weight_link, deltas_link];
         let scorer = Self {
             changes: changes.map(|changes| (changes.ids.clone(), Host::read(&changes.deltas))),
+            tokens: x.dims()[0],
             x: Host::take(x),
             weight,
             compute_dtype: head.weight.compute_dtype(),
-            cap: head.cap,
-            targets: targets.to_vec(),
             step,
         };
         (scorer, links)
@@ -211,25 +236,24 @@ impl Scorer {
 
     /// The weight's gradient is computed if `weighted_x` is given: `x`, with each row times its
     /// weight in the sum.
-    fn score(&self, wants_x: bool, weighted_x: Option<&[f32]>) -> Scores {
+    fn score(&self, row_losses: &RowLosses, wants_x: bool, weighted_x: Option<&[f32]>) -> Scores {
         let compute_dtype = self.compute_dtype;
         let weight = self.weight.matrix();
         let vocab = weight.rows;
         let width = weight.cols;
         let mut grad_x = wants_x.then(|| vec![0.0; self.x.len()]);
         let mut grad_weight: Option<Vec<f32>> = None;
-        let mut log_probs = Vec::with_capacity(self.targets.len());
+        let mut losses = Vec::with_capacity(self.tokens);
         let mut grad_changed = Vec::new();
-        for targets in self.targets.chunks(self.step) {
-            let first = log_probs.len();
-            let rows = first * width..(first + targets.len()) * width;
+        for first in (0..self.tokens).step_by(self.step) {
+            let end = self.tokens.min(first + self.step);
+            let rows = first * width..end * width;
             let x = Matrix::f32(&self.x[rows.clone()], width);
             let logits = &mut compute_dtype.matmul(x, weight.t());
             self.add_changes(x, logits);
-            log_probs.extend(score_targets(
+            losses.extend(row_losses(
+                first..end,
                 logits,
-                targets,
-                self.cap,
                 wants_x || weighted_x.is_some(),
             ));
 
@@ -249,7 +273,7 @@ impl Scorer {
             }
         }
         Scores {
-            log_probs,
+            losses,
             grad_x,
             grad_weight,
             grad_changed,
@@ -297,7 +321,7 @@ impl Scorer {
 
     /// The gradient of the changes. `weighted_x` is as for [`Scorer::score`].
     fn grad_deltas(&self, grad_changed: &[f32], weighted_x: &[f32]) -> Vec<f32> {
-        let changed = grad_changed.len() / self.targets.len();
+        let changed = grad_changed.len() / self.tokens;
         let width = self.weight.matrix().cols;
         let grad = Matrix::f32(grad_changed, changed);
         self.compute_dtype

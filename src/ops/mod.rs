@@ -31,6 +31,8 @@ mod saved;
 mod split;
 
 mod dispatch;
+#[cfg(feature = "text")]
+mod divergence;
 #[cfg(test)]
 mod tests;
 mod token_matrix;
@@ -67,6 +69,11 @@ pub(crate) use weight::matrix_checksum;
 pub(crate) use weight::{
     Caller, ForOptimizer, ForRecord, Parameter, Weight, checksum, is_trainable, parameter,
     replace_tensors, visit_tensors,
+};
+#[cfg(feature = "text")]
+pub(crate) use {
+    crate::kernels::cpu::softmax::Divergence,
+    divergence::{Teacher, divergence},
 };
 
 use crate::error::{Result, ensure};

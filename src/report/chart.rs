@@ -2,6 +2,7 @@
 
 use derive_new::new;
 use itertools::Itertools;
+use plotters::coord::Shift;
 use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 
@@ -43,13 +44,29 @@ pub(crate) struct Chart {
 
 impl Chart {
     pub(crate) fn svg(&self) -> Result<String> {
+        Self::stacked_svg(std::slice::from_ref(self))
+    }
+
+    /// One picture, with each chart under the one before.
+    pub(crate) fn stacked_svg(charts: &[Self]) -> Result<String> {
         let mut svg = String::new();
-        self.draw(&mut svg)
-            .map_err(|error| invalid!("cannot draw the chart: {error}"))?;
+        let size = (PLOT.0 + LEGEND, PLOT.1 * charts.len() as u32);
+        let mut draw = || -> Result<(), Box<dyn std::error::Error>> {
+            let root = SVGBackend::with_string(&mut svg, size).into_drawing_area();
+            root.fill(&WHITE)?;
+            for (chart, area) in charts.iter().zip(root.split_evenly((charts.len(), 1))) {
+                chart.draw(&area)?;
+            }
+            Ok(root.present()?)
+        };
+        draw().map_err(|error| invalid!("cannot draw the chart: {error}"))?;
         Ok(svg)
     }
 
-    fn draw(&self, svg: &mut String) -> Result<(), Box<dyn std::error::Error>> {
+    fn draw(
+        &self,
+        area: &DrawingArea<SVGBackend, Shift>,
+    ) -> Result<(), Box<dyn std::error::Error>> {
         let scale = |y: f64| if self.log_y { y.log10() } else { y };
         let shown = |series: &Series| -> Vec<(f64, f64)> {
             let points = series.points.iter().map(|&(x, y)| (x, scale(y)));
@@ -60,9 +77,7 @@ impl Chart {
         let x_range = 0.0..xs.into_iter().fold(1.0, f64::max);
         let y_range = padded(&ys);
 
-        let root = SVGBackend::with_string(svg, (PLOT.0 + LEGEND, PLOT.1)).into_drawing_area();
-        root.fill(&WHITE)?;
-        let (plot, legend) = root.split_horizontally(PLOT.0);
+        let (plot, legend) = area.split_horizontally(PLOT.0);
         let mut chart = ChartBuilder::on(&plot)
             .margin(14)
             .x_label_area_size(46)
@@ -130,7 +145,7 @@ impl Chart {
             chart.draw_series(DashedLineSeries::new(ends, 5, 4, BLACK.mix(0.6).into()))?;
             legend.draw(&DashedPathElement::new(key(name)?, 5, 4, BLACK.mix(0.6)))?;
         }
-        Ok(root.present()?)
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ use super::ranks::Ranks;
 use super::setup::Setup;
 use super::source::{BatchSource, Item};
 use super::state::States;
-use super::{TrainJob, folder};
+use super::{TrainJob, folder, rollout};
 use crate::data::{self, Batch, TARGET, id, inputs};
 use crate::error::{Result, size};
 use crate::files;
@@ -42,7 +42,7 @@ pub struct DryRun {
     pub examples: Vec<Example>,
     /// Optimizer steps.
     pub steps: usize,
-    /// The packed sequences of the training data, or under DPO its pairs.
+    /// The packed sequences of the training data, or its pairs under DPO, or its records where answers are sampled.
     pub rows: usize,
     /// The parameters that would change.
     pub trainable_parameters: usize,
@@ -127,14 +127,19 @@ fn estimate(setup: &Setup, prepared: Prepared) -> Result<DryRun> {
 
     let items = plan.items(0).into_iter().take(settings.batch_size);
     let items = Vec::from_iter(items.map(Item::Train));
+    let seeds = plan.sampling_seeds(Some(0), items.len());
+    let times = time_batch(setup, model, &mut *source, &items, &seeds)?;
     let cost = source.cost(&items, plan.steps * settings.grad_accum);
-    let times = time_batch(setup, model, &mut *source, &items)?;
 
     let data = source.data();
-    let step = settings.grad_accum as f64 * cost.batch_inputs * times.training + times.update;
+    let batch = cost.batch_seconds + cost.batch_inputs * times.training;
+    let step = settings.grad_accum as f64 * batch + times.update;
     let between = plan.steps.saturating_sub(1).checked_div(plan.eval_every);
     let validations = 2 + between.unwrap_or(0);
-    let validation = data.valid_inputs() as f64 * times.validation;
+    let validation = match data.sampling {
+        Some(_) => cost.validation_seconds,
+        None => data.valid_inputs() as f64 * times.validation,
+    };
     let in_source = cost.own_inputs * times.validation;
     Ok(DryRun {
         example,
@@ -188,15 +193,32 @@ fn time_batch(
     model: Pretrained,
     source: &mut dyn BatchSource,
     items: &[Item],
+    seeds: &[u64],
 ) -> Result<Times> {
+    let watcher = setup.watcher;
+    if source.data().sampling.is_some() {
+        let sampled = source.batches(&model, items, seeds, watcher)?;
+        if let Some(shown) = rollout::show(&sampled.rollouts) {
+            watcher.note(&format!("sampled answers:\n{shown}"));
+        }
+        let batch = sampled
+            .batches
+            .iter()
+            .chain(&sampled.skipped)
+            .next()
+            .expect("a step has items");
+        return Ok(time(setup, model.decoder, batch, &*setup.objective)?.1);
+    }
     let data = source.data();
     let all = items.iter().map(|&item| data.examples(item));
     let longest = all
         .max_by_key(|item| inputs(item))
         .expect("a step has items");
     if let fitting @ 1.. = MOST_TIMED / inputs(longest) {
-        let batch = source.batch(&model, &items[..items.len().min(fitting)])?;
-        return Ok(time(setup, model.decoder, &batch, &*setup.objective)?.1);
+        let batches = source
+            .batches(&model, &items[..items.len().min(fitting)], seeds, watcher)?
+            .batches;
+        return Ok(time(setup, model.decoder, &batches[0], &*setup.objective)?.1);
     }
     // Cross-entropy stands in for an objective that needs whole items, as its targets cost the same.
     let objective: &dyn Objective = if setup.objective.takes_preferences() {

@@ -7,11 +7,12 @@ use burn::tensor::Device;
 use super::parameters::Layout;
 use super::ranks::Ranks;
 use super::settings::Training;
-use super::source::RunData;
+use super::setup::Setup;
+use super::source::{RunData, Sampling};
 use crate::data::Corpus;
 use crate::device::{free_memory, gpu_count, is_gpu, processes_on_gpu, scratch_limit};
 use crate::error::{Diagnostic, Error, Result, Setting, diagnostic, size};
-use crate::model::{Decoder, DecoderConfig};
+use crate::model::{CacheSize, Decoder, DecoderConfig};
 use crate::nn::{BlockConfig, RecurrentMixerConfig};
 use crate::ops::{BLOCK_LEN, Compute, Weight, has_kernels};
 use crate::quant::WeightType;
@@ -42,11 +43,22 @@ pub(super) struct Workload {
     seq: usize,
     longest_record: usize,
     recompute: bool,
+    /// With the longest prompt's tokens, where answers are sampled.
+    sampling: Option<(Sampling, usize)>,
+    cache_size: CacheSize,
+    /// A teacher, or the frozen copy of a model that is trained whole.
+    other_model_bytes: usize,
+    has_teacher: bool,
 }
 
 impl Workload {
-    pub(super) fn new(model: &Decoder, data: &RunData, settings: &Training, ranks: usize) -> Self {
+    pub(super) fn new(setup: &Setup, model: &Decoder, data: &RunData) -> Self {
+        let (settings, ranks) = (setup.settings, setup.ranks.size());
         let lora = model.lora_config();
+        let is_copied = lora.is_none()
+            && data.sampling.is_some()
+            && settings.beta.is_some_and(|beta| beta > 0.0);
+        let other_model = setup.teacher.as_ref().or(is_copied.then_some(model));
         let longest_records = data.corpora.iter().map(Corpus::longest_record);
         Self {
             config: model.config().clone(),
@@ -62,10 +74,37 @@ impl Workload {
             batch_size: settings.batch_size,
             items_per_step: settings.items_per_step(),
             own_items: settings.items_per_step().div_ceil(ranks),
-            seq: data.most_inputs(),
+            seq: if data.sampling.is_some() {
+                data.seq_len
+            } else {
+                data.most_inputs()
+            },
             longest_record: longest_records.max().unwrap_or(0),
             recompute: settings.recompute,
+            sampling: data.sampling.map(|sampling| (sampling, data.most_inputs())),
+            cache_size: model.cache_size(),
+            other_model_bytes: other_model.map_or(0, Decoder::bytes_in_training),
+            has_teacher: setup.teacher.is_some(),
         }
+    }
+
+    /// The tokens of one pass, and the bytes of the KV caches in sampling. The update keeps about as many
+    /// keys and values, since each answer gets a copy of its prompt's.
+    fn largest_batch(&self) -> (usize, u64) {
+        let items = self.batch_size.min(self.own_items);
+        let Some((
+            Sampling {
+                samples,
+                max_tokens,
+            },
+            prompt,
+        )) = self.sampling
+        else {
+            return (items * self.seq, 0);
+        };
+        let group = prompt + samples * max_tokens;
+        let caches = (items * samples) as u64 * self.cache_size.bytes(prompt + max_tokens);
+        (group.max(self.seq.min(items * group)), caches)
     }
 
     pub(super) fn memory(&self) -> u64 {
@@ -73,7 +112,8 @@ impl Workload {
         let attention = &self.config.attention;
         let [layers, width, vocab] =
             [config.layers, attention.width, config.vocab_size].map(|n| n as f64);
-        let tokens = (self.batch_size.min(self.own_items) * self.seq) as f64;
+        let (tokens, cache_bytes) = self.largest_batch();
+        let tokens = tokens as f64;
         let each = (0..config.layers).map(|index| self.kept_by(&config.block(index)));
         let largest = each.clone().fold(0.0, f64::max);
         // The per-layer embeddings, as they are looked up, projected, normed and split.
@@ -83,20 +123,22 @@ impl Workload {
         } else {
             layer_embeddings + each.sum::<f64>() + largest
         };
-        // A chunk of logits and its gradient. Other backends also convert the head, and may hold
+        // A chunk of logits and its gradient, and as much for a teacher. Other backends also convert the head, and may hold
         // four blocks of scores.
-        let mut head = 2.0 * self.scratch.min(tokens * vocab);
+        let chunks = if self.has_teacher { 4.0 } else { 2.0 };
+        let mut head = chunks * self.scratch.min(tokens * vocab);
         if !self.kernels {
             let scores = (attention.heads * self.seq.min(BLOCK_LEN)) as f64 * tokens;
             head += vocab * width + 4.0 * self.scratch.min(scores);
         }
         // Weights, two moments and the gradient, and a second gradient while the first is being
         // added to.
-        let copies = if self.own_items > self.batch_size && !self.recompute {
-            5.0
-        } else {
-            4.0
-        };
+        let copies =
+            if (self.own_items > self.batch_size || self.sampling.is_some()) && !self.recompute {
+                5.0
+            } else {
+                4.0
+            };
         // The backward pass keeps the trained weights as the matmuls took them.
         let copies = if self.in_16_bits && !self.kernels {
             copies + 0.5
@@ -106,7 +148,8 @@ impl Workload {
         let backend = if self.kernels { 0.0 } else { BACKEND_OVERHEAD };
         (OVERHEAD
             + backend
-            + self.frozen_bytes as f64
+            + (self.frozen_bytes + self.other_model_bytes) as f64
+            + cache_bytes as f64
             + 4.0 * (copies * self.trainable as f64 + tokens * blocks + head)) as u64
     }
 
@@ -237,7 +280,7 @@ impl MemoryBudget {
         let shorter = (4..usize::BITS)
             .rev()
             .map(|bits| 1 << bits)
-            .filter(|&length| length < seq)
+            .filter(|&length| length < seq && workload.sampling.is_none())
             .map(|length| (1, true, length));
         let mut options = same_length
             .chain(shorter)
@@ -262,6 +305,9 @@ impl MemoryBudget {
                     }
                 }
                 diagnostic!("it would fit with {}"; settings)
+            }
+            None if workload.sampling.is_some() => {
+                diagnostic!("lower {} or {}, or use a smaller model"; Setting::MaxTokens, Setting::GroupSize)
             }
             None if workload.frozen_bytes == 0 => {
                 "train a LoRA adapter, or use a smaller model".into()

@@ -1,7 +1,7 @@
 //! The run's folder: who may use it.
 //!
 //! ```text
-//! run.lock   run.json   metrics.jsonl   loss.svg   state/latest.json   state/step-N/   the exported result
+//! run.lock   run.json   metrics.jsonl   loss.svg   samples.jsonl   state/latest.json   state/step-N/   the exported result
 //! ```
 
 use std::fs::{self, File};

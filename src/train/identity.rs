@@ -79,7 +79,12 @@ pub(super) fn identity(
         ("clip_norm", json!(settings.clip_norm)),
         ("seed", json!(settings.seed)),
     ];
-    Identity::from_iter(entries.map(|(name, value)| (name.to_owned(), value)))
+    let mut identity = Identity::from_iter(entries.map(|(name, value)| (name.to_owned(), value)));
+    if let Some(sampling) = data.sampling {
+        identity.insert("samples".into(), sampling.samples.into());
+        identity.insert("max_tokens".into(), sampling.max_tokens.into());
+    }
+    identity
 }
 
 /// Ranks must agree on the result, and on every setting that decides when they next wait for each
@@ -92,6 +97,7 @@ pub(super) fn check_agreement(setup: &Setup, identity: &Identity, plan: &Plan) -
     ours.insert("export".into(), json!(plan.export));
     ours.insert("save_every".into(), settings.save_every.into());
     ours.insert("batch_size".into(), settings.batch_size.into());
+    ours.insert("log_samples".into(), settings.log_samples.into());
     let first = setup.ranks.share(0, &ours)?;
     for rank in 1..setup.ranks.size() {
         let theirs = setup.ranks.share(rank, &ours)?;

@@ -74,11 +74,15 @@ pub struct TrainJob {
     pub resume: bool,
     /// A loss of your own, in place of that of the settings.
     pub objective: Option<Arc<dyn Objective>>,
+    /// The model to learn from under [distillation](ObjectiveKind::Distill). It must have the same tokens,
+    /// and may be quantized.
+    pub teacher: Option<Pretrained>,
     /// How many held-out prompts are answered before and after the run, for its report. A run with
     /// a time limit spends none of it on them.
     pub sample_answers: usize,
     /// Ends by [evaluating](Pretrained::evaluate) the result and its base on up to 500 of the records that
-    /// were held out of the job's files. A run on free text, or with a time limit, does not.
+    /// were held out of the job's files. A run on free text, with sampled answers or with a time
+    /// limit does not.
     pub evaluate: bool,
 }
 
@@ -96,6 +100,7 @@ impl TrainJob {
             config: TrainConfig::default(),
             resume: false,
             objective: None,
+            teacher: None,
             sample_answers: 0,
             evaluate: false,
         }
@@ -147,6 +152,10 @@ impl TrainJob {
         ensure!(
             self.objective.is_none() || settings.objective == ObjectiveKind::Sft,
             "a job takes an objective of your own or one of the settings, not both"
+        );
+        ensure!(
+            self.teacher.is_some() == (settings.objective == ObjectiveKind::Distill),
+            "{} distill and {} go together; give both or neither"; Setting::Objective, Setting::Teacher
         );
         ensure!(
             self.valid.is_none() || self.valid_records.is_empty(),

@@ -1,14 +1,15 @@
-//! `metrics.jsonl` and the loss chart.
+//! `metrics.jsonl` and the chart.
 
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::objective::{ACCURACY, MARGIN};
+use super::rollout::{ANSWER_LENGTH, ENTROPY, REWARD};
 use super::save::Progress;
-use crate::error::{At, Result};
+use super::step_log::StepLog;
+use super::tally::has_rewards;
+use crate::error::Result;
 use crate::files;
 use crate::report::{Chart, Series};
 use crate::watcher::{NamedMetrics, StepMetrics};
@@ -63,61 +64,66 @@ pub(super) fn last_step(folder: &Path) -> Option<usize> {
 }
 
 pub(super) struct MetricsFile {
-    path: PathBuf,
-    file: File,
-    lines: Vec<StepMetrics>,
+    log: StepLog,
+    lines: Vec<Line>,
 }
 
 impl MetricsFile {
-    /// Keeps the lines up to a resumed step, and drops those that a killed run wrote after its last
-    /// save.
+    /// Keeps the lines up to a resumed step.
     pub(super) fn open(folder: &Path, resumed: usize) -> Result<Self> {
-        let path = folder.join(FILE);
-        let old = if path.exists() && resumed > 0 {
-            std::fs::read(&path).at(&path)?
-        } else {
-            Vec::new()
-        };
         let mut lines = Vec::new();
-        let mut kept = Vec::new();
-        for text in old.split_inclusive(|&byte| byte == b'\n') {
-            if let Ok(Line { summary, .. }) = serde_json::from_slice(text)
-                && summary.step <= resumed
-            {
-                lines.push(summary);
-                kept.extend_from_slice(text);
-            }
-        }
-        files::write(&path, kept)?;
-        Ok(Self {
-            file: File::options().append(true).open(&path).at(&path)?,
-            path,
-            lines,
-        })
+        let keep = |text: &[u8]| lines.extend(serde_json::from_slice::<Line>(text));
+        let log = StepLog::open(folder.join(FILE), resumed, keep)?;
+        Ok(Self { log, lines })
     }
 
-    pub(super) fn add(&mut self, line: &Line) -> Result<()> {
-        self.file
-            .write_all(format!("{}\n", serde_json::json!(line)).as_bytes())
-            .at(&self.path)?;
-        self.lines.push(line.summary);
+    pub(super) fn add(&mut self, line: Line) -> Result<()> {
+        self.log.add(&line)?;
+        self.lines.push(line);
         Ok(())
     }
 
-    /// Puts the lines safely on disk and draws the chart.
+    /// Puts the lines safely on disk and draws the chart. Sampled answers add panels to it.
     pub(super) fn flush(&self) -> Result<()> {
-        self.file.sync_all().at(&self.path)?;
-        let points = |loss: fn(&StepMetrics) -> Option<f64>| {
-            let point = |line: &StepMetrics| Some((line.step as f64, loss(line)?));
+        self.log.flush()?;
+        let mut charts = Vec::new();
+        if !self.lines.iter().any(|line| has_rewards(&line.metrics)) {
+            charts.push(self.chart("loss (nats)", |line| {
+                [line.summary.train_loss, line.summary.valid_loss]
+            }));
+        }
+        for (name, label) in [
+            (REWARD, "reward"),
+            (ANSWER_LENGTH, "answer length (tokens)"),
+            (ENTROPY, "entropy (nats)"),
+        ] {
+            if self
+                .lines
+                .iter()
+                .any(|line| line.metrics.get(name).is_some())
+            {
+                charts.push(self.chart(label, |line| {
+                    [line.metrics.get(name), line.valid_metrics.get(name)]
+                }));
+            }
+        }
+        files::write(
+            &self.log.path.with_file_name("loss.svg"),
+            Chart::stacked_svg(&charts)?,
+        )
+    }
+
+    /// `values` gives a line's value in training and in validation.
+    fn chart(&self, y_label: &'static str, values: impl Fn(&Line) -> [Option<f64>; 2]) -> Chart {
+        let [train, valid] = [0, 1].map(|side| {
+            let point = |line: &Line| Some((line.summary.step as f64, values(line)[side]?));
             Vec::from_iter(self.lines.iter().filter_map(point))
-        };
+        });
         let average = |run: &[(f64, f64)]| {
-            let sum: f64 = run.iter().map(|(_, loss)| loss).sum();
+            let sum: f64 = run.iter().map(|(_, value)| value).sum();
             (run[run.len() / 2].0, sum / run.len() as f64)
         };
-        let train = points(|line| line.train_loss);
         let train = train.chunks(train.len().div_ceil(POINTS).max(1));
-        let valid = points(|line| line.valid_loss);
         let curve = |name: &str, colour, points| Series {
             name: name.into(),
             colour: Some(colour),
@@ -127,12 +133,6 @@ impl MetricsFile {
         if !valid.is_empty() {
             series.push(curve("validation", 1, valid));
         }
-        let chart = Chart {
-            x_label: "step",
-            y_label: "loss (nats)",
-            series,
-            ..Chart::default()
-        };
-        files::write(&self.path.with_file_name("loss.svg"), chart.svg()?)
+        Chart::new("step", y_label, series)
     }
 }

@@ -21,6 +21,7 @@ mod plan;
 mod prepare;
 mod ranks;
 mod report;
+mod rollout;
 mod run;
 mod samples;
 mod save;
@@ -29,6 +30,7 @@ mod setup;
 mod source;
 mod start;
 mod state;
+mod step_log;
 mod tally;
 
 pub use config::{ModelShape, TokenizerChoice, TrainConfig};

@@ -3,14 +3,17 @@
 use super::manifest::Manifest;
 use super::metrics::MetricsFile;
 use super::prepare::Prepared;
+use super::rollout;
 use super::settings::Export;
 use super::setup::Setup;
 use super::state::States;
+use super::step_log::StepLog;
 use crate::error::{Result, Setting, ensure, invalid};
 
 pub(super) struct Output {
     pub(super) states: States,
     pub(super) metrics: MetricsFile,
+    pub(super) samples: Option<StepLog>,
 }
 
 impl Output {
@@ -46,8 +49,12 @@ impl Output {
         if let Some(warning) = prepared.workload.disk_warning(&job.out) {
             watcher.note(&warning);
         }
+        // A resume that logs no samples must still cut back those of the run so far.
+        let (path, logs_samples) = (job.out.join(rollout::FILE), setup.settings.log_samples);
+        let samples = (logs_samples || path.exists()).then(|| StepLog::open(path, step, |_| {}));
         Ok(Self {
             states,
+            samples: samples.transpose()?,
             metrics: MetricsFile::open(&job.out, step)?,
         })
     }

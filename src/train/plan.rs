@@ -99,6 +99,14 @@ impl Plan {
         generator.random()
     }
 
+    /// What decides the answers to each of a step's items. With no step, they are the validation's, which
+    /// are the same every time.
+    pub(super) fn sampling_seeds(&self, step: Option<usize>, count: usize) -> Vec<u64> {
+        let mut generator = ChaCha8Rng::seed_from_u64(self.seed);
+        generator.set_stream((1 << 63) + step.map_or(0, |step| step as u64 + 1));
+        (0..count).map(|_| generator.random()).collect()
+    }
+
     /// The training items of the steps from `first` on.
     pub(super) fn items_from(&mut self, first: usize) -> BTreeSet<usize> {
         let mut items = BTreeSet::new();

@@ -8,7 +8,7 @@ use super::estimate::{MemoryBudget, Workload};
 use super::identity::identity;
 use super::job::Start;
 use super::manifest::Identity;
-use super::objective::Prediction;
+use super::objective::{Prediction, check_teacher};
 use super::parameters::Layout;
 use super::plan::Plan;
 use super::settings::Export;
@@ -52,6 +52,9 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
     }
 
     let mut model = started.model.with_record_format(&job.data_options.format)?;
+    if let Some(teacher) = &job.teacher {
+        check_teacher(&model, teacher)?;
+    }
     let reader = Reader {
         setup,
         model: &model,
@@ -75,6 +78,9 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
     let longest = lengths.max().unwrap_or(0).min(data.corpora[0].seq_len);
     if !matches!(job.start, Start::Scratch) {
         model.warn_if_past(longest, watcher);
+    }
+    if let Some(teacher) = &job.teacher {
+        teacher.warn_if_past(longest, watcher);
     }
     let mut config = model.decoder.config().clone();
     config.lengthen(longest);
@@ -102,7 +108,7 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
         plan.export == Export::Last || !data.valid.is_empty(),
         "exporting the best state needs validation data"
     );
-    let workload = Workload::new(&model.decoder, data, setup.settings, setup.ranks.size());
+    let workload = Workload::new(setup, &model.decoder, data);
     memory.check(&workload)?;
     let identity = identity(setup, &model, data, &plan, started.weights, started.compute);
     let records = data.corpora[0].records_of(data.train.iter().flatten());
@@ -168,9 +174,11 @@ fn check_has_no_parameters(
     model: &Pretrained,
     source: &mut dyn BatchSource,
 ) -> Result<()> {
-    let batch = source.batch(model, &[Item::Train(0)])?;
+    let batches = source
+        .batches(model, &[Item::Train(0)], &[0], setup.watcher)?
+        .batches;
     let frozen = model.decoder.clone().no_grad();
-    let prediction = Prediction::in_run(&frozen, &batch)?;
+    let prediction = Prediction::in_run(&frozen, &batches[0])?;
     ensure!(
         !setup.objective.loss(&prediction)?.sum.is_tracked(),
         "the objective has trainable parameters of its own, which a job would neither train nor save; freeze them \

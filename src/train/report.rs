@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::samples::SampleAnswer;
-use super::tally::describe;
+use super::tally::{describe, has_rewards};
 use crate::data::AnswerKind;
 use crate::eval::Evaluation;
 use crate::pretrained::Pretrained;
@@ -37,7 +37,7 @@ pub struct TrainReport {
     /// The last step's mean loss.
     pub train_loss: Option<f64>,
     /// That of the validation data, with the weights of the result. Absent without such data, or if
-    /// that step was not validated, as after an interrupt.
+    /// that step was not validated, as after an interrupt. Under GRPO it is the negated mean reward.
     pub valid_loss: Option<f64>,
     /// The same before the first step, if this call measured that.
     pub first_valid_loss: Option<f64>,
@@ -117,17 +117,21 @@ impl std::fmt::Display for TrainReport {
             "\nthe weights of step {} are in {out}",
             self.exported_step
         )?;
+        // Subtracting from zero never gives minus zero.
+        let is_reward = has_rewards(&self.valid_metrics);
+        let shown = |loss: f64| if is_reward { 0.0 - loss } else { loss };
         if let Some(loss) = self.valid_loss {
             let described = describe(loss, &self.valid_metrics);
             write!(f, ", with validation {described}")?;
             if let Some(first) = self.first_valid_loss {
-                write!(f, "; the loss began at {first:.4}")?;
+                let name = if is_reward { "reward" } else { "loss" };
+                write!(f, "; the {name} began at {:.4}", shown(first))?;
             }
         }
         if let Some(last) = self.last_valid_loss
             && self.exported_step != self.steps
         {
-            write!(f, "; the last step had {last:.4}")?;
+            write!(f, "; the last step had {:.4}", shown(last))?;
         }
         writeln!(f)?;
         if let Some(evaluation) = &self.evaluation {

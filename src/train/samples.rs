@@ -22,12 +22,19 @@ const LONGEST_ANSWER: usize = 64;
 pub struct SampleAnswer {
     /// The user's turn.
     pub prompt: String,
-    /// The data's answer.
+    /// The data's answer. It is empty if the record is a prompt alone.
     pub expected: String,
     /// That of the starting model.
     pub before: String,
     /// That of the result.
     pub after: String,
+}
+
+#[derive(Clone, Copy)]
+enum Expected<'a> {
+    Text(&'a str),
+    /// The marked tokens of an example, from its first target on.
+    Targets(&'a [u32]),
 }
 
 #[derive(Default)]
@@ -48,23 +55,43 @@ impl Samples {
         let mut usable = Vec::new();
         for &span in data.valid.iter().flatten() {
             let tokens = corpus.tokens(span);
+            if let Some(prompt) = corpus
+                .prompt(span)
+                .filter(|_| tokens.len() <= LONGEST_PROMPT)
+            {
+                usable.push((
+                    &*prompt.text,
+                    tokens,
+                    Expected::Text(prompt.expected.as_deref().unwrap_or_default()),
+                ));
+            }
             let start = (1..tokens.len()).find(|&at| tokens[at] & TARGET != 0);
             let start = start.filter(|&start| start <= LONGEST_PROMPT);
             if let Some((question, start)) = corpus.question(span).zip(start) {
-                usable.push((question, tokens.split_at(start)));
+                usable.push((
+                    question,
+                    &tokens[..start],
+                    Expected::Targets(&tokens[start..]),
+                ));
             }
         }
         let count = count.min(usable.len());
         let chosen = (0..count).map(|index| usable[index * usable.len() / count]);
         let ids = |tokens: &[u32]| Vec::from_iter(tokens.iter().copied().map(id));
-        let prompts = Vec::from_iter(chosen.clone().map(|(_, (prompt, _))| ids(prompt)));
+        let prompts = Vec::from_iter(chosen.clone().map(|(_, prompt, _)| ids(prompt)));
         let mut answers = Vec::new();
-        for ((question, (_, rest)), before) in chosen.zip(answer(model, &prompts, watcher)?) {
-            let length = rest.iter().take_while(|&token| token & TARGET != 0).count();
-            let shown = ids(&rest[..length.min(LONGEST_ANSWER)]);
+        for ((question, _, expected), before) in chosen.zip(answer(model, &prompts, watcher)?) {
+            let expected = match expected {
+                Expected::Text(text) => text.to_owned(),
+                Expected::Targets(rest) => {
+                    let length = rest.iter().take_while(|&token| token & TARGET != 0).count();
+                    let shown = ids(&rest[..length.min(LONGEST_ANSWER)]);
+                    with_ellipsis(model.tokenizer.decode(&shown)?, shown.len() < length)
+                }
+            };
             answers.push(SampleAnswer {
                 prompt: question.to_owned(),
-                expected: with_ellipsis(model.tokenizer.decode(&shown)?, shown.len() < length),
+                expected,
                 before,
                 after: String::new(),
             });
@@ -113,6 +140,9 @@ impl fmt::Display for SampleAnswer {
             ("before", &self.before),
             ("after", &self.after),
         ] {
+            if label == "expected" && text.is_empty() {
+                continue;
+            }
             let indented = text.trim().replace('\n', "\n          ");
             writeln!(f, "{label:<10}{indented}")?;
         }

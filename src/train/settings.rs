@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::data::MAX_SEQ_LEN;
 use crate::error::{Error, Result, Setting, ensure, invalid};
+use crate::eval::Check;
 use crate::ops::Compute;
 use crate::quant::FloatType;
 
@@ -48,6 +49,12 @@ pub enum ObjectiveKind {
     /// Direct preference optimization: learns to favour chosen answers over rejected ones, more than
     /// the starting model does.
     Dpo,
+    /// Group relative policy optimization: samples several answers to each prompt, and learns to
+    /// favour those that the [checks](Training::checks) score above the others.
+    Grpo,
+    /// Knowledge distillation: learns a [teacher](crate::TrainJob::teacher)'s distribution over each next
+    /// token, on the records' answers, or on the model's own where a record has only a prompt.
+    Distill,
 }
 
 macro_rules! as_words {
@@ -78,14 +85,27 @@ as_words!(Schedule, Export, ObjectiveKind);
 pub struct Training {
     /// What is minimised.
     pub objective: ObjectiveKind,
-    /// Under DPO, how closely the model is held to the starting one. The default is 0.1.
+    /// How closely the model is held to a reference model: under DPO the starting one, by 0.1 unless this
+    /// is set, and under GRPO the base without any adapter, by 0.
     pub beta: Option<f64>,
+    /// Under GRPO, what scores each answer. Its reward is the weighted sum of their scores.
+    pub checks: Vec<Check>,
+    /// One weight for each check. The default is 1 for all.
+    pub check_weights: Vec<f64>,
+    /// The answers that are sampled for each prompt: 8 under GRPO, and 1 under distillation.
+    pub samples: Option<usize>,
+    /// The most tokens of a sampled answer. The default is twice those of the longest expected answer
+    /// and at least 64, or 256 if the records have no answers.
+    pub max_tokens: Option<usize>,
+    /// Writes every sampled answer that is trained on to `samples.jsonl` in the run's folder.
+    pub log_samples: bool,
     /// Optimizer steps, through as many epochs as they need.
     pub steps: Option<usize>,
-    /// Passes over the data. With neither this nor `steps`: 2 (for preferences 1), or up to 10 for
-    /// little data.
+    /// Passes over the data. With neither this nor `steps`: 2 (for preferences or prompts 1), or up
+    /// to 10 for little data.
     pub epochs: Option<usize>,
-    /// Packed sequences, or pairs under DPO, that go through the model at once.
+    /// Packed sequences that go through the model at once. Under DPO it counts pairs, and where answers are
+    /// sampled, prompts.
     pub batch_size: usize,
     /// Batches per step. A step is `batch_size * grad_accum` sequences, over all ranks.
     pub grad_accum: usize,
@@ -97,7 +117,7 @@ pub struct Training {
     /// Leaves out the pairs and chats that are too long. Without this, one is an error.
     pub skip_long: bool,
     /// The peak learning rate. The default is 1e-3 from scratch, 5e-4 for LoRA and 5e-5 for a full
-    /// fine-tune, and a tenth of that for preferences. LoRA on labels gets 2e-3.
+    /// fine-tune, a tenth of that for preferences, and a fifth for GRPO. LoRA on labels gets 2e-3.
     pub lr: Option<f64>,
     /// How the rate falls.
     pub schedule: Schedule,
@@ -148,6 +168,11 @@ impl Default for Training {
         Self {
             objective: ObjectiveKind::Sft,
             beta: None,
+            checks: Vec::new(),
+            check_weights: Vec::new(),
+            samples: None,
+            max_tokens: None,
+            log_samples: false,
             steps: None,
             epochs: None,
             batch_size: 2,
@@ -183,24 +208,86 @@ impl Training {
         self.batch_size * self.grad_accum
     }
 
+    /// Refuses the settings of one objective under another, where they would do nothing.
+    fn check_objective(&self) -> Result<()> {
+        let is_grpo = self.objective == ObjectiveKind::Grpo;
+        let may_sample = is_grpo || self.objective == ObjectiveKind::Distill;
+        let has_beta = is_grpo || self.objective == ObjectiveKind::Dpo;
+        for (setting, is_given, applies, objectives) in [
+            (Setting::Beta, self.beta.is_some(), has_beta, "dpo or grpo"),
+            (Setting::Checks, !self.checks.is_empty(), is_grpo, "grpo"),
+            (
+                Setting::CheckWeights,
+                !self.check_weights.is_empty(),
+                is_grpo,
+                "grpo",
+            ),
+            (
+                Setting::GroupSize,
+                self.samples.is_some(),
+                may_sample,
+                "grpo or distill",
+            ),
+            (
+                Setting::MaxTokens,
+                self.max_tokens.is_some(),
+                may_sample,
+                "grpo or distill",
+            ),
+            (
+                Setting::LogSamples,
+                self.log_samples,
+                may_sample,
+                "grpo or distill",
+            ),
+        ] {
+            ensure!(applies || !is_given, "{} is for {} {objectives}"; setting, Setting::Objective);
+        }
+        if let Some(beta) = self.beta {
+            let least = if is_grpo { "at least" } else { "above" };
+            let is_enough = beta > 0.0 || (is_grpo && beta == 0.0);
+            ensure!(is_enough && beta.is_finite(), "{} must be {least} 0, not {beta}"; Setting::Beta);
+        }
+        if !is_grpo {
+            return Ok(());
+        }
+        let (checks, weights) = (self.checks.len(), &self.check_weights);
+        ensure!(checks > 0, "GRPO learns from a reward; say what scores an answer with {}"; Setting::Checks);
+        ensure!(
+            weights.is_empty() || (weights.len() == checks && weights.iter().all(|weight| weight.is_finite())),
+            "{} must be one finite number for each of the {checks} checks"; Setting::CheckWeights
+        );
+        ensure!(
+            self.samples.is_none_or(|samples| samples >= 2),
+            "GRPO compares the answers to a prompt, so {} must be at least 2"; Setting::GroupSize
+        );
+        Ok(())
+    }
+
+    /// Each check with its weight.
+    pub(super) fn weighted_checks(&self) -> impl Iterator<Item = (&Check, f64)> {
+        let weights = self
+            .check_weights
+            .iter()
+            .copied()
+            .chain(std::iter::repeat(1.0));
+        self.checks.iter().zip(weights)
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         ensure!(
             self.steps.is_none() || self.epochs.is_none(),
             "give steps or epochs, not both"
         );
-        if let Some(beta) = self.beta {
-            ensure!(
-                self.objective == ObjectiveKind::Dpo,
-                "{} is for {} dpo"; Setting::Beta, Setting::Objective
-            );
-            ensure!(beta > 0.0 && beta.is_finite(), "{} must be above 0, not {beta}"; Setting::Beta);
-        }
+        self.check_objective()?;
         let counts = [
             ("steps", self.steps, 1, 1 << 30),
             ("epochs", self.epochs, 1, 1 << 20),
             ("batch_size", Some(self.batch_size), 1, 1 << 16),
             ("grad_accum", Some(self.grad_accum), 1, 1 << 12),
             ("seq_len", self.seq_len, 2, MAX_SEQ_LEN),
+            ("samples", self.samples, 1, 1 << 10),
+            ("max_tokens", self.max_tokens, 1, MAX_SEQ_LEN),
         ];
         for (name, value, low, high) in counts {
             let value = value.unwrap_or(low);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use burn::module::Module;
 use burn::tensor::Device;
 
 use super::clock::Deadline;
@@ -13,6 +14,7 @@ use super::objective::{self, Objective};
 use super::ranks::Ranks;
 use super::settings::Training;
 use crate::data::DataOptions;
+use crate::model::Decoder;
 use crate::ops::Compute;
 use crate::watcher::Watcher;
 
@@ -20,6 +22,8 @@ pub(super) struct Setup<'a> {
     pub(super) job: &'a TrainJob,
     pub(super) settings: &'a Training,
     pub(super) objective: Arc<dyn Objective>,
+    /// On `device`.
+    pub(super) teacher: Option<Decoder>,
     /// The run that this one resumes.
     pub(super) saved: Option<Manifest>,
     pub(super) format: RunFormat,
@@ -49,19 +53,27 @@ impl<'a> Setup<'a> {
         data_options.offline |= offline;
         data_options.rules = format.data_rules;
         let started = Instant::now();
+        let device = device.clone().without_autodiff();
+        let teacher = job.teacher.as_ref().map(|teacher| {
+            let decoder = teacher.decoder.valid();
+            if decoder.device() == device {
+                decoder
+            } else {
+                decoder.fork(&device)
+            }
+        });
+        let built_in = || objective::built_in(settings, teacher.as_ref());
         Self {
             job,
             settings,
-            objective: job
-                .objective
-                .clone()
-                .unwrap_or_else(|| objective::built_in(settings)),
+            objective: job.objective.clone().unwrap_or_else(built_in),
+            teacher,
             saved,
             format,
             data_options,
             offline,
             ranks,
-            device: device.clone().without_autodiff(),
+            device,
             started,
             deadline: Deadline::new(started, settings.max_time),
             watcher,

@@ -2,6 +2,7 @@
 
 use super::objective::Loss;
 use super::ranks::Ranks;
+use super::rollout::{ANSWER_LENGTH, REWARD};
 use crate::data::Batch;
 use crate::error::{Result, ensure};
 use crate::ops::Host;
@@ -23,17 +24,31 @@ impl Tally {
             loss.sum.dims() == [1] && loss.count > 0,
             "an objective's loss must be one number, which sums one term or more"
         );
-        self.loss += f64::from(Host::take(loss.sum)[0]);
-        self.count += loss.count as f64;
+        self.add_terms(f64::from(Host::take(loss.sum)[0]), loss.count);
         self.tokens += batch.token_count as f64;
         for (name, values) in loss.metrics {
-            let [sum, count] = self.metric(&name);
-            *count += values.len() as f64;
-            for value in values {
-                *sum += f64::from(value);
-            }
+            self.add_metric(&name, values.into_iter().map(f64::from));
         }
         Ok(())
+    }
+
+    /// Counts a batch whose loss is known to be zero.
+    pub(super) fn add_skipped(&mut self, batch: &Batch) {
+        self.add_terms(0.0, batch.target_count);
+        self.tokens += batch.token_count as f64;
+    }
+
+    pub(super) fn add_terms(&mut self, loss: f64, count: usize) {
+        self.loss += loss;
+        self.count += count as f64;
+    }
+
+    pub(super) fn add_metric(&mut self, name: &str, values: impl IntoIterator<Item = f64>) {
+        let [sum, count] = self.metric(name);
+        for value in values {
+            *sum += value;
+            *count += 1.0;
+        }
     }
 
     fn metric(&mut self, name: &str) -> &mut [f64; 2] {
@@ -88,8 +103,16 @@ impl Tally {
     }
 }
 
+/// Whether these are the metrics of sampled answers with rewards, whose loss tells a person nothing.
+pub(super) fn has_rewards(metrics: &NamedMetrics) -> bool {
+    metrics.get(REWARD).is_some() && metrics.get(ANSWER_LENGTH).is_some()
+}
+
 /// A loss and its metrics, for a person to read.
 pub(super) fn describe(loss: f64, metrics: &NamedMetrics) -> String {
+    if has_rewards(metrics) {
+        return metrics.to_string();
+    }
     if metrics.is_empty() {
         return format!("loss {loss:.4}");
     }

@@ -17,7 +17,7 @@ macro_rules! on_each_backend {
         mod $module {
             on_each_backend!($backend: full_pass, cached_decode, padded_batch, bidirectional_layer, gradients);
             on_each_backend!($backend: adapters, greedy_answers, training_steps, self_extend, gguf_types);
-            on_each_backend!($backend: requests_among_others, dpo_steps, dropout_steps);
+            on_each_backend!($backend: requests_among_others, dpo_steps, dropout_steps, rollout_steps);
             on_each_backend!($backend: biased_layer, hidden_states, token_log_probs, records, burns_optimizer);
             on_each_backend!($backend: $($more),*);
         }
@@ -50,6 +50,7 @@ use crate::gguf_read::gguf_types;
 use crate::layers::biased_layer;
 use crate::module::{burns_optimizer, records};
 use crate::preferences::{dpo_steps, dropout_steps};
+use crate::rollouts::rollout_steps;
 use crate::self_extend::self_extend;
 use crate::training::training_steps;
 

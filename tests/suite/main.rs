@@ -50,6 +50,8 @@ mod program;
 mod records;
 mod recovery;
 mod resume;
+mod rewards;
+mod rollouts;
 mod rope;
 mod saved_modules;
 mod self_extend;

@@ -5,6 +5,7 @@ use std::process::Child;
 use crate::preferences::{DPO_RUN, dpo_workshop};
 use crate::program::*;
 use crate::resume::{RUN, wait_for_step, workshop};
+use crate::rollouts::{DISTILL_RUN, GRPO_RUN, rollout_workshop};
 use crate::support::*;
 use crate::training::metric;
 
@@ -100,6 +101,21 @@ fn dpo_and_dropout_on_two_ranks_equal_one_process() {
         let margins = ["1", "2"].map(|name| metric(&scratch.path(name), "valid_margin"));
         assert_close(&margins[1], &margins[0], 1e-3, "margins");
         assert_eq!(together["valid_accuracy"], alone["valid_accuracy"]);
+    }
+}
+
+#[test]
+fn grpo_and_distillation_on_two_ranks_equal_one_process() {
+    for line in [GRPO_RUN, DISTILL_RUN] {
+        let scratch = rollout_workshop();
+        let line = line.replace("24", "6");
+        scratch.run(&format!("{line} --out 1")).ok();
+        let line = format!("{line} --out 2");
+        Outcome::of(mpirun(&scratch, &[&line, &line])).ok();
+        assert_same_run(&scratch, "2", "1");
+        let [alone, together] =
+            ["1", "2"].map(|name| read_lines(scratch.path(name).join("samples.jsonl")));
+        assert_eq!(together, alone);
     }
 }
 

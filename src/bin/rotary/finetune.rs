@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use rotary_lm::{ObjectiveKind, Result, Start, TrainConfig};
+use rotary_lm::{Result, Start, TrainConfig};
 
 use crate::model_flags::ModelFlags;
+use crate::objective_flags::ObjectiveFlags;
 use crate::terminal::Terminal;
 use crate::training_flags::TrainingFlags;
 
@@ -13,12 +14,6 @@ pub struct Flags {
     /// A TOML file, or a stock config: lora or long-context. Flags override it.
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// sft to learn the answers (the default), or dpo to favour chosen answers over rejected ones.
-    #[arg(long, value_name = "NAME")]
-    objective: Option<ObjectiveKind>,
-    /// Under dpo, how closely the model is held to the starting one [default: 0.1].
-    #[arg(long, value_name = "F")]
-    beta: Option<f64>,
     /// How many held-out prompts to answer before and after.
     #[arg(long, value_name = "N", default_value_t = 3)]
     sample_answers: usize,
@@ -45,6 +40,8 @@ pub struct Flags {
     #[arg(long)]
     rslora: bool,
     #[command(flatten)]
+    objective: ObjectiveFlags,
+    #[command(flatten)]
     training: TrainingFlags,
     #[command(flatten)]
     model: ModelFlags,
@@ -63,9 +60,7 @@ impl Flags {
         lora.tokens = self.lora_tokens.or(lora.tokens.take());
         lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
         lora.rank_stabilized |= self.rslora;
-        let settings = &mut config.training;
-        settings.objective = self.objective.unwrap_or(settings.objective);
-        settings.beta = self.beta.or(settings.beta);
+        self.objective.apply(&mut config.training);
         let options = self.model.options()?;
         let start = if self.full {
             Start::Full(options)
@@ -74,6 +69,8 @@ impl Flags {
         };
         let mut job = self.training.job(start, config, Some(&self.model));
         job.sample_answers = self.sample_answers;
-        self.training.run(job, &self.model.machine, terminal)
+        let teacher = |device: &_| self.objective.load_teacher(&self.model, device, terminal);
+        self.training
+            .run(job, &self.model.machine, teacher, terminal)
     }
 }

@@ -16,6 +16,7 @@ mod line_editor;
 mod merge;
 mod model_flags;
 mod next_steps;
+mod objective_flags;
 mod passkey;
 mod perplexity;
 mod process;

@@ -53,6 +53,9 @@ pub fn after_finetune(job: &TrainJob, report: &TrainReport) -> String {
                     data += &format!(" --encoding {}", job.data_options.encoding);
                 }
             }
+            if let Some(check) = job.config.training.checks.first() {
+                data += &format!(" --check {}", quoted(check.to_string()));
+            }
             commands.push(format!("evaluate {result}{data} --out misses.{ending}"));
         }
         commands.push(format!("generate {result} -p PROMPT"));

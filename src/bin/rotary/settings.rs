@@ -7,6 +7,8 @@ pub fn flag(setting: Setting) -> String {
     let name = match setting {
         Setting::MergeLora => return "`rotary merge`".to_owned(),
         Setting::CompareScalings => return "`rotary context`".to_owned(),
+        Setting::AnswerFile => return "`rotary generate --out`".to_owned(),
+        Setting::Checks => "check",
         Setting::WeightType => "dtype",
         Setting::NoSelfExtend => "no-self-extend",
         Setting::MaxLength => "max-length",
@@ -37,7 +39,12 @@ mod tests {
         for verb in crate::Verb::command().get_subcommands() {
             known.push(format!("`rotary {}`", verb.get_name()));
             let flags = verb.get_arguments().filter_map(clap::Arg::get_long);
-            known.extend(flags.map(|flag| format!("--{flag}")));
+            for flag in flags {
+                known.extend([
+                    format!("--{flag}"),
+                    format!("`rotary {} --{flag}`", verb.get_name()),
+                ]);
+            }
         }
         for &setting in Setting::ALL {
             assert!(known.contains(&flag(setting)), "{setting:?}");

@@ -42,7 +42,8 @@ impl Flags {
         choice.template_variables.extend(self.template.variables());
         choice.chat_template = self.template.chat_template.or(choice.chat_template.take());
         let job = self.training.job(Start::Scratch, config, None);
-        self.training.run(job, &self.machine, terminal)
+        self.training
+            .run(job, &self.machine, |_| Ok(None), terminal)
     }
 }
 

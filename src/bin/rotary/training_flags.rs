@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::SignedDuration;
+use rotary_lm::burn::tensor::Device;
 use rotary_lm::{
-    Diagnostic, Ending, Export, FloatType, Ranks, Result, Schedule, Start, TrainConfig, TrainJob,
-    TrainReport, Training,
+    Diagnostic, Ending, Export, FloatType, Pretrained, Ranks, Result, Schedule, Start, TrainConfig,
+    TrainJob, TrainReport, Training,
 };
 
 use crate::choice_flags::ChoiceFlags;
@@ -40,10 +41,10 @@ pub struct TrainingFlags {
     /// Optimizer steps, through as many epochs as they need.
     #[arg(long, value_name = "N", conflicts_with = "epochs")]
     steps: Option<usize>,
-    /// Passes over the data [default: 2 (for dpo 1), or up to 10 for little data].
+    /// Passes over the data [default: 2 (for dpo or prompts alone 1), or up to 10 for little data].
     #[arg(long, value_name = "N")]
     epochs: Option<usize>,
-    /// Sequences that go through the model at once [default: 2].
+    /// Sequences that go through the model at once, or prompts whose answers are sampled together [default: 2].
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
     /// Gradient accumulation: batches per step [default: 1].
@@ -57,7 +58,7 @@ pub struct TrainingFlags {
     #[arg(long)]
     skip_long: bool,
     /// The peak learning rate [default: 5e-4 for LoRA (2e-3 on labels), 5e-5 for --full, 1e-3 from scratch; a tenth
-    /// of that for dpo].
+    /// of that for dpo, and a fifth for grpo].
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,
     /// cosine (the default), linear or constant.
@@ -189,10 +190,12 @@ impl TrainingFlags {
         }
     }
 
+    /// `teacher` loads any teacher, once the device is open.
     pub fn run(
         &self,
         mut job: TrainJob,
         machine: &MachineFlags,
+        teacher: impl FnOnce(&Device) -> Result<Option<Pretrained>>,
         terminal: &Terminal,
     ) -> Result<()> {
         if let Some(compute) = machine.compute {
@@ -208,6 +211,7 @@ impl TrainingFlags {
         terminal.quiet.set(!first);
         let result = process::without_panics(|| {
             let device = machine.open(&ranks, terminal)?;
+            job.teacher = teacher(&device)?;
             if self.dry_run && first {
                 terminal.report(&job.dry_run(&device, terminal)?, self.json);
             } else if !self.dry_run {

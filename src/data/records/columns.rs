@@ -130,6 +130,13 @@ impl Columns {
         self.rules.iter().any(|rule| rule.is_given)
     }
 
+    /// Whether the user has said where the answers are.
+    pub(crate) fn names_answer(&self) -> bool {
+        self.rules
+            .iter()
+            .any(|rule| rule.is_given && rule.is_answer())
+    }
+
     /// Refuses what the user gave, where the data is plain text.
     pub(crate) fn check_plain_text(&self) -> Result<()> {
         ensure!(
@@ -199,6 +206,14 @@ impl Columns {
         let is_formatted = rules.iter().any(|rule| rule.formats_prompt());
         self.finish(&mut record, is_formatted, answer)?;
         Ok(record)
+    }
+
+    /// The record with its answer if the row has one, and otherwise its prompt alone.
+    pub(crate) fn record_with_any_answer(&self, row: &Fields) -> Result<Record> {
+        match self.record(row, Answer::Required) {
+            Ok(record) if record.ends_with_answer() => Ok(record),
+            _ => self.record(row, Answer::Optional),
+        }
     }
 
     /// The rules that count for a row: one for each key at most.

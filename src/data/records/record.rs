@@ -57,6 +57,13 @@ impl Record {
         Self::new(Content::Pair(turns), &["prompt", "completion"])
     }
 
+    /// A prompt alone, which the model answers itself under [GRPO](crate::ObjectiveKind::Grpo) or
+    /// [distillation](crate::ObjectiveKind::Distill).
+    pub fn prompt(prompt: impl Into<String>) -> Self {
+        let turns = Conversation::new(vec![Message::new(Role::User, prompt)]);
+        Self::new(Content::Pair(turns), &["prompt"])
+    }
+
     /// A prompt with a better and a worse answer, for [DPO](crate::ObjectiveKind::Dpo).
     pub fn preference(
         prompt: impl Into<String>,
@@ -130,6 +137,14 @@ impl Record {
         self.messages()
             .last()
             .is_some_and(|turn| turn.role == Role::Assistant)
+    }
+
+    /// Whether it has turns, and does not end with an answer that says anything.
+    pub(crate) fn awaits_answer(&self) -> bool {
+        let is_blank =
+            |turn: &Message| turn.content.trim().is_empty() && turn.tool_calls.is_empty();
+        let last = self.messages().last();
+        last.is_some_and(|turn| turn.role != Role::Assistant || is_blank(turn))
     }
 
     pub(crate) fn has_empty_turn(&self) -> bool {

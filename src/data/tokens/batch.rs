@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::corpus::Corpus;
+use super::corpus::{Corpus, Span};
 use super::example::{TARGET, id};
-use super::pack::{self, PackedSequence};
+use super::pack::PackedSequence;
 use crate::error::Result;
 use crate::nn::{BatchPlan, SharedPrefixes, TokenLayout};
 use crate::ops::AttentionMask;
@@ -35,6 +35,13 @@ pub struct Batch {
     shared: Option<(SharedPrefixes, TokenLayout)>,
     /// For each example of a preference, its summed log-probability under the starting model.
     pub(crate) starting_log_probs: Vec<f32>,
+    /// Whether the model in training wrote the targets.
+    pub(crate) is_sampled: bool,
+    /// Under GRPO, each example's advantage, and each target's log-probability under any reference model.
+    pub(crate) advantages: Vec<f32>,
+    pub(crate) reference_log_probs: Vec<f32>,
+    /// RoPE takes no example to be longer than this.
+    seq_len: usize,
 }
 
 impl Batch {
@@ -43,8 +50,35 @@ impl Batch {
         corpus: &Corpus,
         rows: impl IntoIterator<Item = &'a PackedSequence>,
     ) -> Self {
-        let rows = Vec::from_iter(rows);
-        let used = |row: &&PackedSequence| pack::inputs(row);
+        let example = |&span: &Span| (span.start, corpus.tokens(span));
+        let rows = rows
+            .into_iter()
+            .map(|row| row.iter().map(example).collect());
+        Self::of_examples(&Vec::from_iter(rows), corpus.seq_len)
+    }
+
+    /// One row of answers that the model wrote, each after its prompt.
+    pub(crate) fn of_samples<'a>(samples: impl Iterator<Item = [&'a [u32]; 2]>) -> Self {
+        let marked = |[prompt, answer]: [&[u32]; 2]| {
+            let targets = answer.iter().map(|token| token | TARGET);
+            Vec::from_iter(prompt.iter().copied().chain(targets))
+        };
+        let examples = Vec::from_iter(samples.map(marked));
+        let key = |tokens: &[u32]| crc32fast::hash(bytemuck::cast_slice(tokens)) as usize;
+        let row = examples.iter().map(|tokens| (key(tokens), &tokens[..]));
+        Self {
+            is_sampled: true,
+            ..Self::of_examples(&[row.collect()], usize::MAX)
+        }
+    }
+
+    /// Each example is the first of its dropout keys, and its marked tokens.
+    fn of_examples(rows: &[Vec<(usize, &[u32])>], seq_len: usize) -> Self {
+        let used = |row: &Vec<(usize, &[u32])>| {
+            row.iter()
+                .map(|(_, tokens)| tokens.len() - 1)
+                .sum::<usize>()
+        };
         let width = rows.iter().map(used).max().unwrap_or(0);
         let count = rows.len();
         let mut inputs = vec![vec![0; width]; count];
@@ -55,17 +89,16 @@ impl Batch {
         let mut dropout_keys = vec![0; count * width];
         let mut example_places = Vec::new();
         let mut example_targets = Vec::new();
-        for (row, &spans) in rows.iter().enumerate() {
+        for (row, examples) in rows.iter().enumerate() {
             let mut column = 0;
-            for &span in spans {
-                let example = corpus.tokens(span);
+            for &(key, example) in examples {
                 let first = column;
                 for (position, pair) in example.windows(2).enumerate() {
                     inputs[row][column] = id(pair[0]);
                     targets[row][column] = (pair[1] & TARGET != 0).then_some(id(pair[1]));
                     positions[row][column] = position;
-                    lengths[row][column] = example.len().min(corpus.seq_len);
-                    dropout_keys[row * width + column] = (span.start + position) as u64;
+                    lengths[row][column] = example.len().min(seq_len);
+                    dropout_keys[row * width + column] = (key + position) as u64;
                     column += 1;
                 }
                 starts[row].push(column);
@@ -89,6 +122,10 @@ impl Batch {
             dropout_keys,
             shared: None,
             starting_log_probs: Vec::new(),
+            is_sampled: false,
+            advantages: Vec::new(),
+            reference_log_probs: Vec::new(),
+            seq_len,
         }
     }
 
@@ -102,7 +139,7 @@ impl Batch {
 
     /// Has every prefix that examples share computed once, and no padding. A token's dropout mask then
     /// follows from the tokens up to it, so that sharing changes no result.
-    pub(crate) fn sharing_prefixes(mut self, corpus: &Corpus) -> Self {
+    pub(crate) fn sharing_prefixes(mut self) -> Self {
         let tokens = self.inputs.concat();
         for places in &self.example_places {
             let mut prefix = crc32fast::Hasher::new();
@@ -117,23 +154,23 @@ impl Batch {
         if shared.places().len() * 50 > tokens.len() * 49 {
             return self;
         }
-        self.with_shared(shared, corpus)
+        self.with_shared(shared)
     }
 
     /// Has only the prompt of each pair of examples computed once.
-    pub(crate) fn sharing_prompts(self, corpus: &Corpus) -> Self {
+    pub(crate) fn sharing_prompts(self) -> Self {
         let shared = SharedPrefixes::find(&self.inputs.concat(), &self.example_places, 2);
-        self.with_shared(shared, corpus)
+        self.with_shared(shared)
     }
 
-    fn with_shared(mut self, shared: SharedPrefixes, corpus: &Corpus) -> Self {
+    fn with_shared(mut self, shared: SharedPrefixes) -> Self {
         let examples = &self.example_places;
         let mut positions = Vec::new();
         let mut lengths = Vec::new();
         for &place in shared.places() {
             let example = &examples[examples.partition_point(|example| example.end <= place)];
             positions.push(place - example.start);
-            lengths.push((example.len() + 1).min(corpus.seq_len));
+            lengths.push((example.len() + 1).min(self.seq_len));
         }
         let starts = examples.iter().flat_map(|own| [own.start, own.end]);
         let layout = TokenLayout::default()

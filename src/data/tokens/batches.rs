@@ -6,7 +6,7 @@ use rand::rngs::ChaCha8Rng;
 use rand::seq::SliceRandom;
 
 use super::batch::Batch;
-use super::corpus::{Corpus, CorpusConfig, MAX_SEQ_LEN, TooLong};
+use super::corpus::{Corpus, CorpusConfig, MAX_SEQ_LEN, TooLong, Wanted};
 use super::pack::into_sequences;
 use crate::data::options::DataOptions;
 use crate::data::read::Dataset;
@@ -82,7 +82,7 @@ impl Pretrained {
             too_long,
             training: true,
             limit: usize::MAX,
-            preferences: false,
+            wanted: Wanted::Answers,
         };
         let scratch = std::env::temp_dir();
         let options = DataOptions::default();

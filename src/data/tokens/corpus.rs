@@ -1,12 +1,12 @@
 //! A data set as tokens in a mapped file, so that its size is not bounded by memory.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use memmap2::Mmap;
 
 use super::counts::Counts;
-use crate::data::AnswerSurvey;
+use crate::data::{AnswerSurvey, Prompt};
 use crate::error::Diagnostic;
 use crate::model::RecordSet;
 
@@ -25,8 +25,20 @@ pub(crate) struct CorpusConfig {
     pub(crate) training: bool,
     /// Reading stops after this many examples.
     pub(crate) limit: usize,
-    /// Whether the records are preferences. Each then gives two examples, the chosen one first.
-    pub(crate) preferences: bool,
+    pub(crate) wanted: Wanted,
+}
+
+/// What is taken from each record.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Wanted {
+    /// Its text, or its turns with their answers.
+    Answers,
+    /// Two examples, the chosen one first.
+    Preferences,
+    /// Its prompt, as an example with no targets. Any answer is only what is expected.
+    Prompts,
+    /// Its prompt if it has no answer, and otherwise as [`Wanted::Answers`].
+    AnswersOrPrompts,
 }
 
 /// What becomes of a pair or a chat that is longer than [`CorpusConfig::record_len`].
@@ -60,6 +72,8 @@ pub(super) struct Index {
     pub(super) originals: HashMap<u64, u32>,
     /// By where a record's first example starts.
     pub(super) questions: HashMap<usize, String>,
+    /// The examples that are prompts alone, by where they start.
+    pub(super) prompts: BTreeMap<usize, Prompt>,
     /// The tokens of each plain text file, without an end token that was added.
     pub(super) texts: Vec<Range<usize>>,
     /// Each answer's [record](Span::record), and the hash of the conversation that ends with it.
@@ -126,6 +140,15 @@ impl Corpus {
     /// The end of the question that this example answers, if it is an early record's first.
     pub(crate) fn question(&self, span: Span) -> Option<&str> {
         self.index.questions.get(&span.start).map(String::as_str)
+    }
+
+    /// What an example asks, if it is a prompt alone.
+    pub(crate) fn prompt(&self, span: Span) -> Option<&Prompt> {
+        self.index.prompts.get(&span.start)
+    }
+
+    pub(crate) fn prompts(&self) -> impl ExactSizeIterator<Item = &Prompt> {
+        self.index.prompts.values()
     }
 
     /// The examples of those records and text files that are not in `other` too.

@@ -12,6 +12,6 @@ mod pack;
 
 pub use batch::Batch;
 pub use batches::BatchConfig;
-pub(crate) use corpus::{Corpus, CorpusConfig, MAX_SEQ_LEN, Span, TooLong};
+pub(crate) use corpus::{Corpus, CorpusConfig, MAX_SEQ_LEN, Span, TooLong, Wanted};
 pub(crate) use example::{Encoder, TARGET, id};
 pub(crate) use pack::{PackedSequence, inputs, into_sequences, last_inputs};

@@ -175,13 +175,10 @@ fn answer_and_check(
             .iter()
             .flat_map(|(_, _, questions)| &questions.prompts)
     };
-    let attempts = Vec::from_iter(zip(prompts(), &answers).map(|(prompt, answer)| Attempt {
-        prompt: &prompt.text,
-        answer: answer.content(),
-        expected: prompt.expected.as_deref(),
-        record: &prompt.fields,
-    }));
-    let scores = checker.score(&attempts, watcher)?;
+    let attempts = Vec::from_iter(
+        zip(prompts(), &answers).map(|(prompt, answer)| Attempt::new(prompt, answer)),
+    );
+    let scores = checker.score_all(&attempts, watcher)?;
     let mut outcomes = zip(prompts(), zip(answers, scores))
         .map(|(prompt, (answer, score))| Outcome::new(prompt, answer, score));
     let own = |(_, _, questions): &(_, _, &Questions)| {

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::iter::from_fn;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,8 +14,9 @@ use crate::watcher::Watcher;
 
 /// How long a program may take over one score.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// How long it may take to end after its last score.
+/// How long a line too many is waited for: after the end of its input, and while that stays open.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(5);
 /// The most bytes of one line that are kept.
 const LONGEST_LINE: u64 = 4096;
 
@@ -39,6 +40,8 @@ pub(super) fn words(line: &str) -> Result<Vec<String>> {
 pub(super) struct Program {
     name: String,
     child: Child,
+    /// Without this, its input has ended.
+    input: Option<Sender<String>>,
     lines: Receiver<String>,
 }
 
@@ -48,6 +51,8 @@ impl Program {
         let mut command = Command::new(name);
         command
             .args(&words[1..])
+            // Python would otherwise hold back what it prints to a pipe.
+            .env("PYTHONUNBUFFERED", "1")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut child = command.spawn().map_err(|error| {
@@ -70,20 +75,34 @@ impl Program {
             };
             from_fn(next_line).try_for_each(|line| sender.send(line))
         });
+        let mut stdin = child.stdin.take().expect("it is piped");
+        let (input, texts) = mpsc::channel::<String>();
+        // A program that stops reading shows that by the scores which it does not print.
+        thread::spawn(move || {
+            texts
+                .iter()
+                .try_for_each(|text| stdin.write_all(text.as_bytes()))
+        });
         Ok(Self {
             name: name.clone(),
             child,
+            input: Some(input),
             lines,
         })
     }
 
-    /// Its input ends after these, so it need not flush its output.
-    pub(super) fn score(mut self, attempts: &[Attempt], watcher: &dyn Watcher) -> Result<Vec<f64>> {
+    /// If these are the last attempts, its input ends after them, so it need not flush its output.
+    pub(super) fn score(
+        &mut self,
+        attempts: &[Attempt],
+        are_last: bool,
+        watcher: &dyn Watcher,
+    ) -> Result<Vec<f64>> {
         let line = |attempt| serde_json::json!(attempt).to_string() + "\n";
-        let text = String::from_iter(attempts.iter().map(line));
-        let mut input = self.child.stdin.take().expect("it is piped");
-        // A program that stops reading shows that by the scores which it does not print.
-        thread::spawn(move || input.write_all(text.as_bytes()));
+        if let Some(input) = &self.input {
+            let _ = input.send(attempts.iter().map(line).collect());
+        }
+        self.input.take_if(|_| are_last);
 
         let name = &self.name;
         let mut scores = Vec::new();
@@ -97,7 +116,12 @@ impl Program {
                     _ => format!("printed {:?}, which is not a finite number,", excerpt(line)),
                 },
                 Err(RecvTimeoutError::Timeout) => {
-                    format!("printed no score in {} s", PATIENCE.as_secs())
+                    let hint = if are_last {
+                        ""
+                    } else {
+                        " (it must flush its output after each line)"
+                    };
+                    format!("printed no score in {} s{hint}", PATIENCE.as_secs())
                 }
                 Err(RecvTimeoutError::Disconnected) => "ended with no score".to_owned(),
             };
@@ -106,7 +130,7 @@ impl Program {
                 "the check {name:?} {fault} for the answer {answer:?} to {prompt:?}"
             ));
         }
-        match self.next_line(LAST_WORDS, watcher)? {
+        match self.next_line(if are_last { LAST_WORDS } else { PAUSE }, watcher)? {
             Ok(line) if !line.is_empty() => Err(invalid!(
                 "the check {name:?} printed more lines than there are answers; write anything else to stderr"
             )),
@@ -121,7 +145,9 @@ impl Program {
     ) -> Result<Result<String, RecvTimeoutError>> {
         let began = Instant::now();
         loop {
-            let line = self.lines.recv_timeout(Duration::from_millis(100));
+            let line = self
+                .lines
+                .recv_timeout(patience.min(Duration::from_millis(100)));
             watcher.check()?;
             if line != Err(RecvTimeoutError::Timeout) || began.elapsed() > patience {
                 return Ok(line);

@@ -11,7 +11,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use super::answers::is_exact;
+use crate::data::Prompt;
 use crate::error::{Error, Result, ensure, excerpt, invalid};
+use crate::generate::Completion;
 use crate::json;
 use crate::watcher::Watcher;
 
@@ -27,6 +29,17 @@ pub struct Attempt<'a> {
     pub expected: Option<&'a str>,
     /// Every field of the record.
     pub record: &'a Map<String, Value>,
+}
+
+impl<'a> Attempt<'a> {
+    pub(crate) fn new(prompt: &'a Prompt, answer: &'a Completion) -> Self {
+        Self {
+            prompt: &prompt.text,
+            answer: answer.content(),
+            expected: prompt.expected.as_deref(),
+            record: &prompt.fields,
+        }
+    }
 }
 
 /// A rule that scores answers. It is parsed from one of these, or [made](Check::new) from a closure.
@@ -97,32 +110,48 @@ impl Check {
     }
 
     /// Makes it ready to score. A program that cannot start fails here, before any answer is generated.
-    pub(crate) fn start(&self) -> Result<Checker<'_>> {
+    pub(crate) fn start(&self) -> Result<Checker> {
         let program = match &self.rule {
             Rule::Command(words) => Some(command::Program::start(words)?),
             _ => None,
         };
         Ok(Checker {
-            rule: &self.rule,
+            rule: self.rule.clone(),
             program,
         })
     }
 }
 
-pub(crate) struct Checker<'a> {
-    rule: &'a Rule,
+pub(crate) struct Checker {
+    rule: Rule,
     program: Option<command::Program>,
 }
 
-impl Checker<'_> {
-    pub(crate) fn score(self, attempts: &[Attempt], watcher: &dyn Watcher) -> Result<Vec<f64>> {
-        if let Some(program) = self.program {
-            return program.score(attempts, watcher);
+impl Checker {
+    /// Scores the only attempts that there will be.
+    pub(crate) fn score_all(
+        mut self,
+        attempts: &[Attempt],
+        watcher: &dyn Watcher,
+    ) -> Result<Vec<f64>> {
+        match &mut self.program {
+            Some(program) => program.score(attempts, true, watcher),
+            None => self.score(attempts, watcher),
+        }
+    }
+
+    pub(crate) fn score(
+        &mut self,
+        attempts: &[Attempt],
+        watcher: &dyn Watcher,
+    ) -> Result<Vec<f64>> {
+        if let Some(program) = &mut self.program {
+            return program.score(attempts, false, watcher);
         }
         let mut scores = Vec::new();
         for attempt in attempts {
             let (answer, expected) = (attempt.answer, attempt.expected.unwrap_or_default());
-            let score = match self.rule {
+            let score = match &self.rule {
                 Rule::Exact => is_exact(answer, expected).into(),
                 Rule::Number => (last_number(answer) == last_number(expected)).into(),
                 Rule::Contains => answer.contains(expected.trim()).into(),
@@ -194,6 +223,13 @@ impl FromStr for Check {
             name: text.to_owned(),
             rule,
         })
+    }
+}
+
+/// Checks are told apart by their texts, so all closures are equal.
+impl PartialEq for Check {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
     }
 }
 

@@ -16,6 +16,8 @@ pub(super) struct Feed {
     pub(super) tokens: Vec<u32>,
     /// For how many of the last tokens the logits are wanted.
     pub(super) wanted: usize,
+    /// Other sequences with the same prompt, which this feed ends. They get a copy of its cache and its logits.
+    pub(super) forks: Vec<usize>,
 }
 
 /// How many tokens of each prompt are prefilled in this step, from how many it has left. The oldest is first.

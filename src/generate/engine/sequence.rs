@@ -93,6 +93,19 @@ impl Sequence {
         self.next_to_score < self.prompt_len
     }
 
+    /// Whether both have yet to start on the same prompt, and need only the logits after it.
+    pub(super) fn can_fork_from(&self, other: &Self) -> bool {
+        let is_plain = |own: &Self| own.answer.tokens.is_empty() && !own.is_scoring();
+        is_plain(self) && is_plain(other) && self.key == other.key && self.tokens == other.tokens
+    }
+
+    /// Takes the cache of a sequence that it [can fork from](Sequence::can_fork_from).
+    pub(super) fn copy_cache_of(&mut self, other: &Self) {
+        let cache = &other.allocation.cache;
+        self.allocation.cache = cache.copy_prefix(cache.len(), self.allocation.capacity);
+        self.cached_tokens = cache.len();
+    }
+
     /// The prompt and the longest answer together.
     fn planned(&self) -> usize {
         self.prompt_len.saturating_add(self.answer.max_tokens)

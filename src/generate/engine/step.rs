@@ -85,6 +85,7 @@ impl Engine {
                 model: sequence.model.id,
                 wanted: tokens.len(),
                 tokens,
+                forks: Vec::new(),
             });
         }
         self.run(feeds);
@@ -98,15 +99,25 @@ impl Engine {
     }
 
     /// Feeds the next chunks of the prompts. One that is prefilled to its end gets its first token.
+    /// Equal prompts are computed once.
     fn prefill(&mut self) {
         let began = Instant::now();
         self.scheduler.share_prefixes();
+        let mut prompts: Vec<(usize, &Sequence, Vec<usize>)> = Vec::new();
         let running = self.scheduler.running.iter().enumerate();
-        let prompts = Vec::from_iter(running.filter(|(_, sequence)| sequence.is_prefilling()));
-        let uncached = Vec::from_iter(prompts.iter().map(|(_, own)| own.uncached().len()));
+        for (index, sequence) in running.filter(|(_, sequence)| sequence.is_prefilling()) {
+            match prompts
+                .iter_mut()
+                .find(|(_, first, _)| sequence.can_fork_from(first))
+            {
+                Some((_, _, forks)) => forks.push(index),
+                None => prompts.push((index, sequence, Vec::new())),
+            }
+        }
+        let uncached = Vec::from_iter(prompts.iter().map(|(_, own, _)| own.uncached().len()));
         let chunks = batching::chunks(&uncached, self.scheduler.config.chunk_tokens);
         let mut feeds = Vec::new();
-        for ((index, sequence), mut count) in prompts.into_iter().zip(chunks) {
+        for ((index, sequence, mut forks), mut count) in prompts.into_iter().zip(chunks) {
             if count == 0 {
                 continue;
             }
@@ -117,11 +128,15 @@ impl Engine {
             } else if sequence.model.cache_size.fixed > 0 {
                 count = batching::leave_tail(count, sequence.uncached().len());
             }
+            if count < sequence.uncached().len() {
+                forks.clear();
+            }
             feeds.push(Feed {
                 index,
                 model: sequence.model.id,
                 tokens: sequence.uncached()[..count].to_vec(),
                 wanted,
+                forks,
             });
         }
         let tokens = feeds.iter().map(|feed| feed.tokens.len()).sum();
@@ -186,7 +201,15 @@ impl Engine {
         for feed in feeds {
             let own;
             (own, rest) = rest.split_at(feed.wanted * decoder.config().vocab_size);
-            self.scheduler.running[feed.index].absorb(&feed.tokens, own);
+            let running = &mut self.scheduler.running;
+            for &index in &feed.forks {
+                let [first, fork] = running
+                    .get_disjoint_mut([feed.index, index])
+                    .expect("a fork is another sequence");
+                fork.copy_cache_of(first);
+                fork.absorb(&feed.tokens, own);
+            }
+            running[feed.index].absorb(&feed.tokens, own);
         }
         Ok(())
     }

@@ -179,6 +179,41 @@ impl Inputs {
         }
     }
 
+    /// A student with changed rows, whose logits have a cap if `step` is odd. Its teacher is wider, and has
+    /// `step % 3` more logits.
+    #[cfg(feature = "text")]
+    pub(super) fn divergence(
+        &mut self,
+        [tokens, vocab, width, step]: [usize; 4],
+        weight_type: Option<WeightType>,
+        kind: Divergence,
+    ) -> Tensor<1> {
+        let weight = self.weight([vocab, width], weight_type);
+        let x = self.tensor([tokens, width]) * 0.5;
+        let head = TokenMatrix {
+            weight: &weight,
+            changes: Some(RowChanges {
+                ids: vec![vocab as u32 - 1, 0],
+                deltas: self.tensor([2, width]),
+            }),
+            cap: (step % 2 == 1).then_some(2.5),
+        };
+        let teacher_weight = self.weight([vocab + step % 3, width + 4], Some(WeightType::Auto));
+        let teacher = Teacher {
+            x: self.plain([tokens, width + 4]) * 0.5,
+            head: TokenMatrix {
+                weight: &teacher_weight,
+                changes: None,
+                cap: None,
+            },
+        };
+        if self.uses_kernels {
+            divergence::in_chunks(x, &head, &teacher, kind, step)
+        } else {
+            divergence::reference(x, &head, &teacher, kind)
+        }
+    }
+
     pub(super) fn conv(&mut self, [tokens, channels, taps]: [usize; 3], silu: bool) -> Tensor<2> {
         let [history, x, filter] =
             [taps - 1, tokens, taps].map(|rows| self.tensor([rows, channels]));

@@ -300,6 +300,14 @@ proptest! {
         }
     }
 
+    #[cfg(feature = "text")]
+    #[test]
+    fn divergence_from_a_teacher(sizes in [1..30_usize, 2..90, 1..20, 1..30], kind in 0..WEIGHT_TYPES.len()) {
+        for divergence in [Divergence::Forward, Divergence::Reverse] {
+            agree(|with| with.divergence(sizes, WEIGHT_TYPES[kind], divergence));
+        }
+    }
+
     #[test]
     fn delta_rule_at_any_size(sizes in [1..40_usize, 1..3, 1..3, 2..20, 1..20], rate in 0.0..2.0_f32) {
         agree(|with| with.delta_rule(sizes, rate));

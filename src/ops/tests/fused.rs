@@ -208,6 +208,14 @@ fn the_loss_and_log_probs_in_chunks() {
     agree(|with| with.tied_head([22, 150, 12, 11], None, true, 0.3, Scoring::CrossEntropy));
 }
 
+#[cfg(feature = "text")]
+#[test]
+fn the_divergence_from_a_teacher_in_chunks() {
+    for (kind, step) in [(Divergence::Forward, 12), (Divergence::Reverse, 11)] {
+        agree(|with| with.divergence([22, 150, 12, step], None, kind));
+    }
+}
+
 #[test]
 fn adamw_and_the_sum_of_squares() {
     for (len, step_size) in [(5, 0.0), (270_001, 0.1)] {

@@ -1,6 +1,8 @@
 //! What a run minimises, with one file for each built-in loss.
 
+mod distill;
 mod dpo;
+mod grpo;
 mod prediction;
 mod sft;
 
@@ -8,14 +10,17 @@ use std::sync::Arc;
 
 use burn::tensor::Tensor;
 
+pub(super) use distill::check_teacher;
+pub(super) use grpo::advantages;
 pub use prediction::Prediction;
 pub(super) use sft::Sft;
 
 use super::settings::{ObjectiveKind, Training};
 use crate::error::Result;
+use crate::model::Decoder;
 
 /// A loss for a [`TrainJob`](crate::TrainJob), which does the rest: batches, accumulation, ranks,
-/// validation and saves. `examples/distill.rs` adds one that learns from a larger model.
+/// validation and saves.
 ///
 /// The job trains and saves the model alone, so it refuses an objective that has trainable
 /// parameters of its own. Freeze a teacher or a layer with Burn's `no_grad`.
@@ -63,13 +68,18 @@ pub trait Objective: std::fmt::Debug + Send + Sync {
     fn loss(&self, prediction: &Prediction) -> Result<Loss>;
 }
 
-/// The objective that the settings name.
-pub(super) fn built_in(settings: &Training) -> Arc<dyn Objective> {
-    // The default is that of DPO's paper.
-    let beta = settings.beta.unwrap_or(0.1);
+/// The objective that the settings of a checked job name.
+pub(super) fn built_in(settings: &Training, teacher: Option<&Decoder>) -> Arc<dyn Objective> {
     match settings.objective {
         ObjectiveKind::Sft => Arc::new(Sft),
-        ObjectiveKind::Dpo => Arc::new(dpo::Dpo { beta }),
+        // The default is that of DPO's paper.
+        ObjectiveKind::Dpo => Arc::new(dpo::Dpo {
+            beta: settings.beta.unwrap_or(0.1),
+        }),
+        ObjectiveKind::Grpo => Arc::new(grpo::Grpo::new(settings)),
+        ObjectiveKind::Distill => Arc::new(distill::Distill::new(
+            teacher.expect("the job has been checked"),
+        )),
     }
 }
 

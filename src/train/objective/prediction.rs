@@ -7,7 +7,7 @@ use crate::data::Batch;
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
 use crate::model::{Decoder, Targets};
-use crate::ops;
+use crate::ops::{self, Divergence, Teacher};
 
 /// A model's forward pass over a batch, up to its head. Each method does the rest, and is
 /// differentiable if the model is. `targets` counts the batch's targets, row after row.
@@ -92,6 +92,34 @@ impl<'a> Prediction<'a> {
     pub fn cross_entropy(&self) -> Result<Tensor<1>> {
         let (x, ids) = self.at_targets()?;
         Ok(ops::cross_entropy(x, &self.model.head(), &ids))
+    }
+
+    /// `KL(teacher || model)` over the whole vocabulary, summed over the targets. `teacher` is another
+    /// model's prediction [of](Prediction::of) the same batch, and gets no gradient.
+    pub fn forward_kl(&self, teacher: &Prediction) -> Result<Tensor<1>> {
+        self.divergence(teacher, Divergence::Forward)
+    }
+
+    /// [`Prediction::forward_kl`] the other way round: `KL(model || teacher)`.
+    pub fn reverse_kl(&self, teacher: &Prediction) -> Result<Tensor<1>> {
+        self.divergence(teacher, Divergence::Reverse)
+    }
+
+    fn divergence(&self, teacher: &Prediction, kind: Divergence) -> Result<Tensor<1>> {
+        let ((x, ids), (teacher_x, teacher_ids)) = (self.at_targets()?, teacher.at_targets()?);
+        ensure!(
+            ids == teacher_ids,
+            "the teacher's prediction is of another batch"
+        );
+        ensure!(
+            teacher.model.config().vocab_size >= self.model.config().vocab_size,
+            "the teacher has fewer logits than the model"
+        );
+        let teacher = Teacher {
+            x: teacher_x,
+            head: teacher.model.head(),
+        };
+        Ok(ops::divergence(x, &self.model.head(), &teacher, kind))
     }
 
     /// The logits where each target is predicted, `[targets, vocab]`. The other methods never hold

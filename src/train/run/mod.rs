@@ -2,6 +2,7 @@
 //! [`Objective`](super::Objective).
 
 mod result;
+mod rollouts;
 mod score;
 mod step;
 mod validate;
@@ -29,9 +30,10 @@ use super::samples::Samples;
 use super::save::{self, MEANS, Progress, Save, VARIANCES, WEIGHTS};
 use super::settings::Training;
 use super::setup::Setup;
-use super::source::BatchSource;
+use super::source::{BatchSource, Batches, Item};
+use super::step_log::StepLog;
 use crate::data::{AnswerKind, HeldOut};
-use crate::error::Result;
+use crate::error::{Diagnostic, Error, Result, Setting, invalid};
 use crate::model::Decoder;
 use crate::pretrained::Pretrained;
 use crate::watcher::{StepMetrics, Watcher};
@@ -59,8 +61,10 @@ impl TrainJob {
         };
         let setup = Setup::new(self, ranks.share(0, &saved)?, ranks, device, watcher);
         let prepared = prepare(&setup, &scratch)?;
-        let is_scored =
-            self.evaluate && ranks.rank() == 0 && self.config.training.max_time.is_none();
+        let is_scored = self.evaluate
+            && ranks.rank() == 0
+            && self.config.training.max_time.is_none()
+            && prepared.source.data().sampling.is_none();
         let held_out = prepared
             .held_out_rows
             .as_ref()
@@ -96,6 +100,8 @@ struct Run<'a> {
     /// Rank 0 alone writes.
     output: Option<Output>,
     clock: Clock,
+    /// What this rank's source failed with. The run ends as if it was interrupted, and then returns this.
+    failure: Option<Diagnostic>,
 }
 
 impl<'a> Run<'a> {
@@ -113,8 +119,13 @@ impl<'a> Run<'a> {
             workload,
             ..
         } = prepared;
+        let items = if source.data().sampling.is_some() {
+            "prompts"
+        } else {
+            "sequences"
+        };
         watcher.note(&format!(
-            "{} steps of {} sequences, training {} parameters at a rate of {}",
+            "{} steps of {} {items}, training {} parameters at a rate of {}",
             plan.steps, plan.items_per_step, workload.trainable, plan.lr
         ));
 
@@ -161,6 +172,7 @@ impl<'a> Run<'a> {
             is_exported: prepared.is_exported,
             output,
             clock: Clock::new(setup.started, workload.state_bytes()),
+            failure: None,
         })
     }
 
@@ -183,7 +195,7 @@ impl<'a> Run<'a> {
                 None if save_is_due => self.save()?,
                 None => {}
             }
-            let gradient = match self.gradient()? {
+            let mut gradient = match self.gradient()? {
                 ControlFlow::Continue(gradient) => gradient,
                 ControlFlow::Break(ending) => {
                     has_time_to_validate = false;
@@ -193,6 +205,7 @@ impl<'a> Run<'a> {
             if self.has_overflowed(&gradient)? {
                 continue;
             }
+            self.log_rollouts(std::mem::take(&mut gradient.rollouts))?;
             let metrics;
             (self, metrics) = self.update(gradient);
             if self.validation_is_due() {
@@ -212,7 +225,32 @@ impl<'a> Run<'a> {
             self.validate_and_log()?;
         }
         self.save()?;
-        self.export(resumed_from_step, ending)
+        let (failure, step) = (self.failure.take(), self.progress.step);
+        let report = self.export(resumed_from_step, ending)?;
+        match failure {
+            Some(failure) => Err(invalid!(
+                "{}. The run is saved at step {step}; fix that, and go on with {}"; failure, Setting::Resume
+            )),
+            None => Ok(report),
+        }
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.watcher.interrupted() || self.failure.is_some()
+    }
+
+    /// What some items give. It is nothing if the run [is interrupted](Run::is_interrupted) meanwhile.
+    fn batches(&mut self, items: &[(Item, u64)]) -> Result<Batches> {
+        let (items, seeds): (Vec<Item>, Vec<u64>) = items.iter().copied().unzip();
+        match self
+            .source
+            .batches(&self.model, &items, &seeds, self.watcher)
+        {
+            Err(Error::Interrupted) => {}
+            Err(Error::Invalid(message)) => self.failure = Some(message),
+            other => return other,
+        }
+        Ok(Batches::default())
     }
 
     /// Whether the plan has a validation after the latest step.
@@ -228,7 +266,7 @@ impl<'a> Run<'a> {
             .end_after_another_step(self.source.data().valid_inputs());
         let late = self.settings.max_time.is_some_and(|limit| end > limit);
         let due = self.output.is_some() && self.clock.since_save() > self.settings.save_interval;
-        let [interrupted, late, due] = self.ranks.any([self.watcher.interrupted(), late, due]);
+        let [interrupted, late, due] = self.ranks.any([self.is_interrupted(), late, due]);
 
         let ending = if self.progress.step == self.plan.steps {
             Some(Ending::Finished)
@@ -258,7 +296,7 @@ impl<'a> Run<'a> {
         self.watcher
             .named_metrics(self.progress.step, &line.metrics, &line.valid_metrics);
         match &mut self.output {
-            Some(output) => output.metrics.add(&line),
+            Some(output) => output.metrics.add(line),
             None => Ok(()),
         }
     }
@@ -275,6 +313,7 @@ impl<'a> Run<'a> {
         if let Some(output) = &mut self.output {
             if self.progress.step > 0 {
                 output.metrics.flush()?;
+                output.samples.iter().try_for_each(StepLog::flush)?;
             }
             let weights = parameters::values(&self.model.decoder);
             let Optimizer { means, variances } = &self.optimizer;

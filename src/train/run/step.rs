@@ -11,6 +11,7 @@ use crate::train::gradients::GradientSum;
 use crate::train::loss_scale::LossScale;
 use crate::train::optimizer;
 use crate::train::report::Ending;
+use crate::train::rollout::Rollout;
 use crate::train::save::{Progress, not_finite};
 use crate::train::source::Item;
 use crate::train::tally::{Tally, describe};
@@ -24,6 +25,8 @@ pub(super) struct Gradient {
     norm: f64,
     tally: Tally,
     began: Instant,
+    /// The answers that this rank sampled for it.
+    pub(super) rollouts: Vec<Rollout>,
 }
 
 impl Run<'_> {
@@ -34,12 +37,14 @@ impl Run<'_> {
         let settings = self.settings;
         let step = self.progress.step;
         let items = self.plan.items(step);
-        let items = self.own(items.into_iter().map(Item::Train));
+        let seeds = self.plan.sampling_seeds(Some(step), items.len());
+        let items = self.own(items.into_iter().map(Item::Train).zip(seeds));
         let batches = items.chunks(settings.batch_size);
         let count = batches.len();
         let loss_scale = self.progress.loss_scale.map_or(1.0, |own| own.scale);
         let mut sum = GradientSum::new(loss_scale);
         let mut tally = Tally::default();
+        let mut rollouts = Vec::new();
         let mut interrupted = false;
         let mut late = false;
         for (done, items) in batches.enumerate() {
@@ -56,12 +61,24 @@ impl Run<'_> {
             if interrupted || late {
                 break;
             }
-            let batch = self.source.batch(&self.model, items)?;
-            let seed = self.plan.dropout_seed(step);
-            let tokens = Some(batch.dropout_keys.as_slice().into());
-            let model = self.model.decoder.with_dropout_by(seed, tokens);
-            let loss = sum.add(&model, &batch, &*self.setup.objective, settings.recompute)?;
-            tally.add(loss, &batch)?;
+            let given = self.batches(items)?;
+            if given.batches.is_empty() && given.skipped.is_empty() {
+                interrupted = true;
+                break;
+            }
+            tally.absorb(&given.tally);
+            given
+                .skipped
+                .iter()
+                .for_each(|batch| tally.add_skipped(batch));
+            rollouts.extend(given.rollouts);
+            for batch in &given.batches {
+                let seed = self.plan.dropout_seed(step);
+                let tokens = Some(batch.dropout_keys.as_slice().into());
+                let model = self.model.decoder.with_dropout_by(seed, tokens);
+                let loss = sum.add(&model, batch, &*self.setup.objective, settings.recompute)?;
+                tally.add(loss, batch)?;
+            }
         }
         self.model.decoder.check_files()?;
         tally.sum_over_ranks(&mut self.metric_names, self.ranks)?;
@@ -78,6 +95,7 @@ impl Run<'_> {
             divisor,
             tally,
             began,
+            rollouts,
         }))
     }
 

@@ -20,24 +20,32 @@ impl Run<'_> {
         let (count, part_count) = (self.source.data().valid.len(), self.plan.valid_parts);
         let part_of = |index: usize| index * part_count / count;
         let mut parts = vec![Tally::default(); part_count];
+        let seeds = self.plan.sampling_seeds(None, count);
         let own = self.own(0..count);
         let by_part = own.chunk_by(|&a, &b| part_of(a) == part_of(b));
         for indices in by_part.flat_map(|part| part.chunks(self.settings.batch_size)) {
-            if self.watcher.interrupted() {
+            if self.is_interrupted() {
                 break;
             }
-            let items = Vec::from_iter(indices.iter().copied().map(Item::Valid));
-            let batch = self.source.batch(&self.model, &items)?;
-            let prediction = Prediction::in_run(&model, &batch)?;
-            let loss = self.setup.objective.loss(&prediction)?;
-            parts[part_of(indices[0])].add(loss, &batch)?;
+            let items = Vec::from_iter(
+                indices
+                    .iter()
+                    .map(|&index| (Item::Valid(index), seeds[index])),
+            );
+            let given = self.batches(&items)?;
+            let part = &mut parts[part_of(indices[0])];
+            part.absorb(&given.tally);
+            for batch in &given.batches {
+                let prediction = Prediction::in_run(&model, batch)?;
+                part.add(self.setup.objective.loss(&prediction)?, batch)?;
+            }
         }
         let mut tally = Tally::default();
         for part in &mut parts {
             part.sum_over_ranks(&mut self.metric_names, self.ranks)?;
             tally.absorb(part);
         }
-        let [interrupted] = self.ranks.any([self.watcher.interrupted()]);
+        let [interrupted] = self.ranks.any([self.is_interrupted()]);
         if tally.count == 0.0 || interrupted {
             return Ok(());
         }

@@ -7,12 +7,13 @@ use itertools::Itertools;
 
 use crate::data::{
     AnswerKind, Corpus, CorpusConfig, DataFiles, Dataset, MAX_SEQ_LEN, PackedSequence, Purpose,
-    Span, TooLong, inputs,
+    Span, TooLong, Wanted, inputs,
 };
 use crate::error::{Error, Result, Setting, diagnostic, ensure};
 use crate::model::RecordSet;
 use crate::pretrained::Pretrained;
 use crate::train::job::Start;
+use crate::train::settings::ObjectiveKind;
 use crate::train::setup::Setup;
 use crate::watcher::Watcher;
 
@@ -37,6 +38,15 @@ pub(in crate::train) struct RunData {
     pub(in crate::train) lr_divisor: f64,
     /// The steps that the examples were packed for, where sequences are not simply filled.
     pub(in crate::train) steps_wanted: Option<usize>,
+    pub(in crate::train) sampling: Option<Sampling>,
+}
+
+/// How the prompts of a run are answered.
+#[derive(Clone, Copy)]
+pub(in crate::train) struct Sampling {
+    /// The answers to each prompt.
+    pub(in crate::train) samples: usize,
+    pub(in crate::train) max_tokens: usize,
 }
 
 impl RunData {
@@ -67,9 +77,13 @@ impl RunData {
             .unwrap_or(0)
     }
 
-    /// The inputs of one validation.
+    /// The most inputs of one validation.
     pub(in crate::train) fn valid_inputs(&self) -> usize {
-        self.valid.iter().map(|item| inputs(item)).sum()
+        let answer = self.sampling.map_or(0, |own| own.max_tokens);
+        self.valid
+            .iter()
+            .map(|item| inputs(item) + item.len() * answer)
+            .sum()
     }
 }
 
@@ -118,7 +132,7 @@ fn is_same_file(left: &Path, right: &Path) -> bool {
 }
 
 /// The most tokens of a pair or a chat, and what becomes of a longer one.
-fn record_limit(setup: &Setup, model: &Pretrained, seq_len: usize) -> (usize, TooLong) {
+pub(super) fn record_limit(setup: &Setup, model: &Pretrained, seq_len: usize) -> (usize, TooLong) {
     let skip_long = diagnostic!("set {} to train without such records"; Setting::SkipLong);
     let (record_len, limit, way_out) = match (setup.seq_len(), &setup.job.start) {
         (Some(given), _) => (
@@ -173,7 +187,7 @@ pub(in crate::train) struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Texts and preferences count as free text.
+    /// Texts, preferences and a teacher's answers count as free text, and checked answers as exact.
     pub(in crate::train) fn answer_kind(&self, corpus: &Corpus) -> AnswerKind {
         let Setup {
             format,
@@ -181,7 +195,11 @@ impl Reader<'_> {
             data_options,
             ..
         } = self.setup;
-        if !format.knows_answer_kinds || objective.takes_preferences() || !corpus.has_answers() {
+        if self.setup.settings.objective == ObjectiveKind::Grpo {
+            return AnswerKind::Exact;
+        }
+        let is_compared = objective.takes_preferences() || self.setup.teacher.is_some();
+        if !format.knows_answer_kinds || is_compared || !corpus.has_answers() {
             return AnswerKind::FreeText;
         }
         let survey = corpus.answer_survey();
@@ -196,7 +214,7 @@ impl Reader<'_> {
     /// them, and adds to them where both have some in common.
     pub(in crate::train) fn choices(&self, corpus: &Corpus) -> Option<Vec<String>> {
         let own = self.model.record_format.choice_list();
-        if self.setup.data_options.format.choices.is_some() {
+        if self.setup.data_options.format.choices.is_some() || corpus.prompts().len() > 0 {
             return (!own.is_empty()).then(|| own.to_vec());
         }
         let answers = corpus.answer_survey().distinct()?;
@@ -213,7 +231,7 @@ impl Reader<'_> {
     /// it has none of the `learnt` records.
     pub(super) fn read(
         &self,
-        preferences: bool,
+        wanted: Wanted,
         learnt: &RecordSet,
     ) -> Result<(Vec<Corpus>, [Vec<Span>; 2])> {
         let Self { setup, files, .. } = *self;
@@ -225,7 +243,7 @@ impl Reader<'_> {
             too_long,
             training: true,
             limit: usize::MAX,
-            preferences,
+            wanted,
         };
         let read = |files, records, name: &str| {
             let dataset = Dataset::new(files, records, &setup.data_options);

@@ -7,13 +7,14 @@
 
 use super::data::{Item, Reader, RunData};
 use super::sharing::Sharing;
-use super::{BatchSource, Cost};
+use super::{BatchSource, Batches, Cost};
 use crate::data::{self, AnswerKind, Batch, Corpus, Span};
 use crate::error::Result;
 use crate::model::Decoder;
 use crate::pretrained::Pretrained;
 use crate::train::manifest::STEPS_WANTED;
 use crate::train::settings::Training;
+use crate::watcher::Watcher;
 
 /// The steps that answers get for each nat of their starting loss.
 const STEPS_PER_NAT: usize = 50;
@@ -33,11 +34,18 @@ pub(super) struct Examples {
 }
 
 impl Examples {
-    pub(super) fn read(reader: &Reader) -> Result<Self> {
+    pub(super) fn new(
+        reader: &Reader,
+        corpora: Vec<Corpus>,
+        [train, valid]: [Vec<Span>; 2],
+    ) -> Result<Self> {
         let Reader { setup, seq_len, .. } = *reader;
         let settings = setup.settings;
-        let (corpora, [train, valid]) =
-            reader.read(false, &reader.model.decoder.trained_records())?;
+        if settings.samples.is_some() || settings.max_tokens.is_some() || settings.log_samples {
+            setup
+                .watcher
+                .note("every record has an answer, so none is sampled");
+        }
         let (examples, held) = (train.len(), valid.len());
         let has_labels = reader.answer_kind(&corpora[0]) == AnswerKind::Labels;
         let has_lora = reader.model.decoder.lora_config().is_some();
@@ -50,7 +58,7 @@ impl Examples {
         let train = pack(train, pace.map_or(seq_len, |pace| pace.capacity));
         let valid_capacity = data::inputs(&valid).div_ceil(setup.format.most_valid_parts);
         let text_epochs = epochs_for(STEPS_FOR_TEXT, settings, train.len());
-        let sharing = reader.sharing(&corpora, Sharing::Nothing);
+        let sharing = reader.sharing(&corpora, 0, Sharing::Nothing);
         let data = RunData {
             corpora,
             train,
@@ -63,6 +71,7 @@ impl Examples {
                 1.0
             },
             steps_wanted: pace.map(|pace| pace.wanted),
+            sampling: None,
         };
         setup.watcher.note(&format!(
             "training on {examples} examples in {} sequences of up to {} tokens; {held} held out",
@@ -78,9 +87,16 @@ impl BatchSource for Examples {
         &self.data
     }
 
-    fn batch(&mut self, _: &Pretrained, items: &[Item]) -> Result<Batch> {
+    fn batches(
+        &mut self,
+        _: &Pretrained,
+        items: &[Item],
+        _: &[u64],
+        _: &dyn Watcher,
+    ) -> Result<Batches> {
         let sequences = items.iter().map(|&item| self.data.examples(item));
-        Ok(self.sharing.batch(self.data.corpus_of(items[0]), sequences))
+        let batch = Batch::of(self.data.corpus_of(items[0]), sequences);
+        Ok(self.sharing.apply(batch).into())
     }
 
     fn cost(&self, items: &[Item], _: usize) -> Cost {
@@ -89,7 +105,7 @@ impl BatchSource for Examples {
             .map(|&item| data::inputs(self.data.examples(item)));
         Cost {
             batch_inputs: (items.len() * lengths.max().unwrap_or(1)) as f64,
-            own_inputs: 0.0,
+            ..Cost::default()
         }
     }
 }

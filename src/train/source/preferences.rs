@@ -11,8 +11,8 @@ use burn::module::Module;
 
 use super::data::{Item, Reader, RunData};
 use super::sharing::Sharing;
-use super::{BatchSource, Cost};
-use crate::data::{Batch, Span, inputs};
+use super::{BatchSource, Batches, Cost};
+use crate::data::{Batch, Span, Wanted, inputs};
 use crate::error::Result;
 use crate::model::{Decoder, RecordSet};
 use crate::ops::Host;
@@ -39,14 +39,14 @@ impl Preferences {
     pub(super) fn read(reader: &Reader) -> Result<Self> {
         let Reader { setup, seq_len, .. } = *reader;
         // Preferences teach something new, even about answers that were learnt.
-        let (corpora, examples) = reader.read(true, &RecordSet::default())?;
+        let (corpora, examples) = reader.read(Wanted::Preferences, &RecordSet::default())?;
         let [train, valid] =
             examples.map(|spans| Vec::from_iter(spans.chunks(2).map(<[Span]>::to_vec)));
         let (pairs, held) = (train.len(), valid.len());
         setup
             .watcher
             .note(&format!("training on {pairs} pairs; {held} held out"));
-        let sharing = reader.sharing(&corpora, Sharing::Pairs);
+        let sharing = reader.sharing(&corpora, 0, Sharing::Pairs);
         let epochs = (LEAST_STEPS * setup.settings.items_per_step()).div_ceil(pairs);
         Ok(Self {
             data: RunData {
@@ -57,6 +57,7 @@ impl Preferences {
                 epochs: epochs.clamp(1, 10),
                 lr_divisor: 10.0,
                 steps_wanted: None,
+                sampling: None,
             },
             sharing,
             reference: None,
@@ -69,7 +70,7 @@ impl Preferences {
         let examples = items.iter().flat_map(|&item| self.data.examples(item));
         let examples = examples.copied().collect();
         self.sharing
-            .batch(self.data.corpus_of(items[0]), [&examples])
+            .apply(Batch::of(self.data.corpus_of(items[0]), [&examples]))
     }
 
     fn score(&self, model: &Decoder, item: Item) -> Result<Vec<f32>> {
@@ -131,7 +132,13 @@ impl BatchSource for Preferences {
             .bound("scoring the pairs", setup.watcher, score)
     }
 
-    fn batch(&mut self, model: &Pretrained, items: &[Item]) -> Result<Batch> {
+    fn batches(
+        &mut self,
+        model: &Pretrained,
+        items: &[Item],
+        _: &[u64],
+        _: &dyn Watcher,
+    ) -> Result<Batches> {
         let mut batch = self.joined(items);
         for &item in items {
             if !self.known.contains_key(&item) {
@@ -141,7 +148,7 @@ impl BatchSource for Preferences {
             }
             batch.starting_log_probs.extend(&self.known[&item]);
         }
-        Ok(batch)
+        Ok(batch.into())
     }
 
     /// The reference model scores each pair that is used once.
@@ -151,6 +158,7 @@ impl BatchSource for Preferences {
         Cost {
             batch_inputs,
             own_inputs: all.min(batches as f64 * batch_inputs) + self.data.valid_inputs() as f64,
+            ..Cost::default()
         }
     }
 }

@@ -3,7 +3,7 @@
 use burn::module::Module;
 
 use super::data::Reader;
-use crate::data::{Batch, Corpus, PackedSequence};
+use crate::data::{Batch, Corpus};
 use crate::train::gradients::has_training_mode;
 
 #[derive(Clone, Copy)]
@@ -16,11 +16,16 @@ pub(super) enum Sharing {
 
 impl Reader<'_> {
     /// All prefixes, wherever that changes no result. A run that draws Burn's dropout for each sequence,
-    /// or that has an older format, gets `least`.
-    pub(super) fn sharing(&self, corpora: &[Corpus], least: Sharing) -> Sharing {
+    /// or that has an older format, gets `least`. `more` tokens may be added to each example.
+    pub(super) fn sharing(&self, corpora: &[Corpus], more: usize, least: Sharing) -> Sharing {
         let decoder = &self.model.decoder;
-        let is_causal = |corpus: &Corpus| decoder.config().is_causal_up_to(corpus.seq_len);
-        if !corpora.iter().all(is_causal) {
+        let length = corpora
+            .iter()
+            .map(|corpus| corpus.seq_len + more)
+            .max()
+            .unwrap_or(0);
+        let mut models = self.setup.teacher.iter().chain([decoder]);
+        if !models.all(|model| model.config().is_causal_up_to(length)) {
             Sharing::Nothing
         } else if self.setup.format.shares_prefixes && !has_training_mode(&decoder.clone().train())
         {
@@ -32,16 +37,11 @@ impl Reader<'_> {
 }
 
 impl Sharing {
-    pub(super) fn batch<'a>(
-        self,
-        corpus: &Corpus,
-        rows: impl IntoIterator<Item = &'a PackedSequence>,
-    ) -> Batch {
-        let batch = Batch::of(corpus, rows);
+    pub(super) fn apply(self, batch: Batch) -> Batch {
         match self {
             Self::Nothing => batch,
-            Self::Pairs => batch.sharing_prompts(corpus),
-            Self::All => batch.sharing_prefixes(corpus),
+            Self::Pairs => batch.sharing_prompts(),
+            Self::All => batch.sharing_prefixes(),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Reading and tokenizing a data set into a [`Corpus`].
 
+mod prompts;
+
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufRead, BufWriter, Write};
@@ -9,13 +11,13 @@ use std::path::Path;
 use memmap2::Mmap;
 use sha2::{Digest, Sha256};
 
-use super::corpus::{AnsweredRow, Corpus, CorpusConfig, Index, Span, TooLong};
+use super::corpus::{AnsweredRow, Corpus, CorpusConfig, Index, Span, TooLong, Wanted};
 use super::example::{Encoder, TARGET, has_target, id, marked};
 use super::legacy;
 use crate::data::find::file_kind::Format;
 use crate::data::label_key;
 use crate::data::options::Rules;
-use crate::data::read::{DataFile, Dataset, stop_if};
+use crate::data::read::{DataFile, Dataset, Row, stop_if};
 use crate::data::records::keys::Answer;
 use crate::data::records::{Columns, Record};
 use crate::error::{At, Error, Result, Setting, diagnostic, ensure, excerpt, invalid};
@@ -55,7 +57,7 @@ impl Corpus {
     ) -> Result<Self> {
         let mut columns = Columns::new(dataset.options, &model.record_format)?;
         columns.is_scored = !config.training;
-        if config.preferences {
+        if config.wanted == Wanted::Preferences {
             columns.forget_completion();
         }
         let mut builder = Builder {
@@ -120,7 +122,9 @@ impl Builder<'_> {
                 watcher.check()
             };
             let file = DataFile::open(path, options, self.columns)?;
-            if file.format == Format::Text {
+            if self.may_hold_prompts(&file) {
+                self.add_rows_with_prompts(file, index, &progress)?;
+            } else if file.format == Format::Text {
                 let usable = self.columns.check_plain_text().and(self.check_kind(false));
                 usable.map_err(|error| error.in_file(path))?;
                 self.index.survey.rule_out_labels();
@@ -192,10 +196,21 @@ impl Builder<'_> {
         for (index, record) in records.iter().enumerate() {
             watcher.check()?;
             let mut record = record.clone();
-            let finished = self.columns.finish(&mut record, false, Answer::Required);
+            let is_prompt = self.is_prompt(&record);
+            let answer = if is_prompt {
+                Answer::Optional
+            } else {
+                Answer::Required
+            };
+            let finished = self.columns.finish(&mut record, false, answer);
             finished
-                .and_then(|()| self.survey(&record, &|| format!("index {index}")))
-                .and_then(|()| self.add_record(&record, None))
+                .and_then(|()| {
+                    if is_prompt {
+                        return self.add_prompt(record, Row::default(), None);
+                    }
+                    self.survey(&record, &|| format!("index {index}"))?;
+                    self.add_record(&record, None)
+                })
                 .map_err(|error| match error {
                     Error::Invalid(message) => invalid!("the record at index {index}: {}"; message),
                     other => other,
@@ -205,13 +220,14 @@ impl Builder<'_> {
     }
 
     fn check_kind(&self, is_preference: bool) -> Result<()> {
+        let wants_preferences = self.config.wanted == Wanted::Preferences;
         ensure!(
-            is_preference || !self.config.preferences,
+            is_preference || !wants_preferences,
             "this is no preference; expected a prompt with \"chosen\" and \"rejected\", or name them with {}";
             Setting::Columns
         );
         ensure!(
-            !is_preference || self.config.preferences,
+            !is_preference || wants_preferences,
             "this is preference data, with \"chosen\" and \"rejected\"; train on it with {} dpo, or take \
              the chosen answers alone with completion=chosen in {}"; Setting::Objective, Setting::Columns
         );
@@ -259,14 +275,7 @@ impl Builder<'_> {
         }
 
         let own_number = self.index.counts.records as u32;
-        let mut number = own_number;
-        if self.rules != Rules::Version1 {
-            let mut hasher = DefaultHasher::new();
-            examples.hash(&mut hasher);
-            let original = self.index.originals.entry(hasher.finish());
-            number = *original.or_insert(own_number);
-        }
-        self.index.counts.copies += usize::from(number != own_number);
+        let number = self.number_of(&examples);
         for (turn, hash) in record.turn_hashes(self.model.record_format.system.as_deref()) {
             if turn.is_answer() {
                 self.index.answers.push((number, hash));
@@ -298,6 +307,23 @@ impl Builder<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The [number](Span::record) of the latest record, which has these examples.
+    fn number_of(&mut self, examples: &[Vec<u32>]) -> u32 {
+        let own_number = self.index.counts.records as u32;
+        if self.rules == Rules::Version1 {
+            return own_number;
+        }
+        let mut hasher = DefaultHasher::new();
+        examples.hash(&mut hasher);
+        let number = *self
+            .index
+            .originals
+            .entry(hasher.finish())
+            .or_insert(own_number);
+        self.index.counts.copies += usize::from(number != own_number);
+        number
     }
 
     /// Whether to go on with a record. One that would teach something else than it says is refused.
