@@ -107,7 +107,7 @@ fn evaluate_repeats_the_reward_on_the_held_out_prompts() {
     let scratch = rollout_workshop();
     let report = scratch.run(&format!("{GRPO_RUN} --out out")).json();
     let found = scratch
-        .run("evaluate --adapter out --check regex:e --max-tokens 6 --json")
+        .run("evaluate --adapter out --check regex:e --max-tokens 6 --compute f32 --json")
         .json();
     assert_eq!(found["records"], 3);
     assert_eq!(found["score"], report["valid_metrics"]["reward"]);

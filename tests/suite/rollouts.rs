@@ -8,7 +8,7 @@ use rotary_lm::{
     Engine, EngineConfig, GenerateConfig, LoadOptions, ObjectiveKind, Pretrained, Record, Request,
     Schedule, TrainJob, Training,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::program::{Outcome, signal};
 use crate::resume::{assert_resumes_exactly, started};
@@ -48,7 +48,7 @@ pub fn named_metric(run: &Path, name: &str) -> Vec<f32> {
         .collect()
 }
 
-/// The settings of `fixtures/make/rollouts.py` for the run of this name.
+/// The settings of `fixtures/make/rollouts.py` for the run of this name. That file says how the seed was chosen.
 fn trl_job(scratch: &Scratch, name: &str, device: &Device) -> TrainJob {
     let kind = if name.contains("full") {
         "full"
@@ -57,6 +57,11 @@ fn trl_job(scratch: &Scratch, name: &str, device: &Device) -> TrainJob {
     };
     let mut job = reference_job(scratch, kind, "out");
     job.data.clear();
+    if name != "distill-answers" {
+        // With more end tokens, the answers differ in length.
+        let ends = Vec::from_iter([2, 4].into_iter().chain(100..125));
+        edit_json(&scratch.path("chat/config.json"), &json!({"eos_token_id": ends}));
+    }
     job.records = match name {
         "distill-answers" => PAIRS
             .map(|(prompt, answer)| Record::pair(prompt, answer))
@@ -64,6 +69,7 @@ fn trl_job(scratch: &Scratch, name: &str, device: &Device) -> TrainJob {
         _ => PAIRS.map(|(prompt, _)| Record::prompt(prompt)).into(),
     };
     let settings = &mut job.config.training;
+    settings.seed = 26;
     settings.steps = Some(3);
     settings.schedule = Schedule::Constant;
     settings.warmup_steps = Some(0);

@@ -41,10 +41,12 @@ impl Examples {
     ) -> Result<Self> {
         let Reader { setup, seq_len, .. } = *reader;
         let settings = setup.settings;
-        if settings.samples.is_some() || settings.max_tokens.is_some() || settings.log_samples {
-            setup
-                .watcher
-                .note("every record has an answer, so none is sampled");
+        if setup.teacher.is_some() {
+            setup.watcher.note(if corpora[0].has_answers() {
+                "every record has an answer, so the teacher is matched on those and none is sampled"
+            } else {
+                "the teacher is matched on this text; to have answers sampled, give a table with a column `prompt`"
+            });
         }
         let (examples, held) = (train.len(), valid.len());
         let has_labels = reader.answer_kind(&corpora[0]) == AnswerKind::Labels;
