@@ -1,7 +1,7 @@
 """Runs one epoch of DPO with rotary and with TRL on ShareGPT preferences, and prints held-out losses and speeds.
 
 The two share the pairs, their tokens and the settings. Each draws its own starting adapter and its own order. The time
-is that of the epoch and one validation, with loading the model. It needs `pip install trl==1.20.0`.
+is that of the epoch and one validation, with loading the model.
 
 --search N times N steps of rotary and of each of TRL's settings instead, to find its best.
 """
