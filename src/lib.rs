@@ -118,6 +118,7 @@ pub use {
 #[cfg(all(doctest, feature = "text"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/architecture.md")]
+#[doc = include_str!("../docs/grpo.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/models.md")]

@@ -156,14 +156,17 @@ impl Pretrained {
                     _ => columns.record(&row.fields, answer)?,
                 };
                 if reading.only.is_some() || !reading.trained.is_empty() {
-                    let hashes = record.turn_hashes(system.as_deref());
-                    let is_in = |set: &RecordSet| {
+                    let is_in = |record: &Record, set: &RecordSet| {
+                        let hashes = record.turn_hashes(system.as_deref());
                         hashes.last().is_some_and(|&(_, hash)| set.contains(hash))
                     };
-                    if reading.only.as_ref().is_some_and(|only| !is_in(only)) {
+                    if reading.only.as_ref().is_some_and(|only| !is_in(&record, only)) {
                         return Ok(ControlFlow::Continue(()));
                     }
-                    if is_in(&reading.trained) {
+                    // A prompt that was trained on is not new because its label has changed since.
+                    let labels = self.record_format.choice_list().iter();
+                    let mut relabelled = labels.map(|label| record.with_answer(label));
+                    if is_in(&record, &reading.trained) || relabelled.any(|own| is_in(&own, &reading.trained)) {
                         left_out += 1;
                         return Ok(ControlFlow::Continue(()));
                     }
@@ -201,7 +204,7 @@ impl Pretrained {
         &self,
         record: Record,
         row: Row,
-        own_choices: Option<OwnChoices>,
+        mut own_choices: Option<OwnChoices>,
         reading: &Reading,
     ) -> Result<Prompt> {
         let (expected, expected_tokens) = match reading.answers {
@@ -217,6 +220,10 @@ impl Pretrained {
             .unwrap_or_default();
         check_choices(&choices)?;
         let mut fields = row.as_written;
+        if let Some(choices) = &mut own_choices {
+            let mut numbers = fields.values().filter_map(Value::as_u64);
+            choices.is_answered_by_number = numbers.any(|number| Some(number.to_string()) == expected);
+        }
         for value in fields.values_mut() {
             json::replace_long_integers(value, |digits| digits.into());
         }

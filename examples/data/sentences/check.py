@@ -1,4 +1,4 @@
-"""Gives 1 to a single sentence of 6 to 12 words that has both of the record's words, and 0 to anything else."""
+"""Gives 1 to a single sentence of 6 to 18 words that has both of the record's words, and 0 to anything else."""
 
 import json
 import re
@@ -10,4 +10,4 @@ for line in sys.stdin:
     words = re.findall(r"[a-z']+", answer.lower())
     is_sentence = re.fullmatch(r"[A-Z][A-Za-z,' -]*[.!]", answer) is not None
     has_both = record["first"] in words and record["second"] in words
-    print(int(is_sentence and has_both and 6 <= len(words) <= 12), flush=True)
+    print(int(is_sentence and has_both and 6 <= len(words) <= 18), flush=True)

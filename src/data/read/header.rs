@@ -134,7 +134,8 @@ impl Header {
             && row.iter().map(column_name).eq(self.names.iter().cloned())
     }
 
-    /// Names each cell. One whose column has no name of its own is called `column 3`, by its place.
+    /// Names each cell. One whose column has no name of its own is called `column 3`, by its place. A
+    /// repeated title gets that added.
     pub(super) fn row<'a>(
         &self,
         cells: impl Iterator<Item = &'a str>,
@@ -146,6 +147,13 @@ impl Header {
             let (name, title) = match self.names.get(index) {
                 Some(name) if !name.is_empty() && !row.fields.has(name) => {
                     (name.clone(), self.titles[index].clone())
+                }
+                Some(name) if !name.is_empty() => {
+                    let mut title = self.titles[index].clone();
+                    if row.as_written.contains_key(&title) {
+                        title += &format!(" ({})", unnamed_column(index));
+                    }
+                    (unnamed_column(index), title)
                 }
                 _ => (unnamed_column(index), unnamed_column(index)),
             };

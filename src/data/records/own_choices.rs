@@ -4,7 +4,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use super::turns::{parsed, text_of};
-use crate::error::{Result, excerpt, invalid};
+use crate::error::{Result, ensure, excerpt, invalid};
 use crate::json::parse_python;
 
 /// The choices of one record.
@@ -13,6 +13,9 @@ pub(crate) struct OwnChoices {
     texts: Vec<String>,
     /// What the record's answer calls each, if the record says so.
     labels: Vec<String>,
+    are_strings: bool,
+    /// Whether the record's answer is a number of JSON, and not a text of digits.
+    pub(crate) is_answered_by_number: bool,
 }
 
 impl OwnChoices {
@@ -33,6 +36,8 @@ impl OwnChoices {
         Some(Self {
             texts: texts(&value).or_else(|| texts(&value["text"]))?,
             labels: texts(&value["label"]).unwrap_or_default(),
+            are_strings: value[0].is_string(),
+ is_answered_by_number: false,
         })
     }
 
@@ -43,7 +48,7 @@ impl OwnChoices {
 }
 
 /// How the answers of a file name their choices.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Naming {
     Label,
     Text,
@@ -76,14 +81,28 @@ pub(crate) fn resolve_answers(records: &mut [(usize, &OwnChoices, &mut String)])
     };
     let namings = [Naming::Label, Naming::Text, Naming::Index, Naming::Letter].map(misfits);
     let best = namings.into_iter().min_by_key(|(_, misfits)| misfits.len());
-    let (naming, misfits) = best.expect("there are namings");
-    if let Some(&first) = misfits.first() {
+    let (mut naming, unnamed) = best.expect("there are namings");
+    if let Some(&first) = unnamed.first() {
         let (number, _, answer) = &records[first];
         return Err(invalid!(
             "the answer {:?} of record {number} is none of its choices; give every answer as its choice's text, \
              as its index from 0, or as its letter from A",
             excerpt(answer)
         ));
+    }
+    let has_two_readings = |(_, choices, answer): &&(usize, &OwnChoices, &mut String)| {
+        Naming::Text.choice(choices, answer) != Naming::Index.choice(choices, answer)
+    };
+    if naming == Naming::Text
+        && misfits(Naming::Index).1.is_empty()
+        && let Some((number, choices, answer)) = records.iter().find(has_two_readings)
+    {
+        ensure!(
+            choices.are_strings && choices.is_answered_by_number,
+            "the answer {answer:?} of record {number} could be a choice's text or its index; give every answer as \
+             its letter from A"
+        );
+        naming = Naming::Index;
     }
     for (_, choices, answer) in records {
         let choice = naming

@@ -139,6 +139,16 @@ impl Record {
             .is_some_and(|turn| turn.role == Role::Assistant)
     }
 
+    /// A copy with another text as its last answer.
+    pub(crate) fn with_answer(&self, text: &str) -> Self {
+        let mut record = self.clone();
+        for conversation in record.conversations_mut() {
+            conversation.messages.pop_if(|last| last.role == Role::Assistant);
+            conversation.messages.push(Message::new(Role::Assistant, text));
+        }
+        record
+    }
+
     /// Whether it has turns, and does not end with an answer that says anything.
     pub(crate) fn awaits_answer(&self) -> bool {
         let is_blank =

@@ -73,8 +73,13 @@ impl Evaluation {
     /// Refuses a path that holds anything but an earlier, unedited list of misses, so that you can
     /// know before the work.
     pub fn check_misses_path(path: impl AsRef<Path>) -> Result<()> {
-        Spreadsheet::named(path.as_ref())?;
-        report::check_replaceable(path.as_ref())
+        let path = path.as_ref();
+        Spreadsheet::named(path)?;
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if extension == "json" || extension == "jsonl" {
+            return Err(Error::file(path, "misses are written as a table; end the name in .csv or .xlsx"));
+        }
+        report::check_replaceable(path)
     }
 
     /// Writes the misses as a workbook if the name ends in `.xlsx`, and otherwise as CSV. There, a text

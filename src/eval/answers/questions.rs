@@ -145,12 +145,13 @@ impl Questions {
             labels: Vec::new(),
             files,
         };
-        questions.look_at_answers(config, watcher)?;
+        questions.settle_answers(config, watcher)?;
         Ok(questions)
     }
 
-    /// Finds the labels, and refuses or warns of expected answers that a score would say little about.
-    fn look_at_answers(&mut self, config: &EvaluateConfig, watcher: &dyn Watcher) -> Result<()> {
+    /// Finds the labels, and spells the expected answers as the choices do. It refuses or warns of those that a
+    /// score would say little about.
+    fn settle_answers(&mut self, config: &EvaluateConfig, watcher: &dyn Watcher) -> Result<()> {
         let choices = self.builder.choice_list().to_vec();
         let spellings: HashMap<String, &String> =
             choices.iter().map(|own| (label_key(own), own)).collect();

@@ -107,21 +107,37 @@ fn has_data(workbook: &mut Workbook, sheet: &str) -> Result<bool, XlsxError> {
     Ok(false)
 }
 
-/// Refuses a formula that was saved without its result, which would pass for an empty cell. Returns the
-/// index of the sheet's last row.
+/// Refuses a formula that was saved without its result, which would pass for an empty cell or for 0. Returns
+/// the index of the sheet's last row.
 pub(super) fn check_formulas(workbook: &mut Workbook, path: &Path, sheet: &str) -> Result<u32> {
+    let refuse = |(row, column): (u32, u32)| {
+        let name = row_col_to_cell(row, column as u16);
+        let message = format!("the formula in {name} has never been calculated; open the workbook in a spreadsheet program and save it");
+        Err(Error::file(path, message))
+    };
     let mut cells = decoded(path, FORMAT, || workbook.worksheet_cells_reader(sheet))?;
     let mut last_row = 0;
+    let mut first_formula = None;
+    let mut are_all_zero = true;
     while let Some(cell) = decoded(path, FORMAT, || cells.next_cell_with_formula_metadata())? {
-        let (row, column) = cell.pos;
-        if cell.formula.is_some() && cell.value == DataRef::Empty {
-            let name = row_col_to_cell(row, column as u16);
-            let message = format!(
-                "the formula in {name} has never been calculated; open the workbook in a spreadsheet program and save it"
-            );
-            return Err(Error::file(path, message));
+        if cell.formula.is_some() {
+            if cell.value == DataRef::Empty {
+                return refuse(cell.pos);
+            }
+            first_formula.get_or_insert(cell.pos);
+            are_all_zero &= cell.value == DataRef::Float(0.0);
         }
-        last_row = last_row.max(row);
+        last_row = last_row.max(cell.pos.0);
     }
-    Ok(last_row)
+    match first_formula {
+        Some(place) if are_all_zero && decoded(path, FORMAT, || asks_to_be_calculated(path))? => refuse(place),
+        _ => Ok(last_row),
+    }
+}
+
+/// XlsxWriter saves 0 for each formula, and leaves the results to the program that opens the workbook.
+fn asks_to_be_calculated(path: &Path) -> zip::result::ZipResult<bool> {
+    let mut archive = ZipArchive::new(File::open(path)?)?;
+    let settings = io::read_to_string(archive.by_name("xl/workbook.xml")?)?;
+    Ok(settings.contains(r#"fullCalcOnLoad="1""#))
 }

@@ -72,7 +72,7 @@ impl Formats {
     fn number(&self, value: f64, code: &str, shift: f64) -> (String, Option<TypedCell>) {
         let is_plain = code.eq_ignore_ascii_case(GENERAL) || code == "@";
         let format = NumberFormat::parse(code).ok().filter(|_| !is_plain);
-        let text = match format.and_then(|format| format.try_format(value, &self.options).ok()) {
+        let text = match format.and_then(|format| format.try_format(as_excel_rounds(value, &format), &self.options).ok()) {
             Some(text) if !text.trim().is_empty() => text.trim().to_owned(),
             _ => plain(value),
         };
@@ -81,6 +81,17 @@ impl Formats {
             format: code.to_owned(),
         };
         (text, value.is_finite().then_some(typed))
+    }
+}
+
+/// Excel rounds a time to the second, which may carry into the next day. It rounds a number as a decimal, and
+/// 1.005 is a little less than that in binary.
+fn as_excel_rounds(value: f64, format: &NumberFormat) -> f64 {
+    const HALF_A_SECOND: f64 = 0.5 / 86_400.0;
+    match value.fract() {
+        0.0 => value,
+        fraction if format.is_date_format() && fraction > 1.0 - HALF_A_SECOND => value.ceil(),
+        _ => value * (1.0 + 2.0 * f64::EPSILON),
     }
 }
 
