@@ -94,6 +94,12 @@ impl NamedMetrics {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    /// A metric's value, for a person to read.
+    pub(crate) fn figure(value: f64) -> String {
+        let decimals = if value.abs() < 0.1 { 4 } else { 2 };
+        format!("{value:.decimals$}")
+    }
 }
 
 /// JSON cannot hold a value that is not finite, so those are left out.
@@ -109,8 +115,7 @@ impl fmt::Display for NamedMetrics {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let shown = self.iter().map(|(name, value)| match value {
             _ if name.ends_with("accuracy") => format!("{name} {:.0}%", 100.0 * value),
-            -0.1..0.1 => format!("{name} {value:.4}"),
-            _ => format!("{name} {value:.2}"),
+            _ => format!("{name} {}", Self::figure(value)),
         });
         f.write_str(&Vec::from_iter(shown).join(", "))
     }

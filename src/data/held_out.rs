@@ -11,7 +11,6 @@ use crate::files::{self, Encoding};
 use crate::formats::RUN_FILE;
 use crate::model::RecordSet;
 
-const FILE: &str = "held_out.json";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -33,6 +32,8 @@ struct HeldOutRows {
 }
 
 impl HeldOut {
+    pub(crate) const FILE: &str = "held_out.json";
+
     /// The records of `spans`, which are examples of the `corpus` that was read from `files`. There are none
     /// if they have no answers, or cannot be read again.
     pub(crate) fn new(
@@ -62,12 +63,12 @@ impl HeldOut {
     }
 
     pub(crate) fn write(&self, run: &Path) -> Result<()> {
-        files::write_json(&run.join(FILE), self)
+        files::write_json(&run.join(Self::FILE), self)
     }
 
     /// Those of the run in `folder`, or `None` if that is not a run's folder.
     pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(FILE);
+        let path = folder.join(Self::FILE);
         if !folder.join(RUN_FILE).is_file() || !folder.join("metrics.jsonl").is_file() {
             return Ok(None);
         }

@@ -160,13 +160,19 @@ impl Pretrained {
                         let hashes = record.turn_hashes(system.as_deref());
                         hashes.last().is_some_and(|&(_, hash)| set.contains(hash))
                     };
-                    if reading.only.as_ref().is_some_and(|only| !is_in(&record, only)) {
+                    if reading
+                        .only
+                        .as_ref()
+                        .is_some_and(|only| !is_in(&record, only))
+                    {
                         return Ok(ControlFlow::Continue(()));
                     }
                     // A prompt that was trained on is not new because its label has changed since.
                     let labels = self.record_format.choice_list().iter();
                     let mut relabelled = labels.map(|label| record.with_answer(label));
-                    if is_in(&record, &reading.trained) || relabelled.any(|own| is_in(&own, &reading.trained)) {
+                    if is_in(&record, &reading.trained)
+                        || relabelled.any(|own| is_in(&own, &reading.trained))
+                    {
                         left_out += 1;
                         return Ok(ControlFlow::Continue(()));
                     }
@@ -222,7 +228,8 @@ impl Pretrained {
         let mut fields = row.as_written;
         if let Some(choices) = &mut own_choices {
             let mut numbers = fields.values().filter_map(Value::as_u64);
-            choices.is_answered_by_number = numbers.any(|number| Some(number.to_string()) == expected);
+            choices.is_answered_by_number =
+                numbers.any(|number| Some(number.to_string()) == expected);
         }
         for value in fields.values_mut() {
             json::replace_long_integers(value, |digits| digits.into());

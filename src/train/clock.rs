@@ -73,7 +73,7 @@ impl Clock {
 }
 
 /// Work that takes no longer than this is let through, so a short limit still gets a result.
-const GRACE: Duration = Duration::from_secs(3);
+pub(super) const GRACE: Duration = Duration::from_secs(3);
 
 /// When a run must end. It applies the time limit to the work before the first step.
 #[derive(Clone, Copy, Default)]

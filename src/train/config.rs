@@ -201,6 +201,8 @@ fn check_keys(table: &Table, text: &str) -> Result<()> {
     };
     let suggestion = if key == "dtype" {
         diagnostic!("{}, which is set outside the config"; Setting::WeightType)
+    } else if key == "teacher" {
+        diagnostic!("{}, which is set outside the config"; Setting::Teacher)
     } else {
         nearest.into()
     };

@@ -163,13 +163,16 @@ impl fmt::Display for DryRun {
         let Self { steps, rows, .. } = self;
         let example = &self.example;
         let trained = self.trainable_parameters;
+        let is_prompt = !self.examples.iter().any(|own| own.targets.contains(&true));
+        let (title, unit) = if is_prompt {
+            ("The first prompt", "records")
+        } else {
+            ("The first record, with its targets in « »", "sequences")
+        };
+        writeln!(f, "{title}:\n\n{example}\n")?;
         writeln!(
             f,
-            "The first record, with its targets in « »:\n\n{example}\n"
-        )?;
-        writeln!(
-            f,
-            "steps   {steps} over {rows} sequences, training {trained} parameters"
+            "steps   {steps} over {rows} {unit}, training {trained} parameters"
         )?;
         writeln!(f, "time    about {time}")?;
         writeln!(f, "memory  about {}", size(self.memory_bytes))?;

@@ -5,10 +5,11 @@
 //! ```
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::manifest::{self, Manifest};
-use super::{Start, TrainJob};
+use super::{Start, TrainJob, metrics, rollout};
+use crate::data::HeldOut;
 use crate::error::{At, Error, Result, Setting, diagnostic};
 use crate::files::{self, Lock, TEMPORARY_PREFIX};
 use crate::watcher::Watcher;
@@ -54,6 +55,14 @@ pub(super) fn check_usable(job: &TrainJob) -> Result<()> {
         Some(_) => return Manifest::read(&out).map(drop),
     };
     Err(Error::file(&job.out, refusal))
+}
+
+/// Removes what a new run writes before its first save.
+pub(super) fn clear(folder: &Path) -> Result<()> {
+    let names = [metrics::FILE, rollout::FILE, HeldOut::FILE, manifest::FILE];
+    names
+        .iter()
+        .try_for_each(|name| files::remove(&folder.join(name)))
 }
 
 impl RunFolder {

@@ -15,7 +15,7 @@ use crate::report::{Chart, Series};
 use crate::watcher::{NamedMetrics, StepMetrics};
 
 const VERSION: u32 = 1;
-const FILE: &str = "metrics.jsonl";
+pub(super) const FILE: &str = "metrics.jsonl";
 /// The most points of the training curve. Longer runs are averaged down to it.
 const POINTS: usize = 200;
 

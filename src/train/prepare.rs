@@ -79,8 +79,15 @@ pub(super) fn prepare(setup: &Setup, scratch: &Path) -> Result<Prepared> {
     if !matches!(job.start, Start::Scratch) {
         model.warn_if_past(longest, watcher);
     }
-    if let Some(teacher) = &job.teacher {
-        teacher.warn_if_past(longest, watcher);
+    if let Some(teacher) = job
+        .teacher
+        .as_ref()
+        .filter(|teacher| longest > teacher.reach)
+    {
+        watcher.note(&format!(
+            "warning: an example has {longest} tokens, and the teacher is reliable only up to {}",
+            teacher.reach
+        ));
     }
     let mut config = model.decoder.config().clone();
     config.lengthen(longest);

@@ -117,21 +117,24 @@ impl std::fmt::Display for TrainReport {
             "\nthe weights of step {} are in {out}",
             self.exported_step
         )?;
-        // Subtracting from zero never gives minus zero.
         let is_reward = has_rewards(&self.valid_metrics);
-        let shown = |loss: f64| if is_reward { 0.0 - loss } else { loss };
+        let shown = |loss: f64| match is_reward {
+            // Subtracting from zero never gives minus zero.
+            true => NamedMetrics::figure(0.0 - loss),
+            false => format!("{loss:.4}"),
+        };
         if let Some(loss) = self.valid_loss {
             let described = describe(loss, &self.valid_metrics);
             write!(f, ", with validation {described}")?;
             if let Some(first) = self.first_valid_loss {
                 let name = if is_reward { "reward" } else { "loss" };
-                write!(f, "; the {name} began at {:.4}", shown(first))?;
+                write!(f, "; the {name} began at {}", shown(first))?;
             }
         }
         if let Some(last) = self.last_valid_loss
             && self.exported_step != self.steps
         {
-            write!(f, "; the last step had {:.4}", shown(last))?;
+            write!(f, "; the last step had {}", shown(last))?;
         }
         writeln!(f)?;
         if let Some(evaluation) = &self.evaluation {

@@ -52,7 +52,9 @@ pub(super) fn show(rollouts: &[Rollout]) -> Option<String> {
         .filter(|own| own.prompt_tokens == first.prompt_tokens);
     let mut group = Vec::from_iter(group);
     group.sort_by(|a, b| b.reward.unwrap_or(0.0).total_cmp(&a.reward.unwrap_or(0.0)));
-    group.drain(1..group.len().max(2) - 1);
+    if let [best, .., worst] = group[..] {
+        group = vec![best, worst];
+    }
     let mut text = format!("  prompt        {:?}", excerpt(&first.prompt));
     for rollout in group {
         let label = rollout

@@ -245,9 +245,13 @@ fn a_record_names_its_choice_by_text_index_letter_or_label() {
     );
     scratch.run(evaluate).refused(&["record 2", "index from 0"]);
     let first = format!("{evaluate} --max-records 1");
-    write(&|question, choices, right| json!({"question": question, "choices": choices, "answer": right}));
+    write(
+        &|question, choices, right| json!({"question": question, "choices": choices, "answer": right}),
+    );
     assert_eq!(scratch.run(&first).json()["score"], f64::from(is_right(0)));
-    write(&|question, choices, right| json!({"question": question, "choices": choices, "answer": choices[right]}));
+    write(
+        &|question, choices, right| json!({"question": question, "choices": choices, "answer": choices[right]}),
+    );
     scratch.run(&first).refused(&["text or its index"]);
     scratch
         .run("finetune -m chat --data data.jsonl --out run")
@@ -277,13 +281,20 @@ fn a_trained_row_is_not_scored_under_another_label() {
     scratch.model("chat");
     let write = |labels: [&str; 2]| {
         let rows = (0..20).map(|n| format!("say {n},{}\n", labels[n % 2]));
-        scratch.write("data.csv", format!("prompt,completion\n{}", String::from_iter(rows)));
+        scratch.write(
+            "data.csv",
+            format!("prompt,completion\n{}", String::from_iter(rows)),
+        );
     };
     write(["yes", "no"]);
-    scratch.run("finetune -m chat --data data.csv --steps 1 --no-evaluate --out run").ok();
+    scratch
+        .run("finetune -m chat --data data.csv --steps 1 --no-evaluate --out run")
+        .ok();
     for labels in [["yes", "no"], ["YES", "No"], ["no", "yes"]] {
         write(labels);
-        let report = scratch.run("evaluate --adapter run --data data.csv --no-base --json").json();
+        let report = scratch
+            .run("evaluate --adapter run --data data.csv --no-base --json")
+            .json();
         assert_eq!(report["records"], 4);
     }
 }

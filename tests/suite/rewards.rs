@@ -62,7 +62,8 @@ while read -r line; do
     n=$((n + 1)); printf '%s\n' "$line" >> seen.jsonl
     [ $n = 20 ] && . ./fault.sh
     echo $((${#line} % 3))
-done"#;
+done
+echo > ended"#;
     for (fault, words) in [
         ("exit", "ended with no score"),
         ("echo inf", "\"inf\""),
@@ -99,6 +100,7 @@ done"#;
             folder_tensors(&scratch.path(name))
         });
         assert_same_tensors(&resumed, &unbroken, 0.0);
+        assert!(scratch.path("ended").exists());
     }
 }
 
@@ -136,6 +138,10 @@ fn settings_that_cannot_work_are_refused_before_anything_is_written() {
         (
             "--objective grpo --check command:./missing",
             &["cannot be started"],
+        ),
+        (
+            "--objective grpo --check command:true --max-tokens 2",
+            &["ended with no score"],
         ),
         ("--objective distill", &["--teacher"]),
         ("--objective sft --teacher chat", &["--teacher"]),

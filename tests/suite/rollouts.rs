@@ -60,7 +60,10 @@ fn trl_job(scratch: &Scratch, name: &str, device: &Device) -> TrainJob {
     if name != "distill-answers" {
         // With more end tokens, the answers differ in length.
         let ends = Vec::from_iter([2, 4].into_iter().chain(100..125));
-        edit_json(&scratch.path("chat/config.json"), &json!({"eos_token_id": ends}));
+        edit_json(
+            &scratch.path("chat/config.json"),
+            &json!({"eos_token_id": ends}),
+        );
     }
     job.records = match name {
         "distill-answers" => PAIRS

@@ -240,16 +240,25 @@ fn numbers_round_as_in_excel_and_a_placeholder_is_no_result() {
     let cells = [
         (1.005, "0.00", "1.01"),
         (0.285, "0%", "29%"),
-        (46_000.999_999_9, "yyyy-mm-dd hh:mm:ss", "2025-12-10 00:00:00"),
+        (
+            46_000.999_999_9,
+            "yyyy-mm-dd hh:mm:ss",
+            "2025-12-10 00:00:00",
+        ),
     ];
     let mut workbook = Workbook::new();
     let sheet = workbook.add_worksheet();
     sheet.write(0, 0, "text").unwrap();
     for (row, (value, code, _)) in (1..).zip(cells) {
-        sheet.write_with_format(row, 0, value, &format(code)).unwrap();
+        sheet
+            .write_with_format(row, 0, value, &format(code))
+            .unwrap();
     }
     workbook.save(&path).unwrap();
-    assert_eq!(Record::read_all(&path).unwrap(), cells.map(|(_, _, shown)| Record::text(shown)));
+    assert_eq!(
+        Record::read_all(&path).unwrap(),
+        cells.map(|(_, _, shown)| Record::text(shown))
+    );
 
     let sheet = workbook.worksheet_from_index(0).unwrap();
     sheet.write(4, 0, Formula::new("=A2&A3")).unwrap();

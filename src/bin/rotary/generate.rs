@@ -28,7 +28,12 @@ pub struct Flags {
     prompts: Option<PathBuf>,
     /// Write the prompts' rows and columns to this new .csv, .xlsx or .jsonl file, with each answer beside
     /// them. After an interruption, the same command goes on.
-    #[arg(long, value_name = "FILE", requires = "prompts", conflicts_with = "prompt")]
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "prompts",
+        conflicts_with = "prompt"
+    )]
     out: Option<PathBuf>,
     /// The answers to each prompt. Above 1, a greedy model samples at a temperature of 1.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]

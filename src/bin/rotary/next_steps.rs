@@ -44,7 +44,13 @@ pub fn after_finetune(job: &TrainJob, report: &TrainReport) -> String {
             .extension()
             .is_some_and(|own| own.eq_ignore_ascii_case("xlsx"));
         let ending = if is_workbook { "xlsx" } else { "csv" };
-        if let Some(held_out) = &report.held_out {
+        let settings = &job.config.training;
+        // `evaluate` takes one check.
+        if let Some(held_out) = report
+            .held_out
+            .as_ref()
+            .filter(|_| settings.checks.len() < 2)
+        {
             // A folder may have a test split, which is not what the run held out.
             let mut data = String::new();
             if !held_out.is_file() {
@@ -53,8 +59,11 @@ pub fn after_finetune(job: &TrainJob, report: &TrainReport) -> String {
                     data += &format!(" --encoding {}", job.data_options.encoding);
                 }
             }
-            if let Some(check) = job.config.training.checks.first() {
+            if let [check] = &settings.checks[..] {
                 data += &format!(" --check {}", quoted(check.to_string()));
+            }
+            if let Some(limit) = settings.max_tokens {
+                data += &format!(" --max-tokens {limit}");
             }
             commands.push(format!("evaluate {result}{data} --out misses.{ending}"));
         }

@@ -42,7 +42,7 @@ pub struct ObjectiveFlags {
     /// Write the sampled answers and their rewards to samples.jsonl in the run's folder.
     #[arg(long)]
     log_samples: bool,
-    /// The model to distil, which must have the same tokens. It implies --objective distill.
+    /// The model, or the folder of an adapter, to distil. It must have the same tokens, and implies --objective distill.
     #[arg(long, value_name = "MODEL")]
     teacher: Option<PathBuf>,
     /// How the teacher's weights are held: auto (as in the file), f32, bf16, f16, q8 or q4.
@@ -81,7 +81,11 @@ impl ObjectiveFlags {
             .for_generation()
             .with_weight_type(self.teacher_dtype)
             .with_compute(flags.machine.compute.unwrap_or_default());
-        options.model = Some(flags.source(name));
+        if name.join("adapter_config.json").is_file() {
+            options.adapter = Some(flags.source(name));
+        } else {
+            options.model = Some(flags.source(name));
+        }
         Pretrained::load(&options, device, terminal).map(Some)
     }
 }

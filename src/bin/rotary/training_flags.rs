@@ -44,7 +44,7 @@ pub struct TrainingFlags {
     /// Passes over the data [default: 2 (for dpo or prompts alone 1), or up to 10 for little data].
     #[arg(long, value_name = "N")]
     epochs: Option<usize>,
-    /// Sequences that go through the model at once, or prompts whose answers are sampled together [default: 2].
+    /// Sequences, or prompts to sample from, that go through the model at once [default: 2].
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
     /// Gradient accumulation: batches per step [default: 1].

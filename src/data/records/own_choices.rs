@@ -37,7 +37,7 @@ impl OwnChoices {
             texts: texts(&value).or_else(|| texts(&value["text"]))?,
             labels: texts(&value["label"]).unwrap_or_default(),
             are_strings: value[0].is_string(),
- is_answered_by_number: false,
+            is_answered_by_number: false,
         })
     }
 

@@ -143,8 +143,12 @@ impl Record {
     pub(crate) fn with_answer(&self, text: &str) -> Self {
         let mut record = self.clone();
         for conversation in record.conversations_mut() {
-            conversation.messages.pop_if(|last| last.role == Role::Assistant);
-            conversation.messages.push(Message::new(Role::Assistant, text));
+            conversation
+                .messages
+                .pop_if(|last| last.role == Role::Assistant);
+            conversation
+                .messages
+                .push(Message::new(Role::Assistant, text));
         }
         record
     }

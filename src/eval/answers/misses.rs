@@ -77,7 +77,10 @@ impl Evaluation {
         Spreadsheet::named(path)?;
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         if extension == "json" || extension == "jsonl" {
-            return Err(Error::file(path, "misses are written as a table; end the name in .csv or .xlsx"));
+            return Err(Error::file(
+                path,
+                "misses are written as a table; end the name in .csv or .xlsx",
+            ));
         }
         report::check_replaceable(path)
     }

@@ -9,13 +9,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Attempt;
-use crate::error::{Result, excerpt, invalid};
+use crate::error::{Result, ensure, excerpt, invalid};
 use crate::watcher::Watcher;
 
 /// How long a program may take over one score.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// How long a line too many is waited for: after the end of its input, and while that stays open.
+/// How long it may take to end after its input has.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long a line too many is waited for, while its input stays open.
 const PAUSE: Duration = Duration::from_millis(5);
 /// The most bytes of one line that are kept.
 const LONGEST_LINE: u64 = 4096;
@@ -36,13 +37,14 @@ pub(super) fn words(line: &str) -> Result<Vec<String>> {
     words.ok_or_else(|| invalid!("a quote is left open in the command {:?}", excerpt(line)))
 }
 
-/// Dropping it ends the process.
+/// Dropping it ends its input, and kills the process unless it then ends by itself.
 pub(super) struct Program {
     name: String,
     child: Child,
     /// Without this, its input has ended.
     input: Option<Sender<String>>,
     lines: Receiver<String>,
+    has_scored: bool,
 }
 
 impl Program {
@@ -84,10 +86,11 @@ impl Program {
                 .try_for_each(|text| stdin.write_all(text.as_bytes()))
         });
         Ok(Self {
-            name: name.clone(),
+            name: excerpt(words.join(" ")),
             child,
             input: Some(input),
             lines,
+            has_scored: false,
         })
     }
 
@@ -98,6 +101,10 @@ impl Program {
         are_last: bool,
         watcher: &dyn Watcher,
     ) -> Result<Vec<f64>> {
+        if self.has_scored {
+            self.check_is_silent(Duration::ZERO, watcher)?;
+        }
+        self.has_scored = true;
         let line = |attempt| serde_json::json!(attempt).to_string() + "\n";
         if let Some(input) = &self.input {
             let _ = input.send(attempts.iter().map(line).collect());
@@ -130,12 +137,19 @@ impl Program {
                 "the check {name:?} {fault} for the answer {answer:?} to {prompt:?}"
             ));
         }
-        match self.next_line(if are_last { LAST_WORDS } else { PAUSE }, watcher)? {
-            Ok(line) if !line.is_empty() => Err(invalid!(
-                "the check {name:?} printed more lines than there are answers; write anything else to stderr"
-            )),
-            _ => Ok(scores),
-        }
+        self.check_is_silent(if are_last { LAST_WORDS } else { PAUSE }, watcher)?;
+        Ok(scores)
+    }
+
+    /// A line too many would give each later score to the wrong answer.
+    fn check_is_silent(&self, patience: Duration, watcher: &dyn Watcher) -> Result<()> {
+        let line = self.next_line(patience, watcher)?.unwrap_or_default();
+        ensure!(
+            line.is_empty(),
+            "the check {:?} printed more lines than there are answers; write anything else to stderr",
+            self.name
+        );
+        Ok(())
     }
 
     fn next_line(
@@ -158,6 +172,12 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
+        self.input = None;
+        let began = Instant::now();
+        while matches!(self.child.try_wait(), Ok(None)) && began.elapsed() < LAST_WORDS {
+            let _ = self.lines.try_recv();
+            thread::sleep(PAUSE);
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

@@ -1,8 +1,8 @@
 //! The training loop. It takes batches from a [`BatchSource`], and losses and metrics from an
 //! [`Objective`](super::Objective).
 
+mod log_samples;
 mod result;
-mod rollouts;
 mod score;
 mod step;
 mod validate;
@@ -14,7 +14,7 @@ use std::time::Instant;
 use burn::tensor::Device;
 
 use super::clock::Clock;
-use super::folder::RunFolder;
+use super::folder::{self, RunFolder};
 use super::identity::check_agreement;
 use super::job::TrainJob;
 use super::manifest::Manifest;
@@ -100,6 +100,7 @@ struct Run<'a> {
     /// Rank 0 alone writes.
     output: Option<Output>,
     clock: Clock,
+    has_time_to_validate: bool,
     /// What this rank's source failed with. The run ends as if it was interrupted, and then returns this.
     failure: Option<Diagnostic>,
 }
@@ -172,6 +173,7 @@ impl<'a> Run<'a> {
             is_exported: prepared.is_exported,
             output,
             clock: Clock::new(setup.started, workload.state_bytes()),
+            has_time_to_validate: true,
             failure: None,
         })
     }
@@ -187,7 +189,6 @@ impl<'a> Run<'a> {
             self.save_if_best()?;
             self.first_valid_loss = self.progress.valid_loss.filter(|_| wants_baseline);
         }
-        let mut has_time_to_validate = true;
         let ending = loop {
             let (ending, save_is_due) = self.should_stop();
             match ending {
@@ -198,7 +199,7 @@ impl<'a> Run<'a> {
             let mut gradient = match self.gradient()? {
                 ControlFlow::Continue(gradient) => gradient,
                 ControlFlow::Break(ending) => {
-                    has_time_to_validate = false;
+                    self.has_time_to_validate = false;
                     break ending;
                 }
             };
@@ -219,13 +220,19 @@ impl<'a> Run<'a> {
             }
         };
         if ending != Ending::Interrupted
-            && has_time_to_validate
+            && self.has_time_to_validate
             && self.progress.valid_loss.is_none()
         {
             self.validate_and_log()?;
         }
-        self.save()?;
         let (failure, step) = (self.failure.take(), self.progress.step);
+        // With nothing learnt, the folder is left free for a command that has been put right.
+        let is_new = step == 0 && self.setup.saved.is_none() && self.ranks.size() == 1;
+        if let Some(failure) = failure.clone().filter(|_| is_new) {
+            drop(self.output);
+            return folder::clear(&self.setup.job.out).and(Err(Error::Invalid(failure)));
+        }
+        self.save()?;
         let report = self.export(resumed_from_step, ending)?;
         match failure {
             Some(failure) => Err(invalid!(
@@ -239,8 +246,9 @@ impl<'a> Run<'a> {
         self.watcher.interrupted() || self.failure.is_some()
     }
 
-    /// What some items give. It is nothing if the run [is interrupted](Run::is_interrupted) meanwhile.
-    fn batches(&mut self, items: &[(Item, u64)]) -> Result<Batches> {
+    /// What some items give, unless the run [is interrupted](Run::is_interrupted) meanwhile. A source fails
+    /// with [`Error::Invalid`] where the weights are sound, as when a check dies, so the run can be saved.
+    fn batches(&mut self, items: &[(Item, u64)]) -> Result<Option<Batches>> {
         let (items, seeds): (Vec<Item>, Vec<u64>) = items.iter().copied().unzip();
         match self
             .source
@@ -248,9 +256,9 @@ impl<'a> Run<'a> {
         {
             Err(Error::Interrupted) => {}
             Err(Error::Invalid(message)) => self.failure = Some(message),
-            other => return other,
+            other => return other.map(Some),
         }
-        Ok(Batches::default())
+        Ok(None)
     }
 
     /// Whether the plan has a validation after the latest step.

@@ -61,11 +61,10 @@ impl Run<'_> {
             if interrupted || late {
                 break;
             }
-            let given = self.batches(items)?;
-            if given.batches.is_empty() && given.skipped.is_empty() {
+            let Some(given) = self.batches(items)? else {
                 interrupted = true;
                 break;
-            }
+            };
             tally.absorb(&given.tally);
             given
                 .skipped

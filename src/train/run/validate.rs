@@ -6,13 +6,14 @@ use burn::module::Module;
 
 use super::Run;
 use crate::error::Result;
+use crate::train::clock::GRACE;
 use crate::train::objective::Prediction;
 use crate::train::source::Item;
 use crate::train::tally::{Tally, describe};
 use crate::watcher::StepMetrics;
 
 impl Run<'_> {
-    /// Validates and records the loss, unless there is no data or an interrupt comes first.
+    /// Validates and records the loss, unless there is no data, or an interrupt or the time limit comes first.
     pub(super) fn validate(&mut self) -> Result<()> {
         let began = Instant::now();
         let model = self.model.decoder.valid();
@@ -21,10 +22,15 @@ impl Run<'_> {
         let part_of = |index: usize| index * part_count / count;
         let mut parts = vec![Tally::default(); part_count];
         let seeds = self.plan.sampling_seeds(None, count);
+        let mut is_late = false;
         let own = self.own(0..count);
         let by_part = own.chunk_by(|&a, &b| part_of(a) == part_of(b));
         for indices in by_part.flat_map(|part| part.chunks(self.settings.batch_size)) {
-            if self.is_interrupted() {
+            is_late = began.elapsed() > GRACE
+                && self.settings.max_time.is_some_and(|limit| {
+                    limit > 0.0 && self.clock.end_after_another_batch(0.0) > limit
+                });
+            if self.is_interrupted() || is_late {
                 break;
             }
             let items = Vec::from_iter(
@@ -32,7 +38,9 @@ impl Run<'_> {
                     .iter()
                     .map(|&index| (Item::Valid(index), seeds[index])),
             );
-            let given = self.batches(&items)?;
+            let Some(given) = self.batches(&items)? else {
+                break;
+            };
             let part = &mut parts[part_of(indices[0])];
             part.absorb(&given.tally);
             for batch in &given.batches {
@@ -45,8 +53,14 @@ impl Run<'_> {
             part.sum_over_ranks(&mut self.metric_names, self.ranks)?;
             tally.absorb(part);
         }
-        let [interrupted] = self.ranks.any([self.is_interrupted()]);
-        if tally.count == 0.0 || interrupted {
+        let [interrupted, is_late] = self.ranks.any([self.is_interrupted(), is_late]);
+        if is_late {
+            self.watcher.note(&format!(
+                "step {step}: there is no time to finish the validation"
+            ));
+            self.has_time_to_validate = false;
+        }
+        if tally.count == 0.0 || interrupted || is_late {
             return Ok(());
         }
         let loss = tally.mean_loss();

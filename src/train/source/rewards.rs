@@ -16,6 +16,9 @@ const FIRST_GROUPS: usize = 16;
 /// It cannot learn if this share of them have equal rewards.
 const NEARLY_ALL: f64 = 0.9;
 
+/// The squares of larger rewards could overflow.
+const LARGEST_REWARD: f64 = 1e100;
+
 pub(super) struct Rewards {
     /// Each with its weight.
     checkers: Vec<(Checker, f64)>,
@@ -91,6 +94,11 @@ impl Rewards {
             }
             all_scores.push(scores);
         }
+        if let Some(huge) = rewards.iter().find(|reward| reward.abs() > LARGEST_REWARD) {
+            return Err(invalid!(
+                "the checks gave a reward of {huge:e}, and the limit is {LARGEST_REWARD:e}"
+            ));
+        }
         tally.add_metric(REWARD, rewards.iter().copied());
         if all_scores.len() > 1 {
             for (number, scores) in zip(1.., all_scores) {
@@ -132,7 +140,7 @@ impl Rewards {
             Setting::GroupSize
         );
         if 2 * seen.unfinished_answers > seen.answers {
-            message = diagnostic!("{}. Most answers reached {}, so raise that first"; message, Setting::MaxTokens);
+            message = diagnostic!("{}. Most answers reached their limit, so first raise {}, or any {}"; message, Setting::MaxTokens, Setting::SeqLen);
         }
         watcher.advise(&message);
     }

@@ -14,7 +14,9 @@ use super::sharing::Sharing;
 use super::{BatchSource, Batches, Cost};
 use crate::data::{Batch, Corpus, Prompt, Span};
 use crate::error::Result;
-use crate::generate::{Completion, Engine, EngineConfig, FinishReason, GenerateConfig, Request};
+use crate::generate::{
+    Choices, Completion, Engine, EngineConfig, FinishReason, GenerateConfig, Request,
+};
 use crate::model::Decoder;
 use crate::ops::{Compute, FEW_TOKENS, Host, has_kernels};
 use crate::pretrained::Pretrained;
@@ -29,8 +31,10 @@ const GROUP_SIZE: usize = 8;
 /// Few prompts are passed over until they have given this many steps.
 const LEAST_STEPS: usize = 200;
 const GRPO_LR_DIVISOR: f64 = 5.0;
-/// The default limit on an answer is at least the first, and the second where none is expected.
-const MAX_TOKENS: (usize, usize) = (64, 256);
+/// The default limit on an answer is never below this.
+const LEAST_MAX_TOKENS: usize = 64;
+/// The default limit where no record has an answer to go by.
+const USUAL_MAX_TOKENS: usize = 256;
 /// The validation prompts are divided into at least this many items, if there are so many.
 const VALID_ITEMS: usize = 10;
 
@@ -75,11 +79,18 @@ impl Rollouts {
                 .unwrap_or(usual_max_tokens(&corpora[0]))
                 .min(record_len),
         };
-        let (prompts, held) = (train.len(), valid.len());
+        let (records, held) = (train.len(), valid.len());
+        let prompts = train
+            .iter()
+            .filter_map(|&span| corpora[0].prompt(span))
+            .count();
+        let Sampling {
+            samples,
+            max_tokens,
+        } = sampling;
         setup.watcher.note(&format!(
-            "training on {prompts} records, sampling {} of up to {} tokens for each prompt; {held} held out",
-            if sampling.samples == 1 { "1 answer".to_owned() } else { format!("{} answers", sampling.samples) },
-            sampling.max_tokens
+            "training on {records} records, of which {prompts} are prompts to sample from (answers to each: \
+             {samples}, of up to {max_tokens} tokens); {held} held out"
         ));
         let reference = settings.beta.is_some_and(|beta| beta > 0.0).then(|| {
             let mut base = model.decoder.valid();
@@ -102,7 +113,7 @@ impl Rollouts {
                 valid: valid.chunks(together).map(<[Span]>::to_vec).collect(),
                 seq_len,
                 epochs: (LEAST_STEPS * settings.items_per_step())
-                    .div_ceil(prompts)
+                    .div_ceil(records)
                     .clamp(1, 10),
                 lr_divisor: if is_grpo { GRPO_LR_DIVISOR } else { 1.0 },
                 steps_wanted: None,
@@ -111,20 +122,17 @@ impl Rollouts {
         })
     }
 
-    /// Each prompt's answers in turn. Validation takes one, which under GRPO is the greedy one.
+    /// `count` answers to each prompt in turn. A greedy one is that which the result would give, so it is among
+    /// any labels.
     fn sample<'a>(
         &self,
         model: &Pretrained,
         prompts: &[(&'a Prompt, u64)],
-        is_training: bool,
+        count: usize,
+        is_greedy: bool,
         watcher: &dyn Watcher,
     ) -> Result<Vec<Answer<'a>>> {
-        let count = if is_training {
-            self.sampling.samples
-        } else {
-            1
-        };
-        let is_greedy = !is_training && self.rewards.is_some();
+        let labels = if is_greedy { Choices::of(model)? } else { None };
         let mut asked = Vec::new();
         let mut requests = Vec::new();
         for &(prompt, seed) in prompts {
@@ -138,10 +146,8 @@ impl Rollouts {
                 .with_seed(seed);
             for index in 0..count {
                 asked.push(prompt);
-                requests.push(Request::new(
-                    prompt.tokens.clone(),
-                    config.for_prompt(index),
-                ));
+                let request = Request::new(prompt.tokens.clone(), config.for_prompt(index));
+                requests.push(request.with_choices(&labels));
             }
         }
         let config = EngineConfig::for_batches(requests.len().max(1)).with_speculate(false);
@@ -238,31 +244,31 @@ impl BatchSource for Rollouts {
                 }
             }
         }
-        let answers = self.sample(model, &prompts, is_training, watcher)?;
         let size = if is_training {
             self.sampling.samples
         } else {
             1
         };
+        let is_greedy = !is_training && self.rewards.is_some();
+        let answers = self.sample(model, &prompts, size, is_greedy, watcher)?;
 
         let mut out = Batches::default();
-        let rewards = self
-            .rewards
-            .as_mut()
-            .map(|rewards| rewards.of(&answers, &mut out.tally, watcher));
-        let rewards = rewards.transpose()?;
-        measure(&answers, is_training, &mut out.tally);
-        match self.rewards.as_mut().zip(rewards.as_ref()) {
-            Some((checks, rewards)) if is_training => {
+        let mut rewards = Vec::new();
+        match &mut self.rewards {
+            Some(checks) if is_training => {
+                rewards = checks.of(&answers, &mut out.tally, watcher)?;
                 for (answers, rewards) in zip(answers.chunks(size), rewards.chunks(size)) {
                     checks.watch(answers, rewards, watcher);
                 }
-                self.add_groups(&answers, rewards, &mut out)?;
+                self.add_groups(&answers, &rewards, &mut out)?;
             }
-            // The best step is that with the lowest validation loss, so this is the negated reward.
-            Some((_, rewards)) => out
-                .tally
-                .add_terms(-rewards.iter().sum::<f64>(), rewards.len()),
+            Some(checks) => {
+                rewards = checks.of(&answers, &mut out.tally, watcher)?;
+                // The best step is that with the lowest validation loss, so this is the negated reward.
+                out.tally
+                    .add_terms(-rewards.iter().sum::<f64>(), rewards.len());
+            }
+            // Distillation.
             None => {
                 out.batches = self.pack(&Vec::from_iter(
                     answers.chunks(size).map(|group| (group, Vec::new())),
@@ -271,13 +277,14 @@ impl BatchSource for Rollouts {
                 out.batches.extend(answered.iter().map(alone));
             }
         }
+        measure(&answers, is_training, &mut out.tally);
         for (index, (prompt, answer)) in answers.into_iter().enumerate() {
             out.rollouts.push(Rollout {
                 prompt: prompt.text.clone(),
                 answer: answer.text,
                 prompt_tokens: answer.prompt_tokens,
                 tokens: answer.tokens,
-                reward: rewards.as_ref().map(|rewards| rewards[index]),
+                reward: rewards.get(index).copied(),
             });
         }
 
@@ -297,16 +304,18 @@ impl BatchSource for Rollouts {
         Ok(out)
     }
 
+    /// Only sampling shows how long the answers are, so this is the cost of the latest batch.
     fn cost(&self, _: &[Item], _: usize) -> Cost {
         self.cost
     }
 }
 
 fn usual_max_tokens(corpus: &Corpus) -> usize {
-    let (least, with_no_answers) = MAX_TOKENS;
     let answered = corpus.prompts().filter(|prompt| prompt.expected.is_some());
     let longest = answered.map(|prompt| prompt.expected_tokens).max();
-    longest.map_or(with_no_answers, |longest| least.max(2 * longest))
+    longest.map_or(USUAL_MAX_TOKENS, |longest| {
+        LEAST_MAX_TOKENS.max(2 * longest)
+    })
 }
 
 /// The model with autodiff off. It samples from its plain distribution, which is the one that is trained.

@@ -112,7 +112,9 @@ fn has_data(workbook: &mut Workbook, sheet: &str) -> Result<bool, XlsxError> {
 pub(super) fn check_formulas(workbook: &mut Workbook, path: &Path, sheet: &str) -> Result<u32> {
     let refuse = |(row, column): (u32, u32)| {
         let name = row_col_to_cell(row, column as u16);
-        let message = format!("the formula in {name} has never been calculated; open the workbook in a spreadsheet program and save it");
+        let message = format!(
+            "the formula in {name} has never been calculated; open the workbook in a spreadsheet program and save it"
+        );
         Err(Error::file(path, message))
     };
     let mut cells = decoded(path, FORMAT, || workbook.worksheet_cells_reader(sheet))?;
@@ -130,7 +132,9 @@ pub(super) fn check_formulas(workbook: &mut Workbook, path: &Path, sheet: &str) 
         last_row = last_row.max(cell.pos.0);
     }
     match first_formula {
-        Some(place) if are_all_zero && decoded(path, FORMAT, || asks_to_be_calculated(path))? => refuse(place),
+        Some(place) if are_all_zero && decoded(path, FORMAT, || asks_to_be_calculated(path))? => {
+            refuse(place)
+        }
         _ => Ok(last_row),
     }
 }

@@ -72,7 +72,11 @@ impl Formats {
     fn number(&self, value: f64, code: &str, shift: f64) -> (String, Option<TypedCell>) {
         let is_plain = code.eq_ignore_ascii_case(GENERAL) || code == "@";
         let format = NumberFormat::parse(code).ok().filter(|_| !is_plain);
-        let text = match format.and_then(|format| format.try_format(as_excel_rounds(value, &format), &self.options).ok()) {
+        let text = match format.and_then(|format| {
+            format
+                .try_format(as_excel_rounds(value, &format), &self.options)
+                .ok()
+        }) {
             Some(text) if !text.trim().is_empty() => text.trim().to_owned(),
             _ => plain(value),
         };
