@@ -104,12 +104,15 @@ def main() -> None:
     if options.worker:
         train_with_trl(options, Path(options.worker[0]), **json.loads(options.worker[1]))
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = {"rotary": with_rotary(options, Path(scratch))}
-        rows |= {f"TRL with {settings}": with_trl(Path(scratch), settings) for settings in SETTINGS}
+
+    def show(name: str, seconds: float, length: float, memory: float) -> None:
+        print(f"| {name} | {PROMPTS * SAMPLES / seconds:.2f} | {length:.1f} | {memory:.0f} |", flush=True)
+
     print("| Program | Samples a second | Tokens an answer | Peak MiB |\n|---|---|---|---|")
-    for name, (seconds, length, memory) in rows.items():
-        print(f"| {name} | {PROMPTS * SAMPLES / seconds:.2f} | {length:.1f} | {memory:.0f} |")
+    with tempfile.TemporaryDirectory() as scratch:
+        show("rotary", *with_rotary(options, Path(scratch)))
+        for settings in SETTINGS:
+            show(f"TRL with {settings}", *with_trl(Path(scratch), settings))
 
 
 if __name__ == "__main__":
