@@ -1,7 +1,8 @@
-"""Counts wgpu's kernel launches, uploads and read-backs, for a decoded token and for a training step.
+"""Counts wgpu's kernel launches, uploads, read-backs and bytes, for a step of decoding and for one of training.
 
-It needs gdb and a debug build, in which it counts calls into CubeCL's client. Each figure is a difference between
-runs, of more tokens or steps and of more layers, so that loading does not count.
+It needs gdb on x86-64 and a debug build, in which it counts calls into CubeCL. The bytes are those of the buffers that
+are taken for uploads and for the kernels' results, so they leave out weights that are only read. Each figure is a
+difference between runs, of more steps and of more layers, so that loading does not count.
 """
 
 import argparse
@@ -13,35 +14,43 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from peers.compare import ROOT, words
+from peers.compare import ROOT, environment, words
 from random_model import SHAPES, write_model
 
-CALLS = {"launches": ["launch"], "uploads": ["do_create", "do_create_from_slices"], "read-backs": ["do_read"]}
+CLIENT = r"_ZN14cubecl_runtime6client6Client\d+(?:{})17h\w+"
+# The functions that each figure counts, and what one call adds. `rdx` holds the size that `reserve` is asked for.
+CALLS = {
+    "launches": (CLIENT.format("launch"), "1"),
+    "uploads": (CLIENT.format("do_create|do_create_from_slices"), "1"),
+    "read-backs": (CLIENT.format("do_read"), "1"),
+    "bytes": (r"_ZN13cubecl_server\S+MemoryManagement\S+7reserve17h\w+", "$rdx"),
+}
 Counts = dict[str, int]
 
 
 def count(rotary: Path, *arguments: object) -> Counts:
     symbols = subprocess.run(["nm", rotary], capture_output=True, text=True, check=True).stdout
-    script = []
-    kinds = []
-    for kind, names in CALLS.items():
-        for name in names:
-            for symbol in re.findall(rf"_ZN14cubecl_runtime6client6Client{len(name)}{name}17h\w+", symbols):
-                kinds.append(kind)
-                script += ["-ex", f"break *{symbol}", "-ex", f"ignore {len(kinds)} 1000000000"]
-    command = ["gdb", "-batch", *script, "-ex", "run", "-ex", "info breakpoints", "--args", rotary, *arguments]
-    output = subprocess.run([str(word) for word in command], capture_output=True, text=True)
-    if "exited normally" not in output.stdout or set(kinds) != set(CALLS):
+    script = ["-ex", "set language c"]
+    for index, (pattern, amount) in enumerate(CALLS.values()):
+        script += ["-ex", f"set $sum{index} = 0L"]
+        for symbol in re.findall(pattern, symbols):
+            # The condition does the counting, and never stops the program.
+            script += ["-ex", f"break *'{symbol}' if ($sum{index} += {amount}) < 0"]
+    script += ["-ex", "run", *(word for index in range(len(CALLS)) for word in ("-ex", f"print $sum{index}"))]
+    command = ["gdb", "-batch", *script, "--args", rotary, *arguments]
+    output = subprocess.run([str(word) for word in command], capture_output=True, text=True, env=environment(rotary))
+    sums = [int(found) for found in re.findall(r"^\$\d+ = (\d+)$", output.stdout, re.MULTILINE)]
+    if "exited normally" not in output.stdout or not all(sums):
         raise SystemExit(f"the run failed, or this is no debug build with wgpu:\n{output.stderr[-2000:]}")
-    counts = dict.fromkeys(CALLS, 0)
-    for kind, left in zip(kinds, re.findall(r"ignore next (\d+) hits", output.stdout), strict=True):
-        counts[kind] += 1_000_000_000 - int(left)
-    return counts
+    return dict(zip(CALLS, sums, strict=True))
 
 
-def decode(rotary: Path, model: Path, tokens: int) -> Counts:
-    flags = ["--raw", "-p", words(4), "--ignore-eos", "--no-speculate", "-n", 1 + tokens]
-    return count(rotary, "generate", "-m", model, "--backend", "wgpu", *flags)
+def decode(sequences: int, rotary: Path, model: Path, tokens: int) -> Counts:
+    with tempfile.TemporaryDirectory() as folder:
+        prompts = Path(folder) / "prompts.txt"
+        prompts.write_text("".join(words(3, seed) + "\n" for seed in range(sequences)))
+        flags = ["--raw", "--prompts", prompts, "--batch-size", sequences, "--ignore-eos", "--no-speculate"]
+        return count(rotary, "generate", "-m", model, "--backend", "wgpu", *flags, "-n", 2 + tokens)
 
 
 def train(kind: list[str], rotary: Path, model: Path, steps: int) -> Counts:
@@ -56,12 +65,14 @@ def train(kind: list[str], rotary: Path, model: Path, steps: int) -> Counts:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rotary", type=lambda path: Path(path).resolve(), default=ROOT / "target/debug/rotary")
-    rotary = parser.parse_args().rotary
+    parser.add_argument("--no-training", action="store_true")
+    options = parser.parse_args()
+    rotary = options.rotary
     jobs: dict[str, Callable[[Path, Path, int], Counts]] = {
-        "a decoded token": decode,
-        "a LoRA step": partial(train, []),
-        "a full step": partial(train, ["--full"]),
+        f"a token for each of {count} sequences": partial(decode, count) for count in (1, 8, 24)
     }
+    if not options.no_training:
+        jobs |= {"a LoRA step": partial(train, []), "a full step": partial(train, ["--full"])}
     print(f"| A layer + the rest, for | {' | '.join(CALLS)} |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         models = [Path(scratch) / str(layers) for layers in (1, 2)]

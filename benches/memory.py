@@ -7,6 +7,7 @@ is what a step takes beyond one on a row of 64 tokens.
 import argparse
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from peers.compare import ROOT, run, words
@@ -34,7 +35,7 @@ def main() -> None:
     lengths = [64, options.length, 4 * options.length]
     print(f"| Backend | Peak MiB at {', '.join(map(str, lengths))} tokens | Growth of the extra |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as model:
-        write_model(SHAPES["toy"], Path(model))
+        write_model(replace(SHAPES["toy"], width=120, heads=10), Path(model))
         for backend in options.backends:
             base, short, long = (peak_mebibytes(options, Path(model), backend, length) for length in lengths)
             print(f"| {backend} | {base:.0f}, {short:.0f}, {long:.0f} | {(long - base) / (short - base):.1f}x |")

@@ -58,7 +58,8 @@ def train_with_trl(options: argparse.Namespace, folder: Path, dtype: str, passes
 
     with WORDS.open(newline="") as file:
         prompts = [{"prompt": [{"role": "user", "content": PROMPT.format(**row)}]} for row in csv.DictReader(file)]
-    times, lengths = [], []
+    times: list[float] = []
+    lengths: list[int] = []
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         times.append(time.perf_counter())

@@ -32,7 +32,8 @@ The name on the cake should be Aoife, I spelt it wrong. | Scrap the quiches, we'
 Two more guests are coming. Can the cake be a size bigger? | Please move my pickup to the afternoon.
 I booked the tart twice by mistake, drop one | Make the icing blue, not pink, if you haven't started.
 Stop my standing order from the end of the month. | Sorry, we no longer need the scones.
-Is it too late to switch the filling to raspberry? | The meeting has been postponed, can the pastries wait until the 9th?
+Is it too late to switch the filling to raspberry? | The meeting has been postponed, can the pastries wait \
+until the 9th?
 Only half of what I asked for yesterday, please | My husband will collect the order instead of me.
 Could you slice the loaves that I ordered earlier? | Forget the doughnuts, keep the rest.
 I said Friday but I meant Thursday! | Please take the candles off my order.

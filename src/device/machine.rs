@@ -1,22 +1,16 @@
-//! The host's cores and memory.
+//! The host's threads and memory.
 
 use std::sync::OnceLock;
 
 use sysinfo::{MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
+use super::cores;
 use crate::error::{Result, ensure};
 
 static THREADS: OnceLock<usize> = OnceLock::new();
 
-/// The physical cores that this process may use. A second thread on a core does not speed up a
-/// matmul.
-pub(crate) fn cores() -> usize {
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    System::physical_core_count().map_or(allowed, |physical| physical.clamp(1, allowed))
-}
-
 /// Sets how many CPU threads this process computes with. Call it before any model runs.
-/// The default is one for each physical core.
+/// The default is one for each physical core, not counting efficiency cores.
 pub fn set_threads(count: usize) -> Result<()> {
     ensure!(
         (1..=1024).contains(&count),

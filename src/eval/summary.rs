@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::error::{Result, size};
 use crate::formats::gguf;
+use crate::ops::Processor;
 use crate::pretrained::{LoadOptions, Resolved};
 use crate::quant::FloatType;
 use crate::rope::{RopeScaling, SelfExtend};
@@ -91,8 +92,10 @@ impl LoadOptions {
     /// Describes what [`Pretrained::load`](crate::Pretrained::load) would load.
     pub fn inspect(&self, watcher: &dyn Watcher) -> Result<Summary> {
         let resolved = self.resolve(watcher)?;
-        let compute = self.compute_for(&resolved, true).used_by_kernels();
-        let cache_dtype = self.cache_dtype_for(&resolved, true);
+        let compute = self
+            .compute_for(&resolved, Processor::CpuKernels)
+            .used_by_kernels();
+        let cache_dtype = self.cache_dtype_for(&resolved, Processor::CpuKernels);
         let Resolved {
             checkpoint,
             adapter,

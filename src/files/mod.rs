@@ -3,6 +3,7 @@
 mod lock;
 mod mapped;
 mod read;
+mod rename;
 mod temporary;
 mod write;
 
@@ -19,6 +20,8 @@ pub(crate) use read::{
 };
 #[cfg(feature = "text")]
 pub(crate) use read::{read_json, read_versioned};
+#[cfg(feature = "hub")]
+pub(crate) use rename::rename;
 #[cfg(feature = "text")]
 pub(crate) use temporary::TEMPORARY_PREFIX;
 #[cfg(feature = "text")]

@@ -5,43 +5,73 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use tempfile::{Builder, NamedTempFile, TempDir, TempPath};
+use tempfile::{Builder, NamedTempFile, TempDir};
 
 use super::lock::{Lock, try_lock};
 use super::{list, remove};
 
 /// Every temporary name starts with this, so that it can be told from a user's file.
 pub(crate) const TEMPORARY_PREFIX: &str = ".rotary-tmp-";
+const LOCK: &str = "lock";
 
 /// A new file in `folder`, which is locked until it is closed.
 pub(super) fn file_in(folder: &Path) -> io::Result<NamedTempFile> {
     remove_abandoned(folder);
     let mut builder = Builder::new();
     builder.prefix(TEMPORARY_PREFIX);
-    // Temporary files are private by default. The result should follow the umask like any other
-    // file.
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    // It is opened like any other file. `tempfile`'s own are private on Unix, and on Windows are
+    // marked as not worth writing to the disk.
+    let create = |path: &Path| File::create_new(path);
     loop {
-        let file = builder.tempfile_in(folder)?;
+        let file = builder.make_in(folder, create)?;
         if claim(file.as_file(), file.path()) {
             return Ok(file);
         }
     }
 }
 
-/// A new folder in `folder`, and the handle that holds its lock on the systems that can open one.
-pub(super) fn folder_in(folder: &Path) -> io::Result<(TempDir, Option<File>)> {
-    remove_abandoned(folder);
-    loop {
-        let staging = Builder::new().prefix(TEMPORARY_PREFIX).tempdir_in(folder)?;
-        match File::open(staging.path()) {
-            Ok(handle) if claim(&handle, staging.path()) => return Ok((staging, Some(handle))),
-            Err(_) if staging.path().exists() => return Ok((staging, None)),
-            _ => {}
+/// A hidden folder that holds a locked file, and the folder that is being written. Windows can
+/// neither lock a folder, nor rename one in which a file is open.
+pub(super) struct StagingFolder {
+    _lock: File,
+    outer: TempDir,
+}
+
+impl StagingFolder {
+    pub(super) fn new_in(folder: &Path) -> io::Result<Self> {
+        remove_abandoned(folder);
+        loop {
+            let outer = Builder::new().prefix(TEMPORARY_PREFIX).tempdir_in(folder)?;
+            match open_lock(outer.path()) {
+                Ok(lock) if claim(&lock, &outer.path().join(LOCK)) => {
+                    let staging = Self { _lock: lock, outer };
+                    fs::create_dir(staging.path())?;
+                    return Ok(staging);
+                }
+                Err(error) if outer.path().exists() => return Err(error),
+                _ => {}
+            }
         }
+    }
+
+    pub(super) fn path(&self) -> PathBuf {
+        self.outer.path().join("content")
+    }
+}
+
+/// The file whose lock keeps a temporary file or folder from being removed.
+fn open_lock(path: &Path) -> io::Result<File> {
+    let kind = path.symlink_metadata()?.file_type();
+    if kind.is_dir() {
+        let mut options = File::options();
+        let options = options.create(true).truncate(false).write(true);
+        options.open(path.join(LOCK))
+    } else if kind.is_file() {
+        File::open(path)
+    } else {
+        Err(io::ErrorKind::InvalidInput.into())
     }
 }
 
@@ -54,26 +84,14 @@ fn remove_abandoned(folder: &Path) {
     for name in list(folder).unwrap_or_default() {
         let path = folder.join(&name);
         if name.starts_with(TEMPORARY_PREFIX)
-            && (path.is_file() || path.is_dir())
-            && let Ok(handle) = File::open(&path)
+            && let Ok(handle) = open_lock(&path)
             && try_lock(&handle) == Lock::Held
         {
             // It may be another user's.
             let _ = remove(&path);
+            // On some of Windows' drives, a removed file keeps its folder until it is closed.
+            drop(handle);
+            let _ = fs::remove_dir(&path);
         }
-    }
-}
-
-/// Renames `from`, unless `to` exists.
-pub(super) fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
-    let mut temporary = TempPath::try_from_path(from)?;
-    temporary.disable_cleanup(true);
-    if temporary.persist_noclobber(to).is_ok() {
-        return Ok(());
-    }
-    // Some network drives cannot check and rename in one step.
-    match to.symlink_metadata() {
-        Ok(_) => Err(io::ErrorKind::AlreadyExists.into()),
-        Err(_) => fs::rename(from, to),
     }
 }

@@ -11,7 +11,8 @@ use tempfile::NamedTempFile;
 
 #[cfg(feature = "text")]
 use super::lock::{Lock, try_lock};
-use super::temporary::{self, TEMPORARY_PREFIX};
+use super::rename::{rename, rename_new};
+use super::temporary::{self, StagingFolder, TEMPORARY_PREFIX};
 use super::{list, remove};
 use crate::error::{At, Error, Result};
 
@@ -40,7 +41,7 @@ impl<'a> Staged<'a> {
     /// Takes its name if that is free. The file stays locked until `self` is dropped.
     #[cfg(feature = "text")]
     pub(crate) fn create(&self) -> Result<()> {
-        match temporary::rename_new(self.file.path(), self.path) {
+        match rename_new(self.file.path(), self.path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 Err(Error::file(self.path, EXISTS))
             }
@@ -112,8 +113,7 @@ pub(crate) fn write_with(
     fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
 ) -> Result<()> {
     let staged = Staged::write(path, fill)?;
-    let renamed = staged.file.persist(staged.path);
-    renamed.map_err(|error| error.error).at(path)?;
+    rename(staged.file.path(), staged.path).at(path)?;
     sync_folder(folder_of(path));
     Ok(())
 }
@@ -141,13 +141,13 @@ pub(crate) fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) 
     let home = path.parent().filter(|_| !exists).unwrap_or(path);
     fs::create_dir_all(home).at(home)?;
 
-    let (staging, _lock) = temporary::folder_in(home).at(path)?;
-    fill(staging.path())?;
+    let staging = StagingFolder::new_in(home).at(path)?;
+    fill(&staging.path())?;
     check_empty(path)?;
     if exists {
-        move_files(staging.path(), path)?;
+        move_files(&staging.path(), path)?;
     } else {
-        fs::rename(staging.path(), path).at(path)?;
+        rename(&staging.path(), path).at(path)?;
     }
     sync_folder(home);
     Ok(())
@@ -167,7 +167,7 @@ fn move_files(from: &Path, to: &Path) -> Result<()> {
     let mut names = list(from)?;
     names.sort_by_key(|name| name == "config.json" || name == "adapter_config.json");
     for (index, name) in names.iter().enumerate() {
-        if let Err(error) = temporary::rename_new(&from.join(name), &to.join(name)) {
+        if let Err(error) = rename_new(&from.join(name), &to.join(name)) {
             for moved in &names[..index] {
                 remove(&to.join(moved))?;
             }

@@ -115,7 +115,7 @@ impl Cache {
         if !blob.exists() {
             let partial = blob.with_file_name(partial_name);
             download(&partial)?;
-            fs::rename(&partial, &blob).at(&blob)?;
+            files::rename(&partial, &blob).at(&blob)?;
         }
         files::remove(&self.absence(commit, file))?;
         let link = with_parents(self.snapshot(commit).join(file))?;
@@ -129,9 +129,11 @@ impl Cache {
         if std::os::unix::fs::symlink(target, &link).is_ok() {
             return Ok(());
         }
-        files::write_with(&link, |copy| {
-            std::io::copy(&mut File::open(&blob)?, copy).map(drop)
-        })
+        // Windows lets few users make symbolic links. A drive with no links of either kind has no
+        // other snapshot that points to the blob.
+        fs::hard_link(&blob, &link)
+            .or_else(|_| files::rename(&blob, &link))
+            .at(&link)
     }
 }
 

@@ -14,7 +14,7 @@ use super::cpu::update::AdamStep;
 use super::visible::{QueryBlock, Visible};
 use crate::quant::{Format, RawTensor};
 
-/// Up to this many tokens, a matmul is bound by reading its weight.
+/// Up to this many tokens of a sequence are decoded, and more are a prompt.
 pub(crate) const FEW_TOKENS: usize = 8;
 
 /// A backend's own kernels. Sums, norms, softmax and RoPE are computed in f32, whatever the types
@@ -29,6 +29,11 @@ pub(crate) trait Fused: Storage + Matmuls + Norms + Gates + Losses + Updates + S
 
     /// How this backend attends with `seq` queries in a row.
     fn attention(&self, seq: usize, wants_gradients: bool) -> Attention<'_>;
+
+    /// The kernel that decodes several sequences at once, if this backend has one.
+    fn joint_attention(&self) -> Option<&dyn JointAttention> {
+        None
+    }
 }
 
 /// Frozen weights in the format that they were loaded in.
@@ -49,7 +54,10 @@ pub(crate) trait Storage {
 
 /// The matmuls of a linear layer.
 pub(crate) trait Matmuls {
-    /// `x * shard^T` for each shard, where `x` has [few](FEW_TOKENS) rows. `None` if
+    /// The most tokens that count as few. A matmul of so few is bound by reading its weight.
+    fn few_tokens(&self) -> usize;
+
+    /// `x * shard^T` for each shard, where `x` has [few](Self::few_tokens) rows. `None` if
     /// [`Self::matmul`] serves as well.
     fn project_few(&self, x: &Tensor<2>, shards: &[Shard], types: Types) -> Option<Vec<Tensor<2>>>;
 
@@ -245,6 +253,25 @@ pub(crate) trait WholeAttention {
     /// The result and each query's log-sum-exp, `[batch, seq, heads, 1]` in f32, with no backward
     /// pass. `None` if this device's kernel does not give the second.
     fn attend_part(&self, inputs: [Tensor<4>; 3], visible: &Visible) -> Option<[Tensor<4>; 2]>;
+}
+
+/// One sequence's KV cache, and the place of its new tokens in it.
+#[cfg_attr(not(feature = "cube"), allow(dead_code))]
+pub(crate) struct CacheRoom {
+    /// The keys and the values, `[1, key_heads, capacity, dim]`.
+    pub(crate) stored: [Tensor<4>; 2],
+    pub(crate) new: Range<usize>,
+}
+
+pub(crate) trait JointAttention {
+    /// The queries, keys and values are `[1, tokens, heads, dim]`, with the tokens of each cache in turn.
+    /// Adds those keys and values to the caches, and returns the result and the caches.
+    fn append_and_attend(
+        &self,
+        inputs: [Tensor<4>; 3],
+        caches: Vec<CacheRoom>,
+        visible: &Visible,
+    ) -> (Tensor<4>, Vec<[Tensor<4>; 2]>);
 }
 
 /// The steps of attention for one [`QueryBlock`]. Scores are in f32, and not yet scaled.

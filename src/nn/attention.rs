@@ -3,6 +3,7 @@
 mod config;
 mod cross;
 mod init;
+mod joint;
 mod kv_cache;
 mod plan;
 mod self_extend;
@@ -63,6 +64,14 @@ impl TokenMixer for MultiHeadAttention {
         for (index, group) in plan.groups.iter_mut().enumerate() {
             group.plan_attention(self, states.get(index).map(|state| &state.kv))?;
         }
+        // Angles and masks go to the device now, so that no layer waits for an upload.
+        let device = self.device();
+        if let Some(joint) = self.joint_plan(plan, states) {
+            joint.upload(&device);
+        } else {
+            let plans = plan.groups.iter().flat_map(|group| &group.attention_plans);
+            plans.for_each(|own| own.upload(&device));
+        }
         Ok(())
     }
 }
@@ -82,9 +91,13 @@ impl MultiHeadAttention {
             let mixed = self.attend_to_shared(queries, plan, shared);
             return self.project_back(mixed, gate, first_tokens);
         }
-        // All tokens go through the projections together. Then each group attends alone, where a group
-        // is the sequences that share a cache: a caller's batch, or one request of an engine.
+        // All tokens go through the projections together. Then each group attends to its own keys, where
+        // a group is the sequences that share a cache: a caller's batch, or one request of an engine.
         let (qkv, gate) = self.project(x, first_tokens);
+        if let Some(joint) = self.joint_plan(plan, states) {
+            let mixed = self.attend_jointly(qkv, &joint, plan, states);
+            return self.project_back(mixed, gate, first_tokens);
+        }
         let mut groups = Vec::new();
         let mixed = plan.map_groups(qkv, states, |qkv, group, state| {
             let (mixed, keys) = self.attend(qkv, group, state.map(|state| &mut state.kv));
@@ -169,7 +182,8 @@ impl MultiHeadAttention {
         let (mixed, keys) = plan.attend(queries, keys, self);
         // The cache lent its tensors out, because self-extend re-rotates far keys in place.
         if let Some(cache) = cache {
-            cache.take_back(keys, plan.rerotated_keys());
+            cache.take_back([keys.keys, keys.values]);
+            cache.rerotated.clone_from(plan.rerotated_keys());
         }
         (
             mixed.reshape([group.row_count(), self.output.inputs()]),
@@ -177,21 +191,30 @@ impl MultiHeadAttention {
         )
     }
 
-    /// Applies QK-norm and RoPE, and adds the new keys and values to the KV cache. Returns the
-    /// queries, `[batch, seq, heads, dim]`, and the keys and values of all tokens so far.
-    fn rotate_and_cache(
+    /// Splits all three into `[batch, seq, heads, dim]`, and applies QK-norm and RoPE.
+    fn rotate(
         &self,
         [queries, keys, values]: [Tensor<2>; 3],
         plan: &AttentionPlan,
-        cache: Option<&mut KvCache>,
-    ) -> (Tensor<4>, Keys) {
+    ) -> [Tensor<4>; 3] {
         let mut queries = self.split_heads(queries, plan.shape, self.query_norm.as_ref());
         let mut keys = self.split_heads(keys, plan.shape, self.key_norm.as_ref());
         let values = self.value_heads(values, plan.shape);
         if let Some(angles) = &plan.angles {
             [queries, keys] = ops::rotate_each([queries, keys], angles, false);
         }
-        let queries = self.scale_queries(queries, plan);
+        [self.scale_queries(queries, plan), keys, values]
+    }
+
+    /// Rotates, and adds the new keys and values to the KV cache. Returns the queries, and the keys and
+    /// values of all tokens so far.
+    fn rotate_and_cache(
+        &self,
+        qkv: [Tensor<2>; 3],
+        plan: &AttentionPlan,
+        cache: Option<&mut KvCache>,
+    ) -> (Tensor<4>, Keys) {
+        let [queries, keys, values] = self.rotate(qkv, plan);
         // A pass without a cache gives the results of one with it.
         let is_rounded =
             self.cache_dtype != CacheDtype::Auto && !keys.is_autodiff() && !values.is_autodiff();

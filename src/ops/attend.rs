@@ -12,7 +12,7 @@ use super::saved::Saved;
 use crate::device::scratch_limit;
 use crate::kernels::cpu::attention::{Attention, KvFormat, Outcome};
 use crate::kernels::cpu::gemm::{ComputeDtype, Word};
-use crate::kernels::fused::{self, cast};
+use crate::kernels::fused::{self, JointAttention, cast};
 use crate::kernels::visible::Visible;
 
 /// `queries` and the result are `[batch, seq, heads, dim]`, in one type. Keys from a cache in a type that
@@ -89,6 +89,11 @@ fn by_head(queries: Tensor<4>, keys: Keys, compute_dtype: ComputeDtype) -> [Tens
     };
     let [keys, values] = keys.by_head().map(|tensor| cast(tensor, dtype));
     [queries, keys, values]
+}
+
+/// The kernel that decodes several sequences at once, if `device` has one.
+pub(crate) fn joint_attention(device: &Device) -> Option<&'static dyn JointAttention> {
+    fused_kernels(device)?.joint_attention()
 }
 
 /// Puts the mask on the device now, if [`attend`] would.

@@ -3,6 +3,10 @@
 //!
 //! Only each query's log-sum-exp is kept, and the backward pass computes the scores again. So
 //! memory is linear in the length.
+//!
+//! Both passes take the last block first, since it sees the most keys. CubeCL takes new pages for each
+//! tensor that is the largest so far, and a block's small result keeps its page, so the other order
+//! would hold every block's scores at once.
 
 use burn::tensor::{DType, Tensor, s};
 
@@ -83,7 +87,7 @@ impl Blocks {
         let steps = self.steps;
         let mut parts = Vec::new();
         let mut all_log_sums = Vec::new();
-        for block in &self.blocks {
+        for block in self.blocks.iter().rev() {
             let softmax = self.softmax(block);
             let [queries, keys, values] = self.inputs_of(block);
             let scores = steps.matmul(queries, keys.transpose(), DType::F32);
@@ -91,6 +95,8 @@ impl Blocks {
             parts.push(steps.matmul(weights, values, softmax.dtype));
             all_log_sums.push(log_sums);
         }
+        parts.reverse();
+        all_log_sums.reverse();
         (join(parts, 2), all_log_sums)
     }
 
@@ -106,7 +112,7 @@ impl Blocks {
         let mut grad_queries = Vec::new();
         let mut grad_keys = zeros();
         let mut grad_values = zeros();
-        for (block, log_sums) in self.blocks.iter().zip(log_sums) {
+        for (block, log_sums) in self.blocks.iter().zip(log_sums).rev() {
             let [queries, keys, values] = self.inputs_of(block);
             let grad = block.query_rows(&grad, self.group);
             let scores = steps.matmul(queries.clone(), keys.clone().transpose(), DType::F32);
@@ -126,6 +132,7 @@ impl Blocks {
             let part = steps.matmul(weights.transpose(), grad, DType::F32);
             grad_values = add_to_keys(grad_values, block, part);
         }
+        grad_queries.reverse();
         [
             join(grad_queries, 2),
             cast(grad_keys, dtype),
@@ -179,5 +186,52 @@ impl BlockSteps for Plain {
         let mean_grad = (weights.clone() * grad_weights.clone()).sum_dim(3);
         let grad_scores = (grad_weights - mean_grad) * weights.clone() * softmax.scale;
         [weights, grad_scores].map(|tensor| cast(tensor, softmax.dtype))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+    use crate::Backend;
+
+    /// Notes how many keys each block of scores has.
+    struct Noting(Mutex<Vec<usize>>);
+
+    impl BlockSteps for Noting {
+        fn matmul(&self, left: Tensor<4>, right: Tensor<4>, output: DType) -> Tensor<4> {
+            Plain.matmul(left, right, output)
+        }
+
+        fn softmax(&self, scores: Tensor<4>, softmax: &Softmax) -> [Tensor<4>; 2] {
+            self.0.lock().unwrap().push(scores.dims()[3]);
+            Plain.softmax(scores, softmax)
+        }
+
+        fn softmax_backward(
+            &self,
+            scores: Tensor<4>,
+            log_sums: Tensor<4>,
+            grad: Tensor<4>,
+            softmax: &Softmax,
+        ) -> [Tensor<4>; 2] {
+            self.0.lock().unwrap().push(scores.dims()[3]);
+            Plain.softmax_backward(scores, log_sums, grad, softmax)
+        }
+    }
+
+    #[test]
+    fn the_largest_scores_come_first_in_both_passes() {
+        static STEPS: Noting = Noting(Mutex::new(Vec::new()));
+        let device = Backend::Auto.open().unwrap().device.autodiff();
+        let ones = |shape| Tensor::<4>::ones(shape, &device).require_grad();
+        let inputs = [[1, 6, 1, 4], [1, 1, 6, 4], [1, 1, 6, 4]].map(ones);
+        let causal = Visible::new(Vec::from_iter((1..=6).map(|end| 0..end)), 6);
+        attend(inputs, &causal, &STEPS, 12, false)
+            .out
+            .sum()
+            .backward();
+        assert_eq!(*STEPS.0.lock().unwrap(), [6, 4, 2, 6, 4, 2]);
     }
 }

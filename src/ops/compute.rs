@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::dispatch::multiplies_in;
 use super::host::has_kernels;
 #[cfg(feature = "text")]
-use crate::device::is_libtorch_cpu;
+use crate::device::{has_bf16_units, is_libtorch_cpu};
 #[cfg(feature = "text")]
 use crate::error::{Diagnostic, Setting, diagnostic};
 use crate::error::{Error, Result, invalid};
@@ -44,6 +44,30 @@ pub enum Compute {
     Int8,
 }
 
+/// What [`Compute::Auto`] tells devices apart by.
+#[cfg(feature = "text")]
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Processor {
+    /// Flex and ndarray.
+    CpuKernels,
+    /// A GPU whose matrix units multiply bf16. f16 is never chosen, since a model may overflow in it.
+    Bf16Gpu,
+    Other,
+}
+
+#[cfg(feature = "text")]
+impl Processor {
+    pub(crate) fn of(device: &Device) -> Self {
+        if has_kernels(device) {
+            Self::CpuKernels
+        } else if multiplies_in(device, DType::BF16) && has_bf16_units(device) {
+            Self::Bf16Gpu
+        } else {
+            Self::Other
+        }
+    }
+}
+
 impl Compute {
     /// What `device` uses when it is asked for this. Where a 16-bit type is missing, that is the
     /// other one, or else f32. Flex and ndarray count bf16 as missing where it is no faster than f32.
@@ -72,15 +96,34 @@ impl Compute {
         }
     }
 
-    /// The fastest type that keeps the answers of a model whose weights are held as `weights`. Nothing
-    /// has been measured off the CPU kernels, so there it is auto.
+    /// The fastest type that keeps the answers of a model whose weights are held as `weights`.
     #[cfg(feature = "text")]
-    pub(crate) fn for_generation(weights: WeightType, on_kernels: bool) -> Self {
-        match weights {
-            WeightType::Float(FloatType::F32) => Self::Auto,
-            WeightType::Float(_) if on_kernels && Bf16Set::beats_f32() => Self::Bf16,
-            WeightType::Q8 | WeightType::Q4 if on_kernels && Int8Set::beats_f32() => Self::Int8,
+    pub(crate) fn for_generation(weights: WeightType, processor: Processor) -> Self {
+        match (weights, processor) {
+            (WeightType::Float(FloatType::F32), _) => Self::Auto,
+            (_, Processor::Bf16Gpu) => Self::Bf16,
+            (WeightType::Float(_), Processor::CpuKernels) if Bf16Set::beats_f32() => Self::Bf16,
+            (WeightType::Q8 | WeightType::Q4, Processor::CpuKernels) if Int8Set::beats_f32() => {
+                Self::Int8
+            }
             _ => Self::Auto,
+        }
+    }
+
+    /// The fastest type that has been shown to keep the held-out loss of a training run. `weights` is the
+    /// type of those that the run is given, if it is given any.
+    #[cfg(feature = "text")]
+    pub(crate) fn for_training(
+        weights: Option<WeightType>,
+        processor: Processor,
+        may_round: bool,
+    ) -> Self {
+        match (weights, processor) {
+            (Some(WeightType::Float(FloatType::F32)), _) => Self::F32,
+            (_, Processor::CpuKernels) if may_round && Int8Set::beats_f32() => Self::Int8,
+            (_, Processor::Bf16Gpu) if may_round => Self::Bf16,
+            (Some(weights), _) if weights.is_quantized() => Self::Auto,
+            _ => Self::F32,
         }
     }
 
@@ -152,5 +195,38 @@ impl FromStr for Compute {
             .into_iter()
             .find(|compute| compute.to_string() == text);
         found.ok_or_else(|| invalid!("unknown type {text:?}; choose auto, f32, bf16, f16 or int8"))
+    }
+}
+
+#[cfg(all(test, feature = "text"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_with_bf16_rounds_where_the_cpu_does() {
+        let [f32, f16] = [FloatType::F32, FloatType::F16].map(WeightType::Float);
+        let on_gpu = |weights| Compute::for_generation(weights, Processor::Bf16Gpu);
+        assert_eq!(
+            [f32, f16, WeightType::Q4].map(on_gpu),
+            [Compute::Auto, Compute::Bf16, Compute::Bf16]
+        );
+        assert_eq!(
+            Compute::for_generation(f16, Processor::Other),
+            Compute::Auto
+        );
+
+        let on_gpu = |weights| Compute::for_training(weights, Processor::Bf16Gpu, true);
+        assert_eq!(
+            [Some(f32), Some(f16), None].map(on_gpu),
+            [Compute::F32, Compute::Bf16, Compute::Bf16]
+        );
+        assert_eq!(
+            Compute::for_training(Some(f16), Processor::Bf16Gpu, false),
+            Compute::F32
+        );
+        assert_eq!(
+            Compute::for_training(Some(f16), Processor::Other, true),
+            Compute::F32
+        );
     }
 }

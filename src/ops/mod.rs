@@ -40,7 +40,7 @@ mod weight;
 
 #[cfg(any(feature = "text", test))]
 pub(crate) use adamw::{AdamStep, adamw, sum_of_squares};
-pub(crate) use attend::{attend, attend_part, upload_mask};
+pub(crate) use attend::{attend, attend_part, joint_attention, upload_mask};
 pub use cache_dtype::CacheDtype;
 pub use compute::Compute;
 pub(crate) use conv::{Conv, causal_conv};
@@ -64,8 +64,6 @@ pub(crate) use project::{project, project_each};
 pub(crate) use rotate::{Angles, rotate, rotate_each};
 pub(crate) use split::{join_rows, split_columns, split_into, split_rows};
 pub(crate) use token_matrix::{RowChanges, TokenMatrix};
-#[cfg(feature = "text")]
-pub(crate) use weight::matrix_checksum;
 pub(crate) use weight::{
     Caller, ForOptimizer, ForRecord, Parameter, Weight, checksum, is_trainable, parameter,
     replace_tensors, visit_tensors,
@@ -75,6 +73,8 @@ pub(crate) use {
     crate::kernels::cpu::softmax::Divergence,
     divergence::{Teacher, divergence},
 };
+#[cfg(feature = "text")]
+pub(crate) use {compute::Processor, weight::matrix_checksum};
 
 use crate::error::{Result, ensure};
 pub(crate) use crate::kernels::cpu::attention::KvFormat;
@@ -84,7 +84,7 @@ pub(crate) use crate::kernels::cpu::gemm::ComputeDtype;
 pub(crate) use crate::kernels::cpu::gemm::FEW_TOKENS;
 use crate::kernels::cpu::simd::Level;
 pub use crate::kernels::fused::Activation;
-pub(crate) use crate::kernels::fused::Norm;
+pub(crate) use crate::kernels::fused::{CacheRoom, FEW_TOKENS as DECODED_TOKENS, Norm};
 #[cfg(feature = "text")]
 pub(crate) use crate::kernels::visible::BLOCK_LEN;
 pub(crate) use crate::kernels::visible::Visible;

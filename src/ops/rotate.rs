@@ -65,6 +65,19 @@ impl Angles {
         }))
     }
 
+    /// The tokens of each of `parts` in turn. Each has one row.
+    pub(crate) fn joined(parts: &[&Self]) -> Self {
+        let tables = || parts.iter().map(|part| &*part.0);
+        let seq = tables().map(|table| table.shape[1]).sum();
+        Self(Arc::new(CosSin {
+            cos: tables().flat_map(|table| &table.cos).copied().collect(),
+            sin: tables().flat_map(|table| &table.sin).copied().collect(),
+            shape: [1, seq, parts[0].0.shape[2]],
+            interleaved: parts[0].0.interleaved,
+            uploaded: OnceLock::new(),
+        }))
+    }
+
     /// Puts the angles on the device now, if [`rotate`] would.
     pub(crate) fn upload(&self, device: &Device) {
         if !has_kernels(device) {

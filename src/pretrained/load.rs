@@ -12,7 +12,7 @@ use crate::error::{Error, Result, Setting, diagnostic};
 use crate::formats::{ModelFiles, RUN_FILE, Source};
 use crate::model::Decoder;
 use crate::nn::Mode;
-use crate::ops::has_kernels;
+use crate::ops::Processor;
 use crate::text::{RecordFormat, Tokenizer};
 use crate::watcher::Watcher;
 
@@ -72,8 +72,8 @@ impl Pretrained {
             if decoder.config().clone().with_rope_settings(&rope) == resolved.config
                 && decoder.is_as_loaded_from(&resolved.checkpoint.base, mode)
             {
-                decoder.set_compute(options.compute_for(&resolved, has_kernels(device)));
-                decoder.set_cache_dtype(options.cache_dtype_for(&resolved, has_kernels(device)));
+                decoder.set_compute(options.compute_for(&resolved, Processor::of(device)));
+                decoder.set_cache_dtype(options.cache_dtype_for(&resolved, Processor::of(device)));
                 decoder.set_rope(&rope)?;
                 let tokenizer = other.own_tokenizer.clone();
                 return Self::around(decoder, tokenizer, &resolved, options, mode);
@@ -103,14 +103,14 @@ impl Pretrained {
         });
         let tokenizer = tokenizer.unwrap_or_else(|panic| resume_unwind(panic))?;
         let mut decoder = decoder?;
-        let compute = options.compute_for(resolved, has_kernels(device));
+        let compute = options.compute_for(resolved, Processor::of(device));
         decoder.set_compute(compute);
         if let Some(note) = compute.replacement_note(device) {
             watcher.note(&note);
         } else if compute != options.compute {
             watcher.advise(&compute.choice_note());
         }
-        let cache_dtype = options.cache_dtype_for(resolved, has_kernels(device));
+        let cache_dtype = options.cache_dtype_for(resolved, Processor::of(device));
         if decoder.set_cache_dtype(cache_dtype) != cache_dtype {
             watcher.note(&format!(
                 "on this device the KV cache has the type of the matmuls, and cannot be set to {cache_dtype}"

@@ -3,7 +3,7 @@
 use crate::error::{Result, Setting, diagnostic, ensure, invalid};
 use crate::formats::{AdapterFolder, Checkpoint, Source};
 use crate::model::{DecoderConfig, RopeOverride};
-use crate::ops::{CacheDtype, Compute, ComputeDtype};
+use crate::ops::{CacheDtype, Compute, ComputeDtype, Processor};
 use crate::quant::{FloatType, WeightType};
 use crate::text::ChatTemplate;
 use crate::watcher::Watcher;
@@ -111,24 +111,26 @@ impl LoadOptions {
         Ok((source, Some(adapter)))
     }
 
-    /// The compute dtype of a model that is only run. `on_kernels` is true for Flex and ndarray.
-    pub(crate) fn compute_for(&self, resolved: &Resolved, on_kernels: bool) -> Compute {
+    /// The compute dtype of a model that is only run.
+    pub(crate) fn compute_for(&self, resolved: &Resolved, processor: Processor) -> Compute {
         if self.for_generation && self.compute == Compute::Auto {
-            Compute::for_generation(resolved.held_as(), on_kernels)
+            Compute::for_generation(resolved.held_as(), processor)
         } else {
             self.compute
         }
     }
 
     /// The cache's type for such a model.
-    pub(crate) fn cache_dtype_for(&self, resolved: &Resolved, on_kernels: bool) -> CacheDtype {
+    pub(crate) fn cache_dtype_for(&self, resolved: &Resolved, processor: Processor) -> CacheDtype {
         let may_round = self.for_generation
             && self.compute != Compute::F32
             && resolved.held_as() != WeightType::Float(FloatType::F32);
-        let compute = self.compute_for(resolved, on_kernels).used_by_kernels();
+        let compute = self.compute_for(resolved, processor).used_by_kernels();
         let would_be_f32 = compute.kernel_dtype().for_floats() == ComputeDtype::F32;
         match self.cache_dtype {
-            CacheDtype::Auto if on_kernels && may_round && would_be_f32 => CacheDtype::F16,
+            CacheDtype::Auto if processor == Processor::CpuKernels && may_round && would_be_f32 => {
+                CacheDtype::F16
+            }
             asked => asked,
         }
     }

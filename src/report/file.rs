@@ -43,7 +43,9 @@ pub(crate) fn check_replaceable(path: &Path) -> Result<()> {
         return files::check_writable(path);
     }
     if path.is_file() && is_empty_or_unedited(path).at(path)? {
-        return Ok(());
+        // Windows refuses this while Excel has the file open.
+        File::options().write(true).open(path).at(path)?;
+        return files::check_writable(files::folder_of(path));
     }
     let message = "this exists, and is not an earlier report that is known to be unedited; remove it, \
                    or choose another name";

@@ -7,6 +7,8 @@ use std::io::Read;
 use std::ops::ControlFlow;
 use std::path::Path;
 
+use rayon::prelude::*;
+
 use super::tokenizer::Tokenizer;
 use crate::error::{At, Error, Result, ensure};
 use crate::files::TextReader;
@@ -31,11 +33,11 @@ impl Tokenizer {
         let mut flow = emit(if add_start { &before } else { &[] }, 0)?;
         while flow.is_continue() {
             let piece = reader.next_piece().at(path)?;
-            if piece.is_empty() {
-                return emit(&[blocks.finish()?, after].concat(), read).map(drop);
-            }
             read += piece.len() as u64;
             let near = |error| Error::file(path, format!("near byte {read}: {error}"));
+            if piece.is_empty() {
+                return emit(&[blocks.finish().map_err(near)?, after].concat(), read).map(drop);
+            }
             flow = emit(&blocks.push(piece).map_err(near)?, read)?;
         }
         Ok(())
@@ -58,11 +60,23 @@ impl Tokenizer {
 
 struct Blocks<'a> {
     tokenizer: &'a Tokenizer,
+    /// From the start of the next block on.
     text: String,
-    /// The length at which the block is next tried.
+    /// The length of the next block.
     target: usize,
-    /// How many of the block's first tokens the block before it has already covered.
+    /// How many of its first tokens the block before it has already covered.
     covered: usize,
+    /// How many blocks are tokenized side by side.
+    threads: usize,
+}
+
+/// Where one block's tokens give way to the next's.
+struct Handover {
+    /// The byte of this block at which the next starts.
+    restart: usize,
+    /// How many tokens the overlap has, and how many of those are left to the next block.
+    tail: usize,
+    held: usize,
 }
 
 impl<'a> Blocks<'a> {
@@ -72,51 +86,91 @@ impl<'a> Blocks<'a> {
             text: String::new(),
             target: BLOCK,
             covered: 0,
+            threads: rayon::current_num_threads(),
         }
     }
 
-    /// Adds text, and returns the ids that no later text can change.
+    /// Adds text, and returns any ids that no later text can change.
     fn push(&mut self, piece: &str) -> Result<Vec<u32>> {
         self.text.push_str(piece);
-        if self.text.len() < self.target {
-            return Ok(Vec::new());
+        let mut ids = Vec::new();
+        while self.text.len() >= self.target + (self.threads - 1) * BLOCK {
+            self.advance(&mut ids)?;
         }
-        let mut ids = self.finish()?;
-        let Some((restart, tail, held)) = self.handover(&ids)? else {
-            ensure!(
-                self.target < LARGEST_BLOCK,
-                "megabytes pass with no break between words"
-            );
-            self.target *= 2;
-            return Ok(Vec::new());
-        };
-        ids.truncate(ids.len() - held);
-        self.text.drain(..restart);
-        self.covered = tail - held;
-        self.target = BLOCK;
         Ok(ids)
     }
 
     /// The remaining ids, if the text ends here.
-    fn finish(&self) -> Result<Vec<u32>> {
-        let ids = self.tokenizer.encode_plain(&self.text)?;
-        Ok(ids.into_iter().skip(self.covered).collect())
+    fn finish(mut self) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        while self.text.len() >= self.target {
+            self.advance(&mut ids)?;
+        }
+        let last = self.tokenizer.encode_plain(&self.text)?;
+        ids.extend(last.into_iter().skip(self.covered));
+        Ok(ids)
     }
 
-    /// Where the next block starts, how many tokens the overlap has, and how many of those are left
-    /// to the next block.
-    fn handover(&self, ids: &[u32]) -> Result<Option<(usize, usize, usize)>> {
-        let text = &self.text;
+    /// Tokenizes the next block, and beside it those that follow if each handover works at its first try.
+    fn advance(&mut self, ids: &mut Vec<u32>) -> Result<()> {
+        let mut blocks = Vec::new();
+        let (mut start, mut len) = (0, self.target);
+        while blocks.len() < self.threads && start + len <= self.text.len() {
+            let block = &self.text[start..self.text.floor_char_boundary(start + len)];
+            blocks.push((start, block));
+            start += block.ceil_char_boundary(block.len() - OVERLAP);
+            len = BLOCK;
+        }
+        let encode = |&(start, block)| Ok((start, self.encode_block(block)?));
+        let encoded: Vec<_> = blocks.par_iter().map(encode).collect::<Result<_>>()?;
+
+        let mut done = 0;
+        for (start, (own, handover)) in encoded {
+            if start != done {
+                break;
+            }
+            let Some(Handover {
+                restart,
+                tail,
+                held,
+            }) = handover
+            else {
+                ensure!(
+                    self.target < LARGEST_BLOCK,
+                    "megabytes pass with no break between words"
+                );
+                self.target *= 2;
+                break;
+            };
+            ids.extend(own[..own.len() - held].iter().skip(self.covered));
+            done += restart;
+            self.covered = tail - held;
+            self.target = BLOCK;
+        }
+        self.text.drain(..done);
+        Ok(())
+    }
+
+    fn encode_block(&self, text: &str) -> Result<(Vec<u32>, Option<Handover>)> {
+        let ids = self.tokenizer.encode_plain(text)?;
         // In a run of one character, only a start that is in step with the run's tokens agrees.
-        let starts = (text.len() - OVERLAP..).filter(|&at| text.is_char_boundary(at));
+        let starts = (text.len() - OVERLAP..=text.len()).filter(|&at| text.is_char_boundary(at));
         for restart in starts.take(256) {
             let tail = self.tokenizer.encode_plain(&text[restart..])?;
             let from_end = tail.iter().rev().zip(ids.iter().rev());
             let agreed = from_end.take_while(|(a, b)| a == b).count();
             if agreed >= 8 && agreed >= tail.len() / 2 {
-                return Ok(Some((restart, tail.len(), agreed / 2)));
+                let (tail, held) = (tail.len(), agreed / 2);
+                return Ok((
+                    ids,
+                    Some(Handover {
+                        restart,
+                        tail,
+                        held,
+                    }),
+                ));
             }
         }
-        Ok(None)
+        Ok((ids, None))
     }
 }

@@ -97,7 +97,7 @@ impl<'a> Setup<'a> {
         if self.saved.is_some() {
             self.watcher
                 .note(&format!("the run goes on with the compute dtype {chosen}"));
-        } else if chosen == Compute::Int8 {
+        } else if matches!(chosen, Compute::Int8 | Compute::Bf16) {
             self.watcher.advise(&chosen.choice_note());
         }
         chosen

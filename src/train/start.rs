@@ -15,7 +15,7 @@ use crate::error::{Result, Setting, diagnostic, ensure, invalid};
 use crate::formats::{AdapterFolder, Source};
 use crate::model::{Decoder, DecoderConfig, RopeOverride, ScalingKind};
 use crate::nn::{LoraConfig, Mode};
-use crate::ops::{CacheDtype, Compute, Host};
+use crate::ops::{CacheDtype, Compute, Host, Processor};
 use crate::pretrained::{LoadOptions, Pretrained};
 use crate::quant::{FloatType, WeightType};
 use crate::text::{ChatTemplate, RecordFormat, Tokenizer};
@@ -274,19 +274,12 @@ fn given_model(setup: &Setup, given: &Pretrained) -> Result<Started> {
     })
 }
 
-/// The fastest type that has been shown to keep the held-out loss. `held_as` is the type of the weights
-/// that the run is given, if it is given any.
+/// `held_as` is the type of the weights that the run is given, if it is given any.
 fn default_compute(setup: &Setup, config: &DecoderConfig, held_as: Option<WeightType>) -> Compute {
-    let has_int8 = Compute::Int8.used_on(&setup.device) == Compute::Int8;
-    // A preference's margin is a small difference of large sums, which int8's rounding would blur.
-    let suits_int8 =
+    // A preference's margin is a small difference of large sums, which rounding would blur.
+    let may_round =
         config.attention.width >= LEAST_WIDTH_FOR_INT8 && !setup.objective.takes_preferences();
-    match held_as {
-        Some(WeightType::Float(FloatType::F32)) => Compute::F32,
-        _ if has_int8 && suits_int8 => Compute::Int8,
-        Some(held_as) if held_as.is_quantized() => Compute::Auto,
-        _ => Compute::F32,
-    }
+    Compute::for_training(held_as, Processor::of(&setup.device), may_round)
 }
 
 fn set_compute(setup: &Setup, decoder: &mut Decoder, default: Compute) -> Compute {

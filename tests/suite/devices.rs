@@ -197,7 +197,10 @@ mod wgpu {
     use std::thread::{self, ThreadId};
 
     use burn_cubecl::cubecl::logging::{LaunchObservation, LaunchObserver};
-    use rotary_lm::{Backend, Checkpoint, DecoderConfig, MultiHeadAttentionConfig, Source};
+    use rotary_lm::{
+        Backend, Checkpoint, DecoderConfig, Engine, EngineConfig, GenerateConfig, LoadOptions,
+        MultiHeadAttentionConfig, Pretrained, Request, Source,
+    };
 
     use super::*;
 
@@ -212,6 +215,16 @@ mod wgpu {
         }
     }
 
+    fn launches_in<T>(work: impl FnOnce() -> T) -> usize {
+        // A process has one observer at a time.
+        static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _turn = TURN.lock();
+        let launches = Arc::new(Launches(thread::current().id(), 0.into()));
+        let _observation = LaunchObservation::new(launches.clone());
+        work();
+        launches.1.load(Ordering::Relaxed)
+    }
+
     fn launches_for_a_token(model: &Decoder) -> usize {
         let layout = TokenLayout::default();
         let mut cache = DecoderCache::default();
@@ -219,12 +232,11 @@ mod wgpu {
         model
             .last_logits(&[[1; 260]], &layout, Some(&mut cache))
             .unwrap();
-        let launches = Arc::new(Launches(thread::current().id(), 0.into()));
-        let _observation = LaunchObservation::new(launches.clone());
-        model
-            .last_logits(&[[1]], &layout, Some(&mut cache))
-            .unwrap();
-        launches.1.load(Ordering::Relaxed)
+        launches_in(|| {
+            model
+                .last_logits(&[[1]], &layout, Some(&mut cache))
+                .unwrap()
+        })
     }
 
     #[test]
@@ -248,6 +260,28 @@ mod wgpu {
             });
             assert!((8..=15).contains(&(two - one)), "{name}: {}", two - one);
         }
+    }
+
+    /// lavapipe binds the caches of 12 sequences in one launch.
+    #[test]
+    fn more_sequences_take_no_more_launches() {
+        let wgpu = Backend::Wgpu.open().unwrap().device;
+        let scratch = Scratch::new();
+        let options = LoadOptions::new(scratch.model("chat"));
+        let model = Pretrained::load(&options, &wgpu, &()).unwrap();
+        let [two, twelve] = [2, 12].map(|sequences| {
+            let mut engine =
+                Engine::new(&model, EngineConfig::new().with_speculate(false)).unwrap();
+            for token in 0..sequences {
+                let config = GenerateConfig::new()
+                    .with_ignore_eos(true)
+                    .with_max_tokens(9);
+                engine.add(Request::new(vec![5 + token], config)).unwrap();
+            }
+            engine.step(&());
+            launches_in(|| assert_eq!(engine.step(&()).len(), sequences as usize))
+        });
+        assert!(two > 0 && twelve == two, "{two} and {twelve}");
     }
 
     /// lavapipe's loops end at 65,535, so 70,000 rows are three shards there.

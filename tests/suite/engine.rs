@@ -112,7 +112,9 @@ fn assert_as_alone(
 pub fn requests_among_others(device: &Device) {
     let scratch = Scratch::new();
     let model = Pretrained::load(&roomy(&scratch), device, &()).unwrap();
-    let asks = [(1, 50), (2, 3), (1, 70), (3, 1)].map(|(kind, len)| (prompt(kind, len), greedy(8)));
+    // The longest has two spans of keys on a GPU.
+    let asks =
+        [(1, 50), (2, 3), (1, 270), (3, 1)].map(|(kind, len)| (prompt(kind, len), greedy(8)));
     assert_as_alone(
         &model,
         EngineConfig::new().with_chunk_tokens(32),

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use rotary_lm::{ExportOptions, GgufType, Result, WeightType};
 
 use crate::model_flags::ModelFlags;
-use crate::next_steps::{plain_name, quoted};
+use crate::next_steps::plain_name;
 use crate::process;
+use crate::shell::quoted;
 use crate::terminal::{Terminal, invalid};
 
 #[derive(clap::Args)]

@@ -1,6 +1,9 @@
 //! A prompt from standard input, from `--prompt`, or from both.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, BufRead, IsTerminal};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use rotary_lm::{DataOptions, Diagnostic, Result, Watcher};
 
@@ -8,8 +11,7 @@ use crate::terminal::{Terminal, invalid};
 
 /// Beside `--prompt`, how long a pipe has to start. One that a parent process merely left open
 /// never does, and cannot be told from one whose writer is slow.
-#[cfg(unix)]
-const PATIENCE_MS: i32 = 5000;
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct InputFlags {
@@ -61,18 +63,9 @@ impl InputFlags {
 }
 
 /// Whether standard input has text, or ends, within a moment.
-#[cfg(unix)]
 fn starts() -> bool {
-    let mut input = libc::pollfd {
-        fd: libc::STDIN_FILENO,
-        events: libc::POLLIN,
-        revents: 0,
-    };
-    // SAFETY: the call reads and writes the one entry that it is given.
-    unsafe { libc::poll(&mut input, 1, PATIENCE_MS) > 0 }
-}
-
-#[cfg(not(unix))]
-fn starts() -> bool {
-    true
+    let (sender, receiver) = mpsc::channel();
+    // What this reads stays in the buffer of standard input.
+    thread::spawn(move || sender.send(io::stdin().lock().fill_buf().is_ok()));
+    receiver.recv_timeout(PATIENCE).is_ok()
 }

@@ -23,6 +23,7 @@ mod process;
 mod sampling_flags;
 mod serve;
 mod settings;
+mod shell;
 mod terminal;
 mod train;
 mod training_flags;
@@ -54,7 +55,7 @@ enum Verb {
     Train(train::Flags),
     /// Fine-tune a model, with LoRA or fully.
     #[command(after_help = example("finetune -m HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out runs/mine"))]
-    Finetune(finetune::Flags),
+    Finetune(Box<finetune::Flags>),
     /// Answer held-out records, and count how many answers are right.
     #[command(after_help = example("evaluate --adapter runs/mine --out misses.csv"))]
     Evaluate(evaluate::Flags),
@@ -111,6 +112,16 @@ impl Verb {
 }
 
 fn main() -> ExitCode {
+    if !cfg!(windows) {
+        return run();
+    }
+    // Windows gives the main thread 1 MiB of stack, where the others give it 8.
+    let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(run);
+    let status = thread.ok().and_then(|thread| thread.join().ok());
+    status.unwrap_or(ExitCode::FAILURE)
+}
+
+fn run() -> ExitCode {
     let command = Verb::command()
         .mut_subcommand("train", train::with_config_defaults)
         .mut_subcommand("evaluate", evaluate::with_many_adapters)

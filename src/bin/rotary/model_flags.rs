@@ -91,7 +91,7 @@ pub struct MachineFlags {
     /// cpu or a GPU's number; for tch also cuda:N or mps; for wgpu also discrete:N or integrated:N.
     #[arg(long)]
     device: Option<String>,
-    /// CPU threads [default: the physical cores].
+    /// CPU threads [default: the physical cores, without efficiency cores].
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
     /// The CPU kernels' instruction set: amx, avx512, avx-vnni, avx2, i8mm, neon or portable

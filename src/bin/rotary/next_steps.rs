@@ -4,12 +4,7 @@ use std::path::Path;
 
 use rotary_lm::{AnswerKind, Start, TrainJob, TrainReport};
 
-/// A text as one word for a shell.
-pub fn quoted(text: impl AsRef<Path>) -> String {
-    let text = text.as_ref().to_string_lossy().replace('\0', "");
-    let word = shlex::try_quote(&text).expect("only a NUL cannot be quoted");
-    word.into_owned()
-}
+use crate::shell::quoted;
 
 /// The stem of a path, in the characters that Ollama allows.
 pub fn plain_name(path: &Path) -> String {

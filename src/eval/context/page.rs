@@ -34,7 +34,7 @@ impl ContextReport {
     /// Writes `context.csv`, `context.html` and `context.svg` (loss against position) into
     /// `folder`.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        report::write(&folder.join("context.csv"), &self.csv())?;
+        report::write(&folder.join("context.csv"), self.csv())?;
         report::write(&folder.join("context.svg"), &self.loss_chart().svg()?)?;
         report::write(&folder.join("context.html"), &self.page()?)
     }

@@ -99,7 +99,7 @@ impl PasskeyReport {
                 }
             }
         }
-        report::write(&folder.join("passkey.html"), &page.finish())
+        report::write(&folder.join("passkey.html"), page.finish())
     }
 
     fn grid(&self, shade: impl Fn(f64) -> &'static str) -> Vec<Vec<String>> {

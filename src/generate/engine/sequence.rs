@@ -179,13 +179,16 @@ impl Sequence {
     }
 
     /// Takes in the logits after the last tokens of `fed`, which the cache now ends with.
+    /// [`Sequence::settle`] must follow.
     pub(super) fn absorb(&mut self, fed: &[u32], logits: &[f32]) {
-        let written = self.answer.tokens.len();
         if let Err(error) = self.absorb_rows(fed, logits) {
             self.ending = Some(Err(error));
         }
-        // Rejected draft tokens leave the cache. Recurrent layers return to their snapshot, and the
-        // accepted tokens are then prefilled.
+    }
+
+    /// Takes rejected draft tokens out of the cache, after a pass before which the answer had `written`
+    /// tokens. Recurrent layers return to their snapshot, and the accepted tokens are then prefilled.
+    pub(super) fn settle(&mut self, written: usize) {
         let checked = self.tokens.len() - 1;
         self.allocation.cache.rewind(checked);
         let accepted = (self.answer.tokens.len() - written).saturating_sub(1);

@@ -8,6 +8,7 @@ use super::sequence::{Sequence, VERIFIED_TOKENS};
 use super::speculation::Draft;
 use crate::error::Result;
 use crate::generate::request::Update;
+use crate::kernels::cpu::pool;
 use crate::model::SequenceInput;
 use crate::ops::has_kernels;
 use crate::watcher::Watcher;
@@ -197,20 +198,46 @@ impl Engine {
             }
             return Err(error);
         }
+        let running = &mut self.scheduler.running;
+        let mut outputs = vec![None; running.len()];
         let mut rest = &logits[..];
         for feed in feeds {
             let own;
             (own, rest) = rest.split_at(feed.wanted * decoder.config().vocab_size);
-            let running = &mut self.scheduler.running;
+            outputs[feed.index] = Some((&feed.tokens[..], own));
             for &index in &feed.forks {
                 let [first, fork] = running
                     .get_disjoint_mut([feed.index, index])
                     .expect("a fork is another sequence");
                 fork.copy_cache_of(first);
-                fork.absorb(&feed.tokens, own);
+                outputs[index] = outputs[feed.index];
             }
-            running[feed.index].absorb(&feed.tokens, own);
         }
+        absorb(running, outputs);
         Ok(())
+    }
+}
+
+/// Gives each sequence that has an output the tokens that it fed, and their logits.
+fn absorb(sequences: &mut [Sequence], outputs: Vec<Option<(&[u32], &[f32])>>) {
+    let mut sampling = Vec::new();
+    for (sequence, output) in sequences.iter_mut().zip(outputs) {
+        let Some((fed, logits)) = output else {
+            continue;
+        };
+        let written = sequence.answer.tokens.len();
+        if sequence.answer.choosing.is_some() {
+            // Scoring choices runs the model, which takes all threads by itself.
+            sequence.absorb(fed, logits);
+            sequence.settle(written);
+        } else {
+            sampling.push((sequence, fed, logits, written));
+        }
+    }
+    pool::for_each(&mut sampling, |(sequence, fed, logits, _)| {
+        sequence.absorb(fed, logits)
+    });
+    for (sequence, .., written) in sampling {
+        sequence.settle(written);
     }
 }

@@ -10,7 +10,7 @@ pub(crate) mod convert;
 pub(crate) mod delta;
 pub(crate) mod gemm;
 pub(crate) mod matrix;
-mod pool;
+pub(crate) mod pool;
 pub(crate) mod rotate;
 pub(crate) mod rows;
 mod scratch;

@@ -19,6 +19,8 @@ use crate::quant::Format;
 /// The rows of a weight that one cube multiplies, and the units that share each of them.
 const ROWS: usize = 8;
 const LANES: usize = UNITS / ROWS;
+/// The tokens that share each weight that a unit has read, unless there is only one.
+const TILE: usize = 4;
 /// WebGPU promises a kernel eight buffers: the input, the sizes, and two for each weight.
 const WEIGHTS_PER_LAUNCH: usize = 3;
 
@@ -55,7 +57,7 @@ struct Projection<O: Float> {
     format: Format,
 }
 
-/// One cube for each token and each block of rows. A block's tokens are neighbours, so that its
+/// One cube for each tile of tokens and each block of rows. A block's tiles are neighbours, so that its
 /// weights come from memory once.
 #[cube(launch)]
 fn project_rows<X: Float, O: Float>(
@@ -63,12 +65,14 @@ fn project_rows<X: Float, O: Float>(
     projections: &mut Sequence<Projection<O>>,
     tokens: usize,
     quads: usize,
+    #[comptime] tile: usize,
     #[define(X, O)] _elements: [ElemType; 2],
 ) {
-    let token = CUBE_POS % tokens;
-    let block = CUBE_POS / tokens;
+    let tiles = tokens.div_ceil(tile);
+    let first_token = CUBE_POS % tiles * tile;
+    let block = CUBE_POS / tiles;
     let unit = UNIT_POS as usize;
-    let mut sums = Shared::<[f32]>::new_slice(UNITS);
+    let mut sums = Shared::<[f32]>::new_slice(comptime!(tile * UNITS));
     #[unroll]
     for index in 0..projections.len() {
         let projection = projections.index(index);
@@ -79,21 +83,33 @@ fn project_rows<X: Float, O: Float>(
         if block >= projection.first_block {
             let row = (block - projection.first_block) * ROWS + place;
             if row < projection.rows {
-                let mut sum = 0.0f32;
+                let mut own = Array::<f32>::new(tile);
+                #[unroll]
+                for offset in 0..tile {
+                    own[offset] = 0.0f32;
+                }
                 for quad in range_stepped(lane, quads, LANES) {
                     let weights = read_quad(&projection.words, row, quad, quads, projection.format);
-                    sum += weights.dot(Quad::<f32>::cast_from(x[token * quads + quad]));
+                    #[unroll]
+                    for offset in 0..tile {
+                        let token = min(first_token + offset, tokens - 1);
+                        own[offset] += weights.dot(Quad::<f32>::cast_from(x[token * quads + quad]));
+                    }
                 }
-                sums[place * LANES + lane] = sum;
+                #[unroll]
+                for offset in 0..tile {
+                    sums[offset * UNITS + place * LANES + lane] = own[offset];
+                }
             }
         }
     }
     sync_cube();
+    let token = first_token + unit / ROWS;
     #[unroll]
     for index in 0..projections.len() {
         let projection = projections.index_mut(index);
-        if unit < ROWS && block >= projection.first_block {
-            let row = (block - projection.first_block) * ROWS + unit;
+        if unit < tile * ROWS && token < tokens && block >= projection.first_block {
+            let row = (block - projection.first_block) * ROWS + unit % ROWS;
             if row < projection.rows {
                 let mut sum = 0.0f32;
                 #[unroll]
@@ -107,6 +123,11 @@ fn project_rows<X: Float, O: Float>(
 }
 
 impl Matmuls for Cube {
+    /// More than an engine decodes at once by default. Burn's matmul would need a widened copy of each weight.
+    fn few_tokens(&self) -> usize {
+        32
+    }
+
     /// It multiplies in f32, since reading the weights is all that takes time. `None` if rows are not
     /// whole quads.
     fn project_few(&self, x: &Tensor<2>, shards: &[Shard], types: Types) -> Option<Vec<Tensor<2>>> {
@@ -115,6 +136,7 @@ impl Matmuls for Cube {
             return None;
         }
         let x = Buffer::new(x.clone());
+        let tile = if tokens == 1 { 1 } else { TILE };
         let mut outputs = Vec::new();
         for shards in shards.chunks(WEIGHTS_PER_LAUNCH) {
             let mut projections = SequenceArg::new();
@@ -139,12 +161,13 @@ impl Matmuls for Cube {
             }
             project_rows::launch(
                 x.client(),
-                cubes(&x, tokens * blocks),
+                cubes(&x, tokens.div_ceil(tile) * blocks),
                 cube_dim(),
                 x.arg(),
                 projections,
                 tokens,
                 cols / 4,
+                tile,
                 [x.element(), outputs[0].element()],
             );
         }

@@ -7,6 +7,7 @@
 
 mod bridge;
 mod cache;
+mod decode;
 mod formats;
 mod gate;
 mod loss;
@@ -20,7 +21,7 @@ mod update;
 
 use burn::tensor::Tensor;
 
-use super::fused::{Attention, DeviceRotation, FEW_TOKENS, Fused};
+use super::fused::{Attention, DeviceRotation, FEW_TOKENS, Fused, JointAttention};
 
 pub(crate) struct Cube;
 
@@ -35,9 +36,13 @@ impl Fused for Cube {
 
     fn attention(&self, seq: usize, wants_gradients: bool) -> Attention<'_> {
         if seq <= FEW_TOKENS && !wants_gradients {
-            Attention::Whole(&cache::Decode)
+            Attention::Whole(&decode::Decode)
         } else {
             Attention::InBlocks(&softmax::Steps)
         }
+    }
+
+    fn joint_attention(&self) -> Option<&dyn JointAttention> {
+        Some(&decode::Decode)
     }
 }

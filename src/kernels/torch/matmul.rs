@@ -9,7 +9,7 @@ use tch::Kind;
 
 use super::Torch;
 use super::bridge::{Operand, kind, rows_at_a_time, wrap};
-use crate::kernels::fused::{Matmuls, Shard, Storage, StoredRows, Types, cast};
+use crate::kernels::fused::{FEW_TOKENS, Matmuls, Shard, Storage, StoredRows, Types, cast};
 use crate::quant::{FloatType, Format, RawTensor};
 
 impl Storage for Torch {
@@ -54,6 +54,10 @@ impl Storage for Torch {
 }
 
 impl Matmuls for Torch {
+    fn few_tokens(&self) -> usize {
+        FEW_TOKENS
+    }
+
     /// libtorch multiplies only equal types, so a 16-bit weight that meets f32 is widened first.
     fn project_few(&self, x: &Tensor<2>, shards: &[Shard], types: Types) -> Option<Vec<Tensor<2>>> {
         let x = Operand::new(x.clone());

@@ -6,7 +6,7 @@ use super::self_extend::RerotatedKeys;
 use crate::device::check_tensor_size;
 use crate::error::{Result, ensure};
 use crate::nn::checks::check_rows;
-use crate::ops::{self, CacheDtype, ComputeDtype, KeyLayout, Keys, KvFormat};
+use crate::ops::{self, CacheDtype, CacheRoom, ComputeDtype, KeyLayout, Keys, KvFormat};
 
 /// A KV cache: one attention layer's keys and values for the tokens that it has seen.
 ///
@@ -160,20 +160,8 @@ impl KvCache {
             self.settle_type(&keys, cache_dtype, compute_dtype)
         };
         let [keys, values] = [keys, values].map(|own| ops::pack(own, self.format));
-        let [batch, seq, heads, dim] = keys.dims();
-        let at = self.len;
-        let needed = at + seq;
-        if self.stored.is_none() {
-            let shape = [batch, heads, self.next_capacity(needed), dim];
-            let device = keys.device().without_autodiff();
-            let room = || Tensor::zeros(shape, (&device, dtype));
-            self.stored = Some([room(), room()]);
-        } else if needed > self.capacity() {
-            self.move_to(self.next_capacity(needed));
-        }
-        let stored = self.stored.take().expect("room was made");
-        let [keys, values] = ops::append(stored, [keys, values], at);
-        self.len = needed;
+        let room = self.lend_room(keys.dims(), dtype, &keys.device());
+        let [keys, values] = ops::append(room.stored, [keys, values], room.new.start);
         Keys {
             keys,
             values,
@@ -184,14 +172,34 @@ impl KvCache {
         }
     }
 
-    pub(super) fn take_back(&mut self, keys: Keys, rerotated: &RerotatedKeys) {
-        self.stored = Some([keys.keys, keys.values]);
-        self.rerotated.clone_from(rerotated);
+    /// Lends out everything held, with room for new keys of this shape. [`KvCache::take_back`] must follow.
+    pub(super) fn lend_room(
+        &mut self,
+        [batch, seq, heads, dim]: [usize; 4],
+        dtype: DType,
+        device: &Device,
+    ) -> CacheRoom {
+        let new = self.len..self.len + seq;
+        if self.stored.is_none() {
+            let shape = [batch, heads, self.next_capacity(new.end), dim];
+            let device = device.clone().without_autodiff();
+            let room = || Tensor::zeros(shape, (&device, dtype));
+            self.stored = Some([room(), room()]);
+        } else if new.end > self.capacity() {
+            self.move_to(self.next_capacity(new.end));
+        }
+        self.len = new.end;
+        let stored = self.stored.take().expect("room was made");
+        CacheRoom { stored, new }
+    }
+
+    pub(super) fn take_back(&mut self, stored: [Tensor<4>; 2]) {
+        self.stored = Some(stored);
     }
 
     /// Chooses the format before `keys` are added, and returns the type of the tensors. A cache that meets
     /// another type than its own goes on in f32.
-    fn settle_type(
+    pub(super) fn settle_type(
         &mut self,
         keys: &Tensor<4>,
         cache_dtype: CacheDtype,

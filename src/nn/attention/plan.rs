@@ -1,7 +1,7 @@
 //! How a group of sequences attends: its RoPE angles, and which keys each query sees. It is worked out
 //! once for each kind of attention layer in a model, and all layers of that kind share it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burn::nn::Dropout;
 use burn::tensor::{Device, Tensor};
@@ -29,6 +29,8 @@ pub(in crate::nn) struct AttentionPlan {
     /// The caller's own mask and bias.
     terms: ScoreTerms,
     shared_prefixes: Option<SharedPrefixes>,
+    /// In the first group of a pass, the plan for all its groups at once, if they can have one.
+    pub(super) joint: OnceLock<Option<Arc<Self>>>,
 }
 
 enum Mask {
@@ -122,8 +124,7 @@ impl SequenceGroup {
 }
 
 impl AttentionPlan {
-    /// Plans self-attention. The mask and the angles go to the device now, so that no layer waits for
-    /// an upload.
+    /// Plans self-attention.
     fn new(group: &SequenceGroup, layer: &MultiHeadAttention, cache: Option<&KvCache>) -> Self {
         let device = layer.device();
         let kind = LayerKind::of(layer, cache);
@@ -132,9 +133,7 @@ impl AttentionPlan {
         let mut angles = None;
         let mut self_extend = None;
         if let Some(rope) = &layer.rope {
-            let own = rope.angles(&group.positions, batch, seq);
-            own.upload(&device);
-            angles = Some(own);
+            angles = Some(rope.angles(&group.positions, batch, seq));
             if kind.self_extend.is_some() || !kind.rerotated.is_empty() {
                 let segments = group.visible(Reach {
                     causal: true,
@@ -145,11 +144,12 @@ impl AttentionPlan {
                     SelfExtendPlan::new(kind.self_extend, rope, masks, &kind.rerotated, &device);
             }
         }
-        if self_extend.is_none() {
-            if let Some(shared) = &group.shared_prefixes {
-                visible = shared.share_queries(&visible);
-            }
-            ops::upload_mask(&visible, &device);
+        if let Some(shared) = group
+            .shared_prefixes
+            .as_ref()
+            .filter(|_| self_extend.is_none())
+        {
+            visible = shared.share_queries(&visible);
         }
         let scaling = kind.query_scaling.as_ref();
         Self {
@@ -161,10 +161,26 @@ impl AttentionPlan {
             mask: self_extend.map_or(Mask::Ranges(visible), Mask::SelfExtend),
             terms: group.terms.clone(),
             shared_prefixes: group.shared_prefixes.clone(),
+            joint: OnceLock::new(),
         }
     }
 
-    /// Plans cross-attention from `[batch, seq]` queries to `key_count` keys.
+    /// The keys that each query sees, if nothing else shapes the scores.
+    pub(super) fn plain_mask(&self) -> Option<&Visible> {
+        match &self.mask {
+            Mask::Ranges(visible) if self.terms.is_empty() => Some(visible),
+            _ => None,
+        }
+    }
+
+    pub(super) fn upload(&self, device: &Device) {
+        self.angles.iter().for_each(|angles| angles.upload(device));
+        if let Mask::Ranges(visible) = &self.mask {
+            ops::upload_mask(visible, device);
+        }
+    }
+
+    /// Plans attention with no positions from `[batch, seq]` queries to `key_count` keys, as cross-attention is.
     pub(super) fn cross(
         [batch, seq, key_count]: [usize; 3],
         visible: Visible,
@@ -179,6 +195,7 @@ impl AttentionPlan {
             mask: Mask::Ranges(visible),
             terms: terms.clone(),
             shared_prefixes: None,
+            joint: OnceLock::new(),
         }
     }
 

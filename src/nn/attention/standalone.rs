@@ -87,7 +87,8 @@ impl MultiHeadAttention {
             let (queries, keys) = self.rotate_and_cache(qkv, &plan, cache.as_deref_mut());
             let (mixed, keys, weights) = plan.attend_densely(queries, keys, self.dropout.as_ref());
             if let Some(cache) = cache {
-                cache.take_back(keys, plan.rerotated_keys());
+                cache.take_back([keys.keys, keys.values]);
+                cache.rerotated.clone_from(plan.rerotated_keys());
             }
             kept = Some(weights);
             let shape = [group.batch * group.seq, self.output.inputs()];

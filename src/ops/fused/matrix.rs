@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Tensor};
 
-use crate::kernels::fused::{FEW_TOKENS, Fused, Shard, Types, cast, join};
+use crate::kernels::fused::{Fused, Shard, Types, cast, join};
 
 /// An `[out, in]` matrix outside the graph.
 #[derive(Clone)]
@@ -60,7 +60,7 @@ impl DeviceMatrix {
         let Self {
             kernels, compute, ..
         } = *self;
-        if x.dims()[0] <= FEW_TOKENS
+        if x.dims()[0] <= kernels.few_tokens()
             && let Some(parts) = kernels.project_few(x, shards, Types { compute, output })
         {
             return parts;
@@ -72,7 +72,7 @@ impl DeviceMatrix {
 
     /// `sum + x * self^T`, for a matrix of one shard.
     pub(super) fn add_projection(&self, sum: Tensor<2>, x: &Tensor<2>) -> Tensor<2> {
-        if x.dims()[0] <= FEW_TOKENS {
+        if x.dims()[0] <= self.kernels.few_tokens() {
             let projection = self.project(x, sum.dtype());
             return sum + projection;
         }

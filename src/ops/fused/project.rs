@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor};
 
 use super::matrix::DeviceMatrix;
-use crate::kernels::fused::{FEW_TOKENS, Fused, cast};
+use crate::kernels::fused::{Fused, cast};
 use crate::ops::autodiff::{Link, record_tensors};
 use crate::ops::dispatch::matmul_dtype;
 use crate::ops::host::to_f32;
@@ -38,7 +38,7 @@ fn project_together(
     output: Output,
 ) -> Vec<Tensor<2>> {
     let compute = matmul_dtype(layers[0].weight.compute_dtype(), &x.device());
-    let is_few = x.dims()[0] <= FEW_TOKENS;
+    let is_few = x.dims()[0] <= kernels.few_tokens();
     // For a few tokens, rounding would cost launches and save no memory.
     let output = match output {
         Output::Rounded if !is_few => compute,

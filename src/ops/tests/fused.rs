@@ -73,7 +73,8 @@ fn projection_of_every_weight_type() {
             [3, 68, 4],
             [2, 37, 2],
             [21, 68, 4],
-            [21, 37, 3],
+            [37, 68, 4],
+            [37, 37, 3],
         ] {
             agree_where(holds(weight_type), |with| {
                 with.projection(sizes, &[35, 8, 3, 17], weight_type)
@@ -205,7 +206,7 @@ fn the_loss_and_log_probs_in_chunks() {
             });
         }
     }
-    agree(|with| with.tied_head([22, 150, 12, 11], None, true, 0.3, Scoring::CrossEntropy));
+    agree(|with| with.tied_head([70, 150, 12, 35], None, true, 0.3, Scoring::CrossEntropy));
 }
 
 #[cfg(feature = "text")]

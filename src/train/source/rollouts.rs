@@ -18,7 +18,7 @@ use crate::generate::{
     Choices, Completion, Engine, EngineConfig, FinishReason, GenerateConfig, Request,
 };
 use crate::model::Decoder;
-use crate::ops::{Compute, FEW_TOKENS, Host, has_kernels};
+use crate::ops::{Compute, FEW_TOKENS, Host, Processor};
 use crate::pretrained::Pretrained;
 use crate::train::objective::{Prediction, advantages};
 use crate::train::rollout::{ANSWER_LENGTH, ENTROPY, Rollout};
@@ -325,10 +325,9 @@ fn for_sampling(model: &Pretrained) -> Pretrained {
     model.decoder = model.decoder.valid();
     // int8 pays for its rounding of the weights only over many tokens.
     if model.decoder.compute() == Compute::Int8 {
-        let on_kernels = has_kernels(&model.decoder.device());
         model.decoder.set_compute(Compute::for_generation(
             model.decoder.matrix_type(),
-            on_kernels,
+            Processor::CpuKernels,
         ));
     }
     model

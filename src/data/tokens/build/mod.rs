@@ -1,6 +1,7 @@
 //! Reading and tokenizing a data set into a [`Corpus`].
 
 mod prompts;
+mod rows;
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -130,16 +131,7 @@ impl Builder<'_> {
                 self.index.survey.rule_out_labels();
                 self.add_text(file, files.len() > 1, &progress)?;
             } else {
-                let unit = file.format.unit();
-                file.read_records(&mut |record, place, read| {
-                    self.survey(&record, &|| match files {
-                        [_] => format!("{unit} {place}"),
-                        _ => format!("{unit} {place} of {}", path.display()),
-                    })?;
-                    self.add_record(&record, Some((index, place)))?;
-                    progress(read)?;
-                    Ok(stop_if(self.spans.len() >= self.config.limit))
-                })?;
+                self.add_rows(file, index, files.len() > 1, &progress)?;
             }
             before += size;
             if self.spans.len() >= self.config.limit {
@@ -251,13 +243,25 @@ impl Builder<'_> {
 
     /// `place` is that of an [`AnsweredRow`].
     fn add_record(&mut self, record: &Record, place: Option<(usize, u64)>) -> Result<()> {
+        self.add_encoded(record, self.encode(record)?, place)
+    }
+
+    fn encode(&self, record: &Record) -> Result<Transcripts> {
         self.check_kind(record.rejected.is_some())?;
         self.columns.check_formatted(record)?;
-        let encoded = match (self.rules, &record.rejected) {
-            (Rules::Version1, _) => legacy::encode(&self.encoder, record)?,
-            (_, None) => self.encoder.encode(&record.content)?,
-            (_, Some(rejected)) => self.encoder.encode_both(&record.content, rejected)?,
-        };
+        match (self.rules, &record.rejected) {
+            (Rules::Version1, _) => legacy::encode(&self.encoder, record),
+            (_, None) => self.encoder.encode(&record.content),
+            (_, Some(rejected)) => self.encoder.encode_both(&record.content, rejected),
+        }
+    }
+
+    fn add_encoded(
+        &mut self,
+        record: &Record,
+        encoded: Transcripts,
+        place: Option<(usize, u64)>,
+    ) -> Result<()> {
         self.index
             .counts
             .add(record, &encoded, &self.model.tokenizer, &self.specials);

@@ -4,7 +4,8 @@
 use std::ops::Range;
 
 use super::inputs::{Attention, ByKey};
-use super::tile::{KEY_BLOCK, Tile};
+use super::tile::{KEY_BLOCK, Tile, blocks};
+use crate::device::threads;
 use crate::kernels::cpu::gemm::{Left, PANEL, TileMatmul};
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::rows::{add, dot};
@@ -21,9 +22,22 @@ pub(crate) struct Outcome<'a> {
     pub(crate) grad_log_sums: Option<&'a [f32]>,
 }
 
+/// The gradients that one visit to a tile computes, from some of its keys.
+struct Wanted<'a> {
+    keys: Range<usize>,
+    grad_queries: Option<Shared<'a>>,
+    /// What the gradients of the keys and of the values are added to.
+    sums: Option<[Shared<'a>; 2]>,
+}
+
 impl Attention<'_> {
     /// The gradients of the queries, keys and values.
     pub(crate) fn backward(&self, outcome: Outcome) -> [Vec<f32>; 3] {
+        self.backward_on(threads(), outcome)
+    }
+
+    /// The result is the same for any number of threads.
+    pub(super) fn backward_on(&self, threads: usize, outcome: Outcome) -> [Vec<f32>; 3] {
         let heads = self.shape[0] * self.key_heads;
         let ranges = self.tile_ranges();
         // Every tile of a head adds to that head's keys. To keep threads busy when there are few
@@ -42,21 +56,46 @@ impl Attention<'_> {
             .iter_mut()
             .map(|pair| pair.each_mut().map(|sum| Shared::new(sum)))
             .collect();
-        pool::run(heads * parts, |task| {
-            let [keys, values] = shared[task % parts];
-            let head = task / parts;
-            let own = &ranges[head / self.key_heads];
-            for folded in own.iter().skip(task % parts).step_by(parts) {
-                // SAFETY: this task alone has this head in this part, and each query belongs to one
-                // tile.
-                unsafe {
-                    self.backward_tile(
-                        &self.tile(head, folded.clone()),
-                        &keys_by_key,
-                        outcome,
-                        [shared_queries, keys, values],
-                    )
+        // Where that leaves most threads idle, the keys are cut into spans too. A query's gradient is a
+        // sum over all its keys, so it then takes a pass of its own, which computes the weights again.
+        let is_split = threads >= 2 * heads * parts;
+        let key_count = self.seen_keys().end.max(1);
+        let spans = if is_split {
+            4 * threads / (heads * parts)
+        } else {
+            1
+        };
+        let span_len = key_count.div_ceil(spans).next_multiple_of(KEY_BLOCK);
+        if is_split {
+            self.for_each_tile(|tile| {
+                let wanted = Wanted {
+                    keys: tile.keys.clone(),
+                    grad_queries: Some(shared_queries),
+                    sums: None,
                 };
+                // SAFETY: each query belongs to one tile.
+                unsafe { self.backward_tile(tile, &keys_by_key, outcome, wanted) };
+            });
+        }
+        pool::run(key_count.div_ceil(span_len) * heads * parts, |task| {
+            let (span, head, part) = (task / parts / heads, task / parts % heads, task % parts);
+            for folded in ranges[head / self.key_heads]
+                .iter()
+                .skip(part)
+                .step_by(parts)
+            {
+                let tile = self.tile(head, folded.clone());
+                let wanted = Wanted {
+                    keys: tile.keys.start.max(span * span_len)
+                        ..tile.keys.end.min((span + 1) * span_len),
+                    grad_queries: (!is_split).then_some(shared_queries),
+                    sums: Some(shared[part]),
+                };
+                if !wanted.keys.is_empty() {
+                    // SAFETY: this task alone has this span of this head in this part, and each query
+                    // belongs to one tile.
+                    unsafe { self.backward_tile(&tile, &keys_by_key, outcome, wanted) };
+                }
             }
         });
         let mut sums = sums.into_iter();
@@ -69,13 +108,13 @@ impl Attention<'_> {
     }
 
     /// # Safety
-    /// No other task may touch this tile's query gradients, or its head's key and value gradients.
+    /// No other task may touch the `wanted` gradients of this tile's queries, or of its head's keys.
     unsafe fn backward_tile(
         &self,
         tile: &Tile,
         keys_by_key: &ByKey,
         outcome: Outcome,
-        [grad_queries, grad_keys, grad_values]: [Shared; 3],
+        wanted: Wanted,
     ) {
         let word = self.word;
         let dim = self.shape[3];
@@ -101,25 +140,31 @@ impl Attention<'_> {
                     expected[lane] -= grad_log_sums[row];
                 }
             }
-            for keys in tile.blocks() {
+            for keys in blocks(wanted.keys) {
                 let weights = &mut weights[..keys.len() * PANEL];
                 let slopes = &mut slopes[..keys.len() * PANEL];
                 self.score(tile, self.keys, &keys, queries.across, weights);
                 self.score(tile, self.values, &keys, grads.across, slopes);
                 tile.mask(&keys, weights);
                 softmax_backward(weights, slopes, tile.width(), &log_sums, &expected);
-                // SAFETY: promised by the caller.
-                unsafe {
-                    let factors = word.along_rows(weights, spare);
-                    self.add_to_keys(tile, &keys, factors, grads.along, grad_values);
-                    let factors = word.along_rows(slopes, spare);
-                    self.add_to_keys(tile, &keys, factors, queries.along, grad_keys);
+                if let Some([grad_keys, grad_values]) = wanted.sums {
+                    // SAFETY: promised by the caller.
+                    unsafe {
+                        let factors = word.along_rows(weights, spare);
+                        self.add_to_keys(tile, &keys, factors, grads.along, grad_values);
+                        let factors = word.along_rows(slopes, spare);
+                        self.add_to_keys(tile, &keys, factors, queries.along, grad_keys);
+                    }
                 }
-                let slopes = word.down_columns(slopes, PANEL, spare);
-                self.mix(tile, keys_by_key, &keys, slopes, result);
+                if wanted.grad_queries.is_some() {
+                    let slopes = word.down_columns(slopes, PANEL, spare);
+                    self.mix(tile, keys_by_key, &keys, slopes, result);
+                }
             }
-            // SAFETY: promised by the caller.
-            unsafe { tile.collect(result, &[self.scale(); PANEL], grad_queries) };
+            if let Some(grad_queries) = wanted.grad_queries {
+                // SAFETY: promised by the caller.
+                unsafe { tile.collect(result, &[self.scale(); PANEL], grad_queries) };
+            }
         });
     }
 
@@ -146,7 +191,7 @@ impl Attention<'_> {
     /// `out[key] += factors[key, lane] * rows[lane]`, summed over the lanes.
     ///
     /// # Safety
-    /// No other task may touch the tile's head in `out`.
+    /// No other task may touch these keys of the tile's head in `out`.
     unsafe fn add_to_keys(
         &self,
         tile: &Tile,

@@ -10,8 +10,8 @@ use crate::kernels::cpu::pool::{self, Shared};
 const KEY_CHUNK: usize = 512;
 
 impl Attention<'_> {
-    /// `dim` must be a multiple of 16, and `out` zeros.
-    pub(super) fn decode(&self, out: &mut [f32], log_sums: &mut [f32]) {
+    /// `dim` must be a multiple of 16, and `out` zeros. The result is the same for any number of threads.
+    pub(super) fn decode(&self, threads: usize, out: &mut [f32], log_sums: &mut [f32]) {
         let [_, seq, _, dim] = self.shape;
         let group = self.group();
         let most_keys = self.visible.iter().map(Range::len).max().unwrap_or(0);
@@ -22,15 +22,18 @@ impl Attention<'_> {
         let tasks = self.visible.len() * self.key_heads * chunks;
         let mut parts = vec![0.0; tasks * group * part];
         let shared = Shared::new(&mut parts);
-        pool::run(tasks, |task| {
+        // A group's heads share their loads of the keys, so they part only if threads would be idle.
+        let together = if threads >= 2 * tasks { 1 } else { group };
+        pool::run(tasks * group / together, |index| {
+            let (task, first_head) = (index * together / group, index * together % group);
             let unit = task / chunks;
             let position = unit / self.key_heads;
             let head = position / seq * self.key_heads + unit % self.key_heads;
             let seen = &self.visible[position];
             let first = seen.start + task % chunks * KEY_CHUNK;
-            let queries = &self.queries[unit * group * dim..][..group * dim];
+            let queries = &self.queries[(unit * group + first_head) * dim..][..together * dim];
             // SAFETY: each task has its own part.
-            let results = unsafe { shared.slice(task * group * part, group * part) };
+            let results = unsafe { shared.slice(index * together * part, together * part) };
             if first < seen.end {
                 self.decode_chunk(
                     queries,

@@ -6,6 +6,7 @@ use super::format::KvFormat;
 use super::inputs::{Attention, ByKey, in_one_sequence};
 use super::int8::is_long;
 use super::tile::{KEY_BLOCK, Tile, rows_of};
+use crate::device::threads;
 use crate::kernels::cpu::gemm::{FEW_TOKENS, PANEL, Word, rotate_rows};
 use crate::kernels::cpu::pool::{self, Shared};
 use crate::kernels::cpu::scratch::with_scratch;
@@ -27,7 +28,7 @@ impl Attention<'_> {
         let mut out = pool::zeros(queries.len());
         let mut log_sums = vec![0.0; batch * seq * heads];
         if seq <= FEW_TOKENS && dim.is_multiple_of(LANES) {
-            own.decode(&mut out, &mut log_sums);
+            own.decode(threads(), &mut out, &mut log_sums);
         } else if self.allows_int8 && dim.is_multiple_of(LANES) && self.visible.iter().any(is_long)
         {
             own.in_runs(&mut out, &mut log_sums);

@@ -86,7 +86,17 @@ fn check([batch, seq, key_heads, group, dim]: [usize; 5], cached: usize, window:
                 grad: &grad,
                 grad_log_sums: None,
             };
-            let grads = attention.backward(outcome);
+            let grads = attention.backward_on(1, outcome);
+            assert!(grads == attention.backward_on(64, outcome), "{level:?}");
+            if seq == 1 {
+                let decoded = [1, 64].map(|threads| {
+                    let mut results = [vec![0.0; out.len()], vec![0.0; log_sums.len()]];
+                    let [out, log_sums] = &mut results;
+                    attention.decode(threads, out, log_sums);
+                    results
+                });
+                assert!(decoded[0] == decoded[1], "{level:?}");
+            }
             for (part, found) in [&out].into_iter().chain(&grads).enumerate() {
                 let expected = &expected[part];
                 let largest = expected.iter().fold(0.0, |top, value| value.abs().max(top));

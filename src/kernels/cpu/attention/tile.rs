@@ -78,10 +78,7 @@ impl Tile {
     }
 
     pub(super) fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        self.keys
-            .clone()
-            .step_by(KEY_BLOCK)
-            .map(|start| start..self.keys.end.min(start + KEY_BLOCK))
+        blocks(self.keys.clone())
     }
 
     /// Sets the scores of blocked keys to minus infinity.
@@ -102,6 +99,12 @@ impl Tile {
             }
         });
     }
+}
+
+pub(super) fn blocks(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let end = keys.end;
+    keys.step_by(KEY_BLOCK)
+        .map(move |start| start..end.min(start + KEY_BLOCK))
 }
 
 /// A panel's rows, each as vectors.

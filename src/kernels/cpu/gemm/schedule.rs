@@ -10,7 +10,7 @@ use super::kernel::{Kernel, Operand, Output, Task};
 use super::tile::{PANEL, TILE_ROWS};
 use crate::device::threads;
 use crate::kernels::cpu::matrix::Matrix;
-use crate::kernels::cpu::pool::{self, read_ahead};
+use crate::kernels::cpu::pool::{self, read_ahead, trace};
 
 /// Up to this many tokens, packing a panel costs more than it saves. Attention changes its kernel at
 /// the same count. On either side of it, a token's result does not depend on how many others there are.
@@ -93,6 +93,9 @@ pub(super) fn share_in_order(
     begin: &(dyn Fn(usize) + Sync),
     body: &(dyn Fn(usize) + Sync),
 ) {
+    if trace::is_on() {
+        return in_parallel(tasks, threads, body);
+    }
     let threads = threads.min(tasks).max(1);
     let first_of = |part: usize| (part * tasks).div_ceil(threads);
     let next = |part: usize| CachePadded::new(AtomicUsize::new(first_of(part)));

@@ -83,6 +83,15 @@ pub(crate) fn zeros(len: usize) -> Vec<f32> {
     zeros
 }
 
+/// Gives `body` each item, as a task of its own.
+#[cfg(feature = "text")]
+pub(crate) fn for_each<T: Send>(items: &mut [T], body: impl Fn(&mut T) + Sync) {
+    let items = Vec::from_iter(items.iter_mut().map(std::sync::Mutex::new));
+    run(items.len(), |task| {
+        body(&mut items[task].lock().expect("no other task takes it"))
+    });
+}
+
 /// A buffer that several tasks write, each to its own part.
 #[derive(Clone, Copy)]
 pub(crate) struct Shared<'a> {

@@ -5,24 +5,20 @@
 //! when no work has come for a while. Tasks are claimed one at a time and the caller claims them
 //! too, so a worker that has lost its core holds nobody up.
 
-use std::any::Any;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicUsize};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crossbeam_utils::CachePadded;
-
-use super::read_ahead;
+use super::handoff::{Handoff, Job};
+use super::{read_ahead, trace};
 use crate::device::threads;
 
 const SPINS: usize = 256;
 const STAY_AWAKE: Duration = Duration::from_millis(2);
 
-static POOL: Pool = Pool::new();
+static POOL: LazyLock<Pool> = LazyLock::new(Pool::default);
 
 thread_local! {
     static INDEX: Cell<usize> = const { Cell::new(0) };
@@ -36,76 +32,39 @@ pub(crate) fn thread_index() -> usize {
 /// Calls `body` once for each index below `tasks`, lowest first, and returns when all calls have.
 /// A panic in a task goes on in the caller, with its message.
 pub(crate) fn run(tasks: usize, body: impl Fn(usize) + Sync) {
-    POOL.run(&Job { tasks, body: &body }, threads());
+    if trace::is_on() {
+        trace::run(tasks, &body);
+    } else {
+        POOL.run(tasks, &body, threads());
+    }
 }
 
-struct Job<'a> {
-    tasks: usize,
-    body: &'a (dyn Fn(usize) + Sync),
-}
-
-/// Runs one job at a time. Idle workers poll `unclaimed`, and the caller polls `unfinished`, so each
-/// has a cache line to itself.
+#[derive(Default)]
 struct Pool {
-    busy: AtomicBool,
-    job: AtomicPtr<Job<'static>>,
-    /// Below zero after several threads have reached for the last task.
-    unclaimed: CachePadded<AtomicIsize>,
-    unfinished: CachePadded<AtomicUsize>,
-    sleepers: AtomicUsize,
-    /// What the first task to panic panicked with.
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    handoff: Handoff,
     workers: OnceLock<Vec<Thread>>,
 }
 
-/// Keeps a job alive until its last task has finished, even if the caller unwinds, and then frees
-/// the pool.
-struct Published<'a>(&'a Pool);
-
-impl Drop for Published<'_> {
-    fn drop(&mut self) {
-        self.0.finish_job();
-        self.0.busy.store(false, Release);
-    }
-}
-
 impl Pool {
-    const fn new() -> Self {
-        Self {
-            busy: AtomicBool::new(false),
-            job: AtomicPtr::new(std::ptr::null_mut()),
-            unclaimed: CachePadded::new(AtomicIsize::new(0)),
-            unfinished: CachePadded::new(AtomicUsize::new(0)),
-            sleepers: AtomicUsize::new(0),
-            panic: Mutex::new(None),
-            workers: OnceLock::new(),
-        }
-    }
-
     /// `threads` counts the caller, and must be the same in every call.
-    fn run(&'static self, job: &Job, threads: usize) {
-        // A second caller, or a task that calls in again, does its own work.
-        if job.tasks < 2 || threads == 1 || self.busy.swap(true, Acquire) {
-            return (0..job.tasks).for_each(job.body);
+    fn run(&'static self, tasks: usize, body: &(dyn Fn(usize) + Sync), threads: usize) {
+        if tasks < 2 || threads == 1 {
+            return (0..tasks).for_each(body);
         }
-        let published = Published(self);
         let workers = self.workers.get_or_init(|| self.start_workers(threads));
-        self.job
-            .store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
-        self.unfinished.store(job.tasks, Relaxed);
-        self.unclaimed.store(job.tasks.cast_signed(), SeqCst);
-        if self.sleepers.load(SeqCst) > 0 {
-            // The caller takes one task itself.
-            workers.iter().take(job.tasks - 1).for_each(Thread::unpark);
-        }
-        self.finish_job();
-        let panic = self
-            .panic
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take();
-        drop(published);
-        if let Some(payload) = panic {
+        let first_panic = Mutex::new(None);
+        let body = &|task| {
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| body(task))) {
+                let mut first = first_panic.lock().unwrap_or_else(PoisonError::into_inner);
+                first.get_or_insert(payload);
+            }
+        };
+        // The caller takes one task itself.
+        let wake = || workers.iter().take(tasks - 1).for_each(Thread::unpark);
+        let mut pauses = 0;
+        self.handoff
+            .run(&Job { tasks, body }, wake, || pause(&mut pauses));
+        if let Ok(Some(payload)) = first_panic.into_inner() {
             resume_unwind(payload);
         }
     }
@@ -122,76 +81,34 @@ impl Pool {
         workers
     }
 
-    /// Takes tasks while there are any, then waits for those that others took.
-    fn finish_job(&self) {
-        let finished = || self.unfinished.load(Acquire) == 0;
-        self.run_tasks();
-        while !finished() && !spin_until(finished) {
-            thread::yield_now();
-        }
-    }
-
-    /// Runs tasks until none is left, and only then counts them as finished, in one write.
-    fn run_tasks(&self) {
-        let mut finished = 0;
-        while let Some(unclaimed) = self.claim() {
-            // SAFETY: the claim belongs to the job that was published before it, and `Published` keeps
-            // that job alive until this task is counted as finished below.
-            let job = unsafe { &*self.job.load(Relaxed) };
-            let task = AssertUnwindSafe(|| (job.body)(job.tasks - unclaimed));
-            if let Err(payload) = catch_unwind(task) {
-                let mut first = self.panic.lock().unwrap_or_else(PoisonError::into_inner);
-                first.get_or_insert(payload);
-            }
-            finished += 1;
-        }
-        if finished > 0 {
-            self.unfinished.fetch_sub(finished, Release);
-        }
-    }
-
-    /// Takes a task if there is one, and returns how many there were. A subtraction cannot fail, where
-    /// a compare-and-swap has all threads but one try again.
-    fn claim(&self) -> Option<usize> {
-        if self.unclaimed.load(Relaxed) <= 0 {
-            return None;
-        }
-        let unclaimed = self.unclaimed.fetch_sub(1, AcqRel);
-        (unclaimed > 0).then_some(unclaimed.cast_unsigned())
-    }
-
     fn work(&self, index: usize) {
         INDEX.set(index);
         loop {
-            self.run_tasks();
+            self.handoff.run_tasks();
             self.wait_for_work();
         }
     }
 
     fn wait_for_work(&self) {
-        let idle = Instant::now();
-        while !spin_until(|| self.unclaimed.load(Relaxed) > 0) {
-            if idle.elapsed() < STAY_AWAKE {
-                thread::yield_now();
-                continue;
+        let (idle, mut pauses) = (Instant::now(), 0);
+        while !self.handoff.has_tasks() {
+            pause(&mut pauses);
+            if pauses.is_multiple_of(SPINS) && idle.elapsed() > STAY_AWAKE {
+                return self.handoff.sleep(thread::park);
             }
-            self.sleepers.fetch_add(1, SeqCst);
-            if self.unclaimed.load(SeqCst) <= 0 {
-                thread::park();
-            }
-            self.sleepers.fetch_sub(1, SeqCst);
-            return;
         }
     }
 }
 
-fn spin_until(done: impl Fn() -> bool) -> bool {
-    (0..SPINS).any(|_| {
-        if !read_ahead::step() {
-            std::hint::spin_loop();
-        }
-        done()
-    })
+/// One turn of a wait, after `count` others. macOS lowers the priority of a thread that yields, so there
+/// it only spins.
+fn pause(count: &mut usize) {
+    *count += 1;
+    if count.is_multiple_of(SPINS) && !cfg!(target_os = "macos") {
+        thread::yield_now();
+    } else if !read_ahead::step() {
+        std::hint::spin_loop();
+    }
 }
 
 /// Each test has a pool of its own, so no other test can make it busy and the machine's cores do
@@ -199,6 +116,8 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
     use super::*;
 
@@ -216,13 +135,7 @@ mod tests {
             }
             task();
         };
-        pool.run(
-            &Job {
-                tasks: THREADS,
-                body: &body,
-            },
-            THREADS,
-        );
+        pool.run(THREADS, &body, THREADS);
     }
 
     fn assert_all_threads_work(pool: &'static Pool) {
@@ -233,17 +146,15 @@ mod tests {
 
     #[test]
     fn workers_take_tasks_and_wake_from_sleep() {
-        static POOL: Pool = Pool::new();
+        static POOL: LazyLock<Pool> = LazyLock::new(Pool::default);
         assert_all_threads_work(&POOL);
-        while POOL.sleepers.load(SeqCst) < THREADS - 1 {
-            thread::sleep(STAY_AWAKE);
-        }
+        thread::sleep(50 * STAY_AWAKE);
         assert_all_threads_work(&POOL);
     }
 
     #[test]
     fn a_workers_panic_reaches_the_caller_with_its_message() {
-        static POOL: Pool = Pool::new();
+        static POOL: LazyLock<Pool> = LazyLock::new(Pool::default);
         let fail = || assert!(thread_index() != 2, "worker two failed");
         let payload = catch_unwind(|| on_every_thread(&POOL, fail)).unwrap_err();
         assert_eq!(payload.downcast_ref(), Some(&"worker two failed"));
@@ -252,12 +163,12 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_with_rival_callers() {
-        static POOL: Pool = Pool::new();
+        static POOL: LazyLock<Pool> = LazyLock::new(Pool::default);
         let caller = || {
             for tasks in (0..2000).map(|round| round % 9) {
                 let counts: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
                 let body = |task: usize| _ = counts[task].fetch_add(1, Relaxed);
-                POOL.run(&Job { tasks, body: &body }, THREADS);
+                POOL.run(tasks, &body, THREADS);
                 assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
             }
         };
