@@ -139,6 +139,7 @@ fn settings_that_cannot_work_are_refused_before_anything_is_written() {
             "--objective grpo --check command:./missing",
             &["cannot be started"],
         ),
+        #[cfg(unix)]
         (
             "--objective grpo --check command:true --max-tokens 2",
             &["ended with no score"],
