@@ -11,7 +11,7 @@ use super::head::{loss_kernel, rows_per_chunk};
 use super::host::{Host, has_kernels};
 use super::token_matrix::TokenMatrix;
 use super::{fused, to_f32};
-use crate::kernels::cpu::softmax::{Divergence, divergences};
+use crate::kernels::cpu::divergence::{Divergence, divergences};
 
 /// A frozen model's head, and its input for the same rows as the student's.
 pub(crate) struct Teacher<'a> {

@@ -70,7 +70,7 @@ pub(crate) use weight::{
 };
 #[cfg(feature = "text")]
 pub(crate) use {
-    crate::kernels::cpu::softmax::Divergence,
+    crate::kernels::cpu::divergence::Divergence,
     divergence::{Teacher, divergence},
 };
 #[cfg(feature = "text")]

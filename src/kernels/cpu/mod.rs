@@ -8,6 +8,8 @@ pub(crate) mod attention;
 pub(crate) mod conv;
 pub(crate) mod convert;
 pub(crate) mod delta;
+#[cfg(feature = "text")]
+pub(crate) mod divergence;
 pub(crate) mod gemm;
 pub(crate) mod matrix;
 pub(crate) mod pool;
