@@ -23,7 +23,6 @@ HANDOFF_NS = 2000
 class Prediction(NamedTuple):
     total: float
     serial: float
-    loops: float
 
 
 def makespan(tasks: list[int], cores: int) -> int:
@@ -55,7 +54,7 @@ def predict(job: Callable[[int], object], repeats: int, cores: int) -> Predictio
     for first in range(0, period * repeats, period):
         loops = middle[first : first + period]
         serial = sum(loop[0] for loop in loops)
-        rounds.append(Prediction(serial + sum(makespan(loop[1:], cores) for loop in loops), serial, period))
+        rounds.append(Prediction(serial + sum(makespan(loop[1:], cores) for loop in loops), serial))
     return sorted(rounds)[repeats // 2]
 
 
@@ -82,8 +81,8 @@ def main() -> None:
     parser.set_defaults(simd=None)
     options = parser.parse_args()
 
-    print("| Job | Loops | Serial share on one core |", *(f"Predicted on {cores} |" for cores in options.cores))
-    print("|---" * (3 + len(options.cores)) + "|")
+    print("| Job |", *(f"Predicted on {cores} cores |" for cores in options.cores))
+    print("|---" * (1 + len(options.cores)) + "|")
     with tempfile.TemporaryDirectory() as scratch:
         options.model = Path(scratch) / "model"
         write_model(SHAPES[options.shape], options.model)
@@ -93,8 +92,8 @@ def main() -> None:
                 options.threads = cores
                 found.append(predict(job, options.repeats, cores))
             one, *more = found
-            speedups = (f"{one.total / prediction.total:.1f}x |" for prediction in more)
-            print(f"| {name} | {one.loops} | {one.serial / one.total:.1%} |", *speedups, flush=True)
+            cells = (f"{one.total / many.total:.1f}x, {many.serial / many.total:.0%} serial |" for many in more)
+            print(f"| {name} |", *cells, flush=True)
 
 
 if __name__ == "__main__":
