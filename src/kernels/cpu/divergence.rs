@@ -1,6 +1,7 @@
 //! The KL divergence between two models' logits, and its gradient.
 
 use super::pool::{self, Shared};
+use super::rows::dot;
 use super::scratch::with_scratch;
 use super::simd::{Simd, each_vector, simd};
 use super::softmax::{exponentiate, largest, under_cap};
@@ -51,8 +52,8 @@ fn divergence_of_row(row: &mut [f32], teacher: &mut [f32], kind: Divergence) -> 
         let teacher_total = exponentiate(teacher, teacher_top, 1.0);
         let constant = (teacher_total / total).ln();
         let mean_gap = match kind {
-            Divergence::Forward => weighted_sum(teacher, gaps) / teacher_total,
-            Divergence::Reverse => weighted_sum(row, gaps) / total,
+            Divergence::Forward => simd!(s => dot(s, teacher, gaps)) / teacher_total,
+            Divergence::Reverse => simd!(s => dot(s, row, gaps)) / total,
         };
         simd!(s => each_vector!(at in row.len() => {
             let q = s.mul(s.load_some(&row[at()], 0.0), s.splat(total.recip()));
@@ -66,15 +67,5 @@ fn divergence_of_row(row: &mut [f32], teacher: &mut [f32], kind: Divergence) -> 
             Divergence::Forward => -(mean_gap + constant),
             Divergence::Reverse => mean_gap + constant,
         }
-    })
-}
-
-fn weighted_sum(weights: &[f32], values: &[f32]) -> f32 {
-    simd!(s => {
-        let mut sum = s.splat(0.0);
-        each_vector!(at in values.len() => {
-            sum = s.fma(s.load_some(&weights[at()], 0.0), s.load_some(&values[at()], 0.0), sum);
-        });
-        s.sum(sum)
     })
 }
