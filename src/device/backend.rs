@@ -13,8 +13,8 @@ use crate::error::{Error, Result, diagnostic, invalid};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// A real GPU if there is one, then the CPU backends from the fastest down, then a software
-    /// adapter.
+    /// A graphics card or Apple silicon's GPU if there is one, then Flex or ndarray, another integrated
+    /// GPU, libtorch on the CPU, and last a software adapter.
     #[default]
     Auto,
     /// Pure Rust on the CPU, with this crate's kernels.
@@ -41,6 +41,8 @@ const BACKENDS: [(Backend, &str, bool); 6] = [
     (Backend::Cuda, "cuda", cfg!(feature = "cuda")),
     (Backend::Rocm, "rocm", cfg!(feature = "rocm")),
 ];
+
+const APPLE_SILICON: bool = cfg!(all(target_os = "macos", target_arch = "aarch64"));
 
 impl Backend {
     /// The backends in this build.
@@ -98,6 +100,12 @@ fn best(placement: &Placement) -> Result<Opened> {
     for backend in [Backend::Cuda, Backend::Rocm, Backend::Tch, Backend::Wgpu] {
         if compiled.contains(&backend) {
             match backend.open_on(placement) {
+                Ok(opened) if prefers_cpu_to(&opened, placement, &compiled) => {
+                    passed_over.push(format!(
+                        "{} is an integrated GPU; choose the {backend} backend to use it",
+                        opened.name
+                    ));
+                }
                 Ok(opened) if opened.is_gpu => return Ok(opened.after(passed_over)),
                 Ok(_) => {}
                 Err(error) => passed_over.push(error.to_string()),
@@ -117,6 +125,13 @@ fn best(placement: &Placement) -> Result<Opened> {
         "no backend of this build can start:{}",
         refusals.concat()
     )))
+}
+
+/// An integrated GPU reads the same memory as the CPU, and would multiply in f32 where the CPU kernels take int8
+/// or bf16. Apple silicon's is large enough to make up for that.
+fn prefers_cpu_to(gpu: &Opened, placement: &Placement, compiled: &[Backend]) -> bool {
+    let has_cpu_kernels = compiled.contains(&Backend::Flex) || compiled.contains(&Backend::NdArray);
+    gpu.is_integrated && !APPLE_SILICON && has_cpu_kernels && matches!(placement, Placement::Any(_))
 }
 
 impl fmt::Display for Backend {
@@ -167,8 +182,9 @@ pub struct Opened {
     pub name: String,
     /// False for the CPU and for software adapters.
     pub is_gpu: bool,
-    /// Why each backend or GPU that would have been preferred did not start.
+    /// Why each backend or GPU that was tried before this one was not chosen.
     pub passed_over: Vec<String>,
+    pub(super) is_integrated: bool,
 }
 
 impl Opened {
@@ -179,11 +195,38 @@ impl Opened {
             name,
             is_gpu,
             passed_over: Vec::new(),
+            is_integrated: false,
         }
     }
 
     pub(super) fn after(mut self, passed_over: Vec<String>) -> Self {
         self.passed_over.splice(0..0, passed_over);
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_integrated_gpu_is_used_if_it_is_named_or_the_build_has_no_cpu_kernels() {
+        let gpu = |is_integrated| Opened {
+            is_integrated,
+            ..Opened::new(Device::default(), Backend::Wgpu, "a GPU".to_owned(), true)
+        };
+        let (any, named) = (Placement::Any(0), Placement::Named("0".to_owned()));
+        let with_kernels = [Backend::Flex, Backend::Wgpu];
+        assert_ne!(
+            prefers_cpu_to(&gpu(true), &any, &with_kernels),
+            APPLE_SILICON
+        );
+        assert!(!prefers_cpu_to(&gpu(false), &any, &with_kernels));
+        assert!(!prefers_cpu_to(&gpu(true), &named, &with_kernels));
+        assert!(!prefers_cpu_to(
+            &gpu(true),
+            &any,
+            &[Backend::Tch, Backend::Wgpu]
+        ));
     }
 }

@@ -90,7 +90,11 @@ fn wgpu_adapter(kind: burn::tensor::DeviceKind) -> Result<Opened, String> {
             adapter.backend,
             if is_gpu { "" } else { ", software adapter" }
         );
-        Ok(Opened::new(device, Backend::Wgpu, name, is_gpu))
+        super::adapter_memory::note_capacity(&device, &setup.adapter);
+        Ok(Opened {
+            is_integrated: adapter.device_type == DeviceType::IntegratedGpu,
+            ..Opened::new(device, Backend::Wgpu, name, is_gpu)
+        })
     });
     answer.clone()
 }

@@ -15,11 +15,13 @@ pub(crate) fn free_memory(device: &Device) -> Option<u64> {
         // CubeCL knows the card's size and its own use of it, but not that of other programs.
         #[cfg(feature = "cube")]
         burn::backend::DispatchDevice::Cube(cube) => {
-            let capacity = cube.client().properties().memory.max_memory()?;
+            let capacity = cube.client().properties().memory.max_memory();
+            #[cfg(feature = "wgpu")]
+            let capacity = capacity.or_else(|| super::adapter_memory::capacity(&device));
             let used = device
                 .memory_pool_usage()
                 .map_or(0, |usage| usage.bytes_in_use);
-            Some(capacity.saturating_sub(used))
+            Some(capacity?.saturating_sub(used))
         }
         // tch has no call for this. But libtorch gives the figure when it refuses an allocation.
         #[cfg(feature = "tch")]

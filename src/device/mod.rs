@@ -1,5 +1,7 @@
 //! Choose a backend, check that it starts, and say what it is.
 
+#[cfg(feature = "wgpu")]
+mod adapter_memory;
 mod backend;
 #[cfg(feature = "text")]
 mod bf16;
