@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Child;
 
 use crate::program::*;
+use crate::rollouts::{DISTILL_RUN, GRPO_RUN, rollout_workshop};
 use crate::support::*;
 use crate::training::metric;
 
@@ -92,6 +93,28 @@ fn kills_in_the_middle_of_saves_lose_nothing() {
         3,
         "two states and their pointer"
     );
+}
+
+#[test]
+fn a_run_that_samples_resumes_with_the_same_samples_and_weights() {
+    for line in [
+        GRPO_RUN,
+        &format!("{GRPO_RUN} --full --beta 0.1"),
+        DISTILL_RUN,
+    ] {
+        let scratch = rollout_workshop();
+        let child = started(&scratch, &format!("{line} --save-every 2"), 4);
+        signal(child.id(), "KILL");
+        Outcome::of(child);
+        let longer = line.replace("tokens 6", "tokens 7");
+        scratch
+            .run(&format!("{longer} --out out --resume"))
+            .refused(&["max_tokens"]);
+        assert_resumes_exactly(&scratch, line);
+        let [resumed, unbroken] =
+            ["out", "unbroken"].map(|name| read_lines(scratch.path(name).join("samples.jsonl")));
+        assert!(!resumed.is_empty() && resumed == unbroken);
+    }
 }
 
 #[test]

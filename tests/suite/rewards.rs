@@ -4,7 +4,6 @@ use std::fs;
 
 use rotary_lm::eval::Check;
 use rotary_lm::{LoadOptions, ObjectiveKind, Record, Start, TrainJob};
-use serde_json::json;
 
 use crate::rollouts::{GRPO_RUN, named_metric, rollout_workshop};
 use crate::support::*;
@@ -56,6 +55,8 @@ fn equal_rewards_change_no_weight_and_the_run_says_so() {
 #[cfg(unix)]
 #[test]
 fn a_program_is_started_once_and_its_fault_leaves_a_run_that_resumes() {
+    use serde_json::json;
+
     // It scores by the length of a line, and does what `fault.sh` says at its 20th.
     const PROGRAM: &str = r#"echo >> starts; n=0
 while read -r line; do

@@ -10,8 +10,6 @@ use rotary_lm::{
 };
 use serde_json::{Value, json};
 
-use crate::program::{Outcome, signal};
-use crate::resume::{assert_resumes_exactly, started};
 use crate::support::*;
 use crate::training::{metric, reference_job};
 
@@ -154,28 +152,6 @@ fn each_loss_and_its_updates_are_trls_however_a_step_is_computed() {
     let samples = cases("samples-v1/grpo-lora.jsonl");
     let is_equal = |group: &[Value]| group.iter().all(|own| own["reward"] == group[0]["reward"]);
     assert!(samples.chunks(4).any(is_equal) && !samples.chunks(4).all(is_equal));
-}
-
-#[test]
-fn a_stopped_run_resumes_with_the_same_samples_and_weights() {
-    for line in [
-        GRPO_RUN,
-        &format!("{GRPO_RUN} --full --beta 0.1"),
-        DISTILL_RUN,
-    ] {
-        let scratch = rollout_workshop();
-        let child = started(&scratch, &format!("{line} --save-every 2"), 4);
-        signal(child.id(), "KILL");
-        Outcome::of(child);
-        let longer = line.replace("tokens 6", "tokens 7");
-        scratch
-            .run(&format!("{longer} --out out --resume"))
-            .refused(&["max_tokens"]);
-        assert_resumes_exactly(&scratch, line);
-        let [resumed, unbroken] =
-            ["out", "unbroken"].map(|name| read_lines(scratch.path(name).join("samples.jsonl")));
-        assert!(!resumed.is_empty() && resumed == unbroken);
-    }
 }
 
 #[test]

@@ -23,6 +23,7 @@ static FIRST_PANIC: Mutex<Option<String>> = Mutex::new(None);
 static TERMINAL: std::sync::OnceLock<libc::termios> = std::sync::OnceLock::new();
 
 pub fn set_up() {
+    #[cfg_attr(not(unix), expect(unused_mut))]
     let mut signals = vec![SIGINT, SIGTERM];
     #[cfg(unix)]
     // SAFETY: these calls only choose how to react to a signal, and our one handler is safe in one.
