@@ -101,7 +101,7 @@ impl Block {
         }
 
         // x = x + mixer(norm(x))
-        let input = normed(&self.mixer_norm, x.clone());
+        let [x, input] = keep_and_norm(x, &self.mixer_norm);
         let mixed = self.mixer.mix(input, plan, states, &mut shared_keys);
         let mixed = ops::scale(normed(&self.mixer_output_norm, mixed), self.residual_scale);
         let [x, input] = add_then_norm(wanted(x), wanted(mixed), &self.feed_forward_norm);
@@ -138,6 +138,13 @@ fn normed(norm: &Option<RmsNorm>, x: Tensor<2>) -> Tensor<2> {
     match norm {
         Some(norm) => norm.forward_rows(x),
         None => x,
+    }
+}
+
+fn keep_and_norm(x: Tensor<2>, norm: &Option<RmsNorm>) -> [Tensor<2>; 2] {
+    match norm {
+        Some(norm) => ops::keep_and_norm(x, norm.settings()),
+        None => [x.clone(), x],
     }
 }
 

@@ -2,8 +2,9 @@
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::silu;
+use itertools::Itertools;
 
-use super::autodiff::{Link, record, record_tensors};
+use super::autodiff::{Link, record, record_outputs, record_tensors};
 use super::dispatch::fused_kernels;
 use super::fused;
 use super::host::{Host, has_kernels, to_f32, upload};
@@ -36,8 +37,25 @@ pub(crate) fn add_and_norm(x: Tensor<2>, y: Tensor<2>, norm: Norm) -> [Tensor<2>
     if let Some(kernels) = fused_kernels(&x.device()) {
         return fused::rows::add_and_norm(kernels, x, y, norm);
     }
-    let sum = add(x, y);
-    [sum.clone(), rms_norm(sum, norm)]
+    keep_and_norm(add(x, y), norm)
+}
+
+/// `x`, and its [`rms_norm`].
+pub(crate) fn keep_and_norm(x: Tensor<2>, norm: Norm) -> [Tensor<2>; 2] {
+    let [x, input] = fork(x, 2).collect_array().expect("there are two");
+    [x, rms_norm(input, norm)]
+}
+
+/// Clones of `x`, whose gradients the CPU kernels add up. Burn would do that on one thread.
+pub(super) fn fork(x: Tensor<2>, count: usize) -> impl Iterator<Item = Tensor<2>> {
+    if count == 1 || !x.is_tracked() || !has_kernels(&x.device()) {
+        return vec![x; count].into_iter();
+    }
+    let (link, clones) = (Link::to(&x), vec![x.without_autodiff(); count]);
+    record_outputs(vec![link], clones, |grads| {
+        vec![grads.into_iter().reduce(add)]
+    })
+    .into_iter()
 }
 
 /// `x`, plus the [`rms_norm`] of `y`.

@@ -48,7 +48,9 @@ pub(crate) use delta_rule::{DeltaInputs, delta_rule};
 pub(crate) use dense_attention::{ScoreTerms, attention_scores, attention_weights, mix_values};
 pub(crate) use dispatch::{matmul_dtype, stores};
 pub(crate) use dropout::Dropout;
-pub(crate) use elementwise::{add, add_and_norm, gated, norm_and_add, rms_norm, scale};
+pub(crate) use elementwise::{
+    add, add_and_norm, gated, keep_and_norm, norm_and_add, rms_norm, scale,
+};
 pub(crate) use embed::embed;
 pub(crate) use gather::{gather_rows, select_rows};
 #[cfg(feature = "text")]

@@ -7,6 +7,7 @@ use burn::tensor::Tensor;
 use super::autodiff::{Link, record};
 use super::dispatch::fused_kernels;
 use super::dropout::Dropout;
+use super::elementwise::fork;
 use super::fused;
 use super::host::{Host, has_kernels, upload};
 use super::linear::{LowRank, Output, Projection};
@@ -88,9 +89,9 @@ fn kernel(x: Tensor<2>, layers: Vec<Projection>, rows_in_f32: &[usize]) -> Vec<T
     if !x.is_autodiff() {
         compute_dtype = compute_dtype.for_inference(tokens);
     }
-    let (mut layers, links): (Vec<Layer>, Vec<[Link; 4]>) = layers
-        .into_iter()
-        .map(|layer| Layer::new(&x, layer))
+    let (mut layers, links): (Vec<Layer>, Vec<[Link; 4]>) = fork(x.clone(), layers.len())
+        .zip(layers)
+        .map(|(x, layer)| Layer::new(&x, layer))
         .unzip();
     let values = Saved::new(Host::take(x), inputs, compute_dtype);
     let x = match compute_dtype {
@@ -104,12 +105,6 @@ fn kernel(x: Tensor<2>, layers: Vec<Projection>, rows_in_f32: &[usize]) -> Vec<T
     let shared = loras.filter(|lora| lora.dropout.is_none());
     let downs = Vec::from_iter(shared.map(|lora| (lora.down().t(), None)));
     let mut thins = x.left_side().times_each(&downs).into_iter();
-    // With so few columns, `up` is faster as `rank` long rows than as many short ones.
-    let up_rows = Vec::from_iter(
-        layers
-            .iter()
-            .map(|layer| Some(transpose(layer.lora.as_ref()?.up()))),
-    );
     for lora in layers.iter_mut().filter_map(|layer| layer.lora.as_mut()) {
         let thin = match &lora.dropout {
             Some(dropout) => {
@@ -124,13 +119,9 @@ fn kernel(x: Tensor<2>, layers: Vec<Projection>, rows_in_f32: &[usize]) -> Vec<T
         lora.thin = lora.scaled(thin);
     }
     let mut rights = Vec::new();
-    for (layer, up_rows) in layers.iter().zip(&up_rows) {
-        let weight = layer.weight.matrix();
-        let lora = layer.lora.as_ref().zip(up_rows.as_deref());
-        rights.push((
-            weight.t(),
-            lora.map(|(lora, up_rows)| [lora.thin(), Matrix::f32(up_rows, weight.rows)]),
-        ));
+    for layer in &layers {
+        let addend = layer.lora.as_ref().map(|lora| (lora.thin(), lora.up().t()));
+        rights.push((layer.weight.matrix().t(), addend));
     }
     let results = x.left_side().times_each(&rights);
 
@@ -237,7 +228,10 @@ impl Layer {
         let grad_thin = lora.scaled(left.times(lora.up()));
         let grad_thin = Matrix::f32(&grad_thin, lora.rank);
         let grad_up = transpose(Matrix::f32(&left.weighted_sums(lora.thin()), weight.rows));
-        let addend = lora.dropout.is_none().then(|| [grad_thin, lora.down()]);
+        let addend = lora
+            .dropout
+            .is_none()
+            .then(|| (grad_thin, lora.down().into()));
         let mut grad_x = kept
             .wants_x
             .then(|| left.times_each(&[(right(), addend)]).remove(0));

@@ -5,7 +5,7 @@ use bytemuck::cast_slice_mut;
 use super::gemm::pack_transposed;
 use super::matrix::Matrix;
 use super::pool::{self, Shared};
-use super::scratch::{large_zeros, with_scratch};
+use super::scratch::{on_huge_pages, with_scratch};
 use super::simd::{LANES, simd};
 use crate::error::Result;
 use crate::quant::strip::{Column, STRIP_ROWS, inverse};
@@ -58,7 +58,7 @@ pub(crate) fn from_gguf_rows<'a>(
 /// Room for `size` bytes, and the word where they start. That is at a cache line, so that no vector
 /// lies across two.
 fn aligned_zeros(size: usize) -> (Vec<f32>, usize) {
-    let words = large_zeros(size.div_ceil(4) + LANES);
+    let words = on_huge_pages(vec![0.0; size.div_ceil(4) + LANES]);
     let first = words.as_ptr().align_offset(64).min(LANES);
     (words, first)
 }

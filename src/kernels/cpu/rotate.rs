@@ -1,7 +1,7 @@
 //! RoPE in one pass.
 
-use super::pool;
-use super::scratch::large_zeros;
+use super::pool::{self, Shared};
+use super::scratch::on_huge_pages;
 use super::simd::{Simd, each_vector, simd};
 
 /// A rotation of every head, each by its own row of angles.
@@ -24,16 +24,26 @@ pub(crate) struct Rotation<'a> {
 
 impl Rotation<'_> {
     pub(crate) fn in_place(self, x: &mut [f32]) {
-        self.apply(None, x);
+        pool::for_blocks([x], self.shape[3], |range, [block]| {
+            self.rotate_block(range.start, block);
+        });
     }
 
     pub(crate) fn copy(self, x: &[f32]) -> Vec<f32> {
-        let mut out = large_zeros(x.len());
-        self.apply(Some(x), &mut out);
+        let mut out = on_huge_pages(Vec::with_capacity(x.len()));
+        let shared = Shared::spare(&mut out, x.len());
+        pool::each_block(x.len(), self.shape[3], |range| {
+            // SAFETY: the ranges of different tasks do not overlap.
+            let block = unsafe { shared.unwritten(range.start, range.len()) };
+            self.rotate_block(range.start, block.write_copy_of_slice(&x[range]));
+        });
+        // SAFETY: every block has been written.
+        unsafe { out.set_len(x.len()) };
         out
     }
 
-    fn apply(self, source: Option<&[f32]>, out: &mut [f32]) {
+    /// Rotates the whole heads that start at the value `start` of the tensor.
+    fn rotate_block(self, start: usize, block: &mut [f32]) {
         let [_, outer, inner, dim] = self.shape;
         let seq = if self.heads_first { inner } else { outer };
         // One row of angles per position, or one per position of each batch row.
@@ -42,27 +52,22 @@ impl Rotation<'_> {
         } else {
             0
         };
-        pool::for_blocks([out], dim, |range, [out]| {
-            if let Some(source) = source {
-                out.copy_from_slice(&source[range.clone()]);
-            }
-            let first = range.start / dim;
-            let mut batch = first / (outer * inner);
-            let mut i = first / inner % outer;
-            let mut j = first % inner;
-            simd!(s => for head in out.chunks_exact_mut(dim) {
-                let row = batch * per_batch + if self.heads_first { j } else { i };
-                self.rotate_head(s, &mut head[..self.rotary_dim], row * self.rotary_dim);
-                j += 1;
-                if j == inner {
-                    i += 1;
-                    j = 0;
-                    if i == outer {
-                        batch += 1;
-                        i = 0;
-                    }
+        let first = start / dim;
+        let mut batch = first / (outer * inner);
+        let mut i = first / inner % outer;
+        let mut j = first % inner;
+        simd!(s => for head in block.chunks_exact_mut(dim) {
+            let row = batch * per_batch + if self.heads_first { j } else { i };
+            self.rotate_head(s, &mut head[..self.rotary_dim], row * self.rotary_dim);
+            j += 1;
+            if j == inner {
+                i += 1;
+                j = 0;
+                if i == outer {
+                    batch += 1;
+                    i = 0;
                 }
-            });
+            }
         });
     }
 

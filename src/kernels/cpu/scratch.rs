@@ -3,7 +3,6 @@
 
 use std::cell::Cell;
 
-use super::pool;
 use super::simd::LANES;
 
 thread_local! {
@@ -35,24 +34,20 @@ pub(super) fn with_scratch<const N: usize, T>(
     result
 }
 
-/// Zeros, on huge pages where Linux gives them on request. Small pages take longer to fault in than
-/// to fill.
-pub(super) fn large_zeros(len: usize) -> Vec<f32> {
-    const HUGE_PAGE: usize = 1 << 21;
-    if len * size_of::<f32>() < 2 * HUGE_PAGE {
-        return pool::zeros(len);
-    }
-    let zeros = vec![0.0_f32; len];
+/// Asks Linux for huge pages under a large buffer that is still untouched. Small pages take longer to
+/// fault in than to fill.
+pub(super) fn on_huge_pages(buffer: Vec<f32>) -> Vec<f32> {
     #[cfg(target_os = "linux")]
     {
-        let std::ops::Range { start, end } = zeros.as_ptr_range();
-        let first = start.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
-        let bytes = end.addr().saturating_sub(first.addr()) / HUGE_PAGE * HUGE_PAGE;
-        if bytes > 0 {
-            // SAFETY: the pages lie inside `zeros`, and the advice changes no content. A refusal
+        const HUGE_PAGE: usize = 1 << 21;
+        let (start, size) = (buffer.as_ptr(), buffer.capacity() * size_of::<f32>());
+        if size >= 2 * HUGE_PAGE {
+            let first = start.map_addr(|address| address.next_multiple_of(HUGE_PAGE));
+            let bytes = (start.addr() + size - first.addr()) / HUGE_PAGE * HUGE_PAGE;
+            // SAFETY: the pages lie inside `buffer`, and the advice changes no content. A refusal
             // costs only speed.
             unsafe { libc::madvise(first.cast_mut().cast(), bytes, libc::MADV_HUGEPAGE) };
         }
     }
-    zeros
+    buffer
 }

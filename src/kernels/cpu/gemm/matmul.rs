@@ -5,7 +5,8 @@ use super::float::F32;
 use super::int8_groups::Int8Groups;
 use super::int8_rows::Int8Rows;
 use super::kernel::{Operand, Output, Write};
-use super::schedule::{FEW_TOKENS, Job, run};
+use super::pack::transpose;
+use super::schedule::{Addend, FEW_TOKENS, Job, run};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::simd::{Bf16Set, Level};
@@ -78,6 +79,17 @@ impl ComputeDtype {
         self.run(left, vec![job(right, Shared::new(out), write, None)]);
     }
 
+    fn add_thin(self, (left, right): Addend, out: &mut [f32]) {
+        if right.transposed {
+            // A few tokens would stream its short rows one by one. As a few long rows, it goes in panels.
+            let long_rows = transpose(right.matrix);
+            let right = Matrix::f32(&long_rows, right.matrix.rows);
+            self.matmul_into(left, right, out, Write::Add);
+        } else {
+            self.matmul_into(left, right, out, Write::Add);
+        }
+    }
+
     fn run(self, left: Operand, jobs: Vec<Job>) {
         match self {
             Self::F32 | Self::F16 => run::<F32>(left, &jobs),
@@ -102,7 +114,7 @@ pub(crate) enum LeftSide<'a> {
 }
 
 /// The right side of a matmul, and the two sides of a thin matmul that is added to its result, as LoRA's is.
-pub(crate) type RightSide<'a> = (Operand<'a>, Option<[Matrix<'a>; 2]>);
+pub(crate) type RightSide<'a> = (Operand<'a>, Option<Addend<'a>>);
 
 impl LeftSide<'_> {
     pub(crate) fn times<'a>(self, right: impl Into<Operand<'a>>) -> Vec<f32> {
@@ -141,8 +153,8 @@ impl LeftSide<'_> {
         for ((right, addend), result) in rights.iter().zip(&mut results) {
             // SAFETY: the matmul has written every value.
             unsafe { result.set_len(len(right)) };
-            if let (Self::Plain(compute_dtype, _), Some([thin, wide])) = (self, addend) {
-                compute_dtype.matmul_into(*thin, *wide, result, Write::Add);
+            if let (Self::Plain(compute_dtype, _), Some(addend)) = (self, addend) {
+                compute_dtype.add_thin(*addend, result);
             }
         }
         results
@@ -161,7 +173,7 @@ fn job<'a>(
     right: Operand<'a>,
     values: Shared<'a>,
     write: Write,
-    addend: Option<[Matrix<'a>; 2]>,
+    addend: Option<Addend<'a>>,
 ) -> Job<'a> {
     let [_, stride] = right.shape();
     let out = Output {

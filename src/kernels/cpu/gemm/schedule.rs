@@ -19,18 +19,23 @@ pub(crate) const FEW_TOKENS: usize = 12;
 const TOKENS: usize = 1024;
 /// Packing a panel takes about as long as passing this many tokens over it.
 const PACKING: usize = 48;
+/// The fewest tokens of a panel that are worth a thread.
+const SMALLEST_SHARE: usize = 32;
 /// Multiply-adds that are not worth a second thread.
 const SMALL: usize = 1 << 16;
 /// Weights that a thread takes at a time when there are few tokens: some microseconds of reading.
 const RUN: usize = 1 << 14;
+
+/// The two sides of a matmul whose depth is small, as LoRA's second one.
+pub(super) type Addend<'a> = (Matrix<'a>, Operand<'a>);
 
 /// One of the matmuls of a left side.
 #[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     pub(super) right: Operand<'a>,
     pub(super) out: Output<'a>,
-    /// A further matmul to add, whose depth is small. Only `Int8Rows::run` reads it.
-    pub(super) addend: Option<[Matrix<'a>; 2]>,
+    /// A further matmul to add. Only `Int8Rows::run` reads it.
+    pub(super) addend: Option<Addend<'a>>,
 }
 
 /// The threads that are worth using, or `None` if there is nothing to compute.
@@ -69,54 +74,45 @@ pub(super) fn run<K: Kernel>(left: Operand, jobs: &[Job]) {
         });
         return;
     }
-    let tasks = plan_panels(jobs, tokens, TILE_ROWS, threads);
-    in_parallel(tasks.len(), threads, |index| {
-        let (job, task) = &tasks[index];
+    Panels::new(jobs, tokens, TILE_ROWS, threads).run(&|job, task| {
         // SAFETY: each task has its own tokens of its own columns.
-        unsafe { K::panel(lefts[*job], task) }
+        unsafe { K::panel(lefts[job], task) }
     });
 }
 
-fn in_parallel(tasks: usize, threads: usize, body: impl Fn(usize) + Sync) {
-    if threads == 1 {
-        (0..tasks).for_each(body)
-    } else {
-        pool::run(tasks, body)
+/// Hands each thread its own share of the tasks in order, so that it reads one stream from memory, and
+/// then whatever slower threads have left of theirs. A share lies between two neighbours in `bounds`.
+/// `begin` is told each thread's first task.
+fn share_in_order(bounds: &[usize], begin: &(dyn Fn(usize) + Sync), body: &(dyn Fn(usize) + Sync)) {
+    let threads = bounds.len() - 1;
+    if threads == 1 || trace::is_on() {
+        return pool::run(threads, |own| (bounds[own]..bounds[own + 1]).for_each(body));
     }
-}
-
-/// Hands each thread its own part of the tasks in order, so that it reads one stream from memory, and
-/// then whatever slower threads have left of theirs. `begin` is told each thread's first task.
-pub(super) fn share_in_order(
-    tasks: usize,
-    threads: usize,
-    begin: &(dyn Fn(usize) + Sync),
-    body: &(dyn Fn(usize) + Sync),
-) {
-    if trace::is_on() {
-        return in_parallel(tasks, threads, body);
-    }
-    let threads = threads.min(tasks).max(1);
-    let first_of = |part: usize| (part * tasks).div_ceil(threads);
-    let next = |part: usize| CachePadded::new(AtomicUsize::new(first_of(part)));
-    let next = Vec::from_iter((0..threads).map(next));
-    let take = |part: usize| {
-        let end = first_of(part + 1);
-        // Every thread comes past every part, and reading a finished one takes it from nobody's cache.
-        if next[part].load(Relaxed) >= end {
+    let next = |&first: &usize| CachePadded::new(AtomicUsize::new(first));
+    let next = Vec::from_iter(bounds[..threads].iter().map(next));
+    let take = |share: usize| {
+        let end = bounds[share + 1];
+        // Every thread comes past every share, and reading a finished one takes it from nobody's cache.
+        if next[share].load(Relaxed) >= end {
             return None;
         }
-        Some(next[part].fetch_add(1, Relaxed)).filter(|&task| task < end)
+        Some(next[share].fetch_add(1, Relaxed)).filter(|&task| task < end)
     };
-    in_parallel(threads, threads, |_| {
+    pool::run(threads, |_| {
         let own = pool::thread_index() % threads;
-        begin(first_of(own));
-        for part in (own..threads).chain(0..own) {
-            while let Some(task) = take(part) {
+        begin(bounds[own]);
+        for share in (own..threads).chain(0..own) {
+            while let Some(task) = take(share) {
                 body(task);
             }
         }
     });
+}
+
+/// The bounds of up to `threads` shares of `count` things, none of which is empty.
+fn even_bounds(count: usize, threads: usize) -> Vec<usize> {
+    let shares = threads.clamp(1, count.max(1));
+    Vec::from_iter((0..=shares).map(|share| (share * count).div_ceil(shares)))
 }
 
 /// Shares the weights in runs of `run_len` rows. `body` gets a job's index and its rows.
@@ -139,95 +135,145 @@ fn share_streams(
         None
     };
     let begin = |run: usize| {
-        if let Some((job, rows)) = find(run).filter(|_| threads > 1) {
+        if let Some((job, rows)) = find(run) {
             read_ahead::note(jobs[job].right.matrix.addresses(rows.start));
         }
     };
-    share_in_order(jobs.iter().map(runs_of).sum(), threads, &begin, &|run| {
+    let bounds = even_bounds(jobs.iter().map(runs_of).sum(), threads);
+    share_in_order(&bounds, &begin, &|run| {
         let (job, rows) = find(run).expect("the runs were counted");
         body(job, rows);
     });
 }
 
-/// One task per block of tokens and panel, with the index of its job. Those left over after whole
-/// rounds are cut up, so that no thread idles.
-pub(super) fn plan_panels<'a>(
-    jobs: &'a [Job],
-    tokens: usize,
-    tile_rows: usize,
-    threads: usize,
-) -> Vec<(usize, Task<'a>)> {
+/// The tasks of matmuls with many tokens, in a share for each thread.
+pub(super) struct Panels<'a> {
+    /// Each with the index of its job.
+    tasks: Vec<(usize, Task<'a>)>,
+    bounds: Vec<usize>,
+}
+
+impl<'a> Panels<'a> {
+    /// Lays the tokens of all panels end to end, and gives each thread an equal length. Two threads that
+    /// share a panel both pack it, so panels stay whole unless cutting them is sooner.
+    pub(super) fn new(jobs: &[Job<'a>], tokens: usize, tile_rows: usize, threads: usize) -> Self {
+        let blocks = tokens.div_ceil(TOKENS.next_multiple_of(tile_rows));
+        let block_len = tokens.div_ceil(blocks).next_multiple_of(tile_rows);
+        let panels = whole_panels(jobs, tokens, block_len);
+        let count = panels.len();
+        let threads = threads.min(count * block_len.div_ceil(SMALLEST_SHARE));
+        let rounds = count.div_ceil(threads);
+        let is_cut = count * block_len / threads + PACKING < rounds * block_len;
+        let step = if is_cut { tile_rows } else { block_len };
+        let steps_in = |task: &Task| task.tokens.len().div_ceil(step);
+        let ends = even_bounds(panels.iter().map(|(_, task)| steps_in(task)).sum(), threads);
+
+        let (mut tasks, mut bounds) = (Vec::with_capacity(count + threads), vec![0]);
+        let mut done = 0;
+        for (job, mut rest) in panels {
+            while !rest.tokens.is_empty() {
+                let steps = steps_in(&rest).min(ends[bounds.len()] - done);
+                let mut task = rest.clone();
+                task.tokens.end = rest.tokens.end.min(rest.tokens.start + steps * step);
+                rest.tokens.start = task.tokens.end;
+                tasks.push((job, task));
+                done += steps;
+                if done == ends[bounds.len()] {
+                    bounds.push(tasks.len());
+                }
+            }
+        }
+        Self { tasks, bounds }
+    }
+
+    /// Gives `body` each task and the index of its job, in one parallel loop.
+    pub(super) fn run(&self, body: &(dyn Fn(usize, &Task) + Sync)) {
+        share_in_order(&self.bounds, &|_| {}, &|index| {
+            let (job, task) = &self.tasks[index];
+            body(*job, task);
+        });
+    }
+}
+
+/// One task for each block of tokens and each panel, with the index of its job.
+fn whole_panels<'a>(jobs: &[Job<'a>], tokens: usize, block_len: usize) -> Vec<(usize, Task<'a>)> {
     let mut tasks = Vec::new();
-    for tokens in cut(
-        0..tokens,
-        tokens.div_ceil(TOKENS.next_multiple_of(tile_rows)),
-        tile_rows,
-    ) {
+    for start in (0..tokens).step_by(block_len) {
         for (index, job) in jobs.iter().enumerate() {
             let [_, width] = job.right.shape();
             for first in (0..width).step_by(PANEL) {
                 let task = Task {
                     right: job.right,
                     out: job.out,
-                    tokens: tokens.clone(),
+                    tokens: start..tokens.min(start + block_len),
                     cols: first..width.min(first + PANEL),
                 };
                 tasks.push((index, task));
             }
         }
     }
-    let left_over = tasks.split_off(tasks.len() - tasks.len() % threads);
-    let longest = left_over.iter().map(|(_, task)| task.tokens.len()).max();
-    let parts = longest.map_or(1, |tokens| best_parts(left_over.len(), tokens, threads));
-    for (index, task) in left_over {
-        for tokens in cut(task.tokens.clone(), parts, tile_rows) {
-            let part = Task {
-                tokens,
-                ..task.clone()
-            };
-            tasks.push((index, part));
-        }
-    }
     tasks
-}
-
-/// How many parts to cut each of `tasks` into, so that the last thread ends soonest. Each part packs its
-/// panel again.
-fn best_parts(tasks: usize, tokens: usize, threads: usize) -> usize {
-    let time =
-        |parts: &usize| (tasks * parts).div_ceil(threads) * (tokens.div_ceil(*parts) + PACKING);
-    (1..=threads).min_by_key(time).unwrap_or(1)
-}
-
-/// Up to `parts` ranges of whole tiles.
-fn cut(tokens: Range<usize>, parts: usize, tile_rows: usize) -> impl Iterator<Item = Range<usize>> {
-    let share = tokens.len().div_ceil(parts).next_multiple_of(tile_rows);
-    let share = share.max(4 * tile_rows);
-    let end = tokens.end;
-    tokens
-        .step_by(share)
-        .map(move |start| start..end.min(start + share))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::sync::Mutex;
 
-    #[test]
-    fn tasks_are_cut_to_fill_their_last_round() {
-        // Halves would take two rounds, which is no sooner than leaving seven threads idle.
-        assert_eq!(best_parts(9, 512, 16), 3);
-        assert_eq!(best_parts(1, 512, 2), 2);
-        assert_eq!(best_parts(15, 512, 16), 1);
+    use itertools::{Itertools, iproduct};
+
+    use super::*;
+    use crate::kernels::cpu::gemm::kernel::Write;
+    use crate::kernels::cpu::pool::Shared;
+
+    const TILE: usize = 32;
+
+    fn with_panels<T>(
+        [tokens, width]: [usize; 2],
+        threads: usize,
+        body: impl Fn(Panels) -> T,
+    ) -> T {
+        let values = vec![0.0; width];
+        let job = Job {
+            right: Matrix::f32(&values, width).into(),
+            out: Output {
+                values: Shared::new(&mut []),
+                stride: width,
+                write: Write::Replace,
+            },
+            addend: None,
+        };
+        body(Panels::new(&[job], tokens, TILE, threads))
     }
 
     #[test]
-    fn every_task_is_shared_out_once_among_any_number_of_threads() {
-        for (tasks, threads) in [(0, 2), (1, 16), (9, 1), (9, 16), (100, 16), (100, 64)] {
-            let counts = Vec::from_iter((0..tasks).map(|_| AtomicUsize::new(0)));
-            let count = |task: usize| _ = counts[task].fetch_add(1, Relaxed);
-            share_in_order(tasks, threads, &|_| {}, &count);
-            assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
+    fn threads_get_equal_shares_unless_packing_again_would_cost_more() {
+        let tokens_by_thread = |panels: Panels| {
+            let shares = panels.bounds.iter().tuple_windows();
+            let tokens = |(_, task): &(usize, Task)| task.tokens.len();
+            Vec::from_iter(shares.map(|(&a, &b)| panels.tasks[a..b].iter().map(tokens).sum()))
+        };
+        let shares = |shape| -> Vec<usize> { with_panels(shape, 16, tokens_by_thread) };
+        assert_eq!(shares([512, 9 * PANEL]), [288; 16]);
+        assert_eq!(shares([512, 24 * PANEL]), [768; 16]);
+        assert_eq!(shares([512, 8]), [32; 16]);
+        assert_eq!(shares([512, 15 * PANEL]), [512; 15]);
+        assert_eq!(shares([64, 9 * PANEL]), [64; 9]);
+    }
+
+    #[test]
+    fn every_token_meets_every_panel_once_on_any_number_of_threads() {
+        let sizes = iproduct!([13, 100, 512, 2049], [8, 130, 576], [1, 2, 7, 16, 64]);
+        for (tokens, width, threads) in sizes {
+            let met = Mutex::new(Vec::new());
+            with_panels([tokens, width], threads, |panels| {
+                panels.run(&|_, task| {
+                    assert!(task.tokens.start.is_multiple_of(TILE));
+                    let pairs = task.tokens.clone().map(|token| (token, task.cols.start));
+                    met.lock().unwrap().extend(pairs);
+                });
+            });
+            let met = met.into_inner().unwrap().into_iter().sorted();
+            assert!(met.eq(iproduct!(0..tokens, (0..width).step_by(PANEL))));
         }
     }
 }

@@ -30,7 +30,8 @@ pub(crate) fn for_blocks<const N: usize>(
     });
 }
 
-fn each_block(len: usize, width: usize, body: impl Fn(Range<usize>) + Sync) {
+/// Gives `body` the range of each block of whole rows, in `len` values.
+pub(crate) fn each_block(len: usize, width: usize, body: impl Fn(Range<usize>) + Sync) {
     let block = rows_per_task(width) * width.max(1);
     run(len.div_ceil(block), |task| {
         body(task * block..len.min((task + 1) * block));

@@ -21,8 +21,8 @@ use bytemuck::cast_slice_mut;
 
 pub(crate) use self::hadamard::rotate_rows;
 use super::float::{self, F32};
-use super::kernel::{Kernel, Operand, Output, Task, Write};
-use super::schedule::{Job, plan_panels, share_in_order, threads_for};
+use super::kernel::{Kernel, Operand, Task, Write};
+use super::schedule::{Addend, Job, Panels, threads_for};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::pool::Shared;
 use crate::kernels::cpu::scratch::with_scratch;
@@ -51,21 +51,13 @@ impl Int8Rows {
         let shape = x.shape();
         let [_, depth] = shape;
         let [side, _] = Side::current();
-        let mut values_in_f32 = vec![0.0; x.rows_in_f32.len() * depth];
-        for (&row, values) in x
-            .rows_in_f32
-            .iter()
-            .zip(values_in_f32.chunks_exact_mut(depth))
-        {
-            x.matrix.read_row(row, values);
-        }
         Self {
             shape,
             parts: parts(depth)
                 .map(|depths| Part::new(x.flipped(), depths, side))
                 .collect(),
             rows_in_f32: x.rows_in_f32.to_vec(),
-            values_in_f32,
+            values_in_f32: read_rows(x.matrix, x.rows_in_f32),
         }
     }
 
@@ -75,7 +67,7 @@ impl Int8Rows {
             return;
         };
         let [tokens, depth] = self.shape;
-        let tasks = plan_panels(jobs, tokens, TILE_LINES, threads);
+        let panels = Panels::new(jobs, tokens, TILE_LINES, threads);
         let [_, side] = Side::current();
         let room = |job: &Job| vec![0.0; self.rows_in_f32.len() * job.out.stride];
         let mut results_in_f32 = Vec::from_iter(jobs.iter().map(room));
@@ -85,24 +77,24 @@ impl Int8Rows {
                 .map(|results| Shared::new(results)),
         );
         for (part_index, part) in self.parts.iter().enumerate() {
-            share_in_order(tasks.len(), threads, &|_| {}, &|index| {
-                let (job, task) = &tasks[index];
+            panels.run(&|job, task| {
+                let addend = jobs[job].addend;
                 // SAFETY: each task has its own tokens of its own columns. One task of each column starts
                 // at the first token, and it runs in the first part's loop.
                 unsafe {
                     // This goes first, since it leaves the weights in cache.
                     if part.depths.start == 0 && task.tokens.start == 0 {
-                        self.multiply_in_f32(task, shared[*job]);
+                        self.multiply_in_f32(task, addend, shared[job]);
                     }
                     let weights = task.right.quantized.map(|columns| &columns.0[part_index]);
                     multiply(part, weights, side, task);
-                    if let Some(addend) = jobs[*job].addend.filter(|_| part.depths.end == depth) {
+                    if let Some(addend) = addend.filter(|_| part.depths.end == depth) {
                         add_matmul(addend, task);
                     }
                 }
             });
         }
-        for (job, results) in jobs.iter().zip(&mut results_in_f32) {
+        for (job, results) in jobs.iter().zip(&results_in_f32) {
             self.place_rows_in_f32(job, results);
         }
     }
@@ -111,41 +103,27 @@ impl Int8Rows {
     ///
     /// # Safety
     /// No other task may touch those columns of `results`.
-    unsafe fn multiply_in_f32(&self, task: &Task, results: Shared) {
+    unsafe fn multiply_in_f32(&self, task: &Task, addend: Option<Addend>, results: Shared) {
         if self.rows_in_f32.is_empty() {
             return;
         }
         assert!(task.right.transposed && task.out.write == Write::Replace);
-        let out = Output {
-            values: results,
-            ..task.out
-        };
+        let mut task = task.clone();
+        task.tokens = 0..self.rows_in_f32.len();
+        task.out.values = results;
+        let weight = task.right.matrix;
         // SAFETY: promised by the caller.
-        unsafe {
-            float::stream(
-                &self.values_in_f32,
-                task.right.matrix,
-                task.cols.clone(),
-                out,
-            )
+        unsafe { float::stream(&self.values_in_f32, weight, task.cols.clone(), task.out) };
+        if let Some((left, right)) = addend {
+            let own = read_rows(left, &self.rows_in_f32);
+            // SAFETY: the same.
+            unsafe { add_matmul((Matrix::f32(&own, left.cols), right), &task) };
         }
     }
 
     /// Replaces what int8 gave for the rows in f32.
-    fn place_rows_in_f32(&self, job: &Job, results: &mut [f32]) {
+    fn place_rows_in_f32(&self, job: &Job, results: &[f32]) {
         let width = job.out.stride;
-        if let Some([left, right]) = job.addend.filter(|_| !results.is_empty()) {
-            let mut own = vec![0.0; self.rows_in_f32.len() * left.cols];
-            for (&row, own) in self.rows_in_f32.iter().zip(own.chunks_exact_mut(left.cols)) {
-                left.read_row(row, own);
-            }
-            super::ComputeDtype::F32.matmul_into(
-                Matrix::f32(&own, left.cols),
-                right,
-                results,
-                Write::Add,
-            );
-        }
         for (row, results) in self.rows_in_f32.iter().zip(results.chunks(width)) {
             // SAFETY: the tasks have written every value, and have ended.
             unsafe { job.out.values.slice(row * width, width) }.copy_from_slice(results);
@@ -176,6 +154,14 @@ impl Int8Columns {
                 .collect(),
         )
     }
+}
+
+fn read_rows(matrix: Matrix, rows: &[usize]) -> Vec<f32> {
+    let mut values = vec![0.0; rows.len() * matrix.cols];
+    for (&row, values) in rows.iter().zip(values.chunks_exact_mut(matrix.cols)) {
+        matrix.read_row(row, values);
+    }
+    values
 }
 
 /// Cuts a depth into parts of about the same size.
@@ -235,9 +221,9 @@ unsafe fn multiply(x: &Part, weights: Option<&Part>, side: Side, task: &Task) {
 ///
 /// # Safety
 /// No other task may touch this one's outputs.
-unsafe fn add_matmul([left, right]: [Matrix; 2], task: &Task) {
+unsafe fn add_matmul((left, right): Addend, task: &Task) {
     let mut task = task.clone();
-    task.right = right.into();
+    task.right = right;
     task.out.write = Write::Add;
     // SAFETY: promised by the caller.
     unsafe { F32::panel(&F32::pack(left.into()), &task) }

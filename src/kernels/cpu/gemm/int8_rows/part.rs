@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use itertools::izip;
 
 use super::hadamard::{BLOCK, rotate_block};
 use super::quantize::{Lines, Side};
-use crate::kernels::cpu::gemm::kernel::Operand;
-use crate::kernels::cpu::gemm::pack::transpose;
+use crate::kernels::cpu::gemm::float::F32;
+use crate::kernels::cpu::gemm::kernel::{Kernel, Operand};
 use crate::kernels::cpu::gemm::tile::{Left, PANEL, TileMatmul};
 use crate::kernels::cpu::gemm::word::Word;
 use crate::kernels::cpu::matrix::Matrix;
@@ -31,34 +32,37 @@ impl Part {
     /// `source` is `[depth, lines]`.
     pub(super) fn new(source: Operand, depths: Range<usize>, side: Side) -> Self {
         let [_, count] = source.shape();
-        let panels = count.div_ceil(PANEL);
-        let panel_len = Lines::tile_words(depths.len());
-        let mut words: Vec<f32> = Vec::with_capacity(panels * panel_len + LANES);
+        // A line that is a row is read by itself, so a task may be as small as a strip.
+        let task_lines = if source.transposed { LANES } else { PANEL };
+        let task_len = Lines::tile_words(depths.len()) / (PANEL / task_lines);
+        let tasks = count.next_multiple_of(PANEL) / task_lines;
+        let mut words: Vec<f32> = Vec::with_capacity(tasks * task_len + LANES);
         let skip = words.as_ptr().align_offset(64).min(LANES);
         words.resize(skip, 0.0);
-        let mut scales = vec![0.0; panels * PANEL];
-        let shared_words = Shared::spare(&mut words, panels * panel_len);
+        let mut scales = vec![0.0; tasks * task_lines];
+        let shared_words = Shared::spare(&mut words, tasks * task_len);
         let shared_scales = Shared::new(&mut scales);
-        pool::run(panels, |panel| {
+        pool::run(tasks, |task| {
+            let first = task * task_lines;
             let lines = Lines {
                 source,
-                lines: panel * PANEL..count.min((panel + 1) * PANEL),
+                lines: first..count.min(first + task_lines),
                 depths: depths.clone(),
                 side,
             };
-            // SAFETY: each panel has its own part of both.
+            // SAFETY: each task has its own part of both.
             let (words, scales) = unsafe {
                 (
-                    shared_words.cleared(panel * panel_len, panel_len),
-                    shared_scales.slice(panel * PANEL, PANEL),
+                    shared_words.cleared(task * task_len, task_len),
+                    shared_scales.slice(first, task_lines),
                 )
             };
             with_scratch([Lines::stage_len(depths.len())], |[stage]| {
-                scales.copy_from_slice(&lines.quantize(cast_slice_mut(words), stage));
+                scales.copy_from_slice(&lines.quantize(cast_slice_mut(words), stage)[..task_lines]);
             });
         });
-        // SAFETY: every panel has been cleared.
-        unsafe { words.set_len(skip + panels * panel_len) };
+        // SAFETY: every task has cleared its part.
+        unsafe { words.set_len(skip + tasks * task_len) };
         Self {
             words,
             skip,
@@ -81,16 +85,11 @@ impl Part {
         )
     }
 
-    /// Writes these depths of `factors^T * self` to `out`. The sums are taken of the rotated integers,
+    /// Writes these depths of `factors^T * self` to `out`. The sums are taken of the rotated values,
     /// and only the few results are rotated back.
     pub(super) fn weighted_sums(&self, factors: Matrix, out: &mut [f32]) {
         let (tokens, rank) = (factors.rows, factors.cols);
-        let mut factors = transpose(factors);
-        for row in factors.chunks_exact_mut(tokens) {
-            for (factor, scale) in row.iter_mut().zip(&self.scales) {
-                *factor *= scale / BLOCK as f32;
-            }
-        }
+        let factors = F32::pack(factors.into()).words;
         let stride = out.len() / rank;
         let out = Shared::new(out);
         pool::run(self.depths.len().div_ceil(BLOCK), |block| {
@@ -99,7 +98,7 @@ impl Part {
                     self.widen(block, first, panel);
                     let matmul = TileMatmul {
                         word: Word::F32,
-                        left: Left::rows(&factors[first..], tokens),
+                        left: Left::columns(&factors[first * rank..], rank),
                         panel,
                         panel_stride: BLOCK,
                         rows: rank,
@@ -120,19 +119,22 @@ impl Part {
         });
     }
 
-    /// One block of the integers of [`WIDENED`] tokens from `first` on, as rows of f32.
+    /// One block of [`WIDENED`] tokens from `first` on, as rows of f32. They are divided by [`BLOCK`], which
+    /// the two rotations multiply by.
     fn widen(&self, block: usize, first: usize, panel: &mut [f32]) {
         let len = self.depths.len().div_ceil(BLOCK);
         let tiles = self.tiles()[first / LANES * len + block..]
             .iter()
             .step_by(len);
         let rows = panel.as_chunks_mut::<LANES>().0.as_chunks_mut::<4>().0;
-        simd!(s => for (tile, rows) in tiles.zip(rows.chunks_exact_mut(LANES)) {
-            for (word, row) in tile.iter().zip(rows) {
+        let scales = self.scales[first..].as_chunks::<LANES>().0;
+        simd!(s => for (tile, rows, scales) in izip!(tiles, rows.chunks_exact_mut(LANES), scales) {
+            for (word, row, scale) in izip!(tile, rows, scales) {
+                let scale = s.splat(scale / BLOCK as f32);
                 prefetch(std::ptr::from_ref(word).wrapping_add(WIDENED * len));
                 let word = if self.side.is_biased() { s.flip_bias(s.load(word)) } else { s.load(word) };
                 for (byte, to) in row.iter_mut().enumerate() {
-                    s.store(to, s.signed_byte(word, byte));
+                    s.store(to, s.mul(s.signed_byte(word, byte), scale));
                 }
             }
         });

@@ -261,7 +261,7 @@ fn loras_thin_matmuls_are_those_of_f32_on_the_rounded_rows() {
             let mut apart = left.times(weight);
             ComputeDtype::F32.matmul_into(thin, up, &mut apart, Write::Add);
             assert!(
-                left.times_each(&[(weight, Some([thin, up]))]) == [apart],
+                left.times_each(&[(weight, Some((thin, up.into())))]) == [apart],
                 "{level:?}"
             );
 
