@@ -1,7 +1,8 @@
 //! Files that are read in place through a memory map.
 //!
 //! Whatever is written into such a file shows in the map at once, so its readers check that nothing
-//! has been. Renaming or removing the file is harmless, since the map keeps the old content.
+//! has been. Renaming or removing the file is harmless, since the map keeps the old content. Windows
+//! lets nobody truncate or replace a mapped file.
 
 use std::fs::File;
 use std::ops::Deref;

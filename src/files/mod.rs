@@ -43,8 +43,8 @@ pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
 /// Removes a file or a folder, if it is there.
 pub(crate) fn remove(path: &Path) -> Result<()> {
     match fs::symlink_metadata(path) {
-        Ok(found) if found.is_dir() => fs::remove_dir_all(path).at(path),
-        Ok(_) => fs::remove_file(path).at(path),
+        Ok(found) if found.is_dir() => rename::once_free(|| fs::remove_dir_all(path)).at(path),
+        Ok(_) => rename::once_free(|| fs::remove_file(path)).at(path),
         Err(_) => Ok(()),
     }
 }

@@ -1,6 +1,6 @@
-//! Renames that outlast a virus scanner.
+//! Renames and removals that outlast a virus scanner.
 //!
-//! Windows refuses to rename a file, or the folder above it, while another process has it open.
+//! Windows refuses to rename or remove a file, or the folder above it, while another process has it open.
 //! Scanners and indexers open every new file for a moment.
 
 use std::fs;
@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Renames `from`, and replaces any file `to`.
 pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    retry(PATIENCE, is_in_use, || fs::rename(from, to))
+    once_free(|| fs::rename(from, to))
 }
 
 /// Renames `from`, unless `to` exists.
@@ -25,9 +25,20 @@ pub(super) fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
         return Ok(());
     }
     // Some network drives cannot check and rename in one step.
-    retry(PATIENCE, is_in_use, || match to.symlink_metadata() {
+    once_free(|| match to.symlink_metadata() {
         Ok(_) => Err(io::ErrorKind::AlreadyExists.into()),
         Err(_) => fs::rename(from, to),
+    })
+}
+
+/// Repeats `attempt` for a while if another process has its file open.
+pub(super) fn once_free(attempt: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    retry(PATIENCE, is_in_use, attempt).map_err(|error| {
+        if !is_in_use(&error) {
+            return error;
+        }
+        let hint = "close any program that has it open, such as one that runs this model";
+        io::Error::new(error.kind(), format!("{error}; {hint}"))
     })
 }
 

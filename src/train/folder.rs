@@ -20,7 +20,7 @@ const LOCK: &str = "run.lock";
 pub(super) struct RunFolder {
     path: PathBuf,
     created: bool,
-    _lock: File,
+    lock: Option<File>,
 }
 
 /// Refuses a folder that holds anything but this job's own run.
@@ -90,7 +90,7 @@ impl RunFolder {
         Ok(Self {
             path,
             created,
-            _lock: lock,
+            lock: Some(lock),
         })
     }
 }
@@ -102,6 +102,8 @@ impl Drop for RunFolder {
             && fs::remove_file(self.path.join(LOCK)).is_ok()
             && self.created
         {
+            // On Windows and NFS, a removed file stays in its folder for as long as it is open.
+            drop(self.lock.take());
             let _ = fs::remove_dir(&self.path);
         }
     }

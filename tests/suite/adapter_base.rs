@@ -1,5 +1,4 @@
 //! An adapter runs on the weights that it was trained on, once, and held as they were.
-#![cfg(unix)]
 
 use rotary_lm::{FloatType, LoadOptions, Pretrained, Source};
 

@@ -59,6 +59,7 @@ fn the_best_step_is_the_result_where_validation_can_tell_it_from_the_last() {
     );
 
     // The folder of a finished run takes another choice.
+    drop(result);
     let mut last = job.clone();
     last.config.training.export = Export::Last;
     assert_eq!(last.run(&device(), &()).unwrap().exported_step, STEPS);

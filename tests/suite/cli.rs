@@ -85,7 +85,7 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
         ("generate -m chat -p a --device 9", ["device", "9"]),
         (
             "perplexity -m chat --data absent.txt",
-            ["absent.txt", "o such file"],
+            ["absent.txt", "os error 2"],
         ),
         (
             "train --config bad.toml --data a --out b",

@@ -279,7 +279,7 @@ fn guesses_from_the_context_or_a_draft_change_no_answer() {
     assert!(accepted[0] > 0 && accepted[1] > accepted[0], "{accepted:?}");
     assert!(guessed > accepted.iter().sum(), "no guess was wrong");
 
-    let folder = scratch.model("chat");
+    let folder = scratch.path("chat");
     copy_folder(&fixture("tokenizers/byte-fallback"), &folder);
     let stranger = load(&LoadOptions::new(folder));
     let engine = Engine::new(&model, EngineConfig::new()).unwrap();

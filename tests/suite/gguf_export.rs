@@ -303,11 +303,19 @@ fn the_program_exports_a_chat_model_with_its_adapter() {
     let done = scratch
         .run("export -m chat --adapter lora --out new/it's.gguf")
         .ok();
+    // PowerShell doubles a quote.
+    let quoted = |kind: &str| {
+        if cfg!(windows) {
+            format!("'new/it''s.{kind}'")
+        } else {
+            format!("\"new/it's.{kind}\"")
+        }
+    };
     assert_says(
         &done.stdout,
         &[
-            "llama-cli -m \"new/it's.gguf\"",
-            "ollama create it-s -f \"new/it's.Modelfile\"",
+            &format!("llama-cli -m {}", quoted("gguf")),
+            &format!("ollama create it-s -f {}\n", quoted("Modelfile")),
         ],
     );
 

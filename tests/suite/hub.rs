@@ -380,9 +380,9 @@ fn a_proxy_is_never_bypassed() {
         ] {
             command.env_remove(name);
         }
-        command.env("ALL_PROXY", address).spawn().unwrap()
+        command.env("all_proxy", address).spawn().unwrap()
     };
-    Outcome::of(start("gopher://127.0.0.1:1")).refused(&["ALL_PROXY"]);
+    Outcome::of(start("gopher://127.0.0.1:1")).refused(&["all_proxy"]);
 
     let mut child = start(&format!("socks5://{}", proxy.local_addr().unwrap()));
     let mut version = [0];

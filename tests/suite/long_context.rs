@@ -86,15 +86,21 @@ fn a_fine_tune_records_its_scaling_and_length() {
 
 #[test]
 fn context_scores_each_row_as_perplexity_does_under_its_flags() {
+    // Windows has no angle brackets in names.
+    let [model, data] = if cfg!(windows) {
+        ["&b", "&i.txt"]
+    } else {
+        ["<b>&", "<i>.txt"]
+    };
     let scratch = Scratch::new();
     fs::rename(
         scratch.model_with("chat", &json!({"max_position_embeddings": 16})),
-        scratch.path("<b>&"),
+        scratch.path(model),
     )
     .unwrap();
-    scratch.write("<i>.txt", prose(90));
+    scratch.write(data, prose(90));
     let report = scratch
-        .run("context -m <b>& --data <i>.txt --seq-len 48 --search-budget 2 --max-windows 1 --out out --json")
+        .run(&format!("context -m {model} --data {data} --seq-len 48 --search-budget 2 --max-windows 1 --out out --json"))
         .json();
     let rows: Vec<serde_json::Value> = list(&report["rows"]);
     let names = Vec::from_iter(rows.iter().map(|row| text(&row["scaling"])));
@@ -120,7 +126,7 @@ fn context_scores_each_row_as_perplexity_does_under_its_flags() {
             "48 --max-windows 1"
         };
         let line = format!(
-            "perplexity -m <b>& --data <i>.txt --json --seq-len {windows} {}",
+            "perplexity -m {model} --data {data} --json --seq-len {windows} {}",
             text(&row["flags"])
         );
         let expected = scratch.run(&line).json()["loss"].as_f64().unwrap();
@@ -133,7 +139,12 @@ fn context_scores_each_row_as_perplexity_does_under_its_flags() {
     assert_eq!(rows.iter().find(recommended).unwrap()["tied"], true);
     assert!(rows.iter().all(|row| row["recall"].is_null()));
     let page = fs::read_to_string(scratch.path("out/context.html")).unwrap();
-    assert_says(&page, &["&lt;b&gt;&amp;", "&lt;i&gt;.txt"]);
+    let escaped = if cfg!(windows) {
+        ["&amp;b", "&amp;i.txt"]
+    } else {
+        ["&lt;b&gt;&amp;", "&lt;i&gt;.txt"]
+    };
+    assert_says(&page, &escaped);
     assert!(page.matches("<svg").count() == 5 && !page.contains("<b>") && !page.contains("<i>"));
     assert_eq!(
         fs::read_to_string(scratch.path("out/context.csv"))

@@ -43,7 +43,7 @@ mod mpi;
 mod own_mixer;
 mod own_model;
 mod parts;
-#[cfg(all(unix, any(feature = "flex", feature = "ndarray")))]
+#[cfg(any(feature = "flex", feature = "ndarray"))]
 mod precision;
 mod preferences;
 mod program;

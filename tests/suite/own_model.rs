@@ -251,6 +251,7 @@ fn batches_give_transformers_loss_however_they_are_packed() {
         );
     }
     assert_refused(model.batches(&[], &BatchConfig::new(), &()), &["empty"]);
+    drop(model);
     let base = load(&LoadOptions::new(scratch.base_model()));
     assert_refused(
         base.batches(&records, &BatchConfig::new(), &()),

@@ -9,20 +9,13 @@ use rotary_lm::{
 };
 
 use crate::program::*;
-use crate::resume::{RUN, assert_resumes_exactly, started, workshop};
+use crate::resume::{RUN, assert_resumes_exactly, interrupt, workshop};
 use crate::support::*;
 use crate::training::{metric, reference_job};
 
 fn mean_distance(found: &[f32], expected: &[f32]) -> f32 {
     let distances = found.iter().zip(expected).map(|(a, b)| (a - b).abs());
     distances.sum::<f32>() / expected.len() as f32
-}
-
-/// Stops a run in `out` after a few steps.
-fn interrupt(scratch: &Scratch, line: &str) {
-    let child = started(scratch, line, 2);
-    signal(child.id(), "INT");
-    assert_eq!(Outcome::of(child).status, Some(130));
 }
 
 #[test]

@@ -14,6 +14,7 @@ use rotary_lm::{
 };
 use serde_json::{Value, json};
 
+use crate::resume::{assert_resumes_exactly, interrupt};
 use crate::support::*;
 use crate::training::{metric, reference_job};
 
@@ -197,18 +198,12 @@ fn broken_preferences_and_the_wrong_objective_are_refused() {
     run("--data preferences.jsonl --columns completion=chosen").ok();
 }
 
-#[cfg(unix)]
 #[test]
 fn dpo_and_dropout_resume_exactly() {
-    use crate::program::{Outcome, signal};
-    use crate::resume::{assert_resumes_exactly, started};
-
     for kind in ["--full", "--lora-dropout 0.3"] {
         let scratch = dpo_workshop();
         let line = format!("{DPO_RUN} {kind}");
-        let child = started(&scratch, &line, 2);
-        signal(child.id(), "TERM");
-        assert_eq!(Outcome::of(child).status, Some(143));
+        interrupt(&scratch, &line);
         let other_beta = scratch.run(&format!("{line} --out out --resume --beta 0.2"));
         other_beta.refused(&["objective", "beta 0.1"]);
         assert_resumes_exactly(&scratch, &line);

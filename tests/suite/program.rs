@@ -61,6 +61,9 @@ impl Scratch {
             "HF_HUB_CACHE",
             "HF_ENDPOINT",
             "TRANSFORMERS_OFFLINE",
+            // On Windows, these tell which shell to quote for.
+            "MSYSTEM",
+            "PROMPT",
         ] {
             command.env_remove(name);
         }

@@ -1,11 +1,11 @@
 //! However a run is stopped, `--resume` ends with the weights of an unbroken run.
-#![cfg(unix)]
 
 use std::fs;
-use std::os::unix::process::CommandExt;
 use std::process::Child;
 
-use crate::program::*;
+use crate::program::wait_until;
+#[cfg(unix)]
+use crate::program::{Outcome, ROTARY, signal, words};
 use crate::rollouts::{DISTILL_RUN, GRPO_RUN, rollout_workshop};
 use crate::support::*;
 use crate::training::metric;
@@ -32,8 +32,9 @@ pub fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
     let mut command = scratch.command(&format!("{line} --out out --resume"));
     // If the tests run under `nohup`, the program would rightly go on ignoring SIGHUP.
     // SAFETY: `signal` is safe to call between fork and exec.
+    #[cfg(unix)]
     unsafe {
-        command.pre_exec(|| {
+        std::os::unix::process::CommandExt::pre_exec(&mut command, || {
             libc::signal(libc::SIGHUP, libc::SIG_DFL);
             Ok(())
         })
@@ -41,6 +42,12 @@ pub fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
     let child = command.spawn().unwrap();
     wait_for_step(scratch, step);
     child
+}
+
+/// Kills a run in `out` after it has saved a few steps.
+pub fn interrupt(scratch: &Scratch, line: &str) {
+    let mut child = started(scratch, &format!("{line} --save-every 2"), 4);
+    child.kill().and(child.wait()).unwrap();
 }
 
 pub fn assert_resumes_exactly(scratch: &Scratch, line: &str) {
@@ -60,6 +67,7 @@ pub fn assert_resumes_exactly(scratch: &Scratch, line: &str) {
     );
 }
 
+#[cfg(unix)]
 #[test]
 fn each_signal_saves_and_exits() {
     let scratch = workshop();
@@ -103,9 +111,7 @@ fn a_run_that_samples_resumes_with_the_same_samples_and_weights() {
         DISTILL_RUN,
     ] {
         let scratch = rollout_workshop();
-        let child = started(&scratch, &format!("{line} --save-every 2"), 4);
-        signal(child.id(), "KILL");
-        Outcome::of(child);
+        interrupt(&scratch, line);
         let longer = line.replace("tokens 6", "tokens 7");
         scratch
             .run(&format!("{longer} --out out --resume"))
@@ -117,6 +123,7 @@ fn a_run_that_samples_resumes_with_the_same_samples_and_weights() {
     }
 }
 
+#[cfg(unix)]
 #[test]
 fn a_write_that_runs_out_of_room_loses_nothing() {
     let scratch = workshop();

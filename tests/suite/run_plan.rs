@@ -46,7 +46,7 @@ fn splits_are_known_by_name_and_test_data_is_never_trained_on() {
                 "on 5 examples",
                 "3 held out",
                 "test data is not used",
-                names[2],
+                &names[2].replace('/', std::path::MAIN_SEPARATOR_STR),
                 "README.md",
             ],
         );

@@ -416,6 +416,7 @@ fn sigterm_ends_the_streams_and_then_the_server() {
     assert_eq!(server.child.wait().unwrap().code(), Some(0));
 }
 
+#[cfg(unix)]
 #[test]
 fn the_server_stops_when_its_models_file_is_written_to() {
     let mut server = Served::start("");

@@ -55,7 +55,7 @@ impl Flags {
             flags += &format!(" -r {}", quoted(&stop));
         }
         terminal.print_escaped(&format!(
-            "wrote {out} and {}. Run it with either of:\n  llama-cli -m {}{flags}\n  ollama create {name} -f {} && ollama run {name}\n",
+            "wrote {out} and {}. Run it with llama.cpp:\n  llama-cli -m {}{flags}\nor with Ollama:\n  ollama create {name} -f {}\n  ollama run {name}\n",
             modelfile.display(),
             quoted(&self.out),
             quoted(&modelfile)

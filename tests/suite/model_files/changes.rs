@@ -1,6 +1,6 @@
 //! Model files that change while they are mapped.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use rotary_lm::{GenerateConfig, GgufType, LoadOptions, Pretrained};
@@ -36,6 +36,7 @@ fn answer(model: &Pretrained, on_text: &mut dyn FnMut(usize, &str)) -> rotary_lm
         .tokens)
 }
 
+#[cfg(unix)]
 #[test]
 fn a_file_that_is_written_to_stops_all_work_by_name() {
     let overwrite = |path: &Path| fs::write(path, other_weights(path)).unwrap();
@@ -43,7 +44,7 @@ fn a_file_that_is_written_to_stops_all_work_by_name() {
     let keep_time = |path: &Path| {
         let time = fs::metadata(path).unwrap().modified().unwrap();
         overwrite(path);
-        let file = File::options().write(true).open(path).unwrap();
+        let file = fs::File::options().write(true).open(path).unwrap();
         file.set_modified(time).unwrap();
     };
     for change in [&overwrite as &dyn Fn(&Path), &truncate, &keep_time] {
@@ -64,6 +65,7 @@ fn a_file_that_is_written_to_stops_all_work_by_name() {
     }
 }
 
+#[cfg(unix)]
 #[test]
 fn a_file_may_be_renamed_over_or_removed() {
     let scratch = Scratch::new();
@@ -77,6 +79,7 @@ fn a_file_may_be_renamed_over_or_removed() {
 }
 
 /// Whether the change falls between two passes or within one, the program says so.
+#[cfg(unix)]
 #[test]
 fn the_program_fails_with_a_message_when_its_file_is_emptied() {
     use std::io::Read;
@@ -90,4 +93,17 @@ fn the_program_fails_with_a_message_when_its_file_is_emptied() {
     let output = child.wait_with_output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert_says(&String::from_utf8_lossy(&output.stderr), &["changed while"]);
+}
+
+#[cfg(windows)]
+#[test]
+fn windows_keeps_a_file_as_it_is_until_its_model_is_dropped() {
+    let scratch = Scratch::new();
+    for (model, path) in models(&scratch) {
+        let expected = answer(&model, &mut |_, _| {}).unwrap();
+        assert!(fs::write(&path, other_weights(&path)).is_err());
+        assert_eq!(answer(&model, &mut |_, _| {}).unwrap(), expected);
+        drop(model);
+        fs::remove_file(&path).unwrap();
+    }
 }
