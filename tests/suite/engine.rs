@@ -34,7 +34,7 @@ fn plain() -> EngineConfig {
     EngineConfig::for_batches(1).with_speculate(false)
 }
 
-pub fn complete(engine: &mut Engine, request: Request) -> Completion {
+fn complete(engine: &mut Engine, request: Request) -> Completion {
     let answers = engine.complete(vec![request], &mut |_, _| {}, &());
     answers.unwrap().remove(0)
 }

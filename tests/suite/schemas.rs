@@ -5,7 +5,7 @@ use rotary_lm::{
 };
 use serde_json::{Value, json};
 
-use crate::engine::{complete, greedy, prompt, roomy};
+use crate::engine::{greedy, prompt, roomy};
 use crate::support::*;
 
 #[test]
