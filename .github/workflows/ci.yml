@@ -31,5 +31,4 @@ jobs:
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - uses: Swatinem/rust-cache@v2
       - run: cargo test --locked
-      - run: cargo check --locked --features metal
-        if: runner.os == 'macOS'
+      - run: cargo check --locked --features ${{ runner.os == 'macOS' && 'metal' || 'wgpu' }}

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, diagnostic, invalid};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// A graphics card or Apple silicon's GPU if there is one, then Flex or ndarray, another integrated
+    /// A graphics card or Apple silicon's GPU if there is one, then Flex or ndarray, any other
     /// GPU, libtorch on the CPU, and last a software adapter.
     #[default]
     Auto,
@@ -102,7 +102,7 @@ fn best(placement: &Placement) -> Result<Opened> {
             match backend.open_on(placement) {
                 Ok(opened) if prefers_cpu_to(&opened, placement, &compiled) => {
                     passed_over.push(format!(
-                        "{} is an integrated GPU; choose the {backend} backend to use it",
+                        "{} is integrated, or not known to be a graphics card; choose the {backend} backend to use it",
                         opened.name
                     ));
                 }
@@ -131,7 +131,8 @@ fn best(placement: &Placement) -> Result<Opened> {
 /// or bf16. Apple silicon's is large enough to make up for that.
 fn prefers_cpu_to(gpu: &Opened, placement: &Placement, compiled: &[Backend]) -> bool {
     let has_cpu_kernels = compiled.contains(&Backend::Flex) || compiled.contains(&Backend::NdArray);
-    gpu.is_integrated && !APPLE_SILICON && has_cpu_kernels && matches!(placement, Placement::Any(_))
+    let is_small = gpu.is_gpu && !gpu.is_card && !APPLE_SILICON;
+    is_small && has_cpu_kernels && matches!(placement, Placement::Any(_))
 }
 
 impl fmt::Display for Backend {
@@ -152,7 +153,7 @@ impl FromStr for Backend {
             .find(|b| b.to_string() == text);
         found.ok_or_else(|| {
             invalid!(
-                "unknown backend {text:?}; choose auto, flex, ndarray, wgpu, tch, cuda or rocm"
+                "unknown backend {text:?}; choose auto, flex, ndarray, wgpu, tch, cuda or rocm (Vulkan and Metal are wgpu)"
             )
         })
     }
@@ -184,7 +185,8 @@ pub struct Opened {
     pub is_gpu: bool,
     /// Why each backend or GPU that was tried before this one was not chosen.
     pub passed_over: Vec<String>,
-    pub(super) is_integrated: bool,
+    /// False for an integrated or a virtual GPU too, and for one whose driver does not say.
+    pub(super) is_card: bool,
 }
 
 impl Opened {
@@ -195,7 +197,7 @@ impl Opened {
             name,
             is_gpu,
             passed_over: Vec::new(),
-            is_integrated: false,
+            is_card: is_gpu,
         }
     }
 
@@ -211,8 +213,8 @@ mod tests {
 
     #[test]
     fn an_integrated_gpu_is_used_if_it_is_named_or_the_build_has_no_cpu_kernels() {
-        let gpu = |is_integrated| Opened {
-            is_integrated,
+        let gpu = |is_integrated: bool| Opened {
+            is_card: !is_integrated,
             ..Opened::new(Device::default(), Backend::Wgpu, "a GPU".to_owned(), true)
         };
         let (any, named) = (Placement::Any(0), Placement::Named("0".to_owned()));

@@ -15,19 +15,18 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
     use burn::tensor::DeviceKind::{Cpu, DefaultDevice, DiscreteGpu, IntegratedGpu};
 
     keep_compiled_kernels();
-    let (kinds, wanted) = match placement {
+    let kinds = match placement {
         Placement::Any(slot) => {
             // A lone process need not count the GPUs.
             let number = match slot {
                 0 => 0,
                 _ => gpu_of(*slot, gpu_count(&Device::wgpu(DiscreteGpu(0)))),
             };
-            let kinds = vec![DiscreteGpu(number), IntegratedGpu(0), DefaultDevice];
-            (kinds, "adapter")
+            vec![DiscreteGpu(number), IntegratedGpu(0), DefaultDevice]
         }
         Placement::Named(name) => {
             let (kind, number) = name.split_once(':').unwrap_or(("", name));
-            let kinds = match (kind, number.parse()) {
+            match (kind, number.parse()) {
                 _ if name == "cpu" => vec![Cpu],
                 ("", Ok(number)) => vec![DiscreteGpu(number), IntegratedGpu(number)],
                 ("discrete", Ok(number)) => vec![DiscreteGpu(number)],
@@ -38,8 +37,7 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
                         "wgpu has no device called {name:?}; {hint}"
                     )));
                 }
-            };
-            (kinds, name.as_str())
+            }
         }
     };
     let mut cause = String::new();
@@ -56,14 +54,16 @@ pub(super) fn wgpu(placement: &Placement) -> Result<Opened> {
     if let Some(first) = failures.into_iter().next() {
         return Err(Error::Device(first.into()));
     }
-    let wanted = if wanted == "adapter" {
-        wanted.to_owned()
-    } else {
-        format!("device {wanted:?}")
-    };
+    if let Placement::Named(name) = placement
+        && let Ok(Opened { name: other, .. }) = wgpu_adapter(DefaultDevice)
+    {
+        return Err(Error::Device(diagnostic!(
+            "wgpu has no device {name:?}; its default is {other}"
+        )));
+    }
     let hint = "install a Vulkan, Metal or DirectX 12 driver (Debian: mesa-vulkan-drivers), or choose another backend";
     Err(Error::Device(diagnostic!(
-        "wgpu found no {wanted} ({cause}); {hint}"
+        "wgpu found no adapter ({cause}); {hint}"
     )))
 }
 
@@ -92,7 +92,7 @@ fn wgpu_adapter(kind: burn::tensor::DeviceKind) -> Result<Opened, String> {
         );
         super::adapter_memory::note_capacity(&device, &setup.adapter);
         Ok(Opened {
-            is_integrated: adapter.device_type == DeviceType::IntegratedGpu,
+            is_card: adapter.device_type == DeviceType::DiscreteGpu,
             ..Opened::new(device, Backend::Wgpu, name, is_gpu)
         })
     });

@@ -23,6 +23,8 @@ pub(crate) use read::{read_json, read_versioned};
 #[cfg(feature = "hub")]
 pub(crate) use rename::rename;
 #[cfg(feature = "text")]
+pub(crate) use rename::with_hint_if_in_use;
+#[cfg(feature = "text")]
 pub(crate) use temporary::TEMPORARY_PREFIX;
 #[cfg(feature = "text")]
 pub(crate) use write::{Staged, check_free, check_writable};

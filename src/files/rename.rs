@@ -33,13 +33,15 @@ pub(super) fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
 
 /// Repeats `attempt` for a while if another process has its file open.
 pub(super) fn once_free(attempt: impl FnMut() -> io::Result<()>) -> io::Result<()> {
-    retry(PATIENCE, is_in_use, attempt).map_err(|error| {
-        if !is_in_use(&error) {
-            return error;
-        }
-        let hint = "close any program that has it open, such as one that runs this model";
-        io::Error::new(error.kind(), format!("{error}; {hint}"))
-    })
+    retry(PATIENCE, is_in_use, attempt).map_err(with_hint_if_in_use)
+}
+
+pub(crate) fn with_hint_if_in_use(error: io::Error) -> io::Error {
+    if !is_in_use(&error) {
+        return error;
+    }
+    let message = format!("{error}; if another program has it open, close that first");
+    io::Error::new(error.kind(), message)
 }
 
 fn is_in_use(error: &io::Error) -> bool {

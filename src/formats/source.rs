@@ -181,7 +181,8 @@ impl Source {
         };
         let name = match self.in_memory {
             Some(_) => self.name.clone(),
-            None => std::fs::canonicalize(&files.path).at(&files.path)?,
+            // Other programs read this name too, so on Windows it has no `\\?\` in front.
+            None => dunce::canonicalize(&files.path).at(&files.path)?,
         };
         let name = name.to_string_lossy().into_owned();
         ensure!(!name.is_empty(), "files in memory need a name");

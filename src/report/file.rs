@@ -44,7 +44,8 @@ pub(crate) fn check_replaceable(path: &Path) -> Result<()> {
     }
     if path.is_file() && is_empty_or_unedited(path).at(path)? {
         // Windows refuses this while Excel has the file open.
-        File::options().write(true).open(path).at(path)?;
+        let opened = File::options().write(true).open(path);
+        opened.map_err(files::with_hint_if_in_use).at(path)?;
         return files::check_writable(files::folder_of(path));
     }
     let message = "this exists, and is not an earlier report that is known to be unedited; remove it, \

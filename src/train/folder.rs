@@ -19,7 +19,8 @@ const LOCK: &str = "run.lock";
 /// A folder that this process alone may write to.
 pub(super) struct RunFolder {
     path: PathBuf,
-    created: bool,
+    /// How many folders at the end of the path were made for it.
+    created: usize,
     lock: Option<File>,
 }
 
@@ -68,7 +69,10 @@ pub(super) fn clear(folder: &Path) -> Result<()> {
 impl RunFolder {
     pub(super) fn claim(job: &TrainJob, watcher: &dyn Watcher) -> Result<Self> {
         let path = job.out.clone();
-        let created = !job.out.exists();
+        let created = path
+            .ancestors()
+            .take_while(|folder| !folder.exists())
+            .count();
         let lock_path = path.join(LOCK);
         // A folder that holds something else is not given a lock file, and a run in progress is reported as such.
         if !lock_path.exists() {
@@ -98,13 +102,14 @@ impl RunFolder {
 /// A run that failed before it began leaves nothing behind.
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        if !self.path.join(manifest::FILE).exists()
-            && fs::remove_file(self.path.join(LOCK)).is_ok()
-            && self.created
+        if self.path.join(manifest::FILE).exists() || fs::remove_file(self.path.join(LOCK)).is_err()
         {
-            // On Windows and NFS, a removed file stays in its folder for as long as it is open.
-            drop(self.lock.take());
-            let _ = fs::remove_dir(&self.path);
+            return;
+        }
+        // On Windows and NFS, a removed file stays in its folder for as long as it is open.
+        drop(self.lock.take());
+        for folder in self.path.ancestors().take(self.created) {
+            let _ = fs::remove_dir(folder);
         }
     }
 }

@@ -83,9 +83,13 @@ impl MetricsFile {
         Ok(())
     }
 
-    /// Puts the lines safely on disk and draws the chart. Sampled answers add panels to it.
+    /// Puts the lines safely on disk.
     pub(super) fn flush(&self) -> Result<()> {
-        self.log.flush()?;
+        self.log.flush()
+    }
+
+    /// Draws the chart. Sampled answers add panels to it.
+    pub(super) fn draw(&self) -> Result<()> {
         let mut charts = Vec::new();
         if !self.lines.iter().any(|line| has_rewards(&line.metrics)) {
             charts.push(self.chart("loss (nats)", |line| {

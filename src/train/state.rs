@@ -134,8 +134,7 @@ impl States {
                 self.latest = Some(Save::write(&folder, progress, layout, tensors)?);
             }
         }
-        self.write_pointer(progress.step)?;
-        self.remove_old_saves(progress)
+        self.write_pointer(progress.step)
     }
 
     /// Notes that the result has been written.
@@ -159,7 +158,7 @@ impl States {
     }
 
     /// Keeps this save and the one before, and the best that each of them knows.
-    fn remove_old_saves(&self, progress: &Progress) -> Result<()> {
+    pub(super) fn remove_old_saves(&self, progress: &Progress) -> Result<()> {
         let previous = self.previous(progress.step)?;
         let earlier = previous.and_then(|step| Save::open(&self.folder_of(step)).ok());
         let best = [progress.best, earlier.and_then(|save| save.progress.best)];

@@ -148,6 +148,16 @@ fn auto_says_why_it_passed_over_a_gpu_backend() {
     }
 }
 
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_gpu_that_wgpu_lacks_is_refused_with_the_one_that_it_has() {
+    let scratch = Scratch::new();
+    scratch.model("chat");
+    scratch
+        .run("generate -m chat -p yes --backend wgpu --device 99")
+        .refused(&["no device \"99\"", "its default is"]);
+}
+
 #[cfg(all(feature = "wgpu", target_os = "linux"))]
 #[test]
 fn cubecl_caches_in_the_users_folder_and_not_in_a_cargo_project() {

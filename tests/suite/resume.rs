@@ -139,6 +139,27 @@ fn a_write_that_runs_out_of_room_loses_nothing() {
 }
 
 #[test]
+fn a_chart_that_cannot_be_replaced_ends_no_run() {
+    let scratch = workshop();
+    interrupt(&scratch, RUN);
+    fs::remove_file(scratch.path("out/loss.svg")).unwrap();
+    scratch.write("out/loss.svg/in the way", "");
+    let done = scratch.run(&format!("{RUN} --out out --resume"));
+    assert_says(&done.stderr, &["the chart was not redrawn", "loss.svg"]);
+    assert_eq!(done.json()["steps"], 24);
+}
+
+#[test]
+fn a_refused_run_removes_every_folder_that_it_made() {
+    let scratch = workshop();
+    fs::create_dir(scratch.path("mine")).unwrap();
+    scratch
+        .run(&format!("{RUN} --out mine/runs/out --max-memory 1K"))
+        .refused(&["memory"]);
+    assert_eq!(fs::read_dir(scratch.path("mine")).unwrap().count(), 0);
+}
+
+#[test]
 fn a_folder_is_used_only_by_its_own_run() {
     let scratch = workshop();
     let mut child = started(&scratch, &RUN.replace("24", "99999"), 1);

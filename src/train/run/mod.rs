@@ -319,8 +319,14 @@ impl<'a> Run<'a> {
     fn save(&mut self) -> Result<()> {
         let began = Instant::now();
         if let Some(output) = &mut self.output {
+            // A viewer or a backup program may hold the chart or an old save, and the run needs neither.
+            let warn =
+                |what: &str, error: Error| self.watcher.note(&format!("warning: {what}: {error}"));
             if self.progress.step > 0 {
                 output.metrics.flush()?;
+                if let Err(error) = output.metrics.draw() {
+                    warn("the chart was not redrawn", error);
+                }
                 output.samples.iter().try_for_each(StepLog::flush)?;
             }
             let weights = parameters::values(&self.model.decoder);
@@ -328,6 +334,9 @@ impl<'a> Run<'a> {
             output
                 .states
                 .save(&self.progress, &self.layout, [&weights, means, variances])?;
+            if let Err(error) = output.states.remove_old_saves(&self.progress) {
+                warn("an old save was not removed", error);
+            }
         }
         self.clock.record_save(began.elapsed().as_secs_f64());
         Ok(())

@@ -34,7 +34,7 @@ pub(super) type Addend<'a> = (Matrix<'a>, Operand<'a>);
 pub(super) struct Job<'a> {
     pub(super) right: Operand<'a>,
     pub(super) out: Output<'a>,
-    /// A further matmul to add. Only `Int8Rows::run` reads it.
+    /// A further matmul, which `Int8Rows::run` adds. For the other kernels, `LeftSide` does so afterwards.
     pub(super) addend: Option<Addend<'a>>,
 }
 
@@ -155,16 +155,21 @@ pub(super) struct Panels<'a> {
 
 impl<'a> Panels<'a> {
     /// Lays the tokens of all panels end to end, and gives each thread an equal length. Two threads that
-    /// share a panel both pack it, so panels stay whole unless cutting them is sooner.
+    /// share a panel both pack it, so panels stay whole unless cutting them finishes sooner.
     pub(super) fn new(jobs: &[Job<'a>], tokens: usize, tile_rows: usize, threads: usize) -> Self {
         let blocks = tokens.div_ceil(TOKENS.next_multiple_of(tile_rows));
         let block_len = tokens.div_ceil(blocks).next_multiple_of(tile_rows);
         let panels = whole_panels(jobs, tokens, block_len);
         let count = panels.len();
         let threads = threads.min(count * block_len.div_ceil(SMALLEST_SHARE));
-        let rounds = count.div_ceil(threads);
-        let is_cut = count * block_len / threads + PACKING < rounds * block_len;
-        let step = if is_cut { tile_rows } else { block_len };
+        // The tokens' worth of time that the busiest thread takes, either way.
+        let if_whole = count.div_ceil(threads) * block_len;
+        let if_cut = count * block_len / threads + PACKING;
+        let step = if if_cut < if_whole {
+            tile_rows
+        } else {
+            block_len
+        };
         let steps_in = |task: &Task| task.tokens.len().div_ceil(step);
         let ends = even_bounds(panels.iter().map(|(_, task)| steps_in(task)).sum(), threads);
 

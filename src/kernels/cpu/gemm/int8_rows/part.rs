@@ -43,6 +43,7 @@ impl Part {
         let shared_words = Shared::spare(&mut words, tasks * task_len);
         let shared_scales = Shared::new(&mut scales);
         pool::run(tasks, |task| {
+            // A task in the padding of the last panel has no lines, and only clears its part.
             let first = task * task_lines;
             let lines = Lines {
                 source,
