@@ -283,6 +283,7 @@ mod tests {
     use burn::tensor::Device;
 
     use super::*;
+    use crate::kernels::cpu::simd::Level;
     use crate::ops::Host;
     use crate::{Backend, DecoderConfig, MultiHeadAttentionConfig};
 
@@ -338,6 +339,11 @@ mod tests {
 
     #[test]
     fn every_gradient_in_bf16_and_int8_is_near_that_in_f32() {
+        // Other tests switch the instruction set, and int8 must keep one from its quantizing to its matmul.
+        Level::each(|_| assert_gradients_are_near_f32());
+    }
+
+    fn assert_gradients_are_near_f32() {
         struct Collect(burn::tensor::Gradients, Vec<Vec<f32>>);
         impl ModuleVisitor for Collect {
             fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {

@@ -98,7 +98,8 @@ pub fn instruction_set() -> &'static str {
 }
 
 /// Makes the CPU kernels use another instruction set than the best, to compare speeds or to match
-/// another machine. Call it before loading a model, which is when its [`Compute`] is settled.
+/// another machine. Call it before loading a model, which is when its [`Compute`] is settled, and never while
+/// another thread computes.
 pub fn set_instruction_set(name: &str) -> Result<()> {
     let available: Vec<&str> = Level::available()
         .iter()
