@@ -55,8 +55,7 @@ fn training_step(
     let thin = noise(tokens * rank, 6);
     let thin = Matrix::f32(&thin, rank);
 
-    let up_rows = transpose(up);
-    let change = [thin, Matrix::f32(&up_rows, outputs)];
+    let change = (thin, up.t());
     let rights = [(weight.t(), Some(change)), (down.t(), None)];
     let mut results = LeftSide::Plain(dtype, x.into()).times_each(&rights);
     let mut grad_logits = results[0].clone();
