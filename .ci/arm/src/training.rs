@@ -1,7 +1,7 @@
 //! The kernels that the crate tests through Burn, in `src/ops/tests`. Those tests hold the portable
 //! instruction set to the reference implementations, and these hold NEON to the portable one.
 
-use crate::kernels::cpu::gemm::{ComputeDtype, LeftSide, Rounded, Write, transpose};
+use crate::kernels::cpu::gemm::{ComputeDtype, LeftSide, Rounded, Write};
 use crate::kernels::cpu::matrix::Matrix;
 use crate::kernels::cpu::rotate::Rotation;
 use crate::kernels::cpu::rows::{self, GeluTanh, Silu};
