@@ -380,9 +380,15 @@ fn a_proxy_is_never_bypassed() {
         ] {
             command.env_remove(name);
         }
-        command.env("all_proxy", address).spawn().unwrap()
+        command.env("ALL_PROXY", address).spawn().unwrap()
     };
-    Outcome::of(start("gopher://127.0.0.1:1")).refused(&["all_proxy"]);
+    // Windows ignores the case of a variable's name, so the lower case is found first.
+    let name = if cfg!(windows) {
+        "all_proxy"
+    } else {
+        "ALL_PROXY"
+    };
+    Outcome::of(start("gopher://127.0.0.1:1")).refused(&[name]);
 
     let mut child = start(&format!("socks5://{}", proxy.local_addr().unwrap()));
     let mut version = [0];

@@ -9,13 +9,17 @@ use rotary_lm::{
 };
 
 use crate::program::*;
-use crate::resume::{RUN, assert_resumes_exactly, interrupt, workshop};
+use crate::resume::{RUN, assert_resumes_exactly, stop_with, workshop};
 use crate::support::*;
 use crate::training::{metric, reference_job};
 
 fn mean_distance(found: &[f32], expected: &[f32]) -> f32 {
     let distances = found.iter().zip(expected).map(|(a, b)| (a - b).abs());
     distances.sum::<f32>() / expected.len() as f32
+}
+
+fn interrupt(scratch: &Scratch, line: &str) {
+    stop_with(scratch, line, ("INT", 130));
 }
 
 #[test]

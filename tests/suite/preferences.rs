@@ -14,7 +14,7 @@ use rotary_lm::{
 };
 use serde_json::{Value, json};
 
-use crate::resume::{assert_resumes_exactly, interrupt};
+use crate::resume::{assert_resumes_exactly, stop_with};
 use crate::support::*;
 use crate::training::{metric, reference_job};
 
@@ -203,7 +203,7 @@ fn dpo_and_dropout_resume_exactly() {
     for kind in ["--full", "--lora-dropout 0.3"] {
         let scratch = dpo_workshop();
         let line = format!("{DPO_RUN} {kind}");
-        interrupt(&scratch, &line);
+        stop_with(&scratch, &line, ("TERM", 143));
         let other_beta = scratch.run(&format!("{line} --out out --resume --beta 0.2"));
         other_beta.refused(&["objective", "beta 0.1"]);
         assert_resumes_exactly(&scratch, &line);

@@ -45,9 +45,23 @@ pub fn started(scratch: &Scratch, line: &str, step: usize) -> Child {
 }
 
 /// Kills a run in `out` after it has saved a few steps.
-pub fn interrupt(scratch: &Scratch, line: &str) {
+fn kill_after_saves(scratch: &Scratch, line: &str) {
     let mut child = started(scratch, &format!("{line} --save-every 2"), 4);
     child.kill().and(child.wait()).unwrap();
+}
+
+/// Stops a run in `out` after a few steps, by a signal that must end it with `status`.
+#[cfg(unix)]
+pub fn stop_with(scratch: &Scratch, line: &str, (name, status): (&str, i32)) {
+    let child = started(scratch, line, 2);
+    signal(child.id(), name);
+    assert_eq!(Outcome::of(child).status, Some(status));
+}
+
+/// Windows has no signal to send.
+#[cfg(not(unix))]
+pub fn stop_with(scratch: &Scratch, line: &str, _: (&str, i32)) {
+    kill_after_saves(scratch, line);
 }
 
 pub fn assert_resumes_exactly(scratch: &Scratch, line: &str) {
@@ -111,7 +125,7 @@ fn a_run_that_samples_resumes_with_the_same_samples_and_weights() {
         DISTILL_RUN,
     ] {
         let scratch = rollout_workshop();
-        interrupt(&scratch, line);
+        kill_after_saves(&scratch, line);
         let longer = line.replace("tokens 6", "tokens 7");
         scratch
             .run(&format!("{longer} --out out --resume"))
@@ -141,7 +155,7 @@ fn a_write_that_runs_out_of_room_loses_nothing() {
 #[test]
 fn a_chart_that_cannot_be_replaced_ends_no_run() {
     let scratch = workshop();
-    interrupt(&scratch, RUN);
+    kill_after_saves(&scratch, RUN);
     fs::remove_file(scratch.path("out/loss.svg")).unwrap();
     scratch.write("out/loss.svg/in the way", "");
     let done = scratch.run(&format!("{RUN} --out out --resume"));

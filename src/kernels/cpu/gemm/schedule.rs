@@ -266,6 +266,16 @@ mod tests {
     }
 
     #[test]
+    fn every_task_is_shared_out_once_among_any_number_of_threads() {
+        for (tasks, threads) in [(0, 2), (1, 16), (9, 1), (9, 16), (100, 16), (100, 64)] {
+            let counts = Vec::from_iter((0..tasks).map(|_| AtomicUsize::new(0)));
+            let count = |task: usize| _ = counts[task].fetch_add(1, Relaxed);
+            share_in_order(&even_bounds(tasks, threads), &|_| {}, &count);
+            assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
     fn every_token_meets_every_panel_once_on_any_number_of_threads() {
         let sizes = iproduct!([13, 100, 512, 2049], [8, 130, 576], [1, 2, 7, 16, 64]);
         for (tokens, width, threads) in sizes {
